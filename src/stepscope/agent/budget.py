@@ -1,0 +1,79 @@
+"""The memory and time that a window may take."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from stepscope.config.model import Config
+
+# Closing a Kineto window takes about ten times the memory that recording it did.
+CLOSE_FACTOR = 10
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def resident_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb") as file:
+            fields = file.read().split()
+    except OSError:
+        return 0
+    # Less the pages that are shared, such as a DataLoader's batches and mapped files.
+    return (int(fields[1]) - int(fields[2])) * os.sysconf("SC_PAGE_SIZE")
+
+
+def free_bytes(proc: Path = Path("/proc"), cgroups: Path = _CGROUPS) -> int | None:
+    """The least that the host, or any control group we are in, has left."""
+    amounts = []
+    with suppress(OSError, KeyError):
+        amounts.append(_table(proc / "meminfo")["MemAvailable:"] * 1024)
+    with suppress(OSError):
+        for line in (proc / "self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):
+                    amounts.append(_left_in_group(cgroups, folder, version_1=bool(controllers)))
+    return min(amounts, default=None)
+
+
+def _left_in_group(cgroups: Path, group: Path, *, version_1: bool) -> int:
+    if version_1:
+        folder = cgroups / "memory" / group
+        limit, used, cache = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+    else:
+        folder = cgroups / group
+        limit, used, cache = "memory.max", "memory.current", "inactive_file"
+    reclaimable = _table(folder / "memory.stat").get(cache, 0)
+    return int((folder / limit).read_text()) - int((folder / used).read_text()) + reclaimable
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {row[0]: int(row[1]) for row in map(str.split, path.read_text().splitlines())}
+
+
+class Budget:
+    def __init__(self, config: Config, local_ranks: int, close_factor: int) -> None:
+        self._started = monotonic()
+        self._seconds = config.max_window_s
+        self._baseline = resident_bytes()
+        self._close_factor = close_factor
+        free = free_bytes()
+        share_mb = float("inf") if free is None else free / 4 / local_ranks / 2**20
+        self._memory_mb = config.max_memory_mb or share_mb
+
+    def out_of_time(self) -> str | None:
+        if monotonic() - self._started > self._seconds:
+            return f"it passed its time limit of {self._seconds:g} s (max_window_s)"
+        return None
+
+    def out_of_memory(self) -> str | None:
+        needed_mb = (resident_bytes() - self._baseline) * self._close_factor / 2**20
+        if needed_mb > self._memory_mb:
+            return (
+                f"it needs about {needed_mb:.0f} MB to close, over its memory budget of "
+                f"{self._memory_mb:.0f} MB (max_memory_mb)"
+            )
+        return None

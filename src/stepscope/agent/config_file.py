@@ -1,0 +1,99 @@
+"""Turns each saving of `profiler_config.json` into a request, or into a refusal."""
+
+import os
+from contextlib import suppress
+from time import monotonic
+
+from stepscope.agent.context import Context
+from stepscope.config import loader, text
+from stepscope.config.model import AS_SOON_AS_POSSIBLE
+from stepscope.config.request import Request
+from stepscope.config.template import template
+from stepscope.errors import ConfigError, describe
+from stepscope.store.control import CONFIG_NAME
+from stepscope.store.files import Snapshot, read_snapshot, write_atomically
+
+# Whoever removed the folder may be about to put their own in its place.
+_RECREATE_AFTER_S = 2.0
+
+
+class ConfigFile:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._control = context.control
+        self._folder, self._file = str(self._control.path), str(self._control.config)
+        self._template = template()
+        self._seen: Snapshot | None = None
+        self._seen_at = 0.0
+        self._unsettled: ConfigError | None = None
+        self._missing_since: float | None = None
+        self._at_launch = True
+
+    def open(self) -> None:
+        self._control.create()
+        if not os.path.lexists(self._file):
+            with suppress(OSError):  # Another rank was first, or the folder is read-only.
+                write_atomically(self._control.config, self._template, replace=False)
+
+    def poll(self) -> Request | None:
+        at_launch, self._at_launch = self._at_launch, False
+        snapshot = self._read()
+        if snapshot is None:
+            return None
+        if snapshot == self._seen:
+            error = self._unsettled
+            if error is not None and monotonic() - self._seen_at >= error.settle_s:
+                self._refuse(snapshot, error)
+            return None
+        self._seen, self._seen_at, self._unsettled = snapshot, monotonic(), None
+        ledger = self._context.ledger
+        try:
+            config = loader.from_bytes(snapshot.content)
+        except ConfigError as error:
+            self._unsettled = error
+            if not error.settle_s:
+                self._refuse(snapshot, error)
+            return None
+        ledger.config_error = None
+        if at_launch and config.start_step == AS_SOON_AS_POSSIBLE and self._served(snapshot):
+            why = "an earlier run served this request. Save the file again to repeat it"
+            ledger.outcome(snapshot.id, "ignored", f"nothing is captured: {why}")
+            return None
+        if at_launch and snapshot.content == self._template:
+            return None
+        return Request(snapshot.id, config, CONFIG_NAME, config.start_step)
+
+    def _served(self, snapshot: Snapshot) -> bool:
+        return self._control.served_by(snapshot.id) not in (None, self._context.run)
+
+    def _read(self) -> Snapshot | None:
+        try:
+            # Opening the folder makes NFS forget that the name was missing, or another file's.
+            with suppress(PermissionError):
+                os.close(os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY))
+        except FileNotFoundError:
+            self._folder_is_missing()
+            return None
+        except OSError as error:
+            self._context.ledger.warn(f"cannot read the control folder: {describe(error)}")
+            return None
+        self._missing_since = None
+        try:
+            return read_snapshot(self._file, text.MAX_BYTES)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self._context.ledger.warn(f"cannot read the config: {describe(error)}")
+            return None
+
+    def _folder_is_missing(self) -> None:
+        self._missing_since = self._missing_since or monotonic()
+        if monotonic() - self._missing_since > _RECREATE_AFTER_S:
+            self._context.ledger.warn(f"the control folder {self._folder} was deleted")
+            with suppress(OSError):
+                self._control.path.mkdir(parents=True, exist_ok=True)
+
+    def _refuse(self, snapshot: Snapshot, error: ConfigError) -> None:
+        self._unsettled = None
+        message = self._context.ledger.config_error = f"{CONFIG_NAME}: {error} Nothing was changed."
+        self._context.ledger.outcome(snapshot.id, "refused", message)

@@ -1,0 +1,22 @@
+"""What the agent's parts know about their process."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepscope.agent.ledger import Ledger
+from stepscope.cluster.identity import Identity
+from stepscope.config.model import Config
+from stepscope.store.control import ControlFolder
+
+
+@dataclass
+class Context:
+    identity: Identity
+    ledger: Ledger
+    control: ControlFolder
+    cwd: Path
+    run: str
+
+    def prof_dir(self, config: Config) -> Path:
+        return self.cwd / os.path.expanduser(config.prof_dir)

@@ -1,0 +1,59 @@
+"""The end of the job: save what was recorded, within a bounded wait."""
+
+import ctypes
+import os
+from contextlib import suppress
+from time import monotonic
+
+from stepscope.agent.ledger import Ledger
+from stepscope.agent.runner import Runner
+from stepscope.agent.window import Window
+
+WAIT_SETTING = "STEPSCOPE_EXIT_WAIT"
+_DEFAULT_WAIT_S = 60.0
+
+
+def finish_windows(runner: Runner, ledger: Ledger) -> None:
+    runner.drop_pending("the job ended", loud=False)
+    runner.cut("the job ended")
+    limit = _wait_limit(ledger)
+    deadline = monotonic() + limit
+    with suppress(KeyboardInterrupt):  # A second Ctrl-C means now.
+        for window in runner.unfinished:
+            if not window.stopped:
+                window.abandon("the job ended")
+            while not window.done.wait(0.02) and monotonic() < deadline and _worth_waiting(window):
+                pass
+    for window in runner.unfinished:
+        if not window.delivery.reported:
+            why = (
+                window.delivery.stalled()
+                or f"the job ended and {limit:g} s ({WAIT_SETTING}) passed"
+            )
+            ledger.outcome(window.request.id, "failed", f"the window is not finished: {why}")
+        if window.stopped and not window.profiler_free.is_set():
+            _skip_static_destructors()
+
+
+def _worth_waiting(window: Window) -> bool:
+    return not window.delivery.reported and not window.delivery.stalled()
+
+
+def _wait_limit(ledger: Ledger) -> float:
+    setting = os.environ.get(WAIT_SETTING, "").strip()
+    with suppress(ValueError):
+        if not setting or float(setting) >= 0:
+            return float(setting or _DEFAULT_WAIT_S)
+    ledger.warn(f"{WAIT_SETTING} is {setting!r}, expected seconds; using {_DEFAULT_WAIT_S:g}")
+    return _DEFAULT_WAIT_S
+
+
+def _skip_static_destructors() -> None:
+    """They would free Kineto under the thread that is still closing, and crash the exit.
+
+    Exit handlers run newest first, and this one passes the job's own exit code to `_exit`.
+    """
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.fflush(None)
+        libc.on_exit(libc._exit, None)

@@ -1,0 +1,153 @@
+"""The step source for jobs with an optimizer."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from stepscope.agent import lifecycle
+from stepscope.agent.counter import tick
+from stepscope.agent.drivers import Candidate, drivers
+from stepscope.agent.guard import guarded
+from stepscope.backends import devices, dynamo, rivals
+from stepscope.boot.import_hooks import when_imported
+from stepscope.boot.stderr import say
+
+_MARK = "_stepscope_wrapper"
+_wrappers: weakref.WeakKeyDictionary[type, object] = weakref.WeakKeyDictionary()
+
+
+def hook_optimizers(base: type) -> None:
+    name = "_patch_step_function" if hasattr(base, "_patch_step_function") else "_hook_for_profile"
+    wrapt.wrap_function_wrapper(base, name, _created)
+    when_imported("torch._dynamo", _survive_dynamo_patch)
+    rivals.watch()
+
+
+@dynamo.opaque
+def _created(wrapped: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
+    result = wrapped(*args, **kwargs)
+    dynamo.outside_compiler(_register, optimizer)
+    return result
+
+
+def _register(optimizer: Any) -> None:
+    kind = type(optimizer)
+    with guarded(lambda why: say(f"cannot count the steps of {kind.__name__}: {why}")):
+        if not hasattr(kind.step, _MARK):
+            _wrap_step(kind, _wrappers.setdefault(kind, object()))
+        drivers.register(optimizer, getattr(kind.step, _MARK))
+
+
+def _wrap_step(kind: Any, wrapper: object) -> None:
+    inner, is_tracing = kind.step, dynamo.tracing_test()
+
+    # A plain closure: wrapt's own wrapper would cost three times as much on every step.
+    @functools.wraps(inner)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        result = inner(*args, **kwargs)
+        if not (is_tracing() and _must_stay_one_graph()):
+            _stepped(args[0], wrapper)
+        return result
+
+    # Whoever peels off torch's own wrapper expects to find the optimizer's method under it.
+    if getattr(inner, "hooked", False):
+        step.__wrapped__ = getattr(inner, "__wrapped__", inner)
+    setattr(step, _MARK, wrapper)
+    kind.step = step
+
+
+def _survive_dynamo_patch(module: ModuleType) -> None:
+    """In torch 2.1, the first `torch.compile` peels the wrappers off every optimizer."""
+
+    def rewrap(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        for kind, wrapper in list(_wrappers.items()):
+            if not hasattr(kind.step, _MARK):  # type: ignore[attr-defined]
+                _wrap_step(kind, wrapper)
+        return result
+
+    if sys.modules["torch"].__version__ < (2, 3):
+        wrapt.wrap_function_wrapper(module.eval_frame, "TorchPatcher.patch", rewrap)
+
+
+def _must_stay_one_graph() -> bool:
+    if one_graph := dynamo.tracing_one_graph():
+        say(
+            "optimizer.step is compiled with fullgraph=True, so its steps cannot be counted. "
+            "Name the function that calls it in STEPSCOPE_STEP."
+        )
+    return one_graph
+
+
+# torch.compile calls it while tracing and keeps the answer, as for assume_constant_result.
+_must_stay_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@dynamo.opaque
+def _stepped(optimizer: Any, wrapper: object) -> None:
+    if id(optimizer) == drivers.driver_id and wrapper is drivers.driver_wrapper:
+        tick()
+        return
+    candidate = None if drivers.pinned else drivers.find(optimizer)
+    if candidate is None or candidate.wrapper is not wrapper:
+        return
+    if candidate is drivers.driver:
+        _AfterBackward.due = True
+    elif drivers.should_take_over(candidate) and dynamo.outside_compiler(
+        _adopt, candidate, optimizer
+    ):
+        tick()
+
+
+def _adopt(candidate: Candidate, optimizer: Any) -> bool:
+    with guarded(lifecycle.switch_off):
+        if outer := _enclosing_optimizer(optimizer):
+            # Such as ZeroRedundancyOptimizer, whose step ends only after its inner optimizer's.
+            outer.seniority = max(outer.seniority, candidate.seniority + 0.5)
+            candidate.streak = 0
+            return False
+        lifecycle.start_if_armed()
+        is_new = drivers.adopt(candidate, optimizer)
+        if devices.inside_backward():
+            drivers.driver_id = 0
+            _AfterBackward.install()
+        return is_new
+    return False
+
+
+def _enclosing_optimizer(optimizer: Any) -> Candidate | None:
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_globals is globals() and frame.f_code.co_name == "step":
+            outer = next(iter(frame.f_locals.get("args", ())), optimizer)
+            if outer is not optimizer:
+                return drivers.find(outer)
+        frame = frame.f_back
+    return None
+
+
+class _AfterBackward:
+    """An optimizer that steps inside backward ticks when backward returns."""
+
+    due = False
+    installed = False
+
+    @classmethod
+    def install(cls) -> None:
+        if not cls.installed:
+            cls.installed = True
+            wrapt.wrap_function_wrapper("torch.autograd", "backward", cls._backward)
+
+    @staticmethod
+    @dynamo.opaque
+    def _backward(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        if _AfterBackward.due and not dynamo.outside_compiler(devices.inside_backward):
+            _AfterBackward.due = False
+            tick()
+        return result

@@ -1,0 +1,68 @@
+"""Writes the log and the status file, on the control thread."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from stepscope.agent.context import Context
+from stepscope.boot.stderr import printable
+from stepscope.errors import StepscopeError, describe
+from stepscope.store.control import mark_served
+from stepscope.store.files import append, write_atomically
+from stepscope.store.status import Status
+
+_LOG_BYTES = 4 << 20
+
+
+class Publisher:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._name = context.identity.name
+        self._marked: str | None = None
+
+    def publish(self, status: Status) -> None:
+        ledger = self._context.ledger
+        if ledger.lines:
+            lines = [ledger.lines.popleft() for _ in range(len(ledger.lines))]
+            text = "".join(map(_format, lines)).encode()
+            self._write("log", lambda home: self._append_log(home, text))
+        content = json.dumps(status).encode()
+        self._write(
+            "status", lambda home: write_atomically(home / f"status/{self._name}.json", content)
+        )
+        if (opened := ledger.last_opened) is not None and opened != self._marked:
+            self._marked = opened
+            self._write("status", lambda home: mark_served(home, opened, self._context.run))
+
+    def _append_log(self, home: Path, text: bytes) -> None:
+        path = home / f"log/{self._name}.log"
+        if append(path, text) > _LOG_BYTES:
+            os.replace(path, path.with_suffix(".log.1"))
+
+    def _write(self, part: str, write: Callable[[Path], None]) -> None:
+        control = self._context.control
+        try:
+            try:
+                write(control.path)
+            except FileNotFoundError:
+                (control.path / part).mkdir(exist_ok=True)
+                write(control.path)
+        except OSError as error:
+            # A missing folder is the watcher's to report, once it has stayed missing.
+            if not isinstance(error, FileNotFoundError):
+                self._context.ledger.warn(
+                    f"cannot write to {control.path / part} ({error.strerror or describe(error)}); "
+                    f"using {control.stand_in / part}"
+                )
+            with suppress(OSError, StepscopeError):
+                control.make_stand_in(part)
+                write(control.stand_in)
+
+
+def _format(line: tuple[float, str, str]) -> str:
+    moment, level, message = line
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+    return f"{stamp}.{int(moment % 1 * 1000):03d} {level} {printable(message)}\n"

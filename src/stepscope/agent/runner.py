@@ -1,0 +1,227 @@
+"""Feeds the state machine, and carries out its actions."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from time import monotonic
+
+from stepscope.agent import machine
+from stepscope.agent.context import Context
+from stepscope.agent.counter import counter
+from stepscope.agent.guard import guarded
+from stepscope.agent.window import Window
+from stepscope.backends import devices, rivals
+from stepscope.config.request import Request
+from stepscope.errors import StepscopeError
+
+# A window that is asked for at an exact step is worth this long a wait for the one before it.
+_GRACE_S = 0.5
+_MAKE_WAY_S = 30.0
+_MOST_STALLED = 4
+_RIVAL = "the job's own profiler is running"
+_WRITING = "the last window is still being written"
+
+
+class _ThreadExit:
+    """Kept in a thread's local storage, it runs on that thread as the thread ends."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def __del__(self) -> None:
+        self._callback()
+
+
+class Runner:
+    def __init__(self, context: Context, *, blocked: str | None = None) -> None:
+        self._context = context
+        self._blocked = blocked
+        self._state = machine.State()
+        # Held only around the pure machine, so the training thread never waits on I/O for it.
+        self._lock = threading.RLock()
+        self._acting = False
+        self._local = threading.local()
+        self._forgotten = False
+        self._window: Window | None = None
+        self._windows: list[Window] = []
+        self.windows_opened = 0
+
+    # On any thread.
+
+    def submit(self, request: Request) -> None:
+        rank = self._context.identity.rank
+        self._apply(lambda state: machine.on_request(state, counter.count, request, rank))
+
+    def renumbered(self) -> None:
+        self._apply(lambda state: machine.on_renumber(state, counter.count))
+
+    def drop_pending(self, why: str, *, loud: bool, of: Request | None = None) -> None:
+        def drop(state: machine.State) -> machine.Result:
+            if of is None or (state.pending is not None and state.pending.request is of):
+                return machine.drop_pending(state, why, loud=loud)
+            return state, []
+
+        self._apply(drop)
+
+    @property
+    def unfinished(self) -> list[Window]:
+        return [window for window in self._windows if not window.done.is_set()]
+
+    @property
+    def phase(self) -> str:
+        state = self._state
+        if state.open is not None:
+            return "warm-up" if state.open.warmup_left else "recording"
+        if self._writing():
+            return "writing"
+        return "waiting" if state.pending is not None else "idle"
+
+    def _writing(self) -> list[Window]:
+        return [w for w in self._windows if not w.delivered.is_set() and not w.delivery.stalled()]
+
+    def make_way(self) -> None:
+        """The job is about to start its own profiler."""
+        window = self._window
+        if window is not None:
+            window.cut_reason = window.cut_reason or "the job started its own profiler"
+            self.cut_now()
+            deadline = monotonic() + _MAKE_WAY_S
+            while not window.stopped and monotonic() < deadline:
+                window.profiler_free.wait(0.01)
+            if not window.stopped:
+                window.fail("the job's own profiler took it over from another thread")
+        for closing in self._windows:
+            if closing.stopped:
+                closing.profiler_free.wait(10 * _MAKE_WAY_S)
+
+    def cut(self, reason: str) -> None:
+        if (window := self._window) is not None:
+            window.cut_reason = window.cut_reason or reason
+            self.cut_now()
+
+    def cut_now(self) -> None:
+        """Acts on a window's `cut_reason`, if this is the window's thread and the time is right."""
+        window = self._window
+        if window is None or window.cut_reason is None or self._acting or self._forgotten:
+            return
+        if window.owner.ident == threading.get_ident() and not devices.unsafe_to_switch():
+            with self._turn():
+                self._apply(partial(machine.cut, reason=window.cut_reason))
+
+    # On the training thread.
+
+    def on_step(self) -> None:
+        if self._acting or devices.unsafe_to_switch():
+            return
+        step, window = counter.count, self._window
+        if window is not None and window.owner is not threading.current_thread():
+            window.cut_reason = window.cut_reason or "the job's steps moved to another thread"
+            return
+        with self._turn():
+            reason = None if window is None else window.cut_reason
+            self._apply(lambda state: machine.advance(state, step, reason))
+            self._open_if_due(step)
+
+    def open_now(self, request: Request) -> None:
+        if self._window is not None:
+            raise StepscopeError("a window is already open")
+        self.submit(request)
+        if not devices.unsafe_to_switch():
+            with self._turn():
+                self._open_if_due(counter.count, exact=True)
+
+    def forget(self) -> bool:
+        """In the child of a fork. Returns whether the parent was using the profiler."""
+        self._forgotten = True
+        if self._window is not None:
+            self._window.recorder.forget()
+        return any(not window.profiler_free.is_set() for window in self._windows)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._acting = True
+        try:
+            yield
+        except BaseException:
+            # Such as Ctrl-C between two of our calls. The job may catch it and train on.
+            self._apply(partial(machine.cut, reason="the job was interrupted"))
+            if self._window is not None:
+                self._stop(machine.Stop(0, reason="the job was interrupted"))
+            raise
+        finally:
+            self._acting = False
+
+    def _open_if_due(self, step: int, *, exact: bool = False) -> None:
+        state = self._state
+        if state.pending is None or not machine.is_due(state, step):
+            return
+        if exact or state.pending.start == step:
+            for window in self._writing():
+                window.delivered.wait(_GRACE_S)
+        if why := self._blocked or self._too_many_stalled():
+            self.drop_pending(why, loud=True)
+            return
+        obstacle = _RIVAL if rivals.running() else _WRITING if self._writing() else None
+        self._apply(lambda state: machine.try_open(state, step, obstacle))
+
+    def _too_many_stalled(self) -> str | None:
+        stalled = sum(bool(window.delivery.stalled()) for window in self.unfinished)
+        return f"{stalled} traces still wait for a folder" if stalled >= _MOST_STALLED else None
+
+    def _apply(self, change: Callable[[machine.State], machine.Result]) -> None:
+        with self._lock:
+            self._state, actions = change(self._state)
+            counter.wake_at = machine.wake_step(self._state)
+        for action in actions:
+            if isinstance(action, machine.Note):
+                self._context.ledger.outcome(
+                    action.request.id, action.kind, action.message, loud=action.loud
+                )
+            elif isinstance(action, machine.Stop):
+                self._stop(action)
+            else:
+                with guarded(partial(self._failed, action)):
+                    self._drive(action)
+
+    def _drive(self, action: machine.Prepare | machine.Record | machine.Mark) -> None:
+        if isinstance(action, machine.Prepare):
+            self._open(action)
+        elif self._window is not None:
+            drive = self._window.record if isinstance(action, machine.Record) else self._window.mark
+            drive(action.step)
+
+    def _open(self, opening: machine.Prepare) -> None:
+        ledger, request = self._context.ledger, opening.request
+        late = f", not {opening.planned} as planned" if opening.step != opening.planned else ""
+        ledger.last_opened = request.id
+        ledger.outcome(request.id, "opened", f"the window opens at step {opening.step}{late}")
+        on_full = partial(self.drop_pending, loud=True, of=request)
+        window = self._window = Window(opening, self._context, self._guarded_cut, on_full)
+        self._windows = [*self.unfinished, window]
+        self.windows_opened += 1
+        if window.owner is not threading.main_thread() and not hasattr(self._local, "exit"):
+            self._local.exit = _ThreadExit(partial(self._thread_ended, window.owner))
+        window.prepare()
+
+    def _guarded_cut(self) -> None:
+        with guarded(self._context.ledger.warn):
+            self.cut_now()
+
+    def _thread_ended(self, thread: threading.Thread) -> None:
+        if self._window is not None and self._window.owner is thread:
+            with guarded(self._context.ledger.warn):
+                self.cut("the training thread ended")
+
+    def _stop(self, stop: machine.Stop) -> None:
+        window, self._window = self._window, None
+        if window is not None:
+            window.stop(stop)
+
+    def _failed(self, action: machine.Prepare | machine.Record | machine.Mark, why: str) -> None:
+        why = f"the profiler failed at step {action.step}: {why}"
+        if self._window is not None:
+            self._window.fail(why)
+        elif isinstance(action, machine.Prepare):
+            self._context.ledger.outcome(action.request.id, "failed", f"no trace: {why}")
+        self._apply(partial(machine.cut, reason=why))

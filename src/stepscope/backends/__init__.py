@@ -1,0 +1,1 @@
+"""The profilers that we drive, behind one small protocol."""

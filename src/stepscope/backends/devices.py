@@ -1,0 +1,51 @@
+"""The accelerator that the job uses. Nothing here imports torch or initialises a device."""
+
+import sys
+from typing import Any, Literal
+
+Accelerator = Literal["CUDA", "NPU"]
+_MODULES: dict[Accelerator, str] = {"NPU": "torch_npu.npu", "CUDA": "torch.cuda"}
+
+
+def accelerator_in_use() -> Accelerator | None:
+    for name, module in _MODULES.items():
+        initialised = getattr(sys.modules.get(module), "is_initialized", None)
+        if initialised is not None and initialised():
+            return name
+    return None
+
+
+def device_module() -> Any:
+    """`torch.cuda` or `torch_npu.npu`, or None on the CPU."""
+    name = accelerator_in_use()
+    return None if name is None else sys.modules[_MODULES[name]]
+
+
+def cuda_devices_in_use() -> list[int]:
+    """The current device may be one that the job never touched, and using it would claim it."""
+    torch = sys.modules["torch"]
+    return [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
+
+
+def synchronize() -> None:
+    name = accelerator_in_use()
+    if name == "CUDA":
+        for index in cuda_devices_in_use():
+            sys.modules["torch.cuda"].synchronize(index)
+    elif name == "NPU":
+        device_module().synchronize()
+
+
+def inside_backward() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch._C._current_graph_task_id() != -1
+
+
+def unsafe_to_switch() -> bool:
+    """Whether starting or stopping a profiler on this thread, right now, could harm the job.
+
+    Autograd restores the thread's profiler state after each node, and a device synchronisation
+    ruins a graph that is being captured.
+    """
+    capturing = getattr(device_module(), "is_current_stream_capturing", None)
+    return inside_backward() or (capturing is not None and bool(capturing()))

@@ -1,0 +1,58 @@
+"""Keeps our code out of torch.compile, which would trace it and recompile for every step."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from stepscope.boot.import_hooks import when_imported
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+def never_compiled(function: F) -> F:
+    """The function's own frame always runs as plain Python."""
+    when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(function.__code__))
+    return function
+
+
+def opaque(function: F) -> F:
+    """Also, a compiled caller breaks its graph there rather than looking inside."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return never_compiled(function)
+
+
+@opaque
+def outside_compiler(function: Callable[..., T], *args: Any) -> T:
+    """Call `function` with compilation off for everything that it calls."""
+    if "torch._dynamo" not in sys.modules:
+        return function(*args)
+    switch = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
+    previous = switch(None)
+    try:
+        return function(*args)
+    finally:
+        switch(previous)
+
+
+def tracing_test() -> Callable[[], bool]:
+    """torch's function that is true only in code that is being traced."""
+    torch = sys.modules["torch"]
+    if "torch.compiler" not in sys.modules:
+        __import__("torch.compiler")
+    found: Callable[[], bool] = (
+        getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+    )
+    return found
+
+
+def tracing_one_graph() -> bool:
+    """While tracing: whether a graph break would be an error, as with `fullgraph=True`."""
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch._dynamo.symbolic_convert":
+            tracer = frame.f_locals.get("self")
+            if any(getattr(tracer, n, False) for n in ("one_graph", "error_on_graph_break")):
+                return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,53 @@
+"""What the agent needs from a profiler."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a window is recorded and closed, and why."""
+
+    backend: Literal["kineto", "ascend"]
+    activities: tuple[str, ...]
+    close_path: Literal["fast", "stock"]
+    close_reason: str
+    notes: tuple[str, ...] = ()
+
+    @property
+    def close(self) -> dict[str, str]:
+        return {"path": self.close_path, "reason": self.close_reason}
+
+
+@dataclass(frozen=True)
+class Export:
+    """A whole trace file or result folder on local disk."""
+
+    path: Path
+    warnings: list[str] = field(default_factory=list)
+
+
+class Recorder(Protocol):
+    """One window. The first five calls come on the training thread, in this order."""
+
+    def prepare(self) -> None:
+        """Begin the warm-up."""
+
+    def record(self, step: int) -> None:
+        """Begin to record, with `step` as the first step."""
+
+    def mark(self, step: int) -> None:
+        """End one step and begin `step`."""
+
+    def stop(self) -> None:
+        """Stop recording, from whatever state an earlier call reached, and return quickly."""
+
+    def forget(self) -> None:
+        """In the child of a fork: stop recording, and touch nothing that the parent shares."""
+
+    def export(self, *, keep: bool) -> Export | None:
+        """On the window's own thread, after `stop`: free the profiler, and write if `keep`."""
+
+    def rescue(self) -> Export | None:
+        """On another thread, while the training thread hangs: write a copy, where that is safe."""

@@ -1,0 +1,63 @@
+"""Arming: runs at interpreter start-up, so it stays within the standard library."""
+
+import os
+
+from stepscope.boot import environment
+from stepscope.boot.import_hooks import when_imported
+from stepscope.boot.stderr import say
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+_SAID = "_STEPSCOPE_SAID"
+_tried = False
+armed: "environment.Mode | None" = None
+
+
+def arm() -> None:
+    """Wait for torch to be imported, if the environment asks for it. Safe to call again."""
+    global _tried, armed
+    if _tried:
+        return
+    _tried = True
+    try:
+        mode, complaints = environment.read_mode(os.environ)
+        _complain_once(complaints)
+        if mode is None:
+            return
+        if mode.folder is not None:
+            # A child that starts in another folder must find the same control folder.
+            os.environ[environment.CONFIG_PATH] = mode.folder
+        armed = mode
+        when_imported("torch.optim.optimizer", _hook_optimizers)
+        when_imported("torch_npu.profiler.dynamic_profile", _take_over_npu_api)
+        when_imported("torch_npu.profiler._non_intrusive_profile", _stand_down_npu)
+    except Exception as error:
+        say(f"cannot start ({error}). The job runs unprofiled.")
+
+
+def _complain_once(complaints: list[str]) -> None:
+    """Launchers and workers inherit the same mistake; only the first process reports it."""
+    text = " ".join(complaints)
+    if text and os.environ.get(_SAID) != text:
+        os.environ[_SAID] = text
+        for complaint in complaints:
+            say(complaint)
+
+
+def _hook_optimizers(module: "ModuleType") -> None:
+    from stepscope.agent.optimizers import hook_optimizers
+
+    hook_optimizers(module.Optimizer)
+
+
+def _take_over_npu_api(module: "ModuleType") -> None:
+    from stepscope.agent.api import init, set_state, start, step
+
+    vars(module).update(init=init, step=step, start=start, set_state=set_state)
+
+
+def _stand_down_npu(module: "ModuleType") -> None:
+    """torch_npu arms itself from the same variables, which our children must still inherit."""
+    module._NonIntrusiveProfile.init = staticmethod(lambda: None)

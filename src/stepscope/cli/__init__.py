@@ -1,0 +1,46 @@
+"""The `stepscope` command. Exit 0: done; 1: failed; 2: bad usage."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+
+import stepscope
+from stepscope.boot.stderr import say
+from stepscope.errors import StepscopeError, describe
+
+_COMMANDS = {
+    "demo": "start a training script, capture it live and show the result",
+    "run": "run a command with stepscope armed",
+    "capture": "profile the next steps of a running job",
+    "status": "show what a job's processes are doing",
+    "check": "check a config file",
+    "doctor": "find out why nothing is happening",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="stepscope", description=stepscope.__doc__)
+    parser.add_argument("--version", action="version", version=f"stepscope {stepscope.__version__}")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        # Only the command in use pays for its imports.
+        if argv[:1] == [name]:
+            module = import_module(f"stepscope.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run, usage_error=command.error)
+    arguments = parser.parse_args(argv)
+    try:
+        code: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (StepscopeError, OSError) as error:
+        say(describe(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return code

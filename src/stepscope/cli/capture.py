@@ -1,0 +1,68 @@
+import argparse
+
+from stepscope.boot.stderr import printable, say
+from stepscope.cli.common import (
+    add_folder,
+    add_json,
+    control_folder,
+    positive_int,
+    print_json,
+    seconds,
+)
+from stepscope.client.asking import Answer, ask, wait_for_answer
+from stepscope.config.loader import from_data
+from stepscope.errors import ConfigError
+from stepscope.report.progress import progress_bar
+from stepscope.store.control import ControlFolder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_folder(parser)
+    option = parser.add_argument
+    option(
+        "--steps", type=positive_int, default=3, metavar="N", help="steps to record (default: 3)"
+    )
+    option("--at", type=positive_int, metavar="STEP", help="the first step (default: the next)")
+    option("--ranks", metavar="0,2-3", help="the ranks to capture (default: all)")
+    option("--stack", action="store_true", help="record Python calls")
+    option("--shapes", action="store_true", help="record input shapes")
+    option("--memory", action="store_true", help="record tensor allocations")
+    option("--light", action="store_true", help="record phases and kernels, but no CPU operators")
+    option("--timeout", type=seconds, metavar="SECONDS", help="stop waiting after this long")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    window = {
+        "start_step": arguments.at or -1,
+        "active": arguments.steps,
+        "is_rank": arguments.ranks is not None,
+        "rank_list": arguments.ranks or [],
+        "with_stack": arguments.stack,
+        "record_shapes": arguments.shapes,
+        "profile_memory": arguments.memory,
+        "detail": "light" if arguments.light else "full",
+    }
+    try:
+        window = from_data(window).as_given()
+    except ConfigError as error:
+        arguments.usage_error(str(error))
+    answer = capture(control_folder(arguments), window, arguments.timeout)
+    return show(answer, as_json=arguments.json)
+
+
+def capture(control: ControlFolder, window: dict[str, object], timeout: float | None) -> Answer:
+    request = ask(control, window, say)
+    with progress_bar() as update:
+        return wait_for_answer(control, request, timeout, update)
+
+
+def show(answer: Answer, *, as_json: bool) -> int:
+    if as_json:
+        print_json({"traces": answer.traces, "problems": answer.problems})
+    else:
+        for trace in answer.traces:
+            print(printable(trace))
+        for problem in answer.problems:
+            say(problem)
+    return 0 if answer.traces and not answer.problems else 1

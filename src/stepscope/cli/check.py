@@ -1,0 +1,31 @@
+import argparse
+import os
+
+from stepscope.boot.stderr import printable
+from stepscope.cli.common import add_json, print_json
+from stepscope.client.explain import explain
+from stepscope.config.loader import load
+from stepscope.errors import ConfigError
+from stepscope.store.control import CONFIG_NAME
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a config file, or the folder that holds it")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path = arguments.file
+    try:
+        config = load(os.path.join(path, CONFIG_NAME) if os.path.isdir(path) else path)
+    except ConfigError as error:
+        if not arguments.json:
+            raise
+        print_json({"valid": False, "error": str(error)})
+        return 1
+    if arguments.json:
+        values = config.model_dump(mode="json", exclude={"json_schema"})
+        print_json({"valid": True, "config": values, "meaning": explain(config)})
+    else:
+        print("\n".join(map(printable, ["The config is valid.", *explain(config)])))
+    return 0

@@ -1,0 +1,23 @@
+import argparse
+import os
+from dataclasses import asdict
+
+from stepscope.boot.environment import CONFIG_PATH
+from stepscope.boot.stderr import printable
+from stepscope.cli.common import add_folder, add_json, print_json
+from stepscope.client.diagnosis import diagnose
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_folder(parser)
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    checks = diagnose(arguments.folder or os.environ.get(CONFIG_PATH))
+    if arguments.json:
+        print_json({"checks": [asdict(check) for check in checks]})
+    else:
+        for check in checks:
+            print(printable(f"{check.verdict:8}{check.subject}: {check.message}"))
+    return int(any(check.verdict == "problem" for check in checks))

@@ -1,0 +1,140 @@
+"""Why is nothing happening?"""
+
+import json
+import os
+import site
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from stepscope.boot import environment
+from stepscope.client.explain import explain
+from stepscope.config.loader import load
+from stepscope.errors import ConfigError
+from stepscope.report.status_view import remarks
+from stepscope.store.control import ControlFolder
+from stepscope.store.status import GONE, current, read_statuses
+
+# In a child, since a broken torch can take its process down.
+_PROBE = """
+import json, torch
+from stepscope.backends.choose import choose
+from stepscope.config.model import Config
+npu = hasattr(torch, "npu") and torch.npu.is_available()
+device = "NPU" if npu else "CUDA" if torch.cuda.is_available() else None
+choice = choose(Config(), device)
+print(json.dumps([torch.__version__, device or "CPU", choice.backend, choice.close]))
+"""
+
+
+@dataclass(frozen=True)
+class Check:
+    verdict: Literal["ok", "note", "problem"]
+    subject: str
+    message: str
+
+
+def diagnose(folder: str | None) -> list[Check]:
+    checks = [_installation(), *_torch(), *_environment(folder)]
+    if folder:
+        control = ControlFolder(os.path.expanduser(folder))
+        checks += _folder(control)
+        checks += _job(control)
+    return checks
+
+
+def _installation() -> Check:
+    homes = [*site.getsitepackages(), site.getusersitepackages()]
+    if any(Path(home, "stepscope.pth").exists() for home in homes):
+        return Check("ok", "install", f"{sys.executable} arms itself when the variables are set")
+    if "sitecustomize" in sys.modules and "sitecustomize_template" in os.getenv("PYTHONPATH", ""):
+        return Check("ok", "install", "sitecustomize_template is on PYTHONPATH")
+    remedy = "Install the wheel there, or launch with: stepscope run -- CMD"
+    return Check("problem", "install", f"{sys.executable} has no stepscope.pth. {remedy}")
+
+
+def _torch() -> Iterator[Check]:
+    if find_spec("torch") is None:
+        yield Check("note", "torch", "not installed here; only the job's own Python needs it")
+        return
+    environ = environment.unarmed(os.environ)
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-c", _PROBE], env=environ, capture_output=True, text=True, timeout=120
+        )
+    except subprocess.TimeoutExpired:
+        yield Check("problem", "torch", "importing it takes over two minutes")
+        return
+    if probe.returncode:
+        said = probe.stderr.strip().splitlines() or [f"it ended with code {probe.returncode}"]
+        yield Check("problem", "torch", f"cannot be loaded: {said[-1]}")
+        return
+    version, device, backend, close = json.loads(probe.stdout.splitlines()[-1])
+    yield Check("ok", "torch", f"{version} on {device}, profiled through {backend}")
+    yield Check("ok", "close path", f"{close['path']}: {close['reason']}")
+
+
+def _environment(folder: str | None) -> Iterator[Check]:
+    mode, complaints = environment.read_mode(os.environ)
+    if environment.disabled(os.environ):
+        yield Check("problem", "environment", f"{environment.DISABLE} is set, so all is off")
+    for complaint in complaints:
+        yield Check("note" if "deprecated" in complaint else "problem", "environment", complaint)
+    if mode is None and not folder and not environment.disabled(os.environ):
+        yield Check(
+            "problem",
+            "environment",
+            f"neither {environment.CONFIG_PATH} nor {environment.USE_DAEMON}=1 is set. Set one "
+            "before launching the job, or name a running job's folder: stepscope doctor DIR",
+        )
+
+
+def _folder(control: ControlFolder) -> Iterator[Check]:
+    if not control.path.is_dir():
+        fault = "is not a folder" if control.path.exists() else "does not exist"
+        yield Check("problem", "control folder", f"{control.path} {fault}")
+        return
+    if not os.access(control.path, os.W_OK):
+        where = f"a job's status goes to {control.stand_in} on its own host"
+        yield Check("note", "control folder", f"{control.path} is read-only, so {where}")
+    if not control.config.exists():
+        others = ", ".join(sorted(path.name for path in control.path.glob("*.json*")))
+        found = f"; only that name is read, not {others}" if others else ""
+        yield Check("note", "config", f"there is no {control.config}{found}")
+        return
+    try:
+        config = load(control.config)
+    except ConfigError as error:
+        yield Check("problem", "config", str(error))
+    else:
+        yield Check("ok" if config.start_step else "note", "config", " ".join(explain(config)))
+
+
+def _job(control: ControlFolder) -> Iterator[Check]:
+    statuses, problems = read_statuses(control)
+    statuses = current(statuses)
+    yield from (Check("note", "status", problem) for problem in problems)
+    if living := [status for status in statuses if status["state"] not in GONE]:
+        first = living[0]
+        yield Check(
+            "problem" if first["state"] == "off" else "ok",
+            "job",
+            f"{len(living)} process(es); rank {first['rank']} is {first['state']} at step "
+            f"{first['step']}, counted by {first['driver']}",
+        )
+    elif statuses:
+        last = statuses[0]
+        yield Check("problem", "job", f"the last run is {last['state']}, at step {last['step']}")
+    else:
+        yield Check(
+            "problem",
+            "job",
+            f"no process has stepped with {environment.CONFIG_PATH}={control.path}. The variable "
+            "must be set before launch, and stepscope installed in the job's own Python. A job "
+            "shows up at its first optimizer step; one with no optimizer needs stepscope.step()",
+        )
+    yield from (Check("note", "job", remark) for remark in remarks(statuses))

@@ -1,0 +1,23 @@
+"""A config in plain words."""
+
+from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
+from stepscope.store.ranks import rank_text
+
+
+def explain(config: Config) -> list[str]:
+    if config.start_step == 0:
+        given = "is 0" if "start_step" in config.model_fields_set else "is left out"
+        return [f'It opens no window, since start_step {given}. "start_step": -1 captures now.']
+    if config.is_rank and not config.rank_list:
+        return ["It opens no window, since is_rank is true and rank_list is empty."]
+    soon = config.start_step == AS_SOON_AS_POSSIBLE
+    when = "as soon as possible" if soon else f"once {config.start_step} steps have finished"
+    warmup = f"drops {config.warmup} and " if config.warmup else ""
+    ranks = f"ranks {rank_text(config.rank_list)}" if config.is_rank else "every rank"
+    lines = [f"A window opens {when}, {warmup}records {config.active} step(s) on {ranks}."]
+    if config.window_count != 1:
+        count = f"{config.window_count} in all" if config.window_count else "until the file changes"
+        lines.append(f"A new one opens every {config.period} steps, {count}.")
+    if config.rank_list and not config.is_rank:
+        lines.append("rank_list is ignored, since is_rank is false.")
+    return [*lines, f"Captures go to {config.prof_dir}"]

@@ -1,0 +1,1 @@
+"""The config file: its text, its model and the request that it becomes."""

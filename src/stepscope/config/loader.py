@@ -1,0 +1,84 @@
+"""From a file or plain data to a valid config, or to an error that says what to fix."""
+
+import os
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from stepscope.config import text
+from stepscope.config.model import Config
+from stepscope.config.text import quote
+from stepscope.config.values import nearest
+from stepscope.errors import ConfigError, describe
+from stepscope.store.files import read_snapshot
+
+_MOST_ERRORS = 5
+_EXPECTED = {
+    "dict_type": "a JSON object",
+    "finite_number": "a finite number",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "greater_than": "more than {gt}",
+    "greater_than_equal": "at least {ge}",
+    "int_from_float": "a whole number",
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "less_than_equal": "at most {le}",
+    "model_type": "a JSON object",
+    "string_type": "text in quotes",
+    "tuple_type": "a list",
+}
+
+
+def load(path: str | os.PathLike[str]) -> Config:
+    try:
+        return from_bytes(read_snapshot(path, text.MAX_BYTES).content)
+    except (ConfigError, OSError) as error:
+        prefix = "" if isinstance(error, OSError) else f"{os.path.basename(path)}: "
+        raise ConfigError(prefix + describe(error)) from None
+
+
+def from_bytes(raw: bytes) -> Config:
+    return from_data(text.parse(raw))
+
+
+def from_data(data: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate(data)
+    except ValidationError as failure:
+        problems = [_explain(error) for error in failure.errors()[:_MOST_ERRORS]]
+        if (more := failure.error_count() - len(problems)) > 0:
+            problems.append(f"And {more} more.")
+        raise ConfigError(" ".join(problems)) from None
+
+
+def _explain(error: ErrorDetails) -> str:
+    names = [part for part in error["loc"] if isinstance(part, str)]
+    key = quote(".".join(names))
+    if error["type"] == "extra_forbidden":
+        return f"unknown key {key} (set to {quote(error['input'])}).{_right_key(names)}"
+    if error["type"] in _EXPECTED:
+        reason = f"expected {_EXPECTED[error['type']].format(**error.get('ctx', {}))}."
+    else:
+        reason = error["msg"].removeprefix("Value error, ")
+    return f"{key} is {quote(error['input'])}: {reason}" if names else reason
+
+
+def _right_key(names: list[str]) -> str:
+    *parents, name = names
+    places = _keys_by_section(Config)
+    for section, keys in places.items():
+        if name in keys:
+            return f' It belongs inside "{section}".' if section else " It belongs at the top."
+    here = places[".".join(parents)]
+    return nearest(name, here) or f" The keys here are: {', '.join(here)}."
+
+
+def _keys_by_section(model: type[BaseModel], section: str = "") -> dict[str, list[str]]:
+    places = {section: [field.alias or name for name, field in model.model_fields.items()]}
+    for name, field in model.model_fields.items():
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if BaseModel in getattr(kind, "__mro__", ()):
+                places |= _keys_by_section(kind, name)  # type: ignore[arg-type]
+    return places

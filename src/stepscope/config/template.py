@@ -1,0 +1,38 @@
+"""The file we leave in an empty control folder, and the schema for editors."""
+
+import json
+from typing import Any
+
+from stepscope.config.model import Config
+
+_SHOWN = (
+    "version",
+    "start_step",
+    "warmup",
+    "active",
+    "prof_dir",
+    "detail",
+    "record_shapes",
+    "profile_memory",
+    "with_stack",
+    "with_flops",
+    "with_modules",
+    "gzip",
+    "analyse",
+    "async_mode",
+    "is_rank",
+    "rank_list",
+    "metadata",
+    "experimental_config",
+)
+
+
+def template() -> bytes:
+    """Plain JSON with no comments, so that any script can load it, edit it and save it."""
+    defaults = Config.model_validate({}).model_dump(mode="json")
+    return (json.dumps({key: defaults[key] for key in _SHOWN}, indent=2) + "\n").encode()
+
+
+def schema() -> dict[str, Any]:
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | Config.model_json_schema() | {"title": "stepscope profiler_config.json"}

@@ -1,0 +1,1 @@
+"""The stored formats: the control folder and the capture folder."""

@@ -1,0 +1,120 @@
+"""The capture folder: one for each window, with a trace and a manifest from each rank."""
+
+import gzip
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, TypedDict
+
+from stepscope.errors import StepscopeError
+from stepscope.store.files import atomic_file, hidden_sibling, size_of, write_atomically
+
+VERSION = 1
+_CAPTURE_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-step\d+(-\d+)?")
+_CHUNK_BYTES = 1 << 20
+
+
+class Manifest(TypedDict):
+    version: int
+    capture: str
+    request: str
+    origin: str
+    config: dict[str, Any]
+    job: str
+    run: str
+    host: str
+    pid: int
+    rank: int
+    world_size: int
+    planned_step: int
+    first_step: int
+    steps: int
+    late: bool
+    partial: bool
+    reason: str | None
+    started: float
+    backend: str
+    activities: list[str]
+    close: dict[str, str]
+    pause_ms: float
+    trace: str
+    warnings: list[str]
+    versions: dict[str, str]
+
+
+def capture_name(run: str, step: int) -> str:
+    return f"{run}-step{step:06d}"
+
+
+def manifest_path(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.manifest.json"
+
+
+def claim_folder(prof_dir: Path, name: str, rank: int) -> Path:
+    """The capture's folder, numbered further if this rank has been at that step before."""
+    folder, number = prof_dir / name, 1
+    while any(folder.glob(f"rank{rank}[._]*")):
+        number += 1
+        folder = prof_dir / f"{name}-{number}"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = json.dumps(manifest, indent=2).encode()
+    write_atomically(manifest_path(folder, manifest["rank"]), content, replace=False)
+
+
+def check_room(prof_dir: Path, cap_mb: float | None) -> None:
+    """Raise unless another capture may be written here."""
+    prof_dir.mkdir(parents=True, exist_ok=True)
+    probe = hidden_sibling(prof_dir / "probe")
+    write_atomically(probe, b"probe")
+    probe.unlink()
+    if cap_mb is None:
+        return
+    captures = [path for path in prof_dir.iterdir() if _CAPTURE_NAME.fullmatch(path.name)]
+    if (used_mb := sum(map(size_of, captures)) / 2**20) >= cap_mb:
+        raise StepscopeError(
+            f"its captures take {used_mb:.1f} MB, and max_disk_mb is {cap_mb:g}. "
+            "Move some away or raise the cap; nothing was deleted"
+        )
+
+
+def copy_trace(
+    source: Path, target: Path, header: dict[str, Any], on_progress: Callable[[], None]
+) -> None:
+    """Copy a JSON trace, with the entries of `header` put first.
+
+    Kineto could add them itself, but it does not escape names and it rewrites backslashes.
+    """
+    opening = "{" + "".join(f"\n  {json.dumps(k)}: {json.dumps(v)}," for k, v in header.items())
+    with open(source, "rb") as trace, atomic_file(target, replace=False) as file:
+        compress = target.suffix == ".gz"
+        with gzip.GzipFile("", "wb", 3, file) if compress else nullcontext(file) as output:
+            output.write(opening.encode() + trace.read(_CHUNK_BYTES).lstrip().removeprefix(b"{"))
+            while chunk := trace.read(_CHUNK_BYTES):
+                output.write(chunk)
+                on_progress()
+
+
+def copy_folder(source: Path, target: Path, on_progress: Callable[[], None]) -> None:
+    def copy(from_path: str, to_path: str) -> None:
+        with open(from_path, "rb") as original, open(to_path, "xb") as copied:
+            while chunk := original.read(_CHUNK_BYTES):
+                copied.write(chunk)
+                on_progress()
+        shutil.copymode(from_path, to_path)
+
+    temporary = hidden_sibling(target)
+    try:
+        shutil.copytree(source, temporary, copy_function=copy)
+        os.rename(temporary, target)
+    except shutil.Error as error:
+        raise StepscopeError(error.args[0][0][2]) from None
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)

@@ -1,0 +1,53 @@
+"""The control folder: the config that the user writes, and the logs and status that we write."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from stepscope.errors import StepscopeError
+from stepscope.store.files import read_document, write_atomically
+from stepscope.store.local import local_root, make_private
+
+CONFIG_NAME = "profiler_config.json"
+_SERVED = "status/served"
+_SERVED_VERSION = 1
+
+
+class ControlFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(path))
+        self.config = self.path / CONFIG_NAME
+        self.local_root = local_root()
+        # Takes the logs and status while the folder cannot, as a ConfigMap never can.
+        name = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]
+        self.stand_in = self.local_root / f"control-{name}"
+
+    @property
+    def homes(self) -> tuple[Path, Path]:
+        return self.path, self.stand_in
+
+    def make_stand_in(self, part: str) -> Path:
+        return make_private(self.stand_in / part, self.local_root)
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except FileExistsError:
+            hint = " Name the folder that holds it." if self.path.suffix == ".json" else ""
+            raise StepscopeError(f"{self.path} is not a folder.{hint}") from None
+
+    def served_by(self, request_id: str) -> str | None:
+        """The run that has served this saving of the config, if any."""
+        for home in self.homes:
+            with suppress(OSError, StepscopeError):
+                served = read_document(home / _SERVED, _SERVED_VERSION)
+                if served.get("request") == request_id:
+                    return str(served.get("run"))
+        return None
+
+
+def mark_served(home: Path, request_id: str, run: str) -> None:
+    served = {"version": _SERVED_VERSION, "request": request_id, "run": run}
+    write_atomically(home / _SERVED, json.dumps(served).encode())

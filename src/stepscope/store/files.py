@@ -1,0 +1,111 @@
+"""File operations that never hang on a FIFO and never leave half a file under its final name."""
+
+import errno
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from stepscope.errors import StepscopeError
+
+_MAX_DOCUMENT_BYTES = 64 << 20
+_NO_WAIT = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+
+class Snapshot(NamedTuple):
+    """A file at one moment. Two snapshots differ whenever someone saved it in between."""
+
+    inode: int
+    mtime_ns: int
+    content: bytes
+
+    @property
+    def id(self) -> str:
+        """The same on every host that shares the file."""
+        return hashlib.sha256(b"%d:" % self.mtime_ns + self.content).hexdigest()[:12]
+
+
+def read_snapshot(path: str | os.PathLike[str], limit: int) -> Snapshot:
+    """Reads at most `limit` + 1 bytes. NFS checks its cache on open, but not on stat."""
+    descriptor = os.open(path, os.O_RDONLY | _NO_WAIT)
+    try:
+        info = os.fstat(descriptor)
+        if not stat.S_ISREG(info.st_mode):
+            raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
+        content = os.read(descriptor, min(info.st_size, limit + 1))
+    finally:
+        os.close(descriptor)
+    return Snapshot(info.st_ino, info.st_mtime_ns, content)
+
+
+def hidden_sibling(path: Path) -> Path:
+    return path.with_name(f".{os.urandom(6).hex()}.part")
+
+
+def publish(temporary: Path, path: Path) -> None:
+    """Give a whole file its final name, unless that name is taken."""
+    try:
+        os.link(temporary, path)
+    except FileExistsError:
+        raise FileExistsError(errno.EEXIST, "File exists", str(path)) from None
+    except OSError:
+        # Object stores behind FUSE have no hard links.
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, "File exists", str(path)) from None
+        os.rename(temporary, path)
+
+
+@contextmanager
+def atomic_file(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
+    temporary = hidden_sibling(path)
+    try:
+        with open(temporary, "xb") as file:
+            yield file
+        (os.replace if replace else publish)(temporary, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+
+
+def write_atomically(path: Path, content: bytes, *, replace: bool = True) -> None:
+    with atomic_file(path, replace=replace) as file:
+        file.write(content)
+
+
+def append(path: Path, content: bytes) -> int:
+    """Returns the file's new size."""
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | _NO_WAIT | getattr(os, "O_NOFOLLOW", 0)
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        if os.write(descriptor, content) < len(content):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+        return os.fstat(descriptor).st_size
+    finally:
+        os.close(descriptor)
+
+
+def read_document(path: Path, newest_version: int) -> Any:
+    """One of our versioned JSON files."""
+    try:
+        document = json.loads(read_snapshot(path, _MAX_DOCUMENT_BYTES).content)
+        too_new = document["version"] > newest_version
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise StepscopeError(f"{path} is damaged, or is not a file of stepscope's.") from None
+    if too_new:
+        raise StepscopeError(f"{path} has format version {document['version']}. Upgrade stepscope.")
+    return document
+
+
+def size_of(path: Path) -> int:
+    if not path.is_dir():
+        return path.stat().st_size
+    total = 0
+    for folder, _, names in os.walk(path):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.lstat(os.path.join(folder, name)).st_size
+    return total
