@@ -202,7 +202,7 @@ class Runner:
         self.windows_opened += 1
         if window.owner is not threading.main_thread() and not hasattr(self._local, "exit"):
             self._local.exit = _ThreadExit(partial(self._thread_ended, window.owner))
-        window.prepare()
+        window.prepare(opening.step)
 
     def _guarded_cut(self) -> None:
         with guarded(self._context.ledger.warn):

@@ -31,6 +31,7 @@ POLL_S = 0.25
 HEARTBEAT_S = 2.0
 _FIRST_READ_S = 2.0
 _LAST_WRITE_S = 2.0
+_SLOW_TURN_S = 5.0
 _FORKED = "this process was forked while its parent was profiling"
 
 
@@ -64,7 +65,8 @@ class Agent:
         rivals.make_way = self._make_way
         self._thread.start()
         # A file that is present at launch may ask for the very next step.
-        self._first_read.wait(_FIRST_READ_S)
+        if not self._first_read.wait(_FIRST_READ_S):
+            self.ledger.warn(f"{self._context.control.path} does not answer; training goes on")
 
     def _on_step(self) -> None:
         with guarded(self.switch_off):
@@ -122,12 +124,15 @@ class Agent:
     def _turn(self) -> None:
         if sys.getprofile() is not None:
             sys.setprofile(None)  # Keeps this thread out of a trace with stacks.
+        began = monotonic()
         try:
             if self._ended is None and (request := self._source.poll()) and self._has_room(request):
                 self.runner.submit(request)
             self._report()
         except Exception as error:
             self.switch_off(describe(error))
+        if (took := monotonic() - began) > _SLOW_TURN_S:
+            self.ledger.warn(f"{self._context.control.path} did not answer for {took:.0f} s")
 
     def _has_room(self, request: Request) -> bool:
         config = request.config

@@ -60,10 +60,10 @@ class Window:
 
     # On the training thread.
 
-    def prepare(self) -> None:
+    def prepare(self, step: int) -> None:
         if self.choice.backend == "ascend":
             self._make_staging()  # torch_npu writes from the start.
-        self.recorder.prepare()
+        self.recorder.prepare(step + self.request.config.warmup)
 
     def record(self, step: int) -> None:
         self.delivery.first_step = step

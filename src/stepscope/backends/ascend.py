@@ -30,31 +30,29 @@ class AscendRecorder:
         self._profiler: Any = None
         self._step_range = 0
 
-    def prepare(self) -> None:
+    def prepare(self, first_step: int) -> None:
         api, config = torch_npu.profiler, self._config
         # To torch_npu the whole warm-up is one step, which `record` ends.
+        warmup = min(config.warmup, 1)
         self._profiler = api.profile(
             activities=[getattr(api.ProfilerActivity, name) for name in self._activities],
-            schedule=api.schedule(
-                wait=0, warmup=min(config.warmup, 1), active=config.active, repeat=1
-            ),
+            schedule=api.schedule(wait=0, warmup=warmup, active=config.active, repeat=1),
             # The analysis runs later, in a child process.
             on_trace_ready=api.tensorboard_trace_handler(str(self._staging), analyse_flag=False),
             experimental_config=self._experimental_config(),
             **{name: getattr(config, name) and not self._light for name in _SWITCHES},
         )
-        if config.warmup:
+        if hasattr(self._profiler, "_set_step_num_offset_for_dynamic_prof"):
+            self._profiler._set_step_num_offset_for_dynamic_prof(first_step - warmup)
+        else:
+            self._warnings.append(f"this torch_npu calls step {first_step} ProfilerStep#{warmup}")
+        if warmup:
             with _as_ours():
                 self._profiler.start()
 
     def record(self, step: int) -> None:
-        warmed_up = min(self._config.warmup, 1)
-        if hasattr(self._profiler, "_set_step_num_offset_for_dynamic_prof"):
-            self._profiler._set_step_num_offset_for_dynamic_prof(step - warmed_up)
-        else:
-            self._warnings.append(f"this torch_npu calls step {step} ProfilerStep#{warmed_up}")
         with _as_ours():
-            (self._profiler.step if warmed_up else self._profiler.start)()
+            (self._profiler.step if self._config.warmup else self._profiler.start)()
         for key, value in self._config.metadata.items():
             if len(text := json.dumps(value)) > _LONGEST_METADATA:
                 self._warnings.append(f"metadata {key!r} is too long for torch_npu")

@@ -48,7 +48,7 @@ class KinetoRecorder:
         self._result: Any = None
         self._owner = threading.get_ident()
 
-    def prepare(self) -> None:
+    def prepare(self, first_step: int) -> None:
         if self._native:
             native.get_ready()
         if self._on_cuda:

@@ -31,8 +31,8 @@ class Export:
 class Recorder(Protocol):
     """One window. The first five calls come on the training thread, in this order."""
 
-    def prepare(self) -> None:
-        """Begin the warm-up."""
+    def prepare(self, first_step: int) -> None:
+        """Begin the warm-up, which lasts until `first_step`."""
 
     def record(self, step: int) -> None:
         """Begin to record, with `step` as the first step."""

@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from harness import TRAIN, Job, steps_in
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_environment(monkeypatch, tmp_path_factory):
+    launchers = ("RANK", "WORLD_SIZE", "SLURM_", "OMPI_", "MASTER_", "TORCHELASTIC_")
+    for name in list(os.environ):
+        if name.startswith(("PROF_CONFIG", "MSMONITOR_", "KINETO_", "STEPSCOPE_", *launchers)):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("STEPSCOPE_LOCAL_DIR", str(tmp_path_factory.mktemp("local")))
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts jobs/train.py after `setup`, or another command."""
+    jobs = []
+
+    def start(setup="", *, command=None, folder=tmp_path, **environ):
+        jobs.append(Job(folder, command or [TRAIN, textwrap.dedent(setup)], environ))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
+
+
+@pytest.fixture
+def job(launch):
+    return launch().started()
+
+
+@pytest.fixture(scope="session")
+def true_losses(tmp_path_factory):
+    """Gives the first losses of jobs/train.py, from a run with no stepscope in the process."""
+    folder, known = tmp_path_factory.mktemp("reference"), []
+
+    def first(count):
+        assert count > 0
+        if count > len(known):
+            command = [sys.executable, TRAIN, f"pause, last_step = 0, {count + 2000}"]
+            environ = os.environ | {"STEPSCOPE_DISABLE": "1"}
+            subprocess.run(command, cwd=folder, env=environ, check=True)
+            known[:] = (folder / "losses").read_text().split()
+        return known[:count]
+
+    return first
+
+
+@pytest.fixture
+def unharmed(true_losses):
+    """Checks that the next window works, and that the job ends well with the very same losses."""
+
+    def check(job, **config):
+        trace = job.capture(active=2, **config)
+        job.finish()
+        assert len(steps_in(trace)) == 2
+        assert job.losses == true_losses(len(job.losses))
+
+    return check

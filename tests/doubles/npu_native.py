@@ -1,0 +1,132 @@
+"""Stands in for torch_npu's native layer alone, so that the real wheel's Python runs with no NPU.
+
+Calls to the native profiler are listed in `calls`.
+"""
+
+import enum
+import importlib.abc
+import importlib.util
+import os
+import sys
+import threading
+import types
+from pathlib import Path
+from unittest.mock import MagicMock
+
+calls = []
+device_events = True
+
+
+class Native(types.ModuleType):
+    """Has every name: a class if capitalised, and otherwise a function that does nothing."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        is_class = name.lstrip("_")[:1].isupper()
+        value = _Anything(name, (_Base,), {}) if is_class else MagicMock(__name__=name)
+        setattr(self, name, value)
+        return value
+
+
+class _Anything(type):
+    def __getattr__(cls, name):
+        if name.startswith(("__", "_abc")):
+            raise AttributeError(name)
+        return MagicMock(__name__=name)
+
+
+class _Base:
+    npu_stream = 1
+
+    def __new__(cls, *args, **kwargs):
+        self = object.__new__(cls)
+        self.__dict__.update(kwargs, args=args)
+        return self
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+
+def _logged(name, result=None):
+    def call(*args, **kwargs):
+        calls.append((name, threading.current_thread().name, args))
+        return result(*args) if callable(result) else result
+
+    return call
+
+
+def _finalize():
+    folder = next(Path(args[0]) for name, _, args in reversed(calls) if name == "init")
+    raw = folder / "PROF_000001_0" / ("device_0" if device_events else "host") / "data"
+    raw.mkdir(parents=True)
+    (raw / "stars_soc.data.0.slice_0").write_bytes(b"\0" * 64)
+
+
+def _profiler_module():
+    module = Native("torch_npu._C._profiler")
+    module.ProfilerActivity = enum.Enum("ProfilerActivity", "CPU NPU")
+    module._supported_npu_activities = lambda: set(module.ProfilerActivity)
+    for name in ("init", "warmup", "start", "stop"):
+        setattr(module, f"_{name}_profiler", _logged(name))
+    module._finalize_profiler = _logged("finalize", _finalize)
+    module._get_syscnt_enable = lambda: False
+    module._get_monotonic = lambda: 1
+    return module
+
+
+def _root_module():
+    root = Native("torch_npu._C")
+    root._npu_getDeviceCount = lambda: 1
+    root._npu_getDevice = lambda: 0
+    root._npu_isInBadFork = lambda: False
+    root._npu_getCurrentStream = lambda device: (0, 0, 20)
+    root._npu_isCurrentStreamCapturing = lambda: False
+    root._npu_synchronize = _logged("synchronize")
+    root._mstx = Native("torch_npu._C._mstx")
+    root._mstx._range_start = _logged("range_start", lambda *args: len(calls))
+    root._mstx._range_end = _logged("range_end")
+    root._profiler = _profiler_module()
+    return root
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name, path=None, target=None):
+        if name == "torch_npu._C" or name.startswith("torch_npu._C."):
+            return importlib.util.spec_from_loader(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        if spec.name == "torch_npu._C":
+            return _root_module()
+        parent, _, name = spec.name.rpartition(".")
+        return vars(sys.modules[parent]).get(name) or Native(spec.name)
+
+    def exec_module(self, module):
+        pass
+
+
+def import_torch_npu(wheel):
+    """Import the unpacked wheel's device and profiler packages, which then try to arm themselves.
+
+    The top-level `__init__` is left out: it registers native operators, which cannot be doubled.
+    """
+    import torch
+
+    sys.meta_path.insert(0, _Finder())
+    package = sys.modules["torch_npu"] = types.ModuleType("torch_npu")
+    package.__path__ = [os.path.join(wheel, "torch_npu")]
+    utils = package.utils = sys.modules["torch_npu.utils"] = types.ModuleType("torch_npu.utils")
+    utils.__path__ = [os.path.join(wheel, "torch_npu", "utils")]
+    utils._should_print_warning = utils.should_print_warning = lambda: True
+    package.__file__ = os.path.join(wheel, "torch_npu", "__init__.py")
+    package.__version__ = importlib.import_module("torch_npu.version").__version__
+    importlib.import_module("torch_npu._C")
+    torch.npu = importlib.import_module("torch_npu.npu")
+    torch.utils.rename_privateuse1_backend("npu")
+    importlib.import_module("torch_npu.profiler")
+    if os.path.isdir(os.path.join(wheel, "torch_npu", "_init")):
+        importlib.import_module(
+            "torch_npu._init.core.module_loader"
+        )._initialize_profiler_if_needed()
+    return package

@@ -1,0 +1,188 @@
+"""Starts real training processes, and reads what stepscope makes of them."""
+
+import contextlib
+import gzip
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from stepscope.config.text import MAX_BYTES
+from stepscope.store.control import ControlFolder
+from stepscope.store.files import read_snapshot, write_atomically
+from stepscope.store.status import FINAL_KINDS, read_statuses
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+TRAIN = TESTS / "jobs/train.py"
+
+
+def wait_for(condition, what="the condition", timeout=90):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def python(code, *, cwd=None, flags=(), check=True, **environ):
+    done = subprocess.run(
+        [sys.executable, *flags, "-c", textwrap.dedent(code)],
+        env=os.environ | {name: str(value) for name, value in environ.items()},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def cli(*arguments, cwd=None, **environ):
+    return subprocess.run(
+        [sys.executable, "-m", "stepscope", *map(str, arguments)],
+        env=os.environ | {name: str(value) for name, value in environ.items()},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+
+
+def load_trace(path):
+    with (gzip.open if str(path).endswith(".gz") else open)(path, "rb") as file:
+        return json.load(file)
+
+
+def names(path, category):
+    events = load_trace(path)["traceEvents"]
+    return [event["name"] for event in events if event.get("cat") == category]
+
+
+def steps_in(path):
+    marks = [name for name in names(path, "user_annotation") if name.startswith("ProfilerStep#")]
+    return sorted(int(name.partition("#")[2]) for name in marks)
+
+
+def manifest_of(trace):
+    rank = Path(trace).name.replace("_", ".").partition(".")[0]
+    return json.loads((Path(trace).parent / f"{rank}.manifest.json").read_text())
+
+
+def write_config(folder, config):
+    """Returns the id of the request."""
+    path = Path(folder, "profiler_config.json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, config if isinstance(config, bytes) else json.dumps(config).encode())
+    return read_snapshot(path, MAX_BYTES).id
+
+
+class Job:
+    """A process in `folder`, armed with the control folder `folder/control`."""
+
+    def __init__(self, folder, command, environ):
+        self.folder = folder
+        self.control = Path(environ.get("PROF_CONFIG_PATH") or folder / "control")
+        folder.mkdir(exist_ok=True)
+        environ = {"PROF_CONFIG_PATH": self.control, "PYTHONPATH": TESTS / "doubles"} | environ
+        with open(folder / "output", "wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, *map(str, command)],
+                env=os.environ | {name: str(value) for name, value in environ.items()},
+                cwd=folder,
+                stdout=output,
+                stderr=output,
+            )
+
+    def __repr__(self):
+        return f"Job({self.statuses()}, {self.output[-3000:]})"
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text(errors="replace")
+
+    @property
+    def log(self):
+        homes = ControlFolder(self.control).homes
+        return "".join(p.read_text() for h in homes for p in h.glob("log/*.log") if p.is_file())
+
+    @property
+    def losses(self):
+        return (self.folder / "losses").read_text().split()
+
+    def traces(self):
+        return sorted(self.folder.glob("**/rank*.pt.trace.json*"))
+
+    def statuses(self):
+        return read_statuses(ControlFolder(self.control))[0]
+
+    def status(self):
+        return next((s for s in self.statuses() if s["pid"] == self.process.pid), None)
+
+    def until(self, condition, what="the condition", timeout=90):
+        def check():
+            running = self.process.poll() is None
+            result = condition()
+            assert result or running, f"the job ended before {what}: {self!r}"
+            return result
+
+        return wait_for(check, what, timeout)
+
+    def started(self):
+        self.until(self.status, "its first status")
+        return self
+
+    def until_state(self, state):
+        self.until(lambda: self.status()["state"] == state, f"the state {state}")
+
+    def ask(self, **config):
+        return write_config(self.control, {"start_step": -1} | config)
+
+    def outcome(self, request, kinds=FINAL_KINDS):
+        def find():
+            outcomes = (self.status() or {"outcomes": []})["outcomes"]
+            found = [o for o in outcomes if o["request"] == request and o["kind"] in kinds]
+            return found and found[-1]
+
+        return self.until(find, f"an outcome of {kinds}")
+
+    def trace(self, request):
+        outcome = self.outcome(request)
+        assert outcome["kind"] == "saved", outcome
+        return Path(outcome["trace"])
+
+    def capture(self, **config):
+        return self.trace(self.ask(**config))
+
+    def do(self, code, *, wait=True):
+        """Run `code` on the training thread, between two steps."""
+        done = self.folder / "done"
+        done.unlink(missing_ok=True)
+        code = textwrap.dedent(code) + f"\nopen({str(done)!r}, 'w').close()"
+        write_atomically(self.folder / "do.py", code.encode())
+        if wait:
+            self.until(done.exists, "the job to run the code")
+
+    def value(self, expression):
+        self.do(f"import json, pathlib\npathlib.Path('value').write_text(json.dumps({expression}))")
+        return json.loads((self.folder / "value").read_text())
+
+    def wait(self):
+        return self.process.wait(timeout=200)
+
+    def finish(self):
+        self.do("last_step = 0", wait=False)
+        assert self.wait() == 0, self.output
+
+    def kill(self):
+        if self.process.poll() is None:
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
+            self.process.kill()
+            self.process.wait()

@@ -1,0 +1,182 @@
+"""Jobs that end, hang or grow inside a window."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import cli, manifest_of, names, steps_in, wait_for, write_config
+from test_faults_process import BOTH_PATHS, NEEDS_FAST
+
+from stepscope.agent.budget import free_bytes
+
+ENDINGS = {
+    "exception": ("1 / 0", 1, "ZeroDivisionError"),
+    "exit": ("sys.exit(3)", 3, ""),
+    "ctrl-c": ("os.kill(os.getpid(), 2) or time.sleep(9)", -signal.SIGINT, "KeyboardInterrupt"),
+    "normal": ("globals().update(last_step=0)", 0, ""),
+}
+
+
+@pytest.mark.parametrize("phase", ["recording", "writing"])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_an_ending_keeps_its_code_and_saves_the_window(
+    launch, tmp_path, true_losses, ending, phase
+):
+    action, code, traceback = ENDINGS[ending]
+    write_config(tmp_path / "control", {"start_step": 2, "active": 3, "with_stack": True})
+    job = launch(
+        f"""
+        import faults, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ending = faults.once_in({phase!r}, lambda: {action})
+        between_steps = lambda: step >= 4 and ending()
+        """,
+        STEPSCOPE_CLOSE="stock" if ending == "exit" else "auto",
+    )
+    assert job.wait() == code and traceback in job.output
+    (trace,) = job.traces()
+    manifest = manifest_of(trace)
+    assert (manifest["partial"], manifest["steps"]) == (
+        (True, 2) if phase == "recording" else (False, 3)
+    )
+    assert steps_in(trace) == [2, 3, 4]
+    assert job.status()["state"] == "exited" and job.losses == true_losses(len(job.losses))
+    assert not list(Path(os.environ["STEPSCOPE_LOCAL_DIR"]).glob("*/staging/*"))
+
+
+@BOTH_PATHS
+def test_an_ending_in_the_warmup(launch, tmp_path, close):
+    write_config(tmp_path / "control", {"start_step": 2, "warmup": 50})
+    job = launch("last_step = 5", STEPSCOPE_CLOSE=close)
+    assert job.wait() == 0 and not job.traces()
+    assert "the window ended in its warm-up: the job ended" in job.output
+
+
+def test_the_wait_at_exit_is_bounded(launch, tmp_path):
+    write_config(tmp_path / "control", {"start_step": 1, "active": 99})
+    job = launch(
+        "import faults; between_steps = lambda: sys.exit(5) if step == 9 else faults.busy(5000)",
+        STEPSCOPE_EXIT_WAIT=0.1,
+    )
+    assert job.wait() == 5
+    assert "0.1 s (STEPSCOPE_EXIT_WAIT) passed" in job.output
+
+
+def test_signal_handlers_stay_the_jobs_own(launch, unharmed):
+    job = launch("""
+        import signal
+        def alarm(*_):
+            raise TimeoutError("the job's own")
+        signal.signal(signal.SIGUSR1, alarm)
+        handlers = lambda: [str(signal.getsignal(number)) for number in range(1, 32)]
+        before = handlers()
+    """).started()
+    job.capture()
+    assert job.value("handlers() == before")
+
+    # The handler's error reaches the job even when the signal lands in our code.
+    job.do("""
+        from stepscope.backends import ranges
+        begin, plain_step = ranges.begin, train_step
+        def interrupted(name):
+            ranges.begin = begin
+            signal.raise_signal(signal.SIGUSR1)
+        ranges.begin = interrupted
+        def train_step():
+            try:
+                plain_step()
+            except TimeoutError as error:
+                print("caught", error, flush=True)
+    """)
+    assert "interrupted" in job.outcome(job.ask(active=5))["message"]
+    assert "caught the job's own" in job.output
+    unharmed(job)
+
+
+@pytest.mark.parametrize("phase", ["recording", "writing"])
+def test_sigkill_leaves_nothing_half_done(launch, phase):
+    job = launch("import faults; between_steps = lambda: faults.busy(5000)").started()
+    process = psutil.Process(job.process.pid)
+    job.ask(active=10**6 if phase == "recording" else 10)
+    job.until_state(phase)
+    assert not process.children(recursive=True)
+    assert not [
+        m.path for m in process.memory_maps() if "/dev/shm" in m.path and "KMP" not in m.path
+    ]
+    job.process.kill()
+    job.wait()
+    assert all(len(steps_in(trace)) == 10 for trace in job.traces())
+    assert "Dead: rank 0" in cli("status", job.control).stdout
+
+
+@BOTH_PATHS
+def test_budgets_end_a_window_early(launch, unharmed, close):
+    job = launch("import faults; between_steps = faults.busy", STEPSCOPE_CLOSE=close).started()
+    for limit in ("max_memory_mb", 100), ("max_window_s", 0.3):
+        outcome = job.outcome(job.ask(active=10**6, **dict([limit])))
+        assert limit[0] in manifest_of(outcome["trace"])["reason"] and limit[0] in job.log
+
+    # Such as an evaluation loop, in which no step comes to end the window.
+    job.do("""
+        def evaluate():
+            while faults.phase() == "recording":
+                faults.busy(10)
+                time.sleep(0.001)
+        between_steps = faults.once_in("recording", evaluate)
+    """)
+    assert manifest_of(job.capture(active=9, max_memory_mb=50))["partial"]
+    unharmed(job)
+
+
+@NEEDS_FAST
+def test_the_trace_of_a_job_that_hangs_is_saved(launch, unharmed):
+    job = launch("import faults; os.mkfifo('stuck')", STEPSCOPE_CLOSE="fast").started()
+    job.do("""
+        def hang():
+            with torch.profiler.record_function("the culprit"):
+                open("stuck").close()
+        between_steps = faults.once_in("recording", hang)
+    """)
+    trace = job.capture(active=9, max_window_s=0.5, with_stack=True)
+    assert "does not answer" in manifest_of(trace)["reason"]
+    assert "the culprit" in names(trace, "user_annotation")
+    wait_for(lambda: not psutil.Process(job.process.pid).children())
+    open(job.folder / "stuck", "w").close()
+    unharmed(job)
+    assert len(job.traces()) == 2
+
+
+@NEEDS_FAST
+def test_a_job_that_exits_while_a_daemon_thread_trains(launch, tmp_path):
+    write_config(tmp_path / "control", {"start_step": 1, "active": 99})
+    setup = """
+        import threading
+        parked = threading.Event()
+        between_steps = lambda: step == 5 and (parked.set() or time.sleep(99))
+        threading.Thread(target=loop, daemon=True).start()
+        parked.wait()
+        sys.exit(4)
+    """
+    job = launch(setup, STEPSCOPE_CLOSE="fast")
+    assert job.wait() == 4
+    assert [manifest_of(trace)["steps"] for trace in job.traces()] == [4]
+
+
+def test_free_memory_is_the_least_of_the_host_and_its_control_groups(tmp_path):
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return free_bytes(tmp_path / "proc", tmp_path / "cg")
+
+    assert write({"proc/meminfo": "MemAvailable: 9 kB\n"}) == 9216
+    version_2 = {"max": "5000", "current": "3000", "stat": "inactive_file 500"}
+    files = {f"cg/job/memory.{name}": text for name, text in version_2.items()}
+    assert (
+        write(files | {"proc/self/cgroup": "0::/job/task", "cg/job/task/memory.max": "max"}) == 2500
+    )
+    version_1 = {"limit_in_bytes": "900", "usage_in_bytes": "100", "stat": "total_inactive_file 1"}
+    files = {f"cg/memory/memory.{name}": text for name, text in version_1.items()}
+    assert write(files | {"proc/self/cgroup": "4:cpu:/\n3:memory:/docker/1"}) == 801
