@@ -71,7 +71,7 @@ def steps_in(path):
 
 def manifest_of(trace):
     rank = Path(trace).name.replace("_", ".").partition(".")[0]
-    return json.loads((Path(trace).parent / f"{rank}.manifest.json").read_text())
+    return json.loads((Path(trace).parent / f"{rank}.manifest").read_text())
 
 
 def write_config(folder, config):

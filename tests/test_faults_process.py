@@ -1,4 +1,4 @@
-"""Back ends that fail, forks, threads, and the job's own profiler. Each on both close paths."""
+"""Back ends that fail, forks, threads, and the job's own profiler."""
 
 import pytest
 import torch  # noqa: F401 - the probe looks at the loaded torch
@@ -101,7 +101,8 @@ def test_the_jobs_own_profiler_comes_first(launch, unharmed, close):
 
     job.do("""
         between_steps = lambda: None
-        theirs = torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=5))
+        schedule = torch.profiler.schedule(wait=0, warmup=1, active=5)
+        theirs = torch.profiler.profile(schedule=schedule)
         theirs.start()
     """)
     request = job.ask()

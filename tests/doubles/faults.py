@@ -79,7 +79,7 @@ def phase():
     return lifecycle.agent and lifecycle.agent.runner.phase
 
 
-def once_in(wanted, action):
+def once_in(wanted, action, operators=1500):
     """For `between_steps`: keeps the job busy, and acts once when the agent is in that phase."""
     done = []
 
@@ -87,6 +87,6 @@ def once_in(wanted, action):
         if not done and phase() == wanted:
             done.append(True)
             action()
-        busy()
+        busy(operators)
 
     return between_steps

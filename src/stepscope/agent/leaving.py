@@ -1,6 +1,5 @@
 """The end of the job: save what was recorded, within a bounded wait."""
 
-import ctypes
 import os
 from contextlib import suppress
 from time import monotonic
@@ -8,6 +7,7 @@ from time import monotonic
 from stepscope.agent.ledger import Ledger
 from stepscope.agent.runner import Runner
 from stepscope.agent.window import Window
+from stepscope.backends.exit_path import skip_static_destructors
 
 WAIT_SETTING = "STEPSCOPE_EXIT_WAIT"
 _DEFAULT_WAIT_S = 60.0
@@ -32,7 +32,7 @@ def finish_windows(runner: Runner, ledger: Ledger) -> None:
             )
             ledger.outcome(window.request.id, "failed", f"the window is not finished: {why}")
         if window.stopped and not window.profiler_free.is_set():
-            _skip_static_destructors()
+            skip_static_destructors()
 
 
 def _worth_waiting(window: Window) -> bool:
@@ -46,14 +46,3 @@ def _wait_limit(ledger: Ledger) -> float:
             return float(setting or _DEFAULT_WAIT_S)
     ledger.warn(f"{WAIT_SETTING} is {setting!r}, expected seconds; using {_DEFAULT_WAIT_S:g}")
     return _DEFAULT_WAIT_S
-
-
-def _skip_static_destructors() -> None:
-    """They would free Kineto under the thread that is still closing, and crash the exit.
-
-    Exit handlers run newest first, and this one passes the job's own exit code to `_exit`.
-    """
-    with suppress(AttributeError):
-        libc = ctypes.CDLL(None)
-        libc.fflush(None)
-        libc.on_exit(libc._exit, None)

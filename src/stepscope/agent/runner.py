@@ -12,6 +12,7 @@ from stepscope.agent.counter import counter
 from stepscope.agent.guard import guarded
 from stepscope.agent.window import Window
 from stepscope.backends import devices, rivals
+from stepscope.backends.exit_path import skip_static_destructors
 from stepscope.config.request import Request
 from stepscope.errors import StepscopeError
 
@@ -134,6 +135,8 @@ class Runner:
     def forget(self) -> bool:
         """In the child of a fork. Returns whether the parent was using the profiler."""
         self._forgotten = True
+        if self.windows_opened:
+            skip_static_destructors()
         if self._window is not None:
             self._window.recorder.forget()
         return any(not window.profiler_free.is_set() for window in self._windows)

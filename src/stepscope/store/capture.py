@@ -51,7 +51,8 @@ def capture_name(run: str, step: int) -> str:
 
 
 def manifest_path(folder: Path, rank: int) -> Path:
-    return folder / f"rank{rank}.manifest.json"
+    """JSON, but not named so: HolisticTraceAnalysis takes every .json file for a trace."""
+    return folder / f"rank{rank}.manifest"
 
 
 def claim_folder(prof_dir: Path, name: str, rank: int) -> Path:
