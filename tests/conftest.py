@@ -17,7 +17,11 @@ def private_environment(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith(("PROF_CONFIG", "MSMONITOR_", "KINETO_", "STEPSCOPE_", *launchers)):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("STEPSCOPE_LOCAL_DIR", str(tmp_path_factory.mktemp("local")))
+    local = tmp_path_factory.mktemp("local")
+    monkeypatch.setenv("STEPSCOPE_LOCAL_DIR", str(local))
+    # No test may reach a daemon of the host's.
+    monkeypatch.setenv("KINETO_IPC_SOCKET_DIR", str(local / "no-daemon"))
+    monkeypatch.setenv("STEPSCOPE_MSMONITOR_SOCKET", str(local / "no-daemon/dynolog.sock"))
 
 
 @pytest.fixture

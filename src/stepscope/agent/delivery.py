@@ -110,14 +110,21 @@ class Delivery:
         self._progress()
         rank = self._context.identity.rank
         name = capture.capture_name(self._context.run, self._opening.planned)
-        folder = capture.claim_folder(prof_dir, name, rank)
-        manifest = self._manifest(folder, export, choice, stop)
-        trace = folder / manifest["trace"]
+        if self._request.file_name is not None:
+            trace = prof_dir / self._request.file_name
+            manifest_path = capture.claim_name(trace)
+        else:
+            folder = capture.claim_folder(prof_dir, name, rank)
+            suffix = ".pt.trace.json.gz" if self._config.gzip else ".pt.trace.json"
+            ending = f"_{export.path.name}" if export.path.is_dir() else suffix
+            name, trace = folder.name, folder / f"rank{rank}{ending}"
+            manifest_path = capture.manifest_path(folder, rank)
+        manifest = self._manifest(name, trace, export, choice, stop)
         if export.path.is_dir():
             capture.copy_folder(export.path, trace, self._progress)
         else:
             capture.copy_trace(export.path, trace, self._header(manifest), self._progress)
-        capture.write_manifest(folder, manifest)
+        capture.write_manifest(manifest_path, manifest)
         return trace
 
     def _header(self, manifest: capture.Manifest) -> dict[str, Any]:
@@ -134,19 +141,17 @@ class Delivery:
         }
 
     def _manifest(
-        self, folder: Path, export: Export, choice: Choice, stop: Stop
+        self, name: str, trace: Path, export: Export, choice: Choice, stop: Stop
     ) -> capture.Manifest:
         identity = self._context.identity
-        suffix = ".pt.trace.json.gz" if self._config.gzip else ".pt.trace.json"
-        ending = f"_{export.path.name}" if export.path.is_dir() else suffix
-        versions = {
-            name: str(module.__version__)
-            for name in ("torch", "torch_npu")
-            if hasattr(module := sys.modules.get(name), "__version__") and module
+        versions: dict[str, str] = {
+            package: str(getattr(sys.modules[package], "__version__", ""))
+            for package in ("torch", "torch_npu")
+            if package in sys.modules
         }
         return capture.Manifest(
             version=capture.VERSION,
-            capture=folder.name,
+            capture=name,
             request=self._request.id,
             origin=self._request.origin,
             config=self._config.as_given(),
@@ -167,7 +172,7 @@ class Delivery:
             activities=list(choice.activities),
             close=choice.close,
             pause_ms=round(self.pause_s * 1e3, 3),
-            trace=f"rank{identity.rank}{ending}",
+            trace=trace.name,
             warnings=[*choice.notes, *export.warnings],
             versions={"stepscope": stepscope.__version__, **versions},
         )

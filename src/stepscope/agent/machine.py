@@ -92,7 +92,7 @@ def on_request(state: State, step: int, request: Request, rank: int) -> Result:
         empty = not config.rank_list
         why = "is_rank is true and rank_list is empty" if empty else "not in rank_list"
         return ignored(why, loud=empty)
-    if config.start_step == start != AS_SOON_AS_POSSIBLE and start <= step:
+    if 0 < start <= step and not request.agreed:
         return ignored(_passed(start, step), loud=True)
     when = "at the next step" if start == AS_SOON_AS_POSSIBLE else f"at step {start}"
     actions.append(Note(request, "accepted", f"a window opens {when}"))
@@ -114,7 +114,9 @@ def drop_pending(state: State, why: str, *, loud: bool = False) -> Result:
     return replace(state, pending=None), [note]
 
 
-def advance(state: State, step: int, cut_reason: str | None = None) -> Result:
+def advance(
+    state: State, step: int, cut_reason: str | None = None, *, time_is_up: bool = False
+) -> Result:
     """One more step has finished, which makes `step` in all."""
     window = state.open
     if window is None:
@@ -125,7 +127,7 @@ def advance(state: State, step: int, cut_reason: str | None = None) -> Result:
         window = replace(window, warmup_left=window.warmup_left - 1)
         return replace(state, open=window), [] if window.warmup_left else [Record(step)]
     window = replace(window, recorded=window.recorded + 1)
-    if window.recorded == window.request.config.active:
+    if window.recorded == window.request.config.active or time_is_up:
         return replace(state, open=None), [Stop(window.recorded)]
     state = replace(state, open=window)
     return cut(state, cut_reason) if cut_reason else (state, [Mark(step)])

@@ -70,6 +70,10 @@ class Runner:
         return [window for window in self._windows if not window.done.is_set()]
 
     @property
+    def state(self) -> machine.State:
+        return self._state
+
+    @property
     def phase(self) -> str:
         state = self._state
         if state.open is not None:
@@ -120,8 +124,11 @@ class Runner:
             window.cut_reason = window.cut_reason or "the job's steps moved to another thread"
             return
         with self._turn():
-            reason = None if window is None else window.cut_reason
-            self._apply(lambda state: machine.advance(state, step, reason))
+            if window is not None:
+                reason, time_is_up = window.cut_reason, window.time_is_up
+                self._apply(
+                    lambda state: machine.advance(state, step, reason, time_is_up=time_is_up)
+                )
             self._open_if_due(step)
 
     def open_now(self, request: Request) -> None:

@@ -11,6 +11,7 @@ from stepscope.agent import leaving, room
 from stepscope.agent.config_file import ConfigFile
 from stepscope.agent.context import Context
 from stepscope.agent.counter import counter
+from stepscope.agent.daemon_source import DaemonSource
 from stepscope.agent.drivers import drivers
 from stepscope.agent.guard import guarded
 from stepscope.agent.ledger import Ledger
@@ -26,6 +27,7 @@ from stepscope.config.request import Request
 from stepscope.errors import StepscopeError, describe
 from stepscope.store import status
 from stepscope.store.control import ControlFolder
+from stepscope.store.local import daemon_folder
 
 POLL_S = 0.25
 HEARTBEAT_S = 2.0
@@ -37,14 +39,13 @@ _FORKED = "this process was forked while its parent was profiling"
 
 class Agent:
     def __init__(self, mode: Mode, *, forked_mid_window: bool) -> None:
-        if mode.folder is None:
-            raise StepscopeError("this version has no daemon client; set PROF_CONFIG_PATH")
         identity = identify(os.environ)
         self.ledger = Ledger(f"rank {identity.rank}: " if identity.world_size > 1 else "")
-        control = ControlFolder(mode.folder)
+        control = ControlFolder(mode.folder or daemon_folder())
         self._context = Context(identity, self.ledger, control, Path(mode.cwd), new_run_name())
         self.runner = Runner(self._context, blocked=_FORKED if forked_mid_window else None)
         self._source = ConfigFile(self._context)
+        self._daemon = None if mode.folder else DaemonSource(self._context, lambda text: -1)
         self._publisher = Publisher(self._context)
         self._pace = Pace()
         self._process_start = status.process_start(identity.pid)
@@ -94,6 +95,8 @@ class Agent:
 
     def forget(self) -> bool:
         rivals.make_way = None
+        if self._daemon is not None:
+            self._daemon.close()
         return self.runner.forget()
 
     def finish(self) -> None:
@@ -119,6 +122,8 @@ class Agent:
         self._first_read.set()
         while not self._stop.acquire(timeout=POLL_S):
             self._turn()
+        if self._daemon is not None:
+            self._daemon.close()
         self._turn()
 
     def _turn(self) -> None:
@@ -126,13 +131,19 @@ class Agent:
             sys.setprofile(None)  # Keeps this thread out of a trace with stacks.
         began = monotonic()
         try:
-            if self._ended is None and (request := self._source.poll()) and self._has_room(request):
-                self.runner.submit(request)
+            if self._ended is None:
+                self._take(self._source.poll())
+                if self._daemon is not None:
+                    self._take(self._daemon.poll(self.runner.state))
             self._report()
         except Exception as error:
             self.switch_off(describe(error))
         if (took := monotonic() - began) > _SLOW_TURN_S:
             self.ledger.warn(f"{self._context.control.path} did not answer for {took:.0f} s")
+
+    def _take(self, request: Request | None) -> None:
+        if request is not None and self._has_room(request):
+            self.runner.submit(request)
 
     def _has_room(self, request: Request) -> bool:
         config = request.config
@@ -167,7 +178,8 @@ class Agent:
             run=self._context.run,
             rank=identity.rank,
             world_size=identity.world_size,
-            mode="file",
+            mode="file" if self._daemon is None else "daemon",
+            daemons={} if self._daemon is None else self._daemon.states,
             state=state,
             step=counter.count,
             step_time_s=self._pace.step_time,

@@ -48,6 +48,7 @@ class Window:
         self._failure: str | None = None
         self._stop = Stop(0, began=False)
         self._recorded = 0
+        self._ends_at = float("inf")
 
         config = self.request.config
         self.choice = context.ledger.choice = choose.choose(config, devices.accelerator_in_use())
@@ -67,6 +68,8 @@ class Window:
 
     def record(self, step: int) -> None:
         self.delivery.first_step = step
+        if self.request.duration_s is not None:
+            self._ends_at = monotonic() + self.request.duration_s
         self.recorder.record(step)
 
     def mark(self, step: int) -> None:
@@ -88,6 +91,10 @@ class Window:
     @property
     def stopped(self) -> bool:
         return self._stopped.is_set()
+
+    @property
+    def time_is_up(self) -> bool:
+        return monotonic() >= self._ends_at
 
     def fail(self, why: str) -> None:
         self._failure = self._failure or why

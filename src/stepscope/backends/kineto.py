@@ -13,6 +13,7 @@ import torch
 from stepscope.backends import devices, native, ranges
 from stepscope.backends.fork_copy import run_in_copy
 from stepscope.backends.protocol import Choice, Export
+from stepscope.boot import kineto_daemon
 from stepscope.config.model import Config
 from stepscope.errors import StepscopeError
 
@@ -53,7 +54,8 @@ class KinetoRecorder:
             native.get_ready()
         if self._on_cuda:
             _keep_cupti_for_graphs()
-        _autograd._prepare_profiler(self._config, self._activities)
+        with kineto_daemon.Hidden():
+            _autograd._prepare_profiler(self._config, self._activities)
         self._prepared = True
 
     def record(self, step: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import wrapt
 
+from stepscope.boot import kineto_daemon
 from stepscope.boot.import_hooks import when_imported
 
 _hooked = False
@@ -50,7 +51,8 @@ def _starting(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) ->
     try:
         if make_way is not None and not was_running:
             make_way()
-        return wrapped(*args, **kwargs)
+        with kineto_daemon.Hidden():
+            return wrapped(*args, **kwargs)
     except BaseException:
         _running = was_running
         raise

@@ -2,8 +2,8 @@
 
 import os
 
-from stepscope.boot import environment
-from stepscope.boot.import_hooks import when_imported
+from stepscope.boot import environment, kineto_daemon
+from stepscope.boot.import_hooks import when_imported, while_imported
 from stepscope.boot.stderr import say
 
 TYPE_CHECKING = False
@@ -30,6 +30,9 @@ def arm() -> None:
             # A child that starts in another folder must find the same control folder.
             os.environ[environment.CONFIG_PATH] = mode.folder
         armed = mode
+        if environment.OLD_USE_DAEMON in os.environ:
+            kineto_daemon.active = True
+            while_imported("torch", kineto_daemon.Hidden())
         when_imported("torch.optim.optimizer", _hook_optimizers)
         when_imported("torch_npu.profiler.dynamic_profile", _take_over_npu_api)
         when_imported("torch_npu.profiler._non_intrusive_profile", _stand_down_npu)

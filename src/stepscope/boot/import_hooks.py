@@ -11,6 +11,7 @@ from stepscope.boot.stderr import say
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from contextlib import AbstractContextManager
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     Hook = Callable[[ModuleType], object]
 
 _waiting: "dict[str, list[Hook]]" = {}
+_around: "dict[str, AbstractContextManager[None]]" = {}
 
 
 def when_imported(name: str, hook: "Hook") -> None:
@@ -28,6 +30,12 @@ def when_imported(name: str, hook: "Hook") -> None:
     _waiting.setdefault(name, []).append(hook)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+
+
+def while_imported(name: str, context: "AbstractContextManager[None]") -> None:
+    """Run the import of `name` inside `context`."""
+    _around[name] = context
+    when_imported(name, lambda module: None)
 
 
 def _call(hook: "Hook", module: "ModuleType") -> None:
@@ -49,7 +57,11 @@ class _Loader:
 
     def exec_module(self, module: "ModuleType") -> None:
         self._spec.loader = module.__loader__ = self._real
-        self._real.exec_module(module)
+        if self._spec.name in _around:
+            with _around[self._spec.name]:
+                self._real.exec_module(module)
+        else:
+            self._real.exec_module(module)
         for hook in _waiting.pop(self._spec.name, ()):
             _call(hook, module)
 

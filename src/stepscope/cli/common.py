@@ -5,9 +5,10 @@ import json
 import math
 import os
 
-from stepscope.boot.environment import CONFIG_PATH
+from stepscope.boot.environment import CONFIG_PATH, read_mode
 from stepscope.errors import StepscopeError
 from stepscope.store.control import ControlFolder
+from stepscope.store.local import daemon_folder
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -16,16 +17,27 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_folder(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folder", metavar="DIR", nargs="?", help=f"the control folder (default: ${CONFIG_PATH})"
+        "folder",
+        metavar="DIR",
+        nargs="?",
+        help=f"the control folder (default: ${CONFIG_PATH}, else daemon mode's)",
     )
 
 
+def named_folder(arguments: argparse.Namespace) -> str | None:
+    """With no folder named, that of this host's jobs in daemon mode, if there are any."""
+    mode = read_mode(os.environ)[0]
+    if folder := arguments.folder or (mode and mode.folder):
+        return str(folder)
+    return str(daemon_folder()) if mode is not None or daemon_folder().is_dir() else None
+
+
 def control_folder(arguments: argparse.Namespace) -> ControlFolder:
-    folder = arguments.folder or os.environ.get(CONFIG_PATH)
+    folder = named_folder(arguments)
     if not folder:
         arguments.usage_error(f"name the control folder, or set {CONFIG_PATH}")
     control = ControlFolder(os.path.expanduser(str(folder)))
-    if not any(home.is_dir() for home in control.homes):
+    if control.path != daemon_folder() and not any(home.is_dir() for home in control.homes):
         raise StepscopeError(f"{control.path} is not a folder. Name the job's {CONFIG_PATH}.")
     return control
 

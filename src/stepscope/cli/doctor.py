@@ -1,10 +1,8 @@
 import argparse
-import os
 from dataclasses import asdict
 
-from stepscope.boot.environment import CONFIG_PATH
 from stepscope.boot.stderr import printable
-from stepscope.cli.common import add_folder, add_json, print_json
+from stepscope.cli.common import add_folder, add_json, named_folder, print_json
 from stepscope.client.diagnosis import diagnose
 
 
@@ -14,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checks = diagnose(arguments.folder or os.environ.get(CONFIG_PATH))
+    checks = diagnose(named_folder(arguments))
     if arguments.json:
         print_json({"checks": [asdict(check) for check in checks]})
     else:

@@ -3,6 +3,7 @@
 import json
 import os
 import site
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -14,9 +15,11 @@ from typing import Literal
 from stepscope.boot import environment
 from stepscope.client.explain import explain
 from stepscope.config.loader import load
+from stepscope.daemon.addresses import Endpoint, endpoints
 from stepscope.errors import ConfigError
 from stepscope.report.status_view import remarks
 from stepscope.store.control import ControlFolder
+from stepscope.store.local import daemon_folder
 from stepscope.store.status import GONE, current, read_statuses
 
 # In a child, since a broken torch can take its process down.
@@ -42,7 +45,7 @@ def diagnose(folder: str | None) -> list[Check]:
     checks = [_installation(), *_torch(), *_environment(folder)]
     if folder:
         control = ControlFolder(os.path.expanduser(folder))
-        checks += _folder(control)
+        checks += _daemon(control) if control.path == daemon_folder() else _folder(control)
         checks += _job(control)
     return checks
 
@@ -114,6 +117,29 @@ def _folder(control: ControlFolder) -> Iterator[Check]:
         yield Check("ok" if config.start_step else "note", "config", " ".join(explain(config)))
 
 
+def _daemon(control: ControlFolder) -> Iterator[Check]:
+    living = [status for status in read_statuses(control)[0] if status["state"] not in GONE]
+    # We only look: a poll of our own would register us, and could take a request meant for a job.
+    states = (
+        living[0]["daemons"] if living else {str(e): _presence(e) for e in endpoints(os.environ)}
+    )
+    found = any(not state.startswith("not ") for state in states.values())
+    message = "; ".join(f"{where}: {state}" for where, state in states.items())
+    remedy = (
+        "" if found else ". Start it with its IPC monitor on, where this job can see its socket"
+    )
+    yield Check("ok" if found else "problem", "daemon", message + remedy)
+
+
+def _presence(endpoint: Endpoint) -> str:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect(endpoint.address)  # Sends nothing.
+        except OSError as error:
+            return f"not reached: {error.strerror or error}"
+    return "listening"
+
+
 def _job(control: ControlFolder) -> Iterator[Check]:
     statuses, problems = read_statuses(control)
     statuses = current(statuses)
@@ -130,11 +156,13 @@ def _job(control: ControlFolder) -> Iterator[Check]:
         last = statuses[0]
         yield Check("problem", "job", f"the last run is {last['state']}, at step {last['step']}")
     else:
+        by_file = f"{environment.CONFIG_PATH}={control.path}"
+        switch = f"{environment.USE_DAEMON}=1" if control.path == daemon_folder() else by_file
         yield Check(
             "problem",
             "job",
-            f"no process has stepped with {environment.CONFIG_PATH}={control.path}. The variable "
+            f"no process has stepped with {switch}. The variable "
             "must be set before launch, and stepscope installed in the job's own Python. A job "
-            "shows up at its first optimizer step; one with no optimizer needs stepscope.step()",
+            "shows up at its first optimizer step; one with no optimizer needs STEPSCOPE_STEP",
         )
     yield from (Check("note", "job", remark) for remark in remarks(statuses))

@@ -1,6 +1,6 @@
 """What every way of asking for a profile ends in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stepscope.config.model import Config
 
@@ -10,5 +10,13 @@ class Request:
     id: str
     config: Config
     origin: str
-    # The config's own, unless the ranks have agreed on a step for it.
     start_step: int
+    # Its step was still ahead when it was accepted elsewhere, so a late rank joins in late.
+    agreed: bool = False
+    # The window ends with the first step that takes it past this many seconds.
+    duration_s: float | None = None
+    # The trace goes to this name in prof_dir, rather than into a capture folder.
+    file_name: str | None = None
+
+    def at(self, step: int) -> "Request":
+        return replace(self, start_step=step, agreed=True)

@@ -86,6 +86,7 @@ def remarks(statuses: list[Status]) -> list[str]:
                 message = message.replace(trace, str(Path(trace).parent))
             if message != status["config_error"]:
                 said.append(f"last request: {message}")
+        said += [f"{where}: {state}" for where, state in status["daemons"].items()]
         if close := status["close"]:
             said.append(f"{status['backend']}, {close['path']} close: {close['reason']}")
         for remark in said:

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import count
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -65,9 +66,22 @@ def claim_folder(prof_dir: Path, name: str, rank: int) -> Path:
     return folder
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    content = json.dumps(manifest, indent=2).encode()
-    write_atomically(manifest_path(folder, manifest["rank"]), content, replace=False)
+def claim_name(trace: Path) -> Path:
+    """Free a name that the daemon's CLI has promised. Returns the path for its manifest.
+
+    An earlier trace of that name moves aside, with its manifest, to NAME.1 or the next number.
+    """
+    trace.parent.mkdir(parents=True, exist_ok=True)
+    manifest = trace.with_name(f"{trace.name}.manifest")
+    taken = [path for path in (trace, manifest) if os.path.lexists(path)]
+    number = next(n for n in count(1) if not any(os.path.lexists(f"{p}.{n}") for p in taken))
+    for path in taken:
+        os.rename(path, f"{path}.{number}")
+    return manifest
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    write_atomically(path, json.dumps(manifest, indent=2).encode(), replace=False)
 
 
 def check_room(prof_dir: Path, cap_mb: float | None) -> None:

@@ -32,6 +32,8 @@ class ControlFolder:
         return make_private(self.stand_in / part, self.local_root)
 
     def create(self) -> None:
+        if self.path.parent == self.local_root:
+            make_private(self.path, self.local_root)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except FileExistsError:

@@ -12,6 +12,11 @@ def local_root() -> Path:
     return Path(os.path.abspath(parent), f"stepscope-{os.getuid()}")
 
 
+def daemon_folder() -> Path:
+    """The control folder of this host's jobs in daemon mode."""
+    return local_root() / "daemon"
+
+
 def make_private(folder: Path, root: Path) -> Path:
     """Create `folder` under `root`, whose name anyone could have guessed and taken."""
     root.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -41,6 +41,7 @@ class Status(TypedDict):
     rank: int
     world_size: int
     mode: str
+    daemons: dict[str, str]
     state: str
     step: int
     step_time_s: float | None

@@ -1,0 +1,1 @@
+"""A client for the host's monitoring daemon: msMonitor or dynolog."""

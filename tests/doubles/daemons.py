@@ -1,0 +1,55 @@
+"""A daemon in a private folder. test_daemon.py checks it against torch's own Kineto client."""
+
+import os
+import socket
+import struct
+import threading
+
+
+def datagram(kind, payload):
+    return struct.pack("Q32s", len(payload), kind) + payload
+
+
+class Daemon:
+    def __init__(self, path):
+        self.path, self.heard, self.answers, self.client = str(path), [], [], None
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.socket.bind(self.path)
+        self.socket.settimeout(0.05)
+        self.running, self.uid = True, None
+        self.thread = threading.Thread(target=self.serve, daemon=True)
+        self.thread.start()
+
+    def hand_out(self, config):
+        self.answers.append(datagram(b"req", config.encode()))
+
+    def messages(self, kind):
+        return [message for message in self.heard if message[8:40].rstrip(b"\0") == kind]
+
+    def serve(self):
+        while self.running:
+            try:
+                message, self.client = self.socket.recvfrom(4096)
+                self.heard.append(message)
+                if message[8:12] == b"ctxt":
+                    self.send(datagram(b"ctxt", struct.pack("i", 1)))
+                elif message[8:11] == b"req":
+                    answers, self.answers = self.answers, []
+                    for answer in answers or [datagram(b"req", b"")]:
+                        self.send(answer)
+            except OSError:
+                pass
+
+    def send(self, answer):
+        extras = []
+        if self.uid is not None:  # Only root may speak as another user.
+            claim = struct.pack("iII", os.getpid(), self.uid, self.uid)
+            extras.append((socket.SOL_SOCKET, socket.SCM_CREDENTIALS, claim))
+        self.socket.sendmsg([answer], extras, 0, self.client)
+
+    def stop(self):
+        if self.running:
+            self.running = False
+            self.thread.join()
+            self.socket.close()
+            os.unlink(self.path)
