@@ -22,7 +22,7 @@ ROOT = TESTS.parent
 TRAIN = TESTS / "jobs/train.py"
 
 
-def wait_for(condition, what="the condition", timeout=90):
+def wait_for(condition, what="the condition", timeout=60):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -124,7 +124,7 @@ class Job:
     def status(self):
         return next((s for s in self.statuses() if s["pid"] == self.process.pid), None)
 
-    def until(self, condition, what="the condition", timeout=90):
+    def until(self, condition, what="the condition", timeout=60):
         def check():
             running = self.process.poll() is None
             result = condition()

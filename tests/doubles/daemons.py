@@ -16,12 +16,15 @@ class Daemon:
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.socket.bind(self.path)
         self.socket.settimeout(0.05)
-        self.running, self.uid = True, None
+        self.running, self.uid, self.for_all, self.served = True, None, None, set()
         self.thread = threading.Thread(target=self.serve, daemon=True)
         self.thread.start()
 
     def hand_out(self, config):
         self.answers.append(datagram(b"req", config.encode()))
+
+    def hand_to_all(self, config):
+        self.for_all = datagram(b"req", config.encode())
 
     def messages(self, kind):
         return [message for message in self.heard if message[8:40].rstrip(b"\0") == kind]
@@ -35,6 +38,9 @@ class Daemon:
                     self.send(datagram(b"ctxt", struct.pack("i", 1)))
                 elif message[8:11] == b"req":
                     answers, self.answers = self.answers, []
+                    if self.for_all and self.client not in self.served:
+                        self.served.add(self.client)
+                        answers.append(self.for_all)
                     for answer in answers or [datagram(b"req", b"")]:
                         self.send(answer)
             except OSError:

@@ -9,12 +9,22 @@ from stepscope.config import loader, text
 from stepscope.config.model import AS_SOON_AS_POSSIBLE
 from stepscope.config.request import Request
 from stepscope.config.template import template
-from stepscope.errors import ConfigError, describe
-from stepscope.store.control import CONFIG_NAME
+from stepscope.errors import ConfigError, StepscopeError, describe
+from stepscope.store.control import CONFIG_NAME, ControlFolder
 from stepscope.store.files import Snapshot, read_snapshot, write_atomically
 
 # Whoever removed the folder may be about to put their own in its place.
 _RECREATE_AFTER_S = 2.0
+
+
+def prepare_folder(control: ControlFolder) -> None:
+    try:
+        control.create()
+    except (OSError, StepscopeError) as error:
+        raise StepscopeError(f"cannot use the control folder: {describe(error)}") from None
+    if not os.path.lexists(control.config):
+        with suppress(OSError):  # Another rank was first, or the folder is read-only.
+            write_atomically(control.config, template(), replace=False)
 
 
 class ConfigFile:
@@ -28,12 +38,6 @@ class ConfigFile:
         self._unsettled: ConfigError | None = None
         self._missing_since: float | None = None
         self._at_launch = True
-
-    def open(self) -> None:
-        self._control.create()
-        if not os.path.lexists(self._file):
-            with suppress(OSError):  # Another rank was first, or the folder is read-only.
-                write_atomically(self._control.config, self._template, replace=False)
 
     def poll(self) -> Request | None:
         at_launch, self._at_launch = self._at_launch, False
@@ -59,7 +63,7 @@ class ConfigFile:
             why = "an earlier run served this request. Save the file again to repeat it"
             ledger.outcome(snapshot.id, "ignored", f"nothing is captured: {why}")
             return None
-        if at_launch and snapshot.content == self._template:
+        if snapshot.content == self._template and at_launch:
             return None
         return Request(snapshot.id, config, CONFIG_NAME, config.start_step)
 

@@ -10,6 +10,7 @@ from typing import Any
 import stepscope
 from stepscope.agent import analysis_child
 from stepscope.agent.context import Context
+from stepscope.agent.drivers import drivers
 from stepscope.agent.guard import guarded
 from stepscope.agent.machine import Prepare, Stop
 from stepscope.backends.protocol import Choice, Export
@@ -34,6 +35,8 @@ class Delivery:
         self._export: Export | None = None
         self._trace = Path()
         self._message = ""
+        self._flaw: str | None = None
+        self.capture = capture.capture_name(context.run, opening.planned)
         self._backend = ""
         self.prof_dir = context.prof_dir(self._config)
         self.first_step = opening.step
@@ -68,8 +71,11 @@ class Delivery:
         steps = (
             f"steps {self.first_step}-{last}" if stop.recorded > 1 else f"step {self.first_step}"
         )
-        partial = f" (partial: {stop.reason})" if stop.reason else ""
-        self._message = f"saved {steps} to {self._trace}{partial}"
+        flaws = [f"partial: {stop.reason}"] if stop.reason else []
+        if self._opening.step != self._opening.planned:
+            flaws.append(f"late: planned for step {self._opening.planned}")
+        self._flaw = "; ".join(flaws) or None
+        self._message = f"saved {steps} to {self._trace}" + (f" ({self._flaw})" if flaws else "")
 
     def _keep_locally(self, export: Export, choice: Choice, stop: Stop) -> Path:
         try:
@@ -101,15 +107,25 @@ class Delivery:
             self._report()
 
     def _report(self) -> None:
-        self._context.ledger.outcome(
-            self._request.id, "saved", self._message, loud=True, trace=str(self._trace)
-        )
         self.reported = True
+        self._context.ledger.outcome(
+            self._request.id,
+            "saved",
+            self._message,
+            loud=True,
+            capture=self.capture,
+            trace=str(self._trace),
+            flaw=self._flaw,
+        )
+
+    def report_failure(self, why: str) -> None:
+        self.reported = True
+        self._context.ledger.outcome(self._request.id, "failed", why, capture=self.capture)
 
     def _copy_to(self, prof_dir: Path, export: Export, choice: Choice, stop: Stop) -> Path:
         self._progress()
         rank = self._context.identity.rank
-        name = capture.capture_name(self._context.run, self._opening.planned)
+        name = self.capture
         if self._request.file_name is not None:
             trace = prof_dir / self._request.file_name
             manifest_path = capture.claim_name(trace)
@@ -163,6 +179,7 @@ class Delivery:
             world_size=identity.world_size,
             planned_step=self._opening.planned,
             first_step=self.first_step,
+            first_global_step=drivers.global_step(self.first_step),
             steps=stop.recorded,
             late=self._opening.step != self._opening.planned,
             partial=stop.reason is not None,

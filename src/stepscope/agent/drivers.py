@@ -42,6 +42,8 @@ class Drivers:
         self.driver_id = 0
         self.driver_wrapper: object = None
         self._adopted_at = 0
+        # What the job's own step number is ahead of our count, where it can be told.
+        self.global_offset: int | None = None
         for candidate in self._candidates.values():
             candidate.born_at, candidate.has_stepped = 0, False
 
@@ -49,8 +51,12 @@ class Drivers:
     def name(self) -> str | None:
         return self.pinned or (None if self.driver is None else self.driver.name)
 
+    def global_step(self, step: int) -> int | None:
+        return None if self.global_offset is None else step + self.global_offset
+
     def renumber(self, count: int) -> None:
         shift, counter.count = count - counter.count, count
+        self.global_offset = None
         self._adopted_at += shift
         for candidate in list(self._candidates.values()):
             candidate.born_at += shift
@@ -103,7 +109,7 @@ class Drivers:
     def pin(self, name: str, born_at: int) -> bool:
         """From now on only `name` counts. Returns whether this step is a new one."""
         is_new = self.driver is None or not self._settle_first_round(born_at)
-        self.pinned, self.driver_id = name, 0
+        self.pinned, self.driver_id, self.global_offset = name, 0, None
         return is_new
 
     @staticmethod

@@ -1,7 +1,10 @@
 """The end of the job: save what was recorded, within a bounded wait."""
 
 import os
-from contextlib import suppress
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
 
 from stepscope.agent.ledger import Ledger
@@ -11,6 +14,23 @@ from stepscope.backends.exit_path import skip_static_destructors
 
 WAIT_SETTING = "STEPSCOPE_EXIT_WAIT"
 _DEFAULT_WAIT_S = 60.0
+
+
+@contextmanager
+def deaf_to_sigterm() -> Iterator[None]:
+    """When a rank dies, its launcher terminates the others, which are leaving already.
+
+    A handler of the job's own stays in place.
+    """
+    on_main = threading.current_thread() is threading.main_thread()
+    unhandled = on_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    if unhandled:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        yield
+    finally:
+        if unhandled:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def finish_windows(runner: Runner, ledger: Ledger) -> None:
@@ -30,7 +50,7 @@ def finish_windows(runner: Runner, ledger: Ledger) -> None:
                 window.delivery.stalled()
                 or f"the job ended and {limit:g} s ({WAIT_SETTING}) passed"
             )
-            ledger.outcome(window.request.id, "failed", f"the window is not finished: {why}")
+            window.delivery.report_failure(f"the window is not finished: {why}")
         if window.stopped and not window.profiler_free.is_set():
             skip_static_destructors()
 

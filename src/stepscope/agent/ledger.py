@@ -38,11 +38,21 @@ class Ledger:
         message: str,
         *,
         loud: bool = False,
+        capture: str | None = None,
         trace: str | None = None,
+        flaw: str | None = None,
     ) -> None:
         bad = kind in ("refused", "failed")
         self.outcomes.append(
-            Outcome(time=time.time(), request=request, kind=kind, message=message, trace=trace)
+            Outcome(
+                time=time.time(),
+                request=request,
+                kind=kind,
+                message=message,
+                capture=capture,
+                trace=trace,
+                flaw=flaw,
+            )
         )
         self.log(f"request {request} {kind}: {message}", "ERROR" if bad else "INFO")
         if loud or bad:

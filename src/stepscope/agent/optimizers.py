@@ -9,8 +9,8 @@ from typing import Any
 
 import wrapt
 
-from stepscope.agent import lifecycle
-from stepscope.agent.counter import tick
+from stepscope.agent import global_step, lifecycle
+from stepscope.agent.counter import counter, tick
 from stepscope.agent.drivers import Candidate, drivers
 from stepscope.agent.guard import guarded
 from stepscope.backends import devices, dynamo, rivals
@@ -44,13 +44,13 @@ def _register(optimizer: Any) -> None:
 
 
 def _wrap_step(kind: Any, wrapper: object) -> None:
-    inner, is_tracing = kind.step, dynamo.tracing_test()
+    inner = kind.step
 
     # A plain closure: wrapt's own wrapper would cost three times as much on every step.
     @functools.wraps(inner)
     def step(*args: Any, **kwargs: Any) -> Any:
         result = inner(*args, **kwargs)
-        if not (is_tracing() and _must_stay_one_graph()):
+        if not (dynamo.is_tracing() and dynamo.must_stay_one_graph()):
             _stepped(args[0], wrapper)
         return result
 
@@ -73,19 +73,6 @@ def _survive_dynamo_patch(module: ModuleType) -> None:
 
     if sys.modules["torch"].__version__ < (2, 3):
         wrapt.wrap_function_wrapper(module.eval_frame, "TorchPatcher.patch", rewrap)
-
-
-def _must_stay_one_graph() -> bool:
-    if one_graph := dynamo.tracing_one_graph():
-        say(
-            "optimizer.step is compiled with fullgraph=True, so its steps cannot be counted. "
-            "Name the function that calls it in STEPSCOPE_STEP."
-        )
-    return one_graph
-
-
-# torch.compile calls it while tracing and keeps the answer, as for assume_constant_result.
-_must_stay_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @dynamo.opaque
@@ -113,6 +100,8 @@ def _adopt(candidate: Candidate, optimizer: Any) -> bool:
             return False
         lifecycle.start_if_armed()
         is_new = drivers.adopt(candidate, optimizer)
+        taken = global_step.steps_taken(optimizer)
+        drivers.global_offset = None if taken is None else taken - counter.count - is_new
         if devices.inside_backward():
             drivers.driver_id = 0
             _AfterBackward.install()

@@ -12,7 +12,7 @@ from stepscope.boot.stderr import printable
 from stepscope.errors import StepscopeError, describe
 from stepscope.store.control import mark_served
 from stepscope.store.files import append, write_atomically
-from stepscope.store.status import Status
+from stepscope.store.status import NODES, Status
 
 _LOG_BYTES = 4 << 20
 
@@ -37,6 +37,9 @@ class Publisher:
             self._marked = opened
             self._write("status", lambda home: mark_served(home, opened, self._context.run))
 
+    def publish_node(self, name: str, content: bytes) -> None:
+        self._write(NODES, lambda home: write_atomically(home / NODES / name, content))
+
     def _append_log(self, home: Path, text: bytes) -> None:
         path = home / f"log/{self._name}.log"
         if append(path, text) > _LOG_BYTES:
@@ -48,7 +51,9 @@ class Publisher:
             try:
                 write(control.path)
             except FileNotFoundError:
-                (control.path / part).mkdir(exist_ok=True)
+                # Never the control folder itself, which its owner may be replacing.
+                for folder in (part.partition("/")[0], part):
+                    (control.path / folder).mkdir(exist_ok=True)
                 write(control.path)
         except OSError as error:
             # A missing folder is the watcher's to report, once it has stayed missing.

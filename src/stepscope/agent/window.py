@@ -167,10 +167,10 @@ class Window:
             self._deliver(export, self._stop)
         elif not self._rescued:
             why = self._failure or f"the window ended in its warm-up: {self._stop.reason}"
-            self._context.ledger.outcome(self.request.id, "failed", f"no trace: {why}")
+            self.delivery.report_failure(f"no trace: {why}")
 
     def _deliver(self, export: Export, stop: Stop) -> None:
-        with guarded(lambda why: self._context.ledger.outcome(self.request.id, "failed", why)):
+        with guarded(self.delivery.report_failure):
             self.delivery.copy(export, self.choice, stop)
             if why := self.delivery.why_no_room():
                 self._on_full(why)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from stepscope.boot.import_hooks import when_imported
+from stepscope.boot.stderr import say
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -35,24 +36,35 @@ def outside_compiler(function: Callable[..., T], *args: Any) -> T:
         switch(previous)
 
 
-def tracing_test() -> Callable[[], bool]:
-    """torch's function that is true only in code that is being traced."""
-    torch = sys.modules["torch"]
-    if "torch.compiler" not in sys.modules:
-        __import__("torch.compiler")
-    found: Callable[[], bool] = (
-        getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
-    )
-    return found
+def is_tracing() -> bool:
+    """True only in code that is being traced. torch's own test takes this one's place."""
+    return False
 
 
-def tracing_one_graph() -> bool:
+def _use_torchs_test(dynamo: Any) -> None:
+    global is_tracing
+    compiler = getattr(sys.modules["torch"], "compiler", None)
+    is_tracing = getattr(compiler, "is_dynamo_compiling", None) or dynamo.is_compiling
+
+
+when_imported("torch._dynamo", _use_torchs_test)
+
+
+def must_stay_one_graph() -> bool:
     """While tracing: whether a graph break would be an error, as with `fullgraph=True`."""
     frame = sys._getframe().f_back
     while frame is not None:
         if frame.f_globals.get("__name__") == "torch._dynamo.symbolic_convert":
             tracer = frame.f_locals.get("self")
             if any(getattr(tracer, n, False) for n in ("one_graph", "error_on_graph_break")):
+                say(
+                    "the step is compiled with fullgraph=True, so it cannot be counted. "
+                    "Name a function that calls it in STEPSCOPE_STEP."
+                )
                 return True
         frame = frame.f_back
     return False
+
+
+# torch.compile calls it while tracing and keeps the answer, as for assume_constant_result.
+must_stay_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from stepscope.backends.dynamo import never_compiled, tracing_test
+from stepscope.backends import dynamo
 from stepscope.backends.patches import patch
 
 _MODULE_DEPTH = 2
-_is_tracing = tracing_test()
 
 # These bypass the dispatcher, so a dispatch mode of the job's never sees them.
 begin: Callable[[str], Any] = torch._C._autograd._record_function_with_args_enter
@@ -30,10 +29,10 @@ def end_open_ranges(undo: ExitStack) -> None:
     owner = threading.get_ident()
 
     def wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @never_compiled
+        @dynamo.never_compiled
         @functools.wraps(original)
         def enter(self: Any) -> Any:
-            if not _is_tracing() and threading.get_ident() == owner:
+            if not dynamo.is_tracing() and threading.get_ident() == owner:
                 entered.add(self)
             return original(self)
 
@@ -63,9 +62,9 @@ def mark_phases(
     depth = _Depth()
 
     def wrap_forward(original: Callable[..., Any]) -> Callable[..., Any]:
-        @never_compiled
+        @dynamo.never_compiled
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if _is_tracing() or depth.modules >= _MODULE_DEPTH:
+            if dynamo.is_tracing() or depth.modules >= _MODULE_DEPTH:
                 return original(self, *args, **kwargs)
             depth.modules += 1
             handle = begin(f"Forward#{type(self).__name__}")
@@ -78,10 +77,10 @@ def mark_phases(
         return forward
 
     def wrap_backward(original: Callable[..., Any]) -> Callable[..., Any]:
-        @never_compiled
+        @dynamo.never_compiled
         @functools.wraps(original)
         def backward(*args: Any, **kwargs: Any) -> Any:
-            if _is_tracing():
+            if dynamo.is_tracing():
                 return original(*args, **kwargs)
             handle = begin("Backward")
             try:

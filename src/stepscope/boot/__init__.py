@@ -23,8 +23,8 @@ def arm() -> None:
     _tried = True
     try:
         mode, complaints = environment.read_mode(os.environ)
-        _complain_once(complaints)
         if mode is None:
+            _complain_once(complaints)
             return
         if mode.folder is not None:
             # A child that starts in another folder must find the same control folder.
@@ -34,8 +34,13 @@ def arm() -> None:
             kineto_daemon.active = True
             while_imported("torch", kineto_daemon.Hidden())
         when_imported("torch.optim.optimizer", _hook_optimizers)
+        if step := os.environ.get("STEPSCOPE_STEP", "").strip():
+            _wait_for_step(step, complaints)
+        else:
+            when_imported("deepspeed.runtime.engine", _hook_deepspeed)
         when_imported("torch_npu.profiler.dynamic_profile", _take_over_npu_api)
         when_imported("torch_npu.profiler._non_intrusive_profile", _stand_down_npu)
+        _complain_once(complaints)
     except Exception as error:
         say(f"cannot start ({error}). The job runs unprofiled.")
 
@@ -49,10 +54,25 @@ def _complain_once(complaints: list[str]) -> None:
             say(complaint)
 
 
+def _wait_for_step(name: str, complaints: list[str]) -> None:
+    from stepscope.boot import step_name
+
+    if malformed := step_name.why_malformed(name):
+        complaints.append(malformed)
+    else:
+        step_name.wait_for(name)
+
+
 def _hook_optimizers(module: "ModuleType") -> None:
     from stepscope.agent.optimizers import hook_optimizers
 
     hook_optimizers(module.Optimizer)
+
+
+def _hook_deepspeed(module: "ModuleType") -> None:
+    from stepscope.agent.callables import hook_deepspeed
+
+    hook_deepspeed(module)
 
 
 def _take_over_npu_api(module: "ModuleType") -> None:

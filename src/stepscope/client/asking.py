@@ -72,6 +72,11 @@ def wait_for_answer(
             s for s in statuses if (s["host"], s["pid"]) in seen_alive or _last(s, request)
         ]
         waiting = [s for s in concerned if _still_to_answer(s, request, waited)]
+        # One rank of a node reads the file for all, and what it refuses goes no further.
+        if refusers := [
+            s for s in concerned if (o := _last(s, request)) and o["kind"] == "refused"
+        ]:
+            return _collect(refusers, request)
         timed_out = timeout is not None and waited > timeout
         if concerned and (timed_out or not waiting):
             return _collect(concerned, request)
@@ -118,8 +123,8 @@ def _collect(statuses: list[Status], request: str) -> Answer:
         outcome = _last(status, request)
         if outcome is not None and outcome["trace"]:
             answer.traces.append(outcome["trace"])
-            if "(partial: " in outcome["message"]:
-                ranks_by_problem[outcome["message"].rpartition("(")[2][:-1]].append(status["rank"])
+            if outcome["flaw"]:
+                ranks_by_problem[outcome["flaw"]].append(status["rank"])
         elif outcome is None or outcome["kind"] not in FINAL_KINDS:
             ranks_by_problem[_why_no_answer(status, outcome)].append(status["rank"])
         elif "not in rank_list" not in outcome["message"]:

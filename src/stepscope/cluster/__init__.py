@@ -1,1 +1,1 @@
-"""Who this process is within its job."""
+"""Who this process is within its job, and how the ranks agree."""

@@ -28,6 +28,8 @@ class Identity:
     world_size: int = 1
     local_size: int = 1
     restart: int = 0
+    # torchrun's number for the node; one host may run several.
+    group: str = ""
 
     @property
     def name(self) -> str:
@@ -55,16 +57,17 @@ def identify(environ: Mapping[str, str]) -> Identity:
     return Identity(
         host=host,
         pid=pid,
-        job=(world_size > 1 and _job_name(environ)) or f"{host}-{pid}",
+        job=_job_name(environ, world_size) or f"{host}-{pid}",
         rank=rank,
         world_size=world_size,
         # A launcher that does not tell is taken to fill nodes of eight devices.
         local_size=local_size or min(world_size, 8),
         restart=_leading_number(environ.get("TORCHELASTIC_RESTART_COUNT")) or 0,
+        group=environ.get("GROUP_RANK", ""),
     )
 
 
-def _job_name(environ: Mapping[str, str]) -> str | None:
+def _job_name(environ: Mapping[str, str], world_size: int) -> str | None:
     if environ.get("TORCHELASTIC_RUN_ID", "none") != "none":
         return f"torchrun-{environ['TORCHELASTIC_RUN_ID']}"
     if "MASTER_ADDR" in environ and "TORCHELASTIC_RUN_ID" in environ:
@@ -75,9 +78,11 @@ def _job_name(environ: Mapping[str, str]) -> str | None:
         return f"slurm-{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
     if "RAY_JOB_ID" in environ:
         return f"ray-{environ['RAY_JOB_ID']}"
+    if world_size == 1:
+        return None
     if "MASTER_ADDR" in environ:
         return f"{environ['MASTER_ADDR']}:{environ.get('MASTER_PORT')}"
-    return None
+    return f"of-{world_size}-ranks"
 
 
 def _leading_number(text: str | None) -> int | None:

@@ -41,7 +41,9 @@ def _run_text(statuses: list[Status], every_rank: bool) -> str:
             s["host"],
             s["pid"],
             s["state"],
-            s["step"],
+            s["step"]
+            if s["global_step"] in (None, s["step"])
+            else f"{s['step']} (global {s['global_step']})",
             duration(s["step_time_s"]),
             s["driver"] or "-",
         )

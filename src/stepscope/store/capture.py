@@ -15,6 +15,7 @@ from stepscope.errors import StepscopeError
 from stepscope.store.files import atomic_file, hidden_sibling, size_of, write_atomically
 
 VERSION = 1
+ROLL_CALL = "capture.manifest"
 _CAPTURE_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-step\d+(-\d+)?")
 _CHUNK_BYTES = 1 << 20
 
@@ -33,6 +34,7 @@ class Manifest(TypedDict):
     world_size: int
     planned_step: int
     first_step: int
+    first_global_step: int | None
     steps: int
     late: bool
     partial: bool

@@ -1,16 +1,18 @@
-"""Status files: one for each process that steps."""
+"""Status files: one for each process that steps, and in a job of several, one for each node."""
 
 import os
 import socket
 import time
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 from stepscope.errors import StepscopeError, describe
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
 
 VERSION = 1
+NODES = "status/nodes"
 SILENT_AFTER_S = 30.0
 GONE = ("exited", "dead", "silent")
 
@@ -27,7 +29,10 @@ class Outcome(TypedDict):
     request: str
     kind: Kind
     message: str
+    capture: str | None
     trace: str | None
+    # Why a saved trace does not hold quite the steps that were asked for.
+    flaw: str | None
 
 
 class Status(TypedDict):
@@ -44,6 +49,7 @@ class Status(TypedDict):
     daemons: dict[str, str]
     state: str
     step: int
+    global_step: int | None
     step_time_s: float | None
     driver: str | None
     backend: str | None
@@ -62,44 +68,52 @@ def process_start(pid: int) -> str | None:
         return None
 
 
+@cache
 def _pid_namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
 
 
-def read_statuses(control: ControlFolder) -> tuple[list[Status], list[str]]:
-    """The newest status of every process, and what is wrong with the files that we cannot read."""
-    newest: dict[str, Status] = {}
-    problems = []
-    for home in control.homes:
-        for path in sorted(home.glob("status/*.json")):
-            try:
-                status = _checked(read_document(path, VERSION), path)
-            except (OSError, StepscopeError) as error:
-                problems.append(describe(error))
-                continue
-            if path.name not in newest or newest[path.name]["updated"] < status["updated"]:
-                newest[path.name] = status
-    host, now = socket.gethostname(), time.time()
-    for status in newest.values():
-        status["state"] = _true_state(status, host, now)
-    return sorted(newest.values(), key=lambda s: (s["run"], s["rank"], s["pid"])), problems
-
-
-def _checked(document: Any, path: Path) -> Status:
-    if not Status.__required_keys__ <= document.keys():
+def read_file(path: Path) -> list[Status]:
+    document = read_document(path, VERSION)
+    found: list[Status] = document.get("processes", [document])
+    if not all(isinstance(one, dict) and Status.__required_keys__ <= one.keys() for one in found):
         raise StepscopeError(f"{path} is not a status file.")
-    status: Status = document
-    return status
+    return found
 
 
-def _true_state(status: Status, host: str, now: float) -> str:
-    if status["state"] == "exited":
-        return "exited"
-    start = status["process_start"]
-    visible = status["host"] == host and start and start.startswith(f"{_pid_namespace()}:")
-    if visible and process_start(status["pid"]) != start:
+def read_statuses(control: ControlFolder, *patterns: str) -> tuple[list[Status], list[str]]:
+    """The newest status of every process, and what is wrong with the files that we cannot read."""
+    newest: dict[tuple[str, int, str], Status] = {}
+    problems = []
+    patterns = patterns or (f"{NODES}/*.json", "status/*.json")
+    for path in (path for home in control.homes for p in patterns for path in home.glob(p)):
+        try:
+            found = read_file(path)
+        except (OSError, StepscopeError) as error:
+            problems.append(describe(error))
+            continue
+        for status in found:
+            key = status["run"], status["rank"], f"{status['host']} {status['pid']}"
+            if key not in newest or _recency(newest[key]) <= _recency(status):
+                newest[key] = status
+    for status in newest.values():
+        status["state"] = true_state(status)
+    return [newest[key] for key in sorted(newest)], problems
+
+
+def _recency(status: Status) -> tuple[bool, float]:
+    return status["state"] == "exited", status["updated"]
+
+
+def true_state(status: Status) -> str:
+    """A process cannot write that it is dead, or that it has stopped writing."""
+    if status["state"] in GONE:
+        return status["state"]
+    start = status["process_start"] or ""
+    here = start and status["host"] == socket.gethostname()
+    if here and start.startswith(f"{_pid_namespace()}:") and process_start(status["pid"]) != start:
         return "dead"
-    return "silent" if now - status["updated"] > SILENT_AFTER_S else status["state"]
+    return "silent" if time.time() - status["updated"] > SILENT_AFTER_S else status["state"]
 
 
 def current(statuses: list[Status]) -> list[Status]:
