@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from stepscope.config.text import MAX_BYTES
 from stepscope.store.control import ControlFolder
@@ -20,6 +21,20 @@ from stepscope.store.status import FINAL_KINDS, read_statuses
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 TRAIN = TESTS / "jobs/train.py"
+
+
+def vendor_wheel(name):
+    path = Path(os.environ.get("VENDOR_WHEELS", "/nonexistent"), name)
+    if not path.is_dir():
+        pytest.skip(f"{name} is not unpacked in $VENDOR_WHEELS; see scripts/test")
+    return path
+
+
+def shared_data(name):
+    path = Path(os.environ.get("SAMPLE_DATA") or ROOT.parent / "shared/data", name)
+    if not path.exists():
+        pytest.skip(f"the sample file {name} is not in ../shared/data")
+    return path
 
 
 def wait_for(condition, what="the condition", timeout=60):

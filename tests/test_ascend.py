@@ -1,13 +1,11 @@
 """The real torch_npu wheels' Python layer, over a double of the native one. No NPU is used."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
-from harness import manifest_of, python
+from harness import manifest_of, python, vendor_wheel
 
-WHEELS = Path(os.environ.get("TORCH_NPU_WHEELS", "/nonexistent"))
 ON_NPU = """
 import npu_native
 torch_npu = npu_native.import_torch_npu({!r})
@@ -31,9 +29,7 @@ EVERY_OPTION = {
 
 
 def on_npu(version):
-    if not (WHEELS / version).is_dir():
-        pytest.skip(f"torch_npu {version} is not unpacked in $TORCH_NPU_WHEELS; see scripts/test")
-    return ON_NPU.format(str(WHEELS / version))
+    return ON_NPU.format(str(vendor_wheel(f"torch_npu-{version}")))
 
 
 def native_calls(job):
@@ -106,7 +102,8 @@ def test_light_windows_missing_device_events_and_the_end_of_the_job(launch):
 @pytest.mark.parametrize("async_mode", [False, True])
 def test_the_analysis_runs_in_a_child_and_its_failure_loses_nothing(launch, tmp_path, async_mode):
     # The child imports the real wheel, whose analysis needs the CANN toolkit and says so.
-    job = launch(on_npu("2.13.0") + f"sys.path.append({str(WHEELS / '2.13.0')!r})").started()
+    wheel = str(vendor_wheel("torch_npu-2.13.0"))
+    job = launch(on_npu("2.13.0") + f"sys.path.append({wheel!r})").started()
     result = job.capture(analyse=True, async_mode=async_mode)
     job.until(lambda: "the analysis failed" in job.log)
     assert (job.log.index(" saved: ") < job.log.index("the analysis failed")) == async_mode
