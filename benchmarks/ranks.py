@@ -62,7 +62,6 @@ def simulate(folder, ranks, per_node, counts):
     from stepscope.agent.context import Context
     from stepscope.agent.intake import Intake
     from stepscope.agent.ledger import Ledger
-    from stepscope.agent.pace import Pace
     from stepscope.agent.publisher import Publisher
     from stepscope.agent.runner import Runner
     from stepscope.cluster.identity import Identity
@@ -77,14 +76,12 @@ def simulate(folder, ranks, per_node, counts):
     ):
         for rank in range(ranks):
             who = Identity(f"node{rank // per_node}", rank + 1, "job", rank, ranks, per_node)
-            context, pace = Context(who, Ledger(), ControlFolder(folder), folder.parent, ""), Pace()
+            context = Context(who, Ledger(), ControlFolder(folder), folder.parent, "")
             runner, publisher = Runner(context), Publisher(context)
-            member = team.Team(context, pace, publisher.publish_node)
+            member = team.Team(context, publisher.publish_node)
             context.run = member.node.run
             intake = Intake(context, runner, member, daemon=False)
-            agents.append(
-                (intake, reporter.Reporter(context, runner, pace, publisher, member), runner)
-            )
+            agents.append((intake, reporter.Reporter(context, runner, publisher, member), runner))
 
         def run(seconds):
             counts.clear()

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -71,3 +72,29 @@ def unharmed(true_losses):
         assert job.losses == true_losses(len(job.losses))
 
     return check
+
+
+@pytest.fixture
+def browser():
+    """Opens a file in a real Chromium, and fails on any error in its console."""
+    from selenium import webdriver
+
+    program, driver = (
+        shutil.which("chromium") or shutil.which("chrome"),
+        shutil.which("chromedriver"),
+    )
+    if not program or not driver:
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    flags = "headless disable-gpu disable-background-networking disable-component-update"
+    for flag in [*flags.split(), "window-size=1280,1000", *["no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
+
+        def show(path):
+            chromium.get(path.as_uri())
+            return chromium
+
+        yield show
+        assert chromium.get_log("browser") == []

@@ -1,5 +1,6 @@
 """Unmodified training under common frameworks: `frameworks.py NAME`. Each makes 12 updates."""
 
+import gc
 import os
 import sys
 
@@ -29,6 +30,9 @@ def in_group(wrap, make_optimizer=torch.optim.AdamW):
     dist.init_process_group("gloo")
     model = wrap(network())
     train(model, make_optimizer(model.parameters()))
+    # torch itself can deadlock if the model holds the last reference to the group.
+    del model
+    gc.collect()
     dist.barrier()
     dist.destroy_process_group()
 

@@ -15,27 +15,38 @@ from stepscope.boot.orphans import die_with_parent
 die_with_parent(int(parent))
 os.nice(19)
 """
-_WORK = {
-    "ascend": "from torch_npu.profiler.profiler import analyse; analyse(trace)",
-}
+_PARSE_ASCEND = "from torch_npu.profiler.profiler import analyse; analyse(trace)"
+_DIGEST = """\
+from pathlib import Path
+from stepscope.analysis.digesting import store_digest
+store_digest(Path(trace))
+"""
 
 
-def run(backend: str, trace: Path) -> None:
-    if backend not in _WORK:
-        return
+def run(backend: str, trace: Path, *, digest: bool) -> None:
+    if backend == "ascend":
+        said = _in_child(_PARSE_ASCEND, trace)
+        # torch_npu prints its errors and carries on.
+        if not any(trace.glob("ASCEND_PROFILER_OUTPUT/*")):
+            raise StepscopeError(said or "torch_npu wrote nothing")
+    if digest:
+        _in_child(_DIGEST, trace)
+
+
+def _in_child(work: str, trace: Path) -> str:
+    """Returns the last line that it printed."""
     home = str(Path(__file__).parents[2])
     arguments = [str(trace), str(os.getpid()), *map(str, sys.path), home]
     child = subprocess.run(
-        [sys.executable, "-c", _PRELUDE + _WORK[backend], *arguments],
-        env=unarmed(os.environ),
+        [sys.executable, "-c", _PRELUDE + work, *arguments],
+        env=unarmed(os.environ) | {"OPENBLAS_NUM_THREADS": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
         check=False,
     )
-    said = child.stdout.decode(errors="replace").strip().splitlines()
-    # torch_npu prints its errors and carries on.
-    no_output = backend == "ascend" and not any(trace.glob("ASCEND_PROFILER_OUTPUT/*"))
-    if child.returncode or no_output:
-        raise StepscopeError(said[-1] if said else f"it ended with code {child.returncode}")
+    said = child.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+    if child.returncode:
+        raise StepscopeError(said or f"it ended with code {child.returncode}")
+    return said

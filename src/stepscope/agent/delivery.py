@@ -11,6 +11,7 @@ import stepscope
 from stepscope.agent import analysis_child
 from stepscope.agent.context import Context
 from stepscope.agent.drivers import drivers
+from stepscope.agent.gc_spans import Collections
 from stepscope.agent.guard import guarded
 from stepscope.agent.machine import Prepare, Stop
 from stepscope.backends.protocol import Choice, Export
@@ -41,6 +42,8 @@ class Delivery:
         self.prof_dir = context.prof_dir(self._config)
         self.first_step = opening.step
         self.pause_s = 0.0
+        self.collections = Collections()
+        self._usual_step_s = context.pace.usual_step_time
         self.keeps_staging = False
         self.reported = False
 
@@ -102,9 +105,14 @@ class Delivery:
             self._report()
         if self._config.analyse:
             with guarded(lambda why: self._context.ledger.warn(f"the analysis failed: {why}")):
-                analysis_child.run(self._backend, self._trace)
+                analysis_child.run(self._backend, self._trace, digest=self._wants_digest)
         if not self.reported:
             self._report()
+
+    @property
+    def _wants_digest(self) -> bool:
+        parsed_as_text = "text" in self._config.experimental_config.export_type
+        return self._backend == "kineto" or parsed_as_text
 
     def _report(self) -> None:
         self.reported = True
@@ -144,7 +152,12 @@ class Delivery:
         return trace
 
     def _header(self, manifest: capture.Manifest) -> dict[str, Any]:
-        ours = {"version": capture.VERSION, "detail": self._config.detail}
+        ours = {
+            "version": capture.VERSION,
+            "detail": self._config.detail,
+            "usual_step_s": self._usual_step_s,
+            "collections_ns": list(self.collections.spans_ns),
+        }
         ours |= {key: manifest[key] for key in ("first_step", "steps", "partial")}
         full = self._config.detail == "full"
         switches = {name: 1 for name in _SWITCHES if full and getattr(self._config, name)}

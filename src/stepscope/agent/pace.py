@@ -7,6 +7,7 @@ from stepscope.agent.counter import counter
 
 _SAMPLES = 20
 _FEWEST_TO_COMPARE = 8
+_FEWEST_USUAL = 3
 _SLOWER = 1.1
 
 
@@ -21,6 +22,12 @@ class Pace:
     def step_time(self) -> float | None:
         times = self._step_times or self._before_window
         return median(times) if times else None
+
+    @property
+    def usual_step_time(self) -> float | None:
+        """None until there are enough samples to outvote the slow first steps."""
+        times = list(self._step_times)
+        return median(times) if len(times) >= _FEWEST_USUAL else None
 
     @property
     def fastest_step_time(self) -> float | None:

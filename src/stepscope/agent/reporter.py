@@ -6,7 +6,6 @@ from time import monotonic
 from stepscope.agent.context import Context
 from stepscope.agent.counter import counter
 from stepscope.agent.drivers import drivers
-from stepscope.agent.pace import Pace
 from stepscope.agent.publisher import Publisher
 from stepscope.agent.runner import Runner
 from stepscope.agent.team import Team
@@ -17,11 +16,11 @@ HEARTBEAT_S = 2.0
 
 class Reporter:
     def __init__(
-        self, context: Context, runner: Runner, pace: Pace, publisher: Publisher, team: Team | None
+        self, context: Context, runner: Runner, publisher: Publisher, team: Team | None
     ) -> None:
         self._context = context
         self._runner = runner
-        self._pace = pace
+        self._pace = context.pace
         self._publisher = publisher
         self._team = team
         self._process_start = status.process_start(context.identity.pid)

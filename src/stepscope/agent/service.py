@@ -14,7 +14,6 @@ from stepscope.agent.counter import counter
 from stepscope.agent.guard import guarded
 from stepscope.agent.intake import Intake, has_room
 from stepscope.agent.ledger import Ledger
-from stepscope.agent.pace import Pace
 from stepscope.agent.publisher import Publisher
 from stepscope.agent.reporter import Reporter
 from stepscope.agent.runner import Runner
@@ -115,14 +114,14 @@ class Agent:
         self._first_read.set()
 
     def _serve(self) -> None:
-        context, pace = self._context, Pace()
+        context = self._context
         prepare_folder(context.control)
         publisher = Publisher(context)
         if context.identity.world_size > 1:
-            self._team = Team(context, pace, publisher.publish_node)
+            self._team = Team(context, publisher.publish_node)
             context.run = self._team.node.run
         intake = self._intake = Intake(context, self.runner, self._team, daemon=self._daemon_mode)
-        reporter = Reporter(context, self.runner, pace, publisher, self._team)
+        reporter = Reporter(context, self.runner, publisher, self._team)
         self.ledger.log(f"watching {context.control.config}")
         running = True
         while running:

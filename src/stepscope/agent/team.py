@@ -12,7 +12,6 @@ from typing import Any
 
 from stepscope.agent.context import Context
 from stepscope.agent.counter import counter
-from stepscope.agent.pace import Pace
 from stepscope.cluster import boards, roll_call
 from stepscope.cluster.census import Census
 from stepscope.cluster.node import Message, Node, shared_board
@@ -31,11 +30,11 @@ _BUSY = ("warm-up", "recording", "writing")
 
 
 class Team:
-    def __init__(self, context: Context, pace: Pace, write: Callable[[str, bytes], None]) -> None:
+    def __init__(self, context: Context, write: Callable[[str, bytes], None]) -> None:
         identity, control = context.identity, context.control
         board, relays = shared_board(identity, control)
         self._context = context
-        self._pace = pace
+        self._pace = context.pace
         self.node = Node(identity, control, board, lambda why: context.ledger.warn(why, loud=False))
         self.census = Census(self.node, control, write, relays=relays)
         self._known: deque[str] = deque(maxlen=1000)

@@ -70,6 +70,7 @@ class Window:
         self.delivery.first_step = step
         if self.request.duration_s is not None:
             self._ends_at = monotonic() + self.request.duration_s
+        self.delivery.collections.start()
         self.recorder.record(step)
 
     def mark(self, step: int) -> None:
@@ -78,6 +79,7 @@ class Window:
 
     def stop(self, stop: Stop) -> None:
         self._stop = stop
+        self.delivery.collections.stop()
         began = time.perf_counter()
         try:
             with guarded(lambda why: self.fail(f"stopping the profiler failed: {why}")):

@@ -16,6 +16,9 @@ _COMMANDS = {
     "status": "show what a job's processes are doing",
     "check": "check a config file",
     "doctor": "find out why nothing is happening",
+    "report": "say where the time went, and what to do about it",
+    "diff": "say what got slower or faster between two captures",
+    "cut": "write one step of a trace as a trace of its own",
 }
 
 

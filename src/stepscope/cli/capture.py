@@ -1,5 +1,9 @@
 import argparse
+from pathlib import Path
 
+from stepscope.analysis import Report
+from stepscope.analysis.result import analyse_found
+from stepscope.analysis.sources import Found
 from stepscope.boot.stderr import printable, say
 from stepscope.cli.common import (
     add_folder,
@@ -9,10 +13,12 @@ from stepscope.cli.common import (
     print_json,
     seconds,
 )
+from stepscope.cli.report import DEFAULT_JOBS
 from stepscope.client.asking import Answer, ask, wait_for_answer
 from stepscope.config.loader import from_data
-from stepscope.errors import ConfigError
+from stepscope.errors import ConfigError, StepscopeError
 from stepscope.report.progress import progress_bar
+from stepscope.report.summary import summary
 from stepscope.store.control import ControlFolder
 
 
@@ -29,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--memory", action="store_true", help="record tensor allocations")
     option("--light", action="store_true", help="record phases and kernels, but no CPU operators")
     option("--timeout", type=seconds, metavar="SECONDS", help="stop waiting after this long")
+    option("--no-report", action="store_true", help="print the trace paths, but no summary")
     add_json(parser)
 
 
@@ -48,7 +55,10 @@ def run(arguments: argparse.Namespace) -> int:
     except ConfigError as error:
         arguments.usage_error(str(error))
     answer = capture(control_folder(arguments), window, arguments.timeout)
-    return show(answer, as_json=arguments.json)
+    show(answer, as_json=arguments.json)
+    if not arguments.json and not arguments.no_report:
+        show_summary(answer)
+    return exit_code(answer)
 
 
 def capture(control: ControlFolder, window: dict[str, object], timeout: float | None) -> Answer:
@@ -57,7 +67,7 @@ def capture(control: ControlFolder, window: dict[str, object], timeout: float | 
         return wait_for_answer(control, request, timeout, update)
 
 
-def show(answer: Answer, *, as_json: bool) -> int:
+def show(answer: Answer, *, as_json: bool) -> None:
     if as_json:
         print_json({"traces": answer.traces, "problems": answer.problems})
     else:
@@ -65,4 +75,23 @@ def show(answer: Answer, *, as_json: bool) -> int:
             print(printable(trace))
         for problem in answer.problems:
             say(problem)
+
+
+def show_summary(answer: Answer) -> Report | None:
+    traces = [trace for trace in map(Path, answer.traces) if trace.exists()]
+    if len(traces) < len(answer.traces):
+        say(f"{len(answer.traces) - len(traces)} trace(s) on other hosts are not summarised")
+    if not traces:
+        return None
+    try:
+        with progress_bar() as update:
+            report = analyse_found(Found(traces[0].parent, traces), DEFAULT_JOBS, update)
+    except StepscopeError as error:
+        say(f"no summary: {error}")
+        return None
+    print(f"\n{summary(report)}", flush=True)
+    return report
+
+
+def exit_code(answer: Answer) -> int:
     return 0 if answer.traces and not answer.problems else 1

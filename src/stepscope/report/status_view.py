@@ -6,9 +6,10 @@ from pathlib import Path
 from statistics import median
 
 from stepscope.boot.stderr import printable
-from stepscope.report.text import duration, table
+from stepscope.report.text import table
 from stepscope.store.ranks import named_ranks
 from stepscope.store.status import Status
+from stepscope.units import duration
 
 _MOST_ROWS = 8
 _MOST_REMARKS = 8

@@ -16,11 +16,3 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: Sequ
         ).rstrip()
         for row in cells
     )
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    if abs(seconds) >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.1f} ms" if abs(seconds) >= 1e-3 else f"{seconds * 1e6:.0f} us"

@@ -16,7 +16,7 @@ from stepscope.store.files import atomic_file, hidden_sibling, size_of, write_at
 
 VERSION = 1
 ROLL_CALL = "capture.manifest"
-_CAPTURE_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-step\d+(-\d+)?")
+CAPTURE_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-step\d+(-\d+)?")
 _CHUNK_BYTES = 1 << 20
 
 
@@ -94,7 +94,7 @@ def check_room(prof_dir: Path, cap_mb: float | None) -> None:
     probe.unlink()
     if cap_mb is None:
         return
-    captures = [path for path in prof_dir.iterdir() if _CAPTURE_NAME.fullmatch(path.name)]
+    captures = [path for path in prof_dir.iterdir() if CAPTURE_NAME.fullmatch(path.name)]
     if (used_mb := sum(map(size_of, captures)) / 2**20) >= cap_mb:
         raise StepscopeError(
             f"its captures take {used_mb:.1f} MB, and max_disk_mb is {cap_mb:g}. "

@@ -1,0 +1,48 @@
+"""Where a figure may mislead."""
+
+from statistics import median
+
+from stepscope.analysis.digest import Digest
+from stepscope.units import duration_us
+
+_NOTABLE = 0.15
+_LAGGING = 1.25
+# The least that recording one operator or Python call costs.
+_EVENT_COST_US = 1.0
+_DISTORTED = "Host time, small operators and the device's idle time look larger than they are"
+
+
+def caveats(digests: list[Digest]) -> list[str]:
+    said = [note for digest in digests for note in digest.notes]
+    first = digests[0]
+    if first.steps[0].step is None:
+        said.append("The trace marks no steps, so the whole of it is taken as one.")
+    if first.device is None and not first.has_operators and first.phase_us("communication"):
+        said.append(
+            "With no operators in the trace, communication includes the backward beside it."
+        )
+    if first.device is not None and first.device.span_us > _LAGGING * first.steps_us:
+        said.append(
+            f"The steps took {duration_us(first.steps_us)} on the host, but the device's work took "
+            f"{duration_us(first.device.span_us)}. Record more steps for a true step time."
+        )
+    return [*_overhead(digests), *dict.fromkeys(said)]
+
+
+def _overhead(digests: list[Digest]) -> list[str]:
+    step_us = median(step.duration_us for digest in digests for step in digest.steps)
+    advice = "; a light window (capture --light) shows true times" * digests[0].has_operators
+    if usual := [digest.usual_step_us for digest in digests if digest.usual_step_us]:
+        if step_us < (1 + _NOTABLE) * median(usual):
+            return []
+        return [
+            f"Steps took {duration_us(step_us)} while profiled, against "
+            f"{duration_us(median(usual))} just before. {_DISTORTED}{advice}."
+        ]
+    events = median(digest.host_events / len(digest.steps) for digest in digests)
+    if events * _EVENT_COST_US < _NOTABLE * step_us or not events:
+        return []
+    return [
+        f"The profiler recorded {events:,.0f} host events a step, which costs roughly "
+        f"{duration_us(events * _EVENT_COST_US)} or more. {_DISTORTED}{advice}."
+    ]

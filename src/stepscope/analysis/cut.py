@@ -1,0 +1,89 @@
+"""One step of a trace, as a trace of its own."""
+
+import gzip
+import json
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from stepscope.analysis import chrome
+from stepscope.analysis.chrome import Event, exact_time
+from stepscope.analysis.json_stream import EventStream
+from stepscope.analysis.timeline import Timeline
+from stepscope.analysis.trace import UNKNOWN
+from stepscope.errors import StepscopeError
+from stepscope.store.files import atomic_file
+from stepscope.store.ranks import rank_text
+
+_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
+_LAUNCH_FLOWS = ("ac2g", "async_cpu_to_gpu", "async_gpu", "async_npu", "HostToDevice")
+
+
+def cut(source: Path, step: int, target: Path, on_progress: Callable[[float], None]) -> int:
+    """Returns the number of events written. An existing file is never replaced."""
+    if target.exists():
+        raise StepscopeError(f"{target} exists. Name another file with -o")
+    timeline = Timeline(chrome.read(source, lambda share: on_progress(share / 3)))
+    sieve = _Sieve(timeline, step)
+    header = timeline.trace.header
+    if ours := timeline.trace.ours:
+        header["stepscope"] = ours | {"first_step": step, "steps": 1, "partial": False}
+    opening = json.dumps(header | {"traceEvents": []}, indent=1).rpartition("]")[0]
+    stream = EventStream(source, msgspec.Raw, lambda share: on_progress((1 + 2 * share) / 3))
+    written = 0
+    with atomic_file(target, replace=False) as file:
+        compress = target.suffix == ".gz"
+        with gzip.GzipFile("", "wb", 3, file) if compress else nullcontext(file) as output:
+            output.write(opening.encode())
+            for batch in stream:
+                for event in filter(None, map(sieve.keep, batch)):
+                    output.write((b",\n" if written else b"\n") + event)
+                    written += 1
+            output.write(b"\n]}\n")
+    return written
+
+
+class _Sieve:
+    """Keeps what the host did in the step, and the device's work that it launched then."""
+
+    def __init__(self, timeline: Timeline, step: int) -> None:
+        if step not in timeline.step_numbers:
+            steps = rank_text(number for number in timeline.step_numbers if number is not None)
+            raise StepscopeError(
+                f"it has steps {steps}, not {step}" if steps else "it marks no steps"
+            )
+        index, device = timeline.step_numbers.index(step), timeline.device
+        self._start, self._end = int(timeline.steps.start[index]), int(timeline.steps.end[index])
+        moments = np.where(device.launch == UNKNOWN, device.start, device.launch)
+        ours = (moments >= self._start) & (moments < self._end)
+        self._our_kernels = set(device.start[ours].tolist())
+        self._name = f"ProfilerStep#{step}"
+        self._decode = msgspec.json.Decoder(Event).decode
+
+    def keep(self, raw: msgspec.Raw) -> bytes | None:
+        try:
+            event = self._decode(raw)
+            text = bytes(raw).decode(errors="replace").encode()
+        except (msgspec.DecodeError, UnicodeError):
+            return None
+        if event.ph == "M":
+            return text
+        if event.name.startswith("ProfilerStep#"):
+            return text if event.name == self._name else None
+        start = exact_time(event.ts)
+        arrives = event.ph == "f" and event.cat in _LAUNCH_FLOWS
+        if arrives or event.args.task or event.cat.lower() in _ON_DEVICE:
+            return text if start in self._our_kernels else None
+        end = start + max(exact_time(event.dur), 0)
+        if max(end, start + 1) <= self._start or start >= self._end:
+            return None
+        if self._start <= start and end <= self._end:
+            return text
+        # Such as the frame of the training loop, which lasts for the whole trace.
+        start, end = max(start, self._start), min(end, self._end)
+        stamp = f"{start // 1000}.{start % 1000:03d}"
+        times = {"ts": stamp if isinstance(event.ts, str) else float(stamp)}
+        return json.dumps(json.loads(text) | times | {"dur": (end - start) / 1000}).encode()

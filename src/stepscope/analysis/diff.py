@@ -1,0 +1,138 @@
+"""What got slower or faster between two reports, beyond the noise from step to step."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from math import sqrt
+from statistics import fmean, variance
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from stepscope.analysis.digest import PHASES, Digest, Operator, Step
+from stepscope.analysis.result import Report
+
+VERSION = 1
+# Student's t for a two-sided 95% interval, by degrees of freedom.
+_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13)
+# Among hundreds of operators, some would pass the test by chance; those are small.
+_SMALLEST_SHARE = 0.005
+Series = dict[str, list[float]]
+
+
+class Change(Struct):
+    kind: str
+    name: str
+    before_us: float
+    after_us: float
+    change_us: float
+    # None for something new.
+    change_pct: float | None
+    # Half of the 95% interval. None when neither side has two steps.
+    noise_us: float | None
+    significant: bool
+
+
+class Diff(Struct):
+    version: int
+    before: str
+    after: str
+    step: Change
+    # Only the significant ones, the largest first.
+    changes: list[Change]
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self))
+
+    def slower_than(self, percent: float) -> bool:
+        """Whether the step got slower by more than this, and by more than the noise."""
+        return self.step.significant and (self.step.change_pct or 0) > percent
+
+
+def compare(before: Report, after: Report) -> Diff:
+    step = _change(
+        "step", "step time", *(_steps(r, lambda s: s.duration_us) for r in (before, after))
+    )
+    changes = []
+    for kind, series in _SERIES.items():
+        old, new = series(before), series(after)
+        if old and new:
+            never = [0.0] * len(next(iter(old.values()))), [0.0] * len(next(iter(new.values())))
+            for name in old | new:
+                changes.append(
+                    _change(kind, name, old.get(name, never[0]), new.get(name, never[1]))
+                )
+    smallest = _SMALLEST_SHARE * step.before_us
+    changes = [c for c in changes if c.significant and abs(c.change_us) >= smallest]
+    notes = [*before.problems, *after.problems]
+    if step.noise_us is None:
+        notes.append("With one step on each side the noise is unknown, so every change is listed.")
+    if before.ranks[0].has_operators != after.ranks[0].has_operators:
+        notes.append("Only one side recorded operators, which itself slows a step down.")
+    changes.sort(key=lambda change: -abs(change.change_us))
+    return Diff(VERSION, before.path, after.path, step, changes, notes)
+
+
+def _over_ranks(rows: Sequence[Sequence[float]], ranks: int) -> list[float]:
+    """One sample for each step: ranks move in lockstep, so they are not samples of their own."""
+    return [sum(column) / ranks for column in zip(*rows, strict=False)]
+
+
+def _steps(report: Report, read: Callable[[Step], float]) -> list[float]:
+    rows = [[read(step) for step in digest.steps] for digest in report.ranks]
+    if len({digest.rank for digest in report.ranks}) < len(rows):
+        return [value for row in rows for value in row]  # Windows of one rank, one after another.
+    return _over_ranks(rows, len(rows))
+
+
+def _phases(report: Report) -> Series:
+    return {p: _steps(report, lambda step: step.phases_us.get(p, 0)) for p in PHASES}  # noqa: B023
+
+
+def _device(report: Report) -> Series:
+    names = ("compute", "communication", "memory", "idle") if report.ranks[0].device else ()
+    return {n: _steps(report, lambda s: getattr(s.device, f"{n}_us", 0)) for n in names}  # noqa: B023
+
+
+def _operators(of: Callable[[Digest], list[Operator]]) -> Callable[[Report], Series]:
+    def series(report: Report) -> Series:
+        rows = defaultdict(list)
+        for digest in report.ranks:
+            for operator in of(digest):
+                rows[operator.name].append(operator.self_by_step_us)
+        return {name: _over_ranks(each, len(report.ranks)) for name, each in rows.items()}
+
+    return series
+
+
+_SERIES: dict[str, Callable[[Report], Series]] = {
+    "phase": _phases,
+    "device": _device,
+    "operator": _operators(lambda digest: digest.operators),
+    "kernel": _operators(lambda digest: digest.kernels),
+}
+
+
+def _change(kind: str, name: str, before: list[float], after: list[float]) -> Change:
+    old, new, noise = fmean(before), fmean(after), _noise(before, after)
+    return Change(
+        kind=kind,
+        name=name,
+        before_us=round(old, 3),
+        after_us=round(new, 3),
+        change_us=round(new - old, 3),
+        change_pct=round(100 * (new / old - 1), 2) if old else None,
+        noise_us=None if noise is None else round(noise, 3),
+        significant=abs(new - old) > (noise or 0),
+    )
+
+
+def _noise(before: list[float], after: list[float]) -> float | None:
+    """Student's two-sample interval. Pooling the variance lets a side have a single step."""
+    freedom = len(before) + len(after) - 2
+    if not freedom:
+        return None
+    squares = sum(variance(side) * (len(side) - 1) for side in (before, after) if len(side) > 1)
+    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.6 / freedom
+    return t * sqrt(squares / freedom * (1 / len(before) + 1 / len(after)))

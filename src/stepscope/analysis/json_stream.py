@@ -1,0 +1,146 @@
+"""The events of a Chrome trace of any size, a batch at a time.
+
+msgspec decodes each batch whole. Only a batch that it refuses is picked apart event by event, which
+forgives what real profilers write: bad UTF-8, control characters, `inf` and unescaped quotes.
+"""
+
+import codecs
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from io import BufferedIOBase
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from stepscope.errors import StepscopeError
+
+T = TypeVar("T")
+Progress = Callable[[float], None]
+
+_BATCH_BYTES = 256 << 10
+_LONGEST_ITEM = 64 << 20
+_BETWEEN_EVENTS = r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|pid|ts)")'
+_BOUNDARY, _TEXT_BOUNDARY = re.compile(_BETWEEN_EVENTS.encode()), re.compile(_BETWEEN_EVENTS)
+_LAST_EVENT_END = re.compile(r"(?<=\})\}(?=\s*\])|\}(?=\s*\n\s*\])")
+_OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
+_SEPARATORS = re.compile(r"[\s,]*")
+_NOT_FINITE = re.compile(r'(?<=":) ?-?(?:inf|nan|Infinity|NaN)(?=\s*[,}])')
+_NAME = re.compile(r'(?<="name": ").*(?=", "pid")', re.DOTALL)
+_LENIENT = json.JSONDecoder(strict=False)
+
+
+class NotATrace(StepscopeError):
+    pass
+
+
+class EventStream(Generic[T]):
+    def __init__(self, path: Path, event_type: type[T], on_progress: Progress) -> None:
+        self._path = path
+        self._on_progress = on_progress
+        self._decoder = msgspec.json.Decoder(list[event_type])  # type: ignore[valid-type]
+        # These are whole once the last batch has been read.
+        self.header: dict[str, Any] = {}
+        self.is_bare_array = False
+        self.damaged = 0
+
+    def __iter__(self) -> Iterator[list[T]]:
+        if not self._path.is_file():
+            raise StepscopeError("it is not a regular file")
+        size = self._path.stat().st_size
+        with open(self._path, "rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            try:
+                for batch in self._batches(file):
+                    yield batch
+                    self._on_progress(raw.tell() / size)
+            except EOFError:
+                raise StepscopeError("it is cut short: its gzip stream ends too early") from None
+            except (zlib.error, gzip.BadGzipFile) as error:
+                raise StepscopeError(f"its gzip stream is damaged ({error})") from None
+
+    def _batches(self, file: BufferedIOBase) -> Iterator[list[T]]:
+        text = self._read_opening(file)
+        while True:
+            more = file.read(max(_BATCH_BYTES, len(text)))
+            text += more
+            events, text, closed = self._decode(text, last=not more)
+            yield events
+            if closed:
+                self._add_to_header(b"{" + (text + file.read(_LONGEST_ITEM)).lstrip(b", \t\r\n"))
+                return
+            if not more:
+                raise StepscopeError("it is cut short: its list of events never ends")
+            if len(text) > _LONGEST_ITEM:
+                raise StepscopeError("it is damaged, or has an event of over 64 MiB")
+
+    def _read_opening(self, file: BufferedIOBase) -> bytes:
+        text = file.read(_BATCH_BYTES).removeprefix(codecs.BOM_UTF8)
+        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise StepscopeError("it is UTF-16. Save it as UTF-8")
+        if not text.lstrip().startswith((b"{", b"[")):
+            raise StepscopeError("it is not JSON" if text.strip() else "it is empty")
+        while not (opening := _OPENING.search(text)):
+            if len(text) > _LONGEST_ITEM or not (more := file.read(len(text))):
+                whole = text.rstrip().endswith(b"}")
+                raise (NotATrace if whole else StepscopeError)('it has no "traceEvents"')
+            text += more
+        self.is_bare_array = opening.start() == 0
+        head = text[: opening.start()]
+        self._add_to_header(head.rstrip(b", \t\r\n") + b"}")
+        if not self.header and (rank := re.search(rb'"rank":\s*(\d{1,9})', head)):
+            self.header["distributedInfo"] = {"rank": int(rank[1])}
+        return text[opening.end() :]
+
+    def _add_to_header(self, text: bytes) -> None:
+        with suppress(ValueError, RecursionError):
+            self.header = _LENIENT.decode(text.decode(errors="replace")) | self.header
+
+    def _decode(self, text: bytes, *, last: bool) -> tuple[list[T], bytes, bool]:
+        """The whole events at the start, what follows them, and whether their list has ended."""
+        boundaries = [] if last else list(_BOUNDARY.finditer(text, max(len(text) - 8192, 0)))
+        # A cut inside a string or a nested object cannot pass for JSON.
+        for boundary in boundaries[-1:] or ([] if last else list(_BOUNDARY.finditer(text))[-1:]):
+            with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                whole = b"".join((b"[", memoryview(text)[: boundary.start() + 1], b"]"))
+                return self._decoder.decode(whole), text[boundary.end() :], False
+        return self._pick_apart(text, last=last)
+
+    def _pick_apart(self, raw: bytes, *, last: bool) -> tuple[list[T], bytes, bool]:
+        text = _NOT_FINITE.sub("0", raw.decode(errors="surrogateescape"))
+        events: list[T] = []
+        at = 0
+        while True:
+            at = _SEPARATORS.match(text, at).end()  # type: ignore[union-attr]
+            if closed := text.startswith("]", at):
+                at += 1
+                break
+            try:
+                event, at = _LENIENT.raw_decode(text, at)
+            except (ValueError, RecursionError):
+                boundary = _TEXT_BOUNDARY.search(text, at)
+                if not (boundary := boundary or (last and _LAST_EVENT_END.search(text, at))):
+                    break
+                event, at = _with_name_escaped(text[at : boundary.start() + 1]), boundary.end()
+            events += self._typed(event)
+        return events, text[at:].encode(errors="surrogateescape"), closed
+
+    def _typed(self, event: object) -> list[T]:
+        if isinstance(event, dict):
+            given = [{key: value for key, value in event.items() if value is not None}]
+            with suppress(msgspec.DecodeError, RecursionError):
+                text = json.dumps(given, ensure_ascii=False).encode(errors="replace")
+                return self._decoder.decode(text)
+        self.damaged += 1
+        return []
+
+
+def _with_name_escaped(text: str) -> object:
+    try:
+        return _LENIENT.decode(_NAME.sub(lambda name: json.dumps(name[0])[1:-1], text))
+    except (ValueError, RecursionError):
+        return None

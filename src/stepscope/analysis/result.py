@@ -1,0 +1,141 @@
+"""The report: every rank's digest, and what they say together."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from stepscope.analysis import findings, merging, sources, tables
+from stepscope.analysis.caveats import caveats
+from stepscope.analysis.digest import Digest
+from stepscope.analysis.digesting import digest_of
+from stepscope.analysis.findings import Finding
+from stepscope.analysis.json_stream import NotATrace, Progress
+from stepscope.analysis.merging import MeanOperator
+from stepscope.analysis.stragglers import Straggler
+from stepscope.errors import StepscopeError, describe
+
+VERSION = 1
+_WORTH_A_POOL = 20 << 20
+
+
+class NoTraces(StepscopeError):
+    pass
+
+
+class Report(Struct):
+    version: int
+    path: str
+    findings: list[Finding]
+    step_us: float
+    phases_us: dict[str, float]
+    straggler: Straggler | None
+    operators: list[MeanOperator]
+    kernels: list[MeanOperator]
+    # Where a figure may mislead, and the files that could not be read.
+    notes: list[str]
+    problems: list[str]
+    ranks: list[Digest]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `stepscope report --json` prints."""
+        document: dict[str, Any] = msgspec.to_builtins(self)
+        for rank in document["ranks"]:
+            del rank["version"], rank["flame"]
+        return document
+
+    def tables(self) -> dict[str, list[dict[str, Any]]]:
+        """Flat rows, by the name of the table. `pandas.DataFrame(rows)` takes each."""
+        return tables.flatten(self.ranks, self.findings)
+
+
+def analyse(
+    path: str | os.PathLike[str],
+    *,
+    processes: int = 1,
+    on_progress: Callable[[float, str], None] = lambda share, name: None,
+) -> Report:
+    """Report on a capture, or on any file or folder of Kineto traces or Ascend results."""
+    return analyse_found(sources.find(Path(path)), processes, on_progress)
+
+
+def analyse_found(
+    found: sources.Found, processes: int, on_progress: Callable[[float, str], None]
+) -> Report:
+    digests, problems = [], []
+    outcomes = _digest_all(found.sources, processes, on_progress)
+    for source, outcome in zip(found.sources, outcomes, strict=True):
+        if isinstance(outcome, Digest):
+            digests.append(outcome)
+        elif not isinstance(outcome, NotATrace) or source == found.folder or "trace" in source.name:
+            problems.append(f"{source}: {describe(outcome)}.")
+    if problems and not digests:
+        raise StepscopeError(" ".join(problems[:5]))
+    if not digests:
+        raise NoTraces(f"{found.folder} holds no Kineto trace or Ascend result.")
+    digests.sort(key=lambda digest: digest.rank)
+    straggler, phases = merging.straggler(digests), merging.mean_phases(digests)
+    mixed = len({digest.rank for digest in digests}) < len(digests)
+    return Report(
+        version=VERSION,
+        path=_valid(str(found.folder)),
+        findings=findings.find(digests, straggler),
+        step_us=round(sum(phases.values()), 3),
+        phases_us=phases,
+        straggler=straggler,
+        operators=merging.mean_operators(digests, lambda digest: digest.operators),
+        kernels=merging.mean_operators(digests, lambda digest: digest.kernels),
+        notes=[
+            *map(_valid, found.notes),
+            *["Several traces have the same rank, so ranks are not compared."] * mixed,
+            *map(_valid, caveats(digests)),
+        ],
+        problems=list(map(_valid, problems)),
+        ranks=digests,
+    )
+
+
+def _valid(text: str) -> str:
+    """A file's name need not be Unicode."""
+    return text.encode(errors="replace").decode()
+
+
+def _digest_all(
+    paths: list[Path], processes: int, on_progress: Callable[[float, str], None]
+) -> Iterator[Digest | Exception]:
+    def tell(index: int, share: float) -> None:
+        on_progress((index + share) / len(paths), paths[index].name)
+
+    unread = [p for p in paths if not ((stored := sources.digest_path(p)) and stored.exists())]
+    if min(processes, len(unread)) < 2 or sum(map(_weight, unread)) < _WORTH_A_POOL:
+        yield from (_try(path, partial(tell, index)) for index, path in enumerate(paths))
+        return
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    pool = ProcessPoolExecutor(min(processes, len(unread)), get_context("spawn"))
+    try:
+        for index, outcome in enumerate(pool.map(_try, paths)):
+            tell(index, 1)
+            yield outcome
+    except BrokenExecutor:
+        raise StepscopeError("a worker was killed, perhaps for memory. Try --jobs 1.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _weight(path: Path) -> int:
+    if not path.is_file():
+        return _WORTH_A_POOL
+    return path.stat().st_size * (15 if path.suffix == ".gz" else 1)
+
+
+def _try(source: Path, on_progress: Progress = lambda share: None) -> Digest | Exception:
+    try:
+        return digest_of(source, on_progress)
+    except (OSError, StepscopeError) as error:
+        return error

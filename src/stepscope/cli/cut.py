@@ -1,0 +1,34 @@
+import argparse
+import re
+from pathlib import Path
+
+from stepscope.analysis.cut import cut
+from stepscope.boot.stderr import printable
+from stepscope.cli.common import add_json, print_json
+from stepscope.errors import StepscopeError
+from stepscope.report.progress import progress_bar
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("trace", metavar="TRACE", type=Path, help="a Kineto trace or trace_view.json")
+    option("--step", type=int, required=True, metavar="N", help="as in ProfilerStep#N")
+    option("-o", "--output", type=Path, metavar="FILE", help="default: stepN.NAME.json.gz, here")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    trace, step = arguments.trace, arguments.step
+    stem = re.sub(r"(\.json)?(\.gz)?$", "", trace.name)
+    target = arguments.output or Path(f"step{step}.{stem}.json.gz")
+    trace.stat()
+    try:
+        with progress_bar() as update:
+            events = cut(trace, step, target, lambda share: update(share, trace.name))
+    except StepscopeError as error:
+        raise StepscopeError(f"cannot cut {trace}: {error}.") from None
+    if arguments.json:
+        print_json({"path": str(target), "events": events})
+    else:
+        print(printable(str(target)))
+    return 0

@@ -1,0 +1,61 @@
+import argparse
+import os
+from pathlib import Path
+
+from stepscope.analysis import Report, analyse
+from stepscope.boot.stderr import say
+from stepscope.cli.common import add_json, positive_int, print_json
+from stepscope.report import table_files
+from stepscope.report.page import page
+from stepscope.report.progress import progress_bar
+from stepscope.report.summary import summary
+from stepscope.store.files import write_atomically
+
+DEFAULT_JOBS = min(os.cpu_count() or 1, 4)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("path", metavar="PATH", type=Path, help="a capture, or any trace or folder of traces")
+    option("--html", type=Path, metavar="FILE", help="also write a self-contained page")
+    option("--csv", type=Path, metavar="DIR", help="also write the tables as CSV")
+    option("--parquet", type=Path, metavar="DIR", help="also write the tables as Parquet")
+    add_reading(parser)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option(
+        "--top", type=positive_int, default=10, metavar="N", help="rows in a table (default: 10)"
+    )
+    option(
+        "--jobs",
+        type=positive_int,
+        default=DEFAULT_JOBS,
+        metavar="N",
+        help="traces read at once (default: %(default)s)",
+    )
+    add_json(parser)
+
+
+def read(path: Path, jobs: int) -> Report:
+    with progress_bar() as update:
+        return analyse(path, processes=jobs, on_progress=update)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = read(arguments.path, arguments.jobs)
+    if arguments.html:
+        arguments.html.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(arguments.html, page(report.path, report))
+    if arguments.csv:
+        table_files.write_csv(report.tables(), arguments.csv)
+    if arguments.parquet:
+        table_files.write_parquet(report.tables(), arguments.parquet)
+    if arguments.json:
+        print_json(report.to_dict())
+    else:
+        print(summary(report, arguments.top), flush=True)
+    for written in filter(None, (arguments.html, arguments.csv, arguments.parquet)):
+        say(f"wrote {written}")
+    return 0

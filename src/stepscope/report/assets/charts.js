@@ -1,0 +1,79 @@
+const colour = (index) => `var(--series-${index % 6})`;
+
+const legend = (names, colours = names.map((_, i) => i)) =>
+  el("div", { class: "legend" }, names.map((name, i) =>
+    el("span", {}, el("i", { style: `background:${colour(colours[i])}` }), words(name))));
+
+// Each row is [label, values], with a value for each name.
+function stackedBars(names, rows, colours = names.map((_, i) => i)) {
+  const longest = largest(rows.map(([, values]) => sum(values))) || 1;
+  const bar = (values) => el("div", { class: "bar" }, values.map((value, i) =>
+    el("div", {
+      style: `width:${(100 * value) / longest}%;background:${colour(colours[i])}`,
+      title: `${words(names[i])}: ${duration(value)} (${percent(value / (sum(values) || 1))})`,
+    })));
+  const lines = rows.map(([label, values]) =>
+    [el("span", {}, label), bar(values), el("span", { class: "faint" }, duration(sum(values)))]);
+  return [legend(names, colours), el("div", { class: "scroll" }, el("div", { class: "bars" }, lines))];
+}
+
+// Each row is [label, Map from column to value].
+function heatMap(columns, rows) {
+  const values = rows.flatMap(([, cells]) => [...cells.values()]);
+  const [low, high] = [smallest(values), largest(values)];
+  // A spread of a few percent is noise, and should not look dramatic.
+  const range = Math.max(high - low, 0.2 * high, 1);
+  const every = Math.ceil(columns.length / 8);
+  const cell = (label, column, value) => value === undefined ? el("div") : el("div", {
+    class: "cell",
+    style: `background:hsl(${42 - (30 * (value - low)) / range} 95% ${94 - (36 * (value - low)) / range}%)`,
+    title: `${label}, step ${column ?? "(whole trace)"}: ${duration(value)}`,
+  }, columns.length <= 8 && duration(value));
+  const heading = (column, i) => i % every === 0 &&
+    el("div", { class: "faint", style: `grid-column:span ${Math.min(every, columns.length - i)}` }, `${column ?? "all"}`);
+  const grid = el("div",
+    { class: "heat", style: `grid-template-columns:max-content repeat(${columns.length},minmax(2px,1fr))` },
+    el("div", { class: "faint" }, "step"), columns.map(heading),
+    rows.map(([label, cells]) =>
+      [el("div", { style: "padding-right:8px" }, label), columns.map((c) => cell(label, c, cells.get(c)))]));
+  return [el("div", { class: "scroll" }, grid), el("p", { class: "faint" }, `From ${duration(low)} (pale) to ${duration(high)}.`)];
+}
+
+// Each node is [name, time, children]. A click zooms in, and a click on an ancestor out again.
+function flameGraph(root) {
+  const graph = el("div", { class: "flame" });
+  const hue = (name) => (name.includes(".py(") || name.startsWith("nn.") ? 190 : name.includes("::") ? 20 : 110) +
+    ([...name].reduce((hash, c) => (hash * 31 + c.codePointAt(0)) % 997, 0) % 30);
+
+  function zoom(focus) {
+    const frames = [];
+    let deepest = 0;
+    function place(path, left, width) {
+      const [name, time] = path.at(-1);
+      deepest = Math.max(deepest, path.length);
+      frames.push(el("button", {
+        class: "frame",
+        style: `left:${left}%;width:${width}%;top:${20 * (path.length - 1)}px;background:hsl(${hue(name)} 70% 76%)`,
+        title: `${name}\n${duration(time)} (${percent(time / (root[1] || 1))})`,
+        onclick: () => zoom(path),
+      }, name));
+    }
+    function descend(path, left, width) {
+      place(path, left, width);
+      const [, time, children] = path.at(-1);
+      const whole = Math.max(time, sum(children.map((child) => child[1]))) || 1;
+      for (const child of children) {
+        const part = (width * child[1]) / whole;
+        if (part > 0.1) descend([...path, child], left, part);
+        left += part;
+      }
+    }
+    for (let depth = 1; depth < focus.length; depth++) place(focus.slice(0, depth), 0, 100);
+    descend(focus, 0, 100);
+    graph.style.height = `${20 * deepest}px`;
+    graph.replaceChildren(...frames);
+  }
+
+  zoom([root]);
+  return graph;
+}

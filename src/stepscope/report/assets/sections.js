@@ -1,0 +1,72 @@
+function findings(report) {
+  const finding = (f) => el("div", { class: "finding" },
+    el("div", { class: "share", title: "Share of the step" }, percent(f.share)),
+    el("div", {}, el("h3", {}, f.summary), el("p", {}, f.evidence), el("p", { class: "faint" }, f.remedy)));
+  return section("findings", "What is slow",
+    report.findings.length ? report.findings.map(finding) : el("p", {}, report.verdict),
+    report.problems.map((problem) => el("p", { class: "problem" }, `Not read: ${problem}`)),
+    report.notes.map((note) => el("p", { class: "faint" }, `Note: ${note}`)));
+}
+
+function stepTime(report) {
+  const rows = report.ranks.length > 1
+    ? report.ranks.map((r) => [`rank ${r.rank}`, r.phases])
+    : report.ranks[0].steps.map(([step, ...phases]) => [`step ${step ?? "(all)"}`, phases]);
+  return section("phases", `Where a step's ${duration(report.step_us)} go`, stackedBars(report.phases, rows));
+}
+
+function rankByStep(report) {
+  const waiting = report.phases.indexOf("communication");
+  const measures = [
+    ["Own work (step time less communication)", (phases) => sum(phases) - phases[waiting]],
+    ["Step time", sum],
+    ...report.phases.map((phase, i) => [words(phase), (phases) => phases[i]]),
+  ];
+  const steps = [...new Set(report.ranks.flatMap((r) => r.steps.map(([step]) => step)))].sort((a, b) => a - b);
+  const draw = (choice) => heatMap(steps, report.ranks.map((r) =>
+    [`rank ${r.rank}`, new Map(r.steps.map(([step, ...phases]) => [step, measures[choice][1](phases)]))]));
+  return section("heat", "Rank by step", chooser("Measure", measures.map(([label]) => label), draw));
+}
+
+function devices(report) {
+  const ranks = report.ranks.filter((r) => r.device);
+  if (!ranks.length) return null;
+  const kinds = ["compute", "communication", "memory", "idle"];
+  const causes = [...new Set(ranks.flatMap((r) => Object.keys(r.device.idle_causes_us)))];
+  const rows = (values) => ranks.map((r) => [`rank ${r.rank}`, values(r.device)]);
+  const figures = ["comm_overlap_pct", "kernels", "median_kernel_us", "median_launch_delay_us", "p95_launch_delay_us"];
+  const columns = [["Rank", String], ["Communication overlapped", orDash((pct) => percent(pct / 100))],
+    ["Kernels", String], ["Median kernel", duration], ["Median launch delay", duration], ["95th percentile", duration]];
+  return [
+    el("div", { class: "pair" },
+      section("device", "Device time", stackedBars(kinds, rows((d) => kinds.map((k) => d[`${k}_us`])), [1, 4, 3, 5])),
+      section("idle", "Why the device idles", stackedBars(causes, rows((d) => causes.map((c) => d.idle_causes_us[c] ?? 0))))),
+    section("launches", "Overlap and launches", sortableTable(columns, ranks.map((r) => [r.rank, ...figures.map((f) => r.device[f])]))),
+  ];
+}
+
+function details(view) {
+  const columns = [["Name"], ["Self", duration], ["Total", duration], ["Calls", (n) => +n.toFixed(2)], ["Shapes"], ["Source"]];
+  const operators = (id, title, rows) => rows.length > 0 && section(id, `${title}, a step`, sortableTable(columns, rows));
+  const memory = (peak, i) => section(`memory-${i}`,
+    `Peak memory on ${peak.device} of rank ${view.memory_rank}: ${size(peak.peak_bytes)}`,
+    sortableTable([["Held by"], ["Size", size]], peak.holders.map((h) => [h.name, h.bytes])));
+  return [
+    section("flame", "Flame graph", flameGraph(view.flame)),
+    operators("operators", "Operators and ranges", view.operators),
+    operators("kernels", "Kernels", view.kernels),
+    view.memory.map(memory),
+  ];
+}
+
+function show({ title, report, history }) {
+  document.title = `stepscope: ${title}`;
+  document.querySelector("main").replaceChildren(el("div", {},
+    el("h1", {}, "stepscope report"),
+    el("p", { class: "faint" }, report ? `${title}: ${report.scope}` : title),
+    report && [findings(report), el("div", { class: "pair" }, stepTime(report), rankByStep(report)), devices(report)],
+    report && el("div", { id: "details", style: "margin-top:14px" },
+      chooser("Rank", report.views.map((view) => view.label), (i) => details(report.views[i])))));
+}
+
+show(JSON.parse(document.getElementById("data").textContent));

@@ -1,0 +1,100 @@
+"""One HTML page that needs nothing else: no server, no network, no other file."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from stepscope.analysis import flame, merging
+from stepscope.analysis.digest import PHASES, Digest
+from stepscope.analysis.merging import MeanOperator
+from stepscope.analysis.result import Report
+from stepscope.report.summary import scope, verdict_without_findings
+
+# These bound the page's size for any number of ranks and steps.
+_RANKS_IN_DETAIL = 4
+_MOST_CELLS = 20_000
+_MOST_OPERATORS = 200
+_LONGEST_NAME = 300
+_SCRIPTS = ("dom.js", "charts.js", "sections.js")
+
+
+def page(title: str, report: Report | None, history: dict[str, Any] | None = None) -> bytes:
+    data = {"title": title, "report": report and _report_data(report), "history": history}
+    assets = files("stepscope.report") / "assets"
+    script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
+    parts = {
+        "STYLE": (assets / "page.css").read_text("utf-8"),
+        "HASH": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "SCRIPT": script,
+        # Last, so that no name from a trace is taken for one of these marks.
+        "DATA": msgspec.json.encode(data).decode().replace("<", "\\u003c"),
+    }
+    html = (assets / "page.html").read_text("utf-8")
+    for mark, text in parts.items():
+        html = html.replace(f"@{mark}@", text, 1)
+    return html.encode()
+
+
+def _report_data(report: Report) -> dict[str, Any]:
+    digests = report.ranks
+    most_steps = max(_MOST_CELLS // len(digests), 1)
+    suspect = report.straggler and report.straggler.rank
+    detailed = sorted(digests, key=lambda digest: digest.rank != suspect)[:_RANKS_IN_DETAIL]
+    views = [_view("Mean of all ranks", digests)] * (len(digests) > 1)
+    notes = [f"Only the first {most_steps} steps of each rank are drawn."]
+    return {
+        "scope": scope(report),
+        "verdict": verdict_without_findings(report),
+        "findings": report.findings,
+        "notes": report.notes + notes * any(len(d.steps) > most_steps for d in digests),
+        "problems": report.problems,
+        "step_us": report.step_us,
+        "phases": PHASES,
+        "ranks": [
+            {
+                "rank": digest.rank,
+                "device": digest.device,
+                "phases": [round(digest.phase_us(phase) / len(digest.steps)) for phase in PHASES],
+                "steps": [
+                    [step.step, *(round(step.phases_us.get(phase, 0)) for phase in PHASES)]
+                    for step in digest.steps[:most_steps]
+                ],
+            }
+            for digest in digests
+        ],
+        "views": views + [_view(f"Rank {digest.rank}", [digest]) for digest in detailed],
+    }
+
+
+def _view(label: str, digests: list[Digest]) -> dict[str, Any]:
+    hungriest = max(digests, key=lambda d: d.memory[0].peak_bytes if d.memory else -1)
+    return {
+        "label": label,
+        "flame": flame.mean([digest.flame for digest in digests]),
+        "operators": _rows(merging.mean_operators(digests, lambda digest: digest.operators)),
+        "kernels": _rows(merging.mean_operators(digests, lambda digest: digest.kernels)),
+        "memory": hungriest.memory,
+        "memory_rank": hungriest.rank,
+    }
+
+
+def _rows(operators: list[MeanOperator]) -> list[tuple[Any, ...]]:
+    by_total = sorted(operators, key=lambda operator: -operator.total_us_per_step)
+    shown = {
+        id(operator) for ranking in (operators, by_total) for operator in ranking[:_MOST_OPERATORS]
+    }
+    return [
+        (
+            o.name[:_LONGEST_NAME],
+            o.self_us_per_step,
+            o.total_us_per_step,
+            o.calls_per_step,
+            o.shapes,
+            o.source,
+        )
+        for o in operators
+        if id(o) in shown
+    ]

@@ -1,0 +1,145 @@
+"""A report for the terminal. Three lines first: what is slow, how we know, and what to do."""
+
+from collections.abc import Iterator
+
+from stepscope.analysis.digest import PHASES, Digest
+from stepscope.analysis.findings import Finding
+from stepscope.analysis.merging import MeanOperator
+from stepscope.analysis.result import Report
+from stepscope.boot.stderr import printable
+from stepscope.report.text import table
+from stepscope.store.ranks import named_ranks, rank_text
+from stepscope.units import duration_us, shortened, size
+
+_MOST_RANKS = 8
+_BAR_WIDTH = 30
+
+
+def summary(report: Report, top: int = 10) -> str:
+    return "\n\n".join(filter(None, _sections(report, top)))
+
+
+def _sections(report: Report, top: int) -> Iterator[str]:
+    yield from map(finding_text, report.findings)
+    if not report.findings:
+        yield printable(verdict_without_findings(report))
+    yield "\n".join(printable(f"Not read: {problem}") for problem in report.problems[:_MOST_RANKS])
+    yield _phases(report)
+    yield _ranks(report)
+    yield _devices(report.ranks)
+    operators = [operator for operator in report.operators if operator.kind != "range"]
+    yield _operators("Top operators", operators[:top])
+    ranges = [operator for operator in report.operators if operator.kind == "range"]
+    yield _operators("Top ranges", sorted(ranges, key=lambda r: -r.total_us_per_step)[:top])
+    yield _operators("Top kernels", report.kernels[:top])
+    yield _memory(report.ranks)
+    yield "\n".join(printable(f"Note: {note}") for note in report.notes[:_MOST_RANKS])
+
+
+def verdict_without_findings(report: Report) -> str:
+    largest = max(report.phases_us, key=report.phases_us.__getitem__)
+    share = report.phases_us[largest] / (report.step_us or 1)
+    part = "outside any known phase" if largest == "other" else f"in {_words(largest)}"
+    step = duration_us(report.step_us)
+    return f"No known fault stands out. A step takes {step}, {share:.0%} of it {part}."
+
+
+def scope(report: Report) -> str:
+    steps = {step.step for digest in report.ranks for step in digest.steps if step.step is not None}
+    which = (
+        f"step{'s' * (len(steps) > 1)} {shortened(rank_text(steps), 60)}" if steps else "the trace"
+    )
+    return f"{which} on {named_ranks(digest.rank for digest in report.ranks)}"
+
+
+def finding_text(finding: Finding) -> str:
+    lines = (
+        f"{finding.summary}: {finding.share:.{0 if finding.share >= 0.01 else 1}%} of the step.",
+        f"  Evidence: {finding.evidence}",
+        f"  Remedy: {finding.remedy}",
+    )
+    return "\n".join(map(printable, lines))
+
+
+def _words(key: str) -> str:
+    return key.replace("_", " ")
+
+
+def _phases(report: Report) -> str:
+    shares = {phase: time / (report.step_us or 1) for phase, time in report.phases_us.items()}
+    rows = [
+        (
+            _words(phase),
+            duration_us(report.phases_us[phase]),
+            f"{s:.0%}",
+            "#" * round(s * _BAR_WIDTH),
+        )
+        for phase, s in shares.items()
+    ]
+    header = ("Step time", duration_us(report.step_us), "", f"mean of {scope(report)}")
+    return table(header, rows, left=(0, 3))
+
+
+def _notable(digests: list[Digest]) -> list[Digest]:
+    """Those that wait least for the others."""
+    by_wait = sorted(digests, key=lambda d: d.phase_us("communication") / len(d.steps))
+    return digests if len(digests) <= _MOST_RANKS else by_wait[:_MOST_RANKS]
+
+
+def _ranks(report: Report) -> str:
+    if len(report.ranks) < 2:
+        return ""
+    rows = [
+        (d.rank, *(duration_us(t / len(d.steps)) for t in (d.steps_us, *map(d.phase_us, PHASES))))
+        for d in _notable(report.ranks)
+    ]
+    more = len(report.ranks) - len(rows)
+    footer = f"\n... and {more} more, which wait longer for the others" if more else ""
+    return table(("Rank", "step", *map(_words, PHASES)), rows, left=()) + footer
+
+
+def _devices(digests: list[Digest]) -> str:
+    rows = []
+    for digest in _notable(digests):
+        if (device := digest.device) is None:
+            continue
+        parts = (device.compute_us, device.communication_us, device.memory_us, device.idle_us)
+        causes = sorted(device.idle_causes_us.items(), key=lambda item: -item[1])[:2]
+        rows.append(
+            (
+                digest.rank,
+                duration_us(device.span_us),
+                *(f"{part / (device.span_us or 1):.0%}" for part in parts),
+                "-" if device.comm_overlap_pct is None else f"{device.comm_overlap_pct:.0f}%",
+                duration_us(device.median_launch_delay_us),
+                ", ".join(f"{_words(cause)} {us / device.idle_us:.0%}" for cause, us in causes),
+            )
+        )
+    header = ("Device of rank", "span", "compute", "comm.", "memory", "idle", "overlap")
+    return table((*header, "launch delay", "idle for"), rows, left=(8,)) if rows else ""
+
+
+def _operators(title: str, operators: list[MeanOperator]) -> str:
+    rows = [
+        (
+            shortened(operator.name, 52),
+            duration_us(operator.self_us_per_step),
+            duration_us(operator.total_us_per_step),
+            f"{operator.calls_per_step:.4g}",
+            " ".join(filter(None, (shortened(operator.shapes, 44), operator.source[-60:]))),
+        )
+        for operator in operators
+    ]
+    header = (f"{title}, a step", "self", "total", "calls", "")
+    return table(header, rows, left=(0, 4)) if rows else ""
+
+
+def _memory(digests: list[Digest]) -> str:
+    peaks = [(digest.memory[0], digest.rank) for digest in digests if digest.memory]
+    if not peaks:
+        return ""
+    peak, rank = max(peaks, key=lambda pair: pair[0].peak_bytes)
+    header = (f"Peak memory, on {peak.device} of rank {rank}", size(peak.peak_bytes))
+    return table(
+        header, [(shortened(h.name, 60), size(h.bytes)) for h in peak.holders[:5]], left=(0,)
+    )
