@@ -16,6 +16,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import numpy
 from common import HERE, ask, print_machine, print_table
 
 sys.path.insert(0, str(HERE.parent / "tests"))
@@ -58,12 +59,13 @@ def simulate(folder, ranks, per_node, counts):
     """Yields the operations on shared things in 10 idle seconds, and for one request."""
     from torch.distributed import TCPStore
 
-    from stepscope.agent import reporter, team
+    from stepscope.agent import reporter, stack_desk, team
     from stepscope.agent.context import Context
     from stepscope.agent.intake import Intake
     from stepscope.agent.ledger import Ledger
     from stepscope.agent.publisher import Publisher
     from stepscope.agent.runner import Runner
+    from stepscope.agent.watcher import Watcher
     from stepscope.cluster.identity import Identity
     from stepscope.store.control import ControlFolder
 
@@ -73,6 +75,7 @@ def simulate(folder, ranks, per_node, counts):
     with (
         mock.patch.object(team, "shared_board", lambda *_: (board, True)),
         mock.patch.object(reporter, "monotonic", lambda: clock[0]),
+        mock.patch.object(stack_desk, "perf_counter", lambda: clock[0]),
     ):
         for rank in range(ranks):
             who = Identity(f"node{rank // per_node}", rank + 1, "job", rank, ranks, per_node)
@@ -80,14 +83,25 @@ def simulate(folder, ranks, per_node, counts):
             runner, publisher = Runner(context), Publisher(context)
             member = team.Team(context, publisher.publish_node)
             context.run = member.node.run
-            intake = Intake(context, runner, member, daemon=False)
-            agents.append((intake, reporter.Reporter(context, runner, publisher, member), runner))
+            watcher = Watcher(context)
+            watcher.configure = lambda config: None  # Its thread touches nothing shared.
+            stacks = stack_desk.StackDesk(context, watcher, publisher)
+            intake = Intake(context, runner, member, watcher, stacks, daemon=False)
+            agents.append(
+                (
+                    intake,
+                    reporter.Reporter(context, runner, watcher, publisher, member),
+                    runner,
+                    watcher,
+                )
+            )
 
         def run(seconds):
             counts.clear()
             for _ in range(seconds * 4):
                 clock[0] += 0.25
-                for intake, status, _ in agents:
+                for intake, status, _, watcher in agents:
+                    watcher.book.add(numpy.ones((1, 10), int))
                     intake.poll()
                     status.report(None, None)
             return Counter(counts)
@@ -96,7 +110,7 @@ def simulate(folder, ranks, per_node, counts):
         yield run(10)
         ask(folder, start_step=10**6)
         yield run(10)
-        assert all(runner.phase == "waiting" for _, _, runner in agents)
+        assert all(runner.phase == "waiting" for _, _, runner, _ in agents)
 
 
 def load(folder):

@@ -24,7 +24,15 @@ class Data(torch.utils.data.IterableDataset):
 class Pause(torch.nn.Module):
     def forward(self, x):
         time.sleep(0.15 if fault == "forward" and slow_rank else 0)
+        if fault == "backward" and slow_rank:
+            x.register_hook(spin)
         return x
+
+
+def spin(_):
+    until = time.thread_time() + 0.15
+    while time.thread_time() < until:
+        pass
 
 
 rows, width, depth = {"optimizer": (2, 8, 60), "communication": (1, 1500, 2)}.get(

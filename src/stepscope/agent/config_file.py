@@ -62,7 +62,7 @@ class ConfigFile:
         if at_launch and config.start_step == AS_SOON_AS_POSSIBLE and self._served(snapshot):
             why = "an earlier run served this request. Save the file again to repeat it"
             ledger.outcome(snapshot.id, "ignored", f"nothing is captured: {why}")
-            return None
+            return Request(snapshot.id, config, CONFIG_NAME, 0, opens=False)
         if snapshot.content == self._template and at_launch:
             return None
         return Request(snapshot.id, config, CONFIG_NAME, config.start_step)

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stepscope.agent.disturbances import Disturbances
 from stepscope.agent.ledger import Ledger
 from stepscope.agent.pace import Pace
 from stepscope.cluster.identity import Identity
@@ -19,6 +20,7 @@ class Context:
     cwd: Path
     run: str
     pace: Pace = field(default_factory=Pace)
+    disturbances: Disturbances = field(default_factory=Disturbances)
 
     def prof_dir(self, config: Config) -> Path:
         return self.cwd / os.path.expanduser(config.prof_dir)

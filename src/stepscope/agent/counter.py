@@ -4,6 +4,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from stepscope.backends.dynamo import never_compiled, outside_compiler
+from stepscope.watch.meter import meter
 
 
 class StepCounter:
@@ -28,5 +29,7 @@ def tick() -> None:
     # With no call between these two lines, no other thread sees one without the other.
     counter.count += 1
     counter.ticked_at = now
+    if meter.on:
+        meter.record(counter.count, now)
     if counter.count >= counter.wake_at:
         outside_compiler(counter.on_wake)

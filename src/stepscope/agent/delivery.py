@@ -183,6 +183,8 @@ class Delivery:
             capture=name,
             request=self._request.id,
             origin=self._request.origin,
+            trigger=self._request.trigger,
+            control=str(self._context.control.path),
             config=self._config.as_given(),
             job=identity.job,
             run=self._context.run,

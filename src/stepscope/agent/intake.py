@@ -1,12 +1,17 @@
 """From the sources of requests to the runner, on the control thread."""
 
+from dataclasses import replace
+
 from stepscope.agent import room
+from stepscope.agent.auto_capture import AutoCapture
 from stepscope.agent.config_file import ConfigFile
 from stepscope.agent.context import Context
 from stepscope.agent.daemon_source import DaemonSource
 from stepscope.agent.runner import Runner
+from stepscope.agent.stack_desk import StackDesk
 from stepscope.agent.team import Team
-from stepscope.config.model import AS_SOON_AS_POSSIBLE
+from stepscope.agent.watcher import Watcher
+from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
 from stepscope.config.request import Request
 
 
@@ -21,34 +26,68 @@ def has_room(request: Request, context: Context) -> bool:
 
 class Intake:
     def __init__(
-        self, context: Context, runner: Runner, team: Team | None, *, daemon: bool
+        self,
+        context: Context,
+        runner: Runner,
+        team: Team | None,
+        watcher: Watcher,
+        stacks: StackDesk,
+        *,
+        daemon: bool,
     ) -> None:
         self._context = context
         self._runner = runner
         self._team = team
+        self._watcher = watcher
+        self._stacks = stacks
         self._file = ConfigFile(context)
+        self._auto = AutoCapture(context, watcher)
         align = (lambda text: AS_SOON_AS_POSSIBLE) if team is None else team.align
         self.daemon = DaemonSource(context, align) if daemon else None
         self._at_launch = True
 
     def poll(self) -> None:
         team, at_launch, self._at_launch = self._team, self._at_launch, False
-        reads_file = team is None or team.node.leads or at_launch
-        if reads_file and (request := self._file.poll()) and has_room(request, self._context):
-            if team is None:
-                self._runner.submit(request)
-            elif at_launch:
-                self._runner.submit(team.propose_at_launch(request))
-            else:
-                team.propose(request)
-        if team is not None:
-            for arrived in team.receive(self._runner.phase):
-                if isinstance(arrived, Request):
-                    self._runner.submit(arrived)
+        leads = team is None or team.node.leads
+        request = self._file.poll() if leads or at_launch else None
+        if request is not None:
+            self._offer(request, at_launch=at_launch)
+        elif at_launch:
+            self._watcher.configure(Config.model_validate({}))
+        if (request := self._auto.poll()) and has_room(request, self._context):
+            self._offer(request)
+        if (asked := self._stacks.poll(leads=leads)) and team is not None and leads:
+            team.node.send({"id": f"stacks-{asked}", "stacks": asked})
+        for arrived in [] if team is None else team.receive(self._runner.phase):
+            if isinstance(arrived, Request):
+                self._take(arrived)
+            elif "stacks" in arrived:
+                self._stacks.answer(arrived["stacks"])
         # The daemon hands a request to each process that its operator has named, and to no other.
         request = None if self.daemon is None else self.daemon.poll(self._runner.state)
         if request is not None and has_room(request, self._context):
             self._runner.submit(request)
+
+    def _offer(self, request: Request, *, at_launch: bool = False) -> None:
+        if request.trigger is None and request.opens and not has_room(request, self._context):
+            request = replace(request, opens=False)
+        if self._team is None:
+            self._take(request)
+        elif at_launch:
+            self._take(self._team.propose_at_launch(request))
+        else:
+            self._team.propose(request)
+
+    def _take(self, request: Request) -> None:
+        if request.trigger is None:
+            self._watcher.configure(request.config)
+        else:
+            self._auto.count()
+        if request.opens:
+            self._runner.submit(request)
+        if request.opens and request.trigger is None:
+            ours = request.start_step <= 0 or request.config.selects(self._context.identity.rank)
+            self._context.disturbances.expect_elsewhere(None if ours else request)
 
     def close(self) -> None:
         if self.daemon is not None:

@@ -16,6 +16,8 @@ class Pending:
     windows_left: int | None
     first: bool = True
     held_by: str | None = None
+    # What the user had asked for when a trigger came in between.
+    then: "Pending | None" = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ def wake_step(state: State) -> int:
 
 def on_request(state: State, step: int, request: Request, rank: int) -> Result:
     """The newest request replaces one that still waits. An open window runs on."""
+    if request.trigger is not None:
+        return _on_trigger(state, step, request)
     state, actions = drop_pending(state, "a newer request replaced it")
     config, start = request.config, request.start_step
 
@@ -87,7 +91,8 @@ def on_request(state: State, step: int, request: Request, rank: int) -> Result:
     if start == 0 and "start_step" in config.model_fields_set:
         return ignored("start_step is 0", loud=False)
     if start == 0:
-        return ignored('start_step is left out. Add "start_step": -1 to capture now', loud=True)
+        why = 'start_step is left out. Add "start_step": -1 to capture now'
+        return ignored(why, loud=not config.sets_the_watch)
     if not config.selects(rank):
         empty = not config.rank_list
         why = "is_rank is true and rank_list is empty" if empty else "not in rank_list"
@@ -97,6 +102,17 @@ def on_request(state: State, step: int, request: Request, rank: int) -> Result:
     when = "at the next step" if start == AS_SOON_AS_POSSIBLE else f"at step {start}"
     actions.append(Note(request, "accepted", f"a window opens {when}"))
     return replace(state, pending=Pending(request, start, config.window_count)), actions
+
+
+def _on_trigger(state: State, step: int, request: Request) -> Result:
+    """It never costs the user a window, nor makes one late."""
+    assert request.trigger is not None
+    waiting, why = state.pending, f"{request.trigger['kind']}: {request.trigger['message']}"
+    over_by = max(request.start_step, step + 1) + request.config.period
+    if waiting is not None and (waiting.start <= over_by or waiting.request.trigger is not None):
+        return state, [Note(request, "ignored", f"a window is about to open anyway ({why})")]
+    note = Note(request, "accepted", f"a window opens for {why}", loud=True)
+    return replace(state, pending=Pending(request, request.start_step, 1, then=waiting)), [note]
 
 
 def on_renumber(state: State, step: int) -> Result:
@@ -111,7 +127,8 @@ def drop_pending(state: State, why: str, *, loud: bool = False) -> Result:
         return state, []
     what = "no window opens" if state.pending.first else "no more windows open"
     note = Note(state.pending.request, "dropped", f"{what}: {why}", loud)
-    return replace(state, pending=None), [note]
+    state, more = drop_pending(replace(state, pending=state.pending.then), why, loud=loud)
+    return state, [note, *more]
 
 
 def advance(
@@ -170,7 +187,7 @@ def cut(state: State, reason: str) -> Result:
 
 def _next_in_series(pending: Pending, planned: int) -> Pending | None:
     if pending.windows_left == 1:
-        return None
+        return pending.then
     left = None if pending.windows_left is None else pending.windows_left - 1
     return Pending(pending.request, planned + pending.request.config.period, left, first=False)
 

@@ -4,6 +4,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
+from time import perf_counter
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ from stepscope.agent.guard import guarded
 from stepscope.backends import devices, dynamo, rivals
 from stepscope.boot.import_hooks import when_imported
 from stepscope.boot.stderr import say
+from stepscope.watch.meter import meter
 
 _MARK = "_stepscope_wrapper"
 _wrappers: weakref.WeakKeyDictionary[type, object] = weakref.WeakKeyDictionary()
@@ -49,9 +51,11 @@ def _wrap_step(kind: Any, wrapper: object) -> None:
     # A plain closure: wrapt's own wrapper would cost three times as much on every step.
     @functools.wraps(inner)
     def step(*args: Any, **kwargs: Any) -> Any:
+        tracing = dynamo.is_tracing()
+        began = 0.0 if tracing or not meter.on else perf_counter()
         result = inner(*args, **kwargs)
-        if not (dynamo.is_tracing() and dynamo.must_stay_one_graph()):
-            _stepped(args[0], wrapper)
+        if not (tracing and dynamo.is_tracing() and dynamo.must_stay_one_graph()):
+            _stepped(args[0], wrapper, began)
         return result
 
     # Whoever peels off torch's own wrapper expects to find the optimizer's method under it.
@@ -76,7 +80,12 @@ def _survive_dynamo_patch(module: ModuleType) -> None:
 
 
 @dynamo.opaque
-def _stepped(optimizer: Any, wrapper: object) -> None:
+def _stepped(optimizer: Any, wrapper: object, began: float) -> None:
+    if meter.on:
+        # A closure's forward and backward, and an inner optimizer, have moved the mark.
+        now, mark = perf_counter(), meter.mark
+        meter.optimizer_s += now - (began if began > mark else mark)
+        meter.mark = now
     if id(optimizer) == drivers.driver_id and wrapper is drivers.driver_wrapper:
         tick()
         return

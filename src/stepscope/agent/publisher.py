@@ -10,6 +10,7 @@ from pathlib import Path
 from stepscope.agent.context import Context
 from stepscope.boot.stderr import printable
 from stepscope.errors import StepscopeError, describe
+from stepscope.store import step_log
 from stepscope.store.control import mark_served
 from stepscope.store.files import append, write_atomically
 from stepscope.store.status import NODES, Status
@@ -28,24 +29,24 @@ class Publisher:
         if ledger.lines:
             lines = [ledger.lines.popleft() for _ in range(len(ledger.lines))]
             text = "".join(map(_format, lines)).encode()
-            self._write("log", lambda home: self._append_log(home, text))
+            self.write("log", lambda home: _add(home / f"log/{self._name}.log", text, _LOG_BYTES))
         content = json.dumps(status).encode()
-        self._write(
+        self.write(
             "status", lambda home: write_atomically(home / f"status/{self._name}.json", content)
         )
         if (opened := ledger.last_opened) is not None and opened != self._marked:
             self._marked = opened
-            self._write("status", lambda home: mark_served(home, opened, self._context.run))
+            self.write("status", lambda home: mark_served(home, opened, self._context.run))
 
     def publish_node(self, name: str, content: bytes) -> None:
-        self._write(NODES, lambda home: write_atomically(home / NODES / name, content))
+        self.write(NODES, lambda home: write_atomically(home / NODES / name, content))
 
-    def _append_log(self, home: Path, text: bytes) -> None:
-        path = home / f"log/{self._name}.log"
-        if append(path, text) > _LOG_BYTES:
-            os.replace(path, path.with_suffix(".log.1"))
+    def publish_steps(self, lines: bytes, cap_mb: float) -> None:
+        name = f"{step_log.FOLDER}/{self._context.run}-{self._name}.jsonl"
+        self.write(step_log.FOLDER, lambda home: _add(home / name, lines, cap_mb * 2**20 / 2))
 
-    def _write(self, part: str, write: Callable[[Path], None]) -> None:
+    def write(self, part: str, write: Callable[[Path], None]) -> None:
+        """Calls `write` with the control folder, or else with its stand-in."""
         control = self._context.control
         try:
             try:
@@ -65,6 +66,13 @@ class Publisher:
             with suppress(OSError, StepscopeError):
                 control.make_stand_in(part)
                 write(control.stand_in)
+
+
+def _add(path: Path, content: bytes, limit: float) -> None:
+    """A file that has passed the limit takes the place of the one before it."""
+    if append(path, content) > limit:
+        os.replace(path, f"{path}.1")
+        append(path, b"")
 
 
 def _format(line: tuple[float, str, str]) -> str:

@@ -9,6 +9,7 @@ from stepscope.agent.drivers import drivers
 from stepscope.agent.publisher import Publisher
 from stepscope.agent.runner import Runner
 from stepscope.agent.team import Team
+from stepscope.agent.watcher import Watcher
 from stepscope.store import status
 
 HEARTBEAT_S = 2.0
@@ -16,10 +17,16 @@ HEARTBEAT_S = 2.0
 
 class Reporter:
     def __init__(
-        self, context: Context, runner: Runner, publisher: Publisher, team: Team | None
+        self,
+        context: Context,
+        runner: Runner,
+        watcher: Watcher,
+        publisher: Publisher,
+        team: Team | None,
     ) -> None:
         self._context = context
         self._runner = runner
+        self._watcher = watcher
         self._pace = context.pace
         self._publisher = publisher
         self._team = team
@@ -46,10 +53,21 @@ class Reporter:
             self._publisher.publish(now)
         if beat or ended == "exited":
             self._beat_at = monotonic()
+            self._flush_steps(leaving=ended == "exited")
             if self._team is not None:
                 self._team.heartbeat(now, leaving=ended == "exited")
         elif self._team is not None:
             self._team.census.report(now)
+
+    def _flush_steps(self, *, leaving: bool) -> None:
+        lines, team = self._watcher.book.take_lines(), self._team
+        if team is not None and (team.node.leads or leaving):
+            lines = team.spool.collect() + lines
+        elif team is not None and lines:
+            team.spool.leave(lines)
+            return
+        if lines:
+            self._publisher.publish_steps(lines, self._watcher.config.step_log_mb)
 
     def _status(self, state: str, daemons: dict[str, str] | None) -> status.Status:
         identity, ledger = self._context.identity, self._context.ledger
@@ -70,6 +88,7 @@ class Reporter:
             step=counter.count,
             global_step=drivers.global_step(counter.count),
             step_time_s=self._pace.step_time,
+            recent=self._watcher.book.recent() if self._watcher.config.watch else None,
             driver=drivers.name,
             backend=None if choice is None else choice.backend,
             close=None if choice is None else choice.close,

@@ -15,6 +15,7 @@ from stepscope.backends import devices, rivals
 from stepscope.backends.exit_path import skip_static_destructors
 from stepscope.config.request import Request
 from stepscope.errors import StepscopeError
+from stepscope.store.control import CONFIG_NAME
 
 # A window that is asked for at an exact step is worth this long a wait for the one before it.
 _GRACE_S = 0.5
@@ -205,7 +206,8 @@ class Runner:
     def _open(self, opening: machine.Prepare) -> None:
         ledger, request = self._context.ledger, opening.request
         late = f", not {opening.planned} as planned" if opening.step != opening.planned else ""
-        ledger.last_opened = request.id
+        if request.origin == CONFIG_NAME:
+            ledger.last_opened = request.id
         ledger.outcome(request.id, "opened", f"the window opens at step {opening.step}{late}")
         on_full = partial(self.drop_pending, loud=True, of=request)
         window = self._window = Window(opening, self._context, self._guarded_cut, on_full)

@@ -17,7 +17,9 @@ from stepscope.agent.ledger import Ledger
 from stepscope.agent.publisher import Publisher
 from stepscope.agent.reporter import Reporter
 from stepscope.agent.runner import Runner
+from stepscope.agent.stack_desk import StackDesk
 from stepscope.agent.team import Team
+from stepscope.agent.watcher import Watcher
 from stepscope.backends import rivals
 from stepscope.boot.environment import Mode
 from stepscope.cluster.identity import identify, new_run_name
@@ -43,6 +45,7 @@ class Agent:
         self._daemon_mode = mode.folder is None
         self._context = Context(identity, self.ledger, control, Path(mode.cwd), new_run_name())
         self.runner = Runner(self._context, blocked=_FORKED if forked_mid_window else None)
+        self._watcher = Watcher(self._context)
         self._team: Team | None = None
         self._intake: Intake | None = None
         self._ended: str | None = None
@@ -90,6 +93,7 @@ class Agent:
     def forget(self) -> bool:
         """In the child of a fork. Returns whether the parent was using the profiler."""
         rivals.make_way = None
+        self._watcher.forget()
         if self._intake is not None:
             self._intake.close()
         if self._team is not None:
@@ -104,6 +108,7 @@ class Agent:
             leaving.finish_windows(self.runner, self.ledger)
             self._stop.release()
             self._thread.join(_LAST_WRITE_S)
+            self._watcher.stop()  # The control thread may be stuck on its folder.
         self._ended = "exited"
 
     # On the control thread.
@@ -120,14 +125,18 @@ class Agent:
         if context.identity.world_size > 1:
             self._team = Team(context, publisher.publish_node)
             context.run = self._team.node.run
-        intake = self._intake = Intake(context, self.runner, self._team, daemon=self._daemon_mode)
-        reporter = Reporter(context, self.runner, publisher, self._team)
+        runner, team, watcher = self.runner, self._team, self._watcher
+        stacks = StackDesk(context, watcher, publisher)
+        self._intake = Intake(context, runner, team, watcher, stacks, daemon=self._daemon_mode)
+        intake, reporter = self._intake, Reporter(context, runner, watcher, publisher, team)
         self.ledger.log(f"watching {context.control.config}")
         running = True
         while running:
             self._turn(intake, reporter)
             running = not self._stop.acquire(timeout=POLL_S)
         intake.close()
+        watcher.stop()
+        stacks.close()
         reporter.report("exited", None if intake.daemon is None else intake.daemon.states)
 
     def _turn(self, intake: Intake, reporter: Reporter) -> None:
@@ -137,6 +146,8 @@ class Agent:
         try:
             if self._ended is None:
                 intake.poll()
+            elif self._ended == "off":
+                self._watcher.stop()
             self._first_read.set()
             reporter.report(self._ended, None if intake.daemon is None else intake.daemon.states)
         except Exception as error:

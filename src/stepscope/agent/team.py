@@ -15,6 +15,7 @@ from stepscope.agent.counter import counter
 from stepscope.cluster import boards, roll_call
 from stepscope.cluster.census import Census
 from stepscope.cluster.node import Message, Node, shared_board
+from stepscope.cluster.spool import Spool
 from stepscope.cluster.start_step import reachable_step
 from stepscope.config.loader import from_data
 from stepscope.config.model import AS_SOON_AS_POSSIBLE
@@ -37,6 +38,7 @@ class Team:
         self._pace = context.pace
         self.node = Node(identity, control, board, lambda why: context.ledger.warn(why, loud=False))
         self.census = Census(self.node, control, write, relays=relays)
+        self.spool = Spool(self.node.room, identity.rank)
         self._known: deque[str] = deque(maxlen=1000)
         self._held: tuple[Request, float] | None = None
         self._last: tuple[Request, str, float] | None = None
@@ -45,6 +47,11 @@ class Team:
         self._roll_writer: threading.Thread | None = None
 
     def propose(self, request: Request) -> None:
+        if not request.opens:
+            self._send(request)
+            return
+        if self._held is not None and request.trigger is not None:
+            return  # A window is about to open anyway.
         if self._held is not None:
             why = "no window opens: a newer request replaced it"
             self._context.ledger.outcome(self._held[0].id, "dropped", why)
@@ -100,6 +107,8 @@ class Team:
                 "id": request.id,
                 "config": request.config.as_given(),
                 "origin": request.origin,
+                "trigger": request.trigger,
+                "opens": request.opens,
                 "start_step": request.start_step,
                 "agreed": request.agreed or request.start_step > counter.count,
             }
@@ -112,9 +121,12 @@ class Team:
             if "config" in message:
                 config = from_data(message["config"])
                 item = Request(message["id"], config, message["origin"], message["start_step"])
-                item = replace(item, agreed=message["agreed"])
+                item = replace(
+                    item, **{key: message[key] for key in ("agreed", "trigger", "opens")}
+                )
+            if isinstance(item, Request) and item.opens:
                 self._last, self._roll = (item, message["node"], monotonic()), None
-                soon = config.start_step == AS_SOON_AS_POSSIBLE
+                soon = item.config.start_step == AS_SOON_AS_POSSIBLE
                 self._unopened_until = item.start_step if soon else 0
             if message["id"] not in self._known:
                 self._known.append(message["id"])

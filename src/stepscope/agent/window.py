@@ -11,6 +11,7 @@ from time import monotonic
 
 from stepscope.agent import budget, main_thread
 from stepscope.agent.context import Context
+from stepscope.agent.counter import counter
 from stepscope.agent.delivery import Delivery
 from stepscope.agent.guard import guarded
 from stepscope.agent.machine import Prepare, Stop
@@ -57,6 +58,7 @@ class Window:
         self.recorder = choose.make_recorder(self.choice, config, self._staging)
         for note in self.choice.notes:
             context.ledger.warn(note, loud=False)
+        self._disturbed = context.disturbances.begin(opening.step)
         threading.Thread(target=self._run, name="stepscope-window", daemon=True).start()
 
     # On the training thread.
@@ -117,10 +119,15 @@ class Window:
             self._end()
 
     def _end(self) -> None:
-        if not self.delivery.keeps_staging:
-            shutil.rmtree(self._staging, ignore_errors=True)
+        self._disturbed.last = counter.count + 1
+        self._clear_staging()
         self.delivered.set()
         self.done.set()
+
+    def _clear_staging(self) -> None:
+        """Before the outcome is reported, since an exit waits no longer than that."""
+        if not self.delivery.keeps_staging:
+            shutil.rmtree(self._staging, ignore_errors=True)
 
     def _watch(self) -> None:
         factor = budget.CLOSE_FACTOR if self.choice.backend == "kineto" else 1
@@ -165,15 +172,20 @@ class Window:
         finally:
             self.profiler_free.set()
         _return_freed_memory()
+        self._disturbed.last = counter.count + 1  # The delivery may never end.
         if export is not None:
             self._deliver(export, self._stop)
         elif not self._rescued:
             why = self._failure or f"the window ended in its warm-up: {self._stop.reason}"
+            self._clear_staging()
             self.delivery.report_failure(f"no trace: {why}")
 
     def _deliver(self, export: Export, stop: Stop) -> None:
         with guarded(self.delivery.report_failure):
-            self.delivery.copy(export, self.choice, stop)
+            try:
+                self.delivery.copy(export, self.choice, stop)
+            finally:
+                self._clear_staging()
             if why := self.delivery.why_no_room():
                 self._on_full(why)
             self.delivered.set()

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from stepscope.analysis.digest import PHASES, Digest, Operator, Step
 from stepscope.analysis.result import Report
+from stepscope.errors import StepscopeError
 
 VERSION = 1
 # Student's t for a two-sided 95% interval, by degrees of freedom.
@@ -51,6 +52,9 @@ class Diff(Struct):
 
 
 def compare(before: Report, after: Report) -> Diff:
+    for report in (before, after):
+        if not report.ranks:
+            raise StepscopeError(f"{report.path} holds no trace to compare.")
     step = _change(
         "step", "step time", *(_steps(r, lambda s: s.duration_us) for r in (before, after))
     )

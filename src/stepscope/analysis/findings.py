@@ -109,6 +109,7 @@ _RULES = {
 _SHARE_OF_COMPUTE = {"ai_cpu": 0.02, "format_conversion": 0.02}
 _STRAGGLER_REMEDIES = {
     "data_loading": "Look at that rank's storage, its DataLoader workers and its shard.",
+    "garbage_collection": _RULES["garbage_collection"].remedy,
     "other": "Look for work that only that rank does, such as logging or saving, and at its host.",
 }
 
@@ -163,11 +164,13 @@ def _finding(
 
 def about_straggler(straggler: Straggler) -> Finding:
     phase = "no known phase" if straggler.phase == "other" else straggler.phase.replace("_", " ")
+    last, steps = straggler.steps_last, straggler.steps
+    how_often = f"It is last in {last} of {steps} steps. " if steps else ""
     return Finding(
         kind="straggler",
         summary=f"The other ranks wait for rank {straggler.rank}, which is slow in {phase}",
         evidence=(
-            f"It is last in {straggler.steps_last} of {straggler.steps} steps. The others wait "
+            f"{how_often}The others wait "
             f"{duration_us(straggler.delay_us)} a step, and it spends "
             f"{duration_us(straggler.phase_delay_us)} more than they do in {phase}."
         ),

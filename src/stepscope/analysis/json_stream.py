@@ -123,7 +123,9 @@ class EventStream(Generic[T]):
                 event, at = _LENIENT.raw_decode(text, at)
             except (ValueError, RecursionError):
                 boundary = _TEXT_BOUNDARY.search(text, at)
-                if not (boundary := boundary or (last and _LAST_EVENT_END.search(text, at))):
+                if boundary is None and last:
+                    boundary = _LAST_EVENT_END.search(text, at)
+                if boundary is None:
                     break
                 event, at = _with_name_escaped(text[at : boundary.start() + 1]), boundary.end()
             events += self._typed(event)

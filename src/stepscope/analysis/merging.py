@@ -59,17 +59,17 @@ def mean_operators(
 def mean_phases(digests: list[Digest]) -> dict[str, float]:
     return {
         phase: round(sum(d.phase_us(phase) / len(d.steps) for d in digests) / len(digests), 3)
-        for phase in PHASES
+        for phase in (PHASES if digests else ())
     }
 
 
 def straggler(digests: list[Digest]) -> stragglers.Straggler | None:
     """From the steps that every rank recorded."""
     ranks = [digest.rank for digest in digests]
+    if len(ranks) < 2 or len(set(ranks)) < len(ranks):
+        return None
     by_number = [{step.step: step for step in digest.steps} for digest in digests]
     common = [number for number in by_number[0] if all(number in each for each in by_number)]
-    if len(set(ranks)) < len(ranks):
-        return None
     steps = [[each[number] for number in common] for each in by_number]
     work = {
         phase: np.array([[step.phases_us.get(phase, 0) for step in row] for row in steps])

@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from stepscope.analysis import findings, merging, sources, tables
+from stepscope.analysis import findings, history, merging, sources, tables
 from stepscope.analysis.caveats import caveats
 from stepscope.analysis.digest import Digest
 from stepscope.analysis.digesting import digest_of
 from stepscope.analysis.findings import Finding
+from stepscope.analysis.history import History
 from stepscope.analysis.json_stream import NotATrace, Progress
 from stepscope.analysis.merging import MeanOperator
 from stepscope.analysis.stragglers import Straggler
@@ -21,10 +22,6 @@ from stepscope.errors import StepscopeError, describe
 
 VERSION = 1
 _WORTH_A_POOL = 20 << 20
-
-
-class NoTraces(StepscopeError):
-    pass
 
 
 class Report(Struct):
@@ -40,6 +37,8 @@ class Report(Struct):
     notes: list[str]
     problems: list[str]
     ranks: list[Digest]
+    # From the step log of the run, where that can be found.
+    history: History | None
 
     def to_dict(self) -> dict[str, Any]:
         """What `stepscope report --json` prints."""
@@ -75,10 +74,13 @@ def analyse_found(
             problems.append(f"{source}: {describe(outcome)}.")
     if problems and not digests:
         raise StepscopeError(" ".join(problems[:5]))
-    if not digests:
-        raise NoTraces(f"{found.folder} holds no Kineto trace or Ascend result.")
+    past = history.find(found.folder)
+    if not digests and past is None:
+        raise StepscopeError(f"{found.folder} holds no Kineto trace, Ascend result or step log.")
     digests.sort(key=lambda digest: digest.rank)
     straggler, phases = merging.straggler(digests), merging.mean_phases(digests)
+    if not digests and past is not None:
+        straggler = past.straggler
     mixed = len({digest.rank for digest in digests}) < len(digests)
     return Report(
         version=VERSION,
@@ -92,10 +94,11 @@ def analyse_found(
         notes=[
             *map(_valid, found.notes),
             *["Several traces have the same rank, so ranks are not compared."] * mixed,
-            *map(_valid, caveats(digests)),
+            *map(_valid, caveats(digests) if digests else []),
         ],
         problems=list(map(_valid, problems)),
         ranks=digests,
+        history=past,
     )
 
 

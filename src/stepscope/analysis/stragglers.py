@@ -9,6 +9,13 @@ from stepscope.analysis.spans import Array
 
 _SMALLEST_SHARE = 0.15
 _IN_MOST_STEPS = 0.6
+_WATCHED = {
+    "garbage_collection": "gc_us",
+    "data_loading": "data_us",
+    "optimizer": "optimizer_us",
+    "forward": "forward_us",
+    "backward": "backward_cpu_us",
+}
 
 
 class Straggler(Struct):
@@ -18,8 +25,9 @@ class Straggler(Struct):
     delay_us: float
     phase_delay_us: float
     share: float
-    steps_last: int
-    steps: int
+    # Known only from traces.
+    steps_last: int | None = None
+    steps: int | None = None
 
 
 def find(ranks: list[int], step_us: Array, work_us: Mapping[str, Array]) -> Straggler | None:
@@ -49,3 +57,26 @@ def find(ranks: list[int], step_us: Array, work_us: Mapping[str, Array]) -> Stra
         steps_last=int(times_last[suspect]),
         steps=steps,
     )
+
+
+def from_medians(medians: Mapping[int, Mapping[str, int]]) -> Straggler | None:
+    """From the watch, which cannot tell waiting from work: the others wait in some later phase.
+
+    So the straggler is the rank that stands out in the earliest phase. In backward, where all
+    ranks end together, only CPU time can stand out.
+    """
+    if len(medians) < 2:
+        return None
+    ranks = list(medians)
+    walls = np.array([medians[rank]["wall_us"] for rank in ranks], float)
+    step = float(np.median(walls))
+    found = []
+    for phase, column in _WATCHED.items():
+        times = np.array([medians[rank][column] for rank in ranks], float)
+        suspect = int(times.argmax())
+        delay = float(times[suspect] - np.median(np.delete(times, suspect)))
+        in_lockstep = walls[suspect] - np.median(np.delete(walls, suspect)) < delay / 2
+        if in_lockstep and delay > _SMALLEST_SHARE * step > 0:
+            found.append(Straggler(ranks[suspect], phase, delay, delay, round(delay / step, 4)))
+    largest = max((straggler.delay_us for straggler in found), default=0)
+    return next((straggler for straggler in found if straggler.delay_us >= 0.7 * largest), None)

@@ -1,6 +1,8 @@
 """The accelerator that the job uses. Nothing here imports torch or initialises a device."""
 
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
 
 Accelerator = Literal["CUDA", "NPU"]
@@ -19,6 +21,23 @@ def device_module() -> Any:
     """`torch.cuda` or `torch_npu.npu`, or None on the CPU."""
     name = accelerator_in_use()
     return None if name is None else sys.modules[_MODULES[name]]
+
+
+def memory_gauge() -> Callable[[], int | None]:
+    """Reads the allocator's own count for this thread's device, from any thread, with no sync."""
+    module = device_module()
+    if module is None:
+        return lambda: None
+    index = module.current_device()
+
+    def allocated() -> int | None:
+        with suppress(AssertionError, AttributeError, KeyError, RuntimeError, TypeError):
+            return int(
+                module.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]["current"]
+            )
+        return None
+
+    return allocated
 
 
 def cuda_devices_in_use() -> list[int]:

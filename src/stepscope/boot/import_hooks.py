@@ -63,7 +63,8 @@ class _Loader:
         else:
             self._real.exec_module(module)
         for hook in _waiting.pop(self._spec.name, ()):
-            _call(hook, module)
+            # A lazy package, such as transformers, puts another object in its own place.
+            _call(hook, sys.modules.get(self._spec.name, module))
 
 
 class _Finder:

@@ -1,6 +1,7 @@
 """The `stepscope` command. Exit 0: done; 1: failed; 2: bad usage."""
 
 import argparse
+import io
 import os
 import sys
 from importlib import import_module
@@ -16,6 +17,8 @@ _COMMANDS = {
     "status": "show what a job's processes are doing",
     "check": "check a config file",
     "doctor": "find out why nothing is happening",
+    "top": "show every rank's last steps, live",
+    "stacks": "show where every rank is right now",
     "report": "say where the time went, and what to do about it",
     "diff": "say what got slower or faster between two captures",
     "cut": "write one step of a trace as a trace of its own",
@@ -24,6 +27,8 @@ _COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every terminal has every character.
     parser = argparse.ArgumentParser(prog="stepscope", description=stepscope.__doc__)
     parser.add_argument("--version", action="version", version=f"stepscope {stepscope.__version__}")
     commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")

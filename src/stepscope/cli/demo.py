@@ -25,6 +25,6 @@ def run(arguments: argparse.Namespace) -> int:
         answer = capture(control, {"start_step": -1, "active": 3, "record_shapes": True}, 300)
     show(answer, as_json=arguments.json)
     if not arguments.json and (report := show_summary(answer)):
-        write_atomically(control.path / "report.html", page(report.path, report))
+        write_atomically(control.path / "report.html", page(report))
         say(f"the same, with charts: {control.path / 'report.html'}")
     return exit_code(answer)

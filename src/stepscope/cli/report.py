@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = read(arguments.path, arguments.jobs)
     if arguments.html:
         arguments.html.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(arguments.html, page(report.path, report))
+        write_atomically(arguments.html, page(report))
     if arguments.csv:
         table_files.write_csv(report.tables(), arguments.csv)
     if arguments.parquet:

@@ -5,6 +5,19 @@ from stepscope.store.ranks import rank_text
 
 
 def explain(config: Config) -> list[str]:
+    return [*_windows(config), *_watch(config)]
+
+
+def _watch(config: Config) -> list[str]:
+    triggers = config.triggers
+    if not config.watch:
+        return ["The step watch is off" + (", so no trigger fires." if triggers.factors else ".")]
+    causes = " or ".join(f"{name} {factor:g}" for name, factor in triggers.factors.items())
+    limits = f"at most {triggers.max_captures} times, {triggers.cooldown_s:g} s apart"
+    return [f"It captures by itself on {causes}, {limits}."] if causes else []
+
+
+def _windows(config: Config) -> list[str]:
     if config.start_step == 0:
         given = "is 0" if "start_step" in config.model_fields_set else "is left out"
         return [f'It opens no window, since start_step {given}. "start_step": -1 captures now.']

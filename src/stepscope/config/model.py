@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from stepscope.config.ascend import ExperimentalConfig
+from stepscope.config.triggers import Factor, Triggers
 from stepscope.config.values import (
     AS_LIST,
     AS_NUMBER,
@@ -24,6 +25,7 @@ ClosePath = Literal["auto", "fast", "stock"]
 
 AS_SOON_AS_POSSIBLE = -1
 ENDLESS_DISK_CAP_MB = 10_240
+_WATCH_KEYS = ("watch", "triggers", "slow_step_factor", "hang_s", "step_log_mb")
 _TRACE_KEYS = {
     "baseTimeNanoseconds",
     "deviceProperties",
@@ -87,6 +89,16 @@ class Config(Section):
         "auto", description="Force the fast or the stock way of closing a window."
     )
 
+    watch: Flag = Field(True, description="Keep a record of every step.")
+    triggers: Triggers = Triggers.model_validate({})
+    slow_step_factor: Factor = Field(2, description="Sample the stack of a step this much slower.")
+    hang_s: Annotated[float, Field(ge=1, allow_inf_nan=False), AS_NUMBER] = Field(
+        300, description="Write all stacks when no step comes for this long."
+    )
+    step_log_mb: PositiveNumber = Field(
+        64, description="Size cap of a process's or node's step log."
+    )
+
     @field_validator("prof_dir")
     @classmethod
     def _usable_path(cls, path: str) -> str:
@@ -116,6 +128,10 @@ class Config(Section):
                 f"which is {self.warmup + self.active}."
             )
         return self
+
+    @property
+    def sets_the_watch(self) -> bool:
+        return not self.model_fields_set.isdisjoint(_WATCH_KEYS)
 
     @property
     def period(self) -> int:

@@ -1,6 +1,7 @@
 """What every way of asking for a profile ends in."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from stepscope.config.model import Config
 
@@ -17,6 +18,10 @@ class Request:
     duration_s: float | None = None
     # The trace goes to this name in prof_dir, rather than into a capture folder.
     file_name: str | None = None
+    # Why the watch asked for it.
+    trigger: dict[str, Any] | None = None
+    # False when its window is refused or already served, and only its watch settings count.
+    opens: bool = True
 
     def at(self, step: int) -> "Request":
         return replace(self, start_step=step, agreed=True)

@@ -23,6 +23,8 @@ _SHOWN = (
     "is_rank",
     "rank_list",
     "metadata",
+    "watch",
+    "triggers",
     "experimental_config",
 )
 

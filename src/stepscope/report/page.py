@@ -21,8 +21,7 @@ _LONGEST_NAME = 300
 _SCRIPTS = ("dom.js", "charts.js", "sections.js")
 
 
-def page(title: str, report: Report | None, history: dict[str, Any] | None = None) -> bytes:
-    data = {"title": title, "report": report and _report_data(report), "history": history}
+def page(report: Report) -> bytes:
     assets = files("stepscope.report") / "assets"
     script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
     parts = {
@@ -30,7 +29,7 @@ def page(title: str, report: Report | None, history: dict[str, Any] | None = Non
         "HASH": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "SCRIPT": script,
         # Last, so that no name from a trace is taken for one of these marks.
-        "DATA": msgspec.json.encode(data).decode().replace("<", "\\u003c"),
+        "DATA": msgspec.json.encode(_report_data(report)).decode().replace("<", "\\u003c"),
     }
     html = (assets / "page.html").read_text("utf-8")
     for mark, text in parts.items():
@@ -40,12 +39,14 @@ def page(title: str, report: Report | None, history: dict[str, Any] | None = Non
 
 def _report_data(report: Report) -> dict[str, Any]:
     digests = report.ranks
-    most_steps = max(_MOST_CELLS // len(digests), 1)
+    most_steps = max(_MOST_CELLS // (len(digests) or 1), 1)
     suspect = report.straggler and report.straggler.rank
     detailed = sorted(digests, key=lambda digest: digest.rank != suspect)[:_RANKS_IN_DETAIL]
     views = [_view("Mean of all ranks", digests)] * (len(digests) > 1)
     notes = [f"Only the first {most_steps} steps of each rank are drawn."]
     return {
+        "title": report.path,
+        "history": report.history,
         "scope": scope(report),
         "verdict": verdict_without_findings(report),
         "findings": report.findings,

@@ -35,7 +35,7 @@ def _run_text(statuses: list[Status], every_rank: bool) -> str:
         ranks_by_state["not seen"] = sorted(absent)
     by_size = sorted(ranks_by_state.items(), key=lambda item: len(item[1]))
     states = "; ".join(f"{state}: {named_ranks(ranks)}" for state, ranks in by_size)
-    shown = _outliers_first(statuses)[: None if every_rank else _MOST_ROWS]
+    shown = outliers_first(statuses)[: None if every_rank else _MOST_ROWS]
     rows = [
         (
             s["rank"],
@@ -61,7 +61,7 @@ def _run_text(statuses: list[Status], every_rank: bool) -> str:
     return "\n".join([*lines, *map(printable, said[: None if every_rank else _MOST_REMARKS])])
 
 
-def _outliers_first(statuses: list[Status]) -> list[Status]:
+def outliers_first(statuses: list[Status]) -> list[Status]:
     states = Counter(status["state"] for status in statuses)
     typical_step = median(status["step"] for status in statuses)
     typical_time = median([s["step_time_s"] for s in statuses if s["step_time_s"]] or [1.0])

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from stepscope.analysis.digest import PHASES, Digest
 from stepscope.analysis.findings import Finding
+from stepscope.analysis.history import History
 from stepscope.analysis.merging import MeanOperator
 from stepscope.analysis.result import Report
 from stepscope.boot.stderr import printable
-from stepscope.report.text import table
+from stepscope.report.text import SHARES, shares, sparkline, table
 from stepscope.store.ranks import named_ranks, rank_text
 from stepscope.units import duration_us, shortened, size
 
@@ -21,6 +22,9 @@ def summary(report: Report, top: int = 10) -> str:
 
 def _sections(report: Report, top: int) -> Iterator[str]:
     yield from map(finding_text, report.findings)
+    if not report.ranks:
+        yield _history(report.history, top)
+        return
     if not report.findings:
         yield printable(verdict_without_findings(report))
     yield "\n".join(printable(f"Not read: {problem}") for problem in report.problems[:_MOST_RANKS])
@@ -33,10 +37,13 @@ def _sections(report: Report, top: int) -> Iterator[str]:
     yield _operators("Top ranges", sorted(ranges, key=lambda r: -r.total_us_per_step)[:top])
     yield _operators("Top kernels", report.kernels[:top])
     yield _memory(report.ranks)
+    yield _history(report.history, top) if report.history and report.history.events else ""
     yield "\n".join(printable(f"Note: {note}") for note in report.notes[:_MOST_RANKS])
 
 
 def verdict_without_findings(report: Report) -> str:
+    if not report.ranks:
+        return "There is no capture here, only the step log."
     largest = max(report.phases_us, key=report.phases_us.__getitem__)
     share = report.phases_us[largest] / (report.step_us or 1)
     part = "outside any known phase" if largest == "other" else f"in {_words(largest)}"
@@ -45,6 +52,8 @@ def verdict_without_findings(report: Report) -> str:
 
 
 def scope(report: Report) -> str:
+    if not report.ranks and report.history:
+        return f"run {report.history.run}"
     steps = {step.step for digest in report.ranks for step in digest.steps if step.step is not None}
     which = (
         f"step{'s' * (len(steps) > 1)} {shortened(rank_text(steps), 60)}" if steps else "the trace"
@@ -66,7 +75,7 @@ def _words(key: str) -> str:
 
 
 def _phases(report: Report) -> str:
-    shares = {phase: time / (report.step_us or 1) for phase, time in report.phases_us.items()}
+    share_of = {phase: time / (report.step_us or 1) for phase, time in report.phases_us.items()}
     rows = [
         (
             _words(phase),
@@ -74,7 +83,7 @@ def _phases(report: Report) -> str:
             f"{s:.0%}",
             "#" * round(s * _BAR_WIDTH),
         )
-        for phase, s in shares.items()
+        for phase, s in share_of.items()
     ]
     header = ("Step time", duration_us(report.step_us), "", f"mean of {scope(report)}")
     return table(header, rows, left=(0, 3))
@@ -132,6 +141,24 @@ def _operators(title: str, operators: list[MeanOperator]) -> str:
     ]
     header = (f"{title}, a step", "self", "total", "calls", "")
     return table(header, rows, left=(0, 4)) if rows else ""
+
+
+def _history(history: History | None, top: int) -> str:
+    if history is None:
+        return ""
+    rows = [
+        (
+            rank.rank,
+            rank.steps,
+            sparkline([point[1] for point in rank.points[:: len(rank.points) // 40 + 1]]),
+            duration_us(rank.median_us["wall_us"]),
+            *shares(rank.median_us),
+        )
+        for rank in history.ranks[:_MOST_RANKS]
+    ]
+    header = ("Step log of rank", "steps", "step time", "lately", *SHARES)
+    events = [f"step {e.step}, {named_ranks(e.ranks)}: {e.message}" for e in history.events[-top:]]
+    return "\n".join([table(header, rows, left=(2,)), *map(printable, events)])
 
 
 def _memory(digests: list[Digest]) -> str:

@@ -1,6 +1,6 @@
 """Plain text for terminals. Whatever comes from a file or a trace stays inert."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stepscope.boot.stderr import printable
 
@@ -16,3 +16,24 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: Sequ
         ).rstrip()
         for row in cells
     )
+
+
+SHARES = {
+    "data": "data_us",
+    "fwd": "forward_us",
+    "bwd": "backward_us",
+    "opt": "optimizer_us",
+    "gc": "gc_us",
+    "cpu": "cpu_us",
+}
+
+
+def shares(median_us: Mapping[str, int]) -> list[str]:
+    """Of a step in the watch's record, in the order of SHARES."""
+    return [f"{median_us[column] / (median_us['wall_us'] or 1):.0%}" for column in SHARES.values()]
+
+
+def sparkline(values: Sequence[float]) -> str:
+    """From zero, so that noise looks flat."""
+    top = max(*values, 2 * sorted(values)[len(values) // 2], 1)
+    return "".join("▁▂▃▄▅▆▇█"[round(7 * value / top)] for value in values)

@@ -25,6 +25,8 @@ class Manifest(TypedDict):
     capture: str
     request: str
     origin: str
+    trigger: dict[str, Any] | None
+    control: str
     config: dict[str, Any]
     job: str
     run: str

@@ -35,6 +35,17 @@ class Outcome(TypedDict):
     flaw: str | None
 
 
+class Recent(TypedDict):
+    """The watch's last steps."""
+
+    wall_us: list[int]
+    # By the step log's names, over those outside our windows.
+    median: dict[str, int]
+    host_bytes: int | None
+    device_bytes: int | None
+    events: list[str]
+
+
 class Status(TypedDict):
     version: int
     updated: float
@@ -51,6 +62,7 @@ class Status(TypedDict):
     step: int
     global_step: int | None
     step_time_s: float | None
+    recent: Recent | None
     driver: str | None
     backend: str | None
     close: dict[str, str] | None

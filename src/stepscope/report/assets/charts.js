@@ -77,3 +77,30 @@ function flameGraph(root) {
   zoom([root]);
   return graph;
 }
+
+// Each line is a list of [step, value]; each mark is [step, label]; each band is [from, to].
+function lineChart(lines, format, { marks = [], bands = [], dots = [] } = {}) {
+  const [width, height, left, bottom] = [1100, 190, 70, 20];
+  const points = lines.flat();
+  const steps = [...points, ...marks].map(([step]) => step);
+  const [first, last] = [smallest(steps), largest(steps)];
+  const top = 1.15 * largest(points.map(([, value]) => value)) || 1;
+  const x = (step) => left + ((width - left - 10) * (step - first)) / (last - first || 1);
+  const y = (value) => 8 + (height - bottom - 8) * (1 - Math.min(value / top, 1));
+  const axis = [0, 0.5, 1].map((share) => [
+    svg("line", { x1: left, x2: width, y1: y(share * top), y2: y(share * top), stroke: "var(--line)" }),
+    svg("text", { x: left - 6, y: y(share * top) + 4, "text-anchor": "end" }, format(share * top)),
+    svg("text", { x: x(first + share * (last - first)), y: height - 4, "text-anchor": ["start", "middle", "end"][2 * share] },
+      `step ${Math.round(first + share * (last - first))}`),
+  ]);
+  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img" }, axis,
+    bands.map(([from, to]) =>
+      svg("rect", { x: x(from), width: Math.max(x(to) - x(from), 1), y: 8, height: y(0) - 8, fill: colour(5), opacity: 0.35 })),
+    lines.map((line, i) => svg("polyline",
+      { points: line.map(([s, v]) => `${x(s)},${y(v)}`).join(" "), fill: "none", stroke: colour(i + 1), "stroke-width": 1.5 })),
+    dots.map(([step, value]) =>
+      svg("circle", { cx: x(step), cy: y(value), r: 3, fill: colour(0) }, svg("title", {}, `near step ${step}: ${format(value)}`))),
+    marks.map(([step, label]) => svg("line",
+      { class: "mark", x1: x(step), x2: x(step), y1: 0, y2: y(0), stroke: "var(--accent)", "stroke-width": 3, "stroke-dasharray": "5 3" },
+      svg("title", {}, label))));
+}

@@ -59,13 +59,38 @@ function details(view) {
   ];
 }
 
-function show({ title, report, history }) {
-  document.title = `stepscope: ${title}`;
+function stepHistory({ ranks, events }) {
+  const marks = events.filter((e) => e.kind !== "slow_step").map((e) => [e.step, `step ${e.step}: ${e.message}`]);
+  function draw(choice) {
+    const { points, memory } = ranks[choice];
+    const bands = points.flatMap(([step, , , profiled], i) => (profiled ? [[step, points[i + 1]?.[0] ?? step]] : []));
+    const dots = points.filter(([, usual, longest]) => longest > 2 * usual).map(([step, , longest]) => [step, longest]);
+    const used = [1, 2].map((i) => memory.filter((m) => m[i] !== null).map((m) => [m[0], m[i]]));
+    return [
+      legend(["step time", "a slow step", "profiled"], [1, 0, 5]),
+      lineChart([points.map(([step, usual]) => [step, usual])], duration, { marks, bands, dots }),
+      used[0].length > 1 && [legend(["host memory", "device memory"], [1, 2]), lineChart(used, (v) => size(Math.round(v)))],
+    ];
+  }
+  const place = (p) => el("pre", {}, `${percent(p.share)} of the samples:\n${p.frames.join("\n")}`);
+  const event = (e) => el(e.places.length ? "details" : "div", { class: "event" },
+    el(e.places.length ? "summary" : "p", { class: e.kind === "slow_step" ? "" : "problem" },
+      `Step ${e.step}, rank ${e.ranks.slice(0, 8).join(", ")}${e.ranks.length > 8 ? ", ..." : ""}: ${e.message}`),
+    e.places.map(place));
+  return section("history", "Step history",
+    chooser("Rank", ranks.map((r) => `Rank ${r.rank}`), draw), el("div", { class: "scroll" }, events.map(event)));
+}
+
+function show(report) {
+  const traced = report.ranks.length > 0;
+  document.title = `stepscope: ${report.title}`;
   document.querySelector("main").replaceChildren(el("div", {},
     el("h1", {}, "stepscope report"),
-    el("p", { class: "faint" }, report ? `${title}: ${report.scope}` : title),
-    report && [findings(report), el("div", { class: "pair" }, stepTime(report), rankByStep(report)), devices(report)],
-    report && el("div", { id: "details", style: "margin-top:14px" },
+    el("p", { class: "faint" }, `${report.title}: ${report.scope}`),
+    findings(report),
+    traced && [el("div", { class: "pair" }, stepTime(report), rankByStep(report)), devices(report)],
+    report.history && stepHistory(report.history),
+    traced && el("div", { id: "details", style: "margin-top:14px" },
       chooser("Rank", report.views.map((view) => view.label), (i) => details(report.views[i])))));
 }
 

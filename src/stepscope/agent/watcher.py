@@ -1,0 +1,149 @@
+"""The watch's own thread. It touches no shared folder, so that nothing can hold it up."""
+
+import sys
+import threading
+from collections import deque
+from contextlib import ExitStack, suppress
+from time import perf_counter
+
+import numpy as np
+
+from stepscope.agent.budget import resident_bytes
+from stepscope.agent.context import Context
+from stepscope.agent.counter import counter
+from stepscope.agent.guard import guarded
+from stepscope.agent.step_book import StepBook
+from stepscope.backends import devices
+from stepscope.config.model import Config
+from stepscope.units import duration_us
+from stepscope.watch import dead_man, probes
+from stepscope.watch.meter import SLOTS, meter
+from stepscope.watch.overrun import Overrun
+from stepscope.watch.ring import RingReader, Steps
+from stepscope.watch.triggers import Alarm, Alarms
+
+# A shorter overrun is not sampled: waking up to look for it would cost more than idling may.
+_SHORTEST_OVERRUN_S = 0.25
+_READ_EVERY_S = 1.9
+_LONGEST_SLEEP_S = 1.0
+_FROZEN_AFTER_S = 10.0
+
+
+class Watcher:
+    def __init__(self, context: Context) -> None:
+        """On the training thread, whose device is the job's."""
+        self._context = context
+        self._device_memory = devices.memory_gauge()
+        meter.thread = threading.get_ident()
+        self.config = Config.model_validate({"watch": False})
+        self.book = StepBook(context.identity.rank)
+        self.alarms: deque[Alarm] = deque(maxlen=4)
+        self.frozen_file: int | None = None
+        self._detectors = Alarms(self.config.triggers)
+        self._probes = ExitStack()
+        self._ring = RingReader()
+        self._overruns: deque[Overrun] = deque(maxlen=16)
+        self._read_at = self._put_off_at = self._memory_at = 0.0
+        self._read_up_to = 0
+        self._thread: threading.Thread | None = None
+        self._stop = threading.Lock()
+        self._failed = False
+
+    # On the control thread.
+
+    def configure(self, config: Config) -> None:
+        if config.triggers.factors != self.config.triggers.factors:
+            self._detectors = Alarms(config.triggers)
+        self.config, self._put_off_at = config, 0.0
+        if not config.watch:
+            self.stop()
+        elif self._thread is None and not self._failed:
+            probes.install(self._probes)
+            self._ring = RingReader()
+            self._stop.acquire()
+            self._thread = threading.Thread(target=self._run, name="stepscope-watch", daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            self._stop.release()
+            thread.join()
+            with suppress(RuntimeError):
+                self._stop.release()
+
+    def forget(self) -> None:
+        """In the child of a fork."""
+        self._probes.close()
+
+    # On its own thread.
+
+    def _run(self) -> None:
+        with guarded(self._switch_off), self._probes:
+            try:
+                while not self._stop.acquire(timeout=self._turn()):
+                    pass
+                self._read()
+            finally:
+                dead_man.cancel()
+
+    def _switch_off(self, why: str) -> None:
+        self._failed = True
+        self._context.ledger.warn(f"the step watch is switched off: {why}")
+
+    def _turn(self) -> float:
+        """Returns how long to sleep."""
+        if sys.getprofile() is not None:
+            sys.setprofile(None)  # Keeps this thread out of a trace with stacks.
+        now, config, usual_us = perf_counter(), self.config, self.book.usual_us
+        frozen_after = min(config.hang_s, _FROZEN_AFTER_S)
+        if self.frozen_file is not None and now - self._put_off_at > frozen_after / 3:
+            self._put_off_at = now
+            dead_man.put_off(frozen_after, self.frozen_file)
+        eager = usual_us is None or bool(config.triggers.factors)
+        unread = meter.written - self._read_up_to
+        if unread and (eager or now - self._read_at > _READ_EVERY_S or unread > SLOTS // 4):
+            self._read()
+        longest = min(_SHORTEST_OVERRUN_S if eager else _LONGEST_SLEEP_S, frozen_after / 3)
+        step, due_in = counter.count, counter.ticked_at + self._limit_s() - now
+        if due_in > 0 or not meter.written:
+            return min(abs(due_in), longest)
+        if self._context.disturbances.covers(step):
+            return longest
+        if not self._overruns or self._overruns[-1].step != step:
+            self._read()
+            self._overruns.append(Overrun(step))
+        return min(self._overruns[-1].sample(meter.thread), longest)
+
+    def _limit_s(self) -> float:
+        if self.book.usual_us is None:
+            return float("inf")
+        usual = self.book.usual_us / 1e6
+        return max(usual * self.config.slow_step_factor, usual + _SHORTEST_OVERRUN_S)
+
+    def _read(self) -> None:
+        self._read_at, self._read_up_to = perf_counter(), meter.written
+        if (times := self._ring.new_steps()) is None:
+            return
+        profiled = self._context.disturbances.among(times[:, 0])
+        plain = times[~profiled] if profiled.any() else times
+        self._note_slow_steps(plain)
+        self.book.add(np.column_stack((times, profiled)))
+        alarm = None
+        if self.config.triggers.factors:
+            alarm = self._detectors.on_steps(zip(*plain[:, :2].T.tolist(), strict=True))
+        if self._read_at - self._memory_at >= 1:
+            self._memory_at, host, device = self._read_at, resident_bytes(), self._device_memory()
+            self.book.memory = {"host_bytes": host, "device_bytes": device}
+            if not profiled.any():
+                alarm = alarm or self._detectors.on_memory(counter.count, host, device)
+        if alarm is not None:
+            self.alarms.append(alarm)
+
+    def _note_slow_steps(self, steps: Steps) -> None:
+        for step, wall_us in steps[steps[:, 1] > self._limit_s() * 1e6, :2].tolist():
+            places = next((o.places() for o in self._overruns if o.step == step), [])
+            message = f"took {duration_us(wall_us)}, against {duration_us(self.book.usual_us)}"
+            if places and places[0]["frames"]:
+                message += f"; {places[0]['share']:.0%} of the overrun in {places[0]['frames'][-1]}"
+            self.book.note("slow_step", step, message, wall_us=wall_us, places=places)

@@ -1,0 +1,25 @@
+import argparse
+from dataclasses import asdict
+
+from stepscope.boot.stderr import printable
+from stepscope.cli.common import add_folder, add_json, control_folder, print_json, seconds
+from stepscope.client.stack_groups import gather
+from stepscope.report.stacks_view import stacks_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_folder(parser)
+    option = parser.add_argument
+    option("--all-threads", action="store_true", help="not only the training thread")
+    option("--timeout", type=seconds, default=15.0, metavar="SECONDS", help="default: 15")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    runs = gather(control_folder(arguments), arguments.timeout)
+    if arguments.json:
+        print_json({"runs": [asdict(each) for each in runs]})
+    for each in () if arguments.json else runs:
+        print(printable(f"Run {each.run}"))
+        print(stacks_text(each.groups, each.silent_ranks, all_threads=arguments.all_threads))
+    return 0 if any(each.groups for each in runs) else 1

@@ -1,0 +1,66 @@
+import argparse
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from stepscope.cli.common import add_folder, add_json, control_folder, print_json, seconds
+from stepscope.report import metrics
+from stepscope.report.top_view import by_run, straggler_of, top_text
+from stepscope.store.status import Status, current, read_statuses
+
+_OTHER_LINES = 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_folder(parser)
+    option = parser.add_argument
+    option("--once", action="store_true", help="show one screen and stop")
+    option("--interval", type=seconds, default=2.0, metavar="SECONDS", help="default: 2")
+    option("--prometheus", type=Path, metavar="FILE", help="keep this text file up to date")
+    option("--tensorboard", type=Path, metavar="DIR", help="write every step there as scalars")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    control = control_folder(arguments)
+    board = arguments.tensorboard and metrics.TensorBoard(control, arguments.tensorboard)
+    exports = board or arguments.prometheus
+    once = arguments.once or arguments.json or not (exports or sys.stdout.isatty())
+    with _screen(live=not once and sys.stdout.isatty()) as show:
+        while True:
+            statuses = current(read_statuses(control)[0])
+            if arguments.prometheus:
+                metrics.write_prometheus(statuses, arguments.prometheus)
+            if board:
+                board.update(list(by_run(statuses)))
+            if once or (statuses and all(s["state"] in ("exited", "dead") for s in statuses)):
+                break
+            show(statuses)
+            time.sleep(arguments.interval)
+    if arguments.json:
+        found = {run: straggler_of(ranks) for run, ranks in by_run(statuses).items()}
+        print_json({"processes": statuses, "stragglers": msgspec.to_builtins(found)})
+    else:
+        print(_text(statuses))
+    return 0
+
+
+def _text(statuses: list[Status]) -> str:
+    return top_text(statuses, max(shutil.get_terminal_size().lines - _OTHER_LINES, 4))
+
+
+@contextmanager
+def _screen(*, live: bool) -> Iterator[Callable[[list[Status]], None]]:
+    if not live:
+        yield lambda statuses: None
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False, transient=True) as screen:
+        yield lambda statuses: screen.update(Text(_text(statuses), no_wrap=True), refresh=True)

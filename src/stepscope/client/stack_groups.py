@@ -1,0 +1,107 @@
+"""Asks a job's ranks for their stacks, and groups the ranks by what they answer."""
+
+import json
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepscope.errors import StepscopeError
+from stepscope.store import stacks
+from stepscope.store.control import ControlFolder
+from stepscope.store.files import read_snapshot, write_atomically
+from stepscope.store.stacks import Dump, StackGroup
+from stepscope.store.status import Status, current, read_statuses
+
+_ANSWER_WITHIN_S = 3.0
+
+
+@dataclass
+class Stacks:
+    run: str
+    groups: list[StackGroup]
+    silent_ranks: list[int]
+
+
+def gather(control: ControlFolder, timeout: float) -> list[Stacks]:
+    statuses = current(read_statuses(control)[0])
+    if not statuses:
+        raise StepscopeError(f"no job has stepped with {control.path}")
+    # A silent rank may only be frozen.
+    living = [status for status in statuses if status["state"] not in ("exited", "dead")]
+    request = _ask(control) if living else None
+    dumps: dict[tuple[str, int], Dump] = {}
+    began = time.monotonic()
+    while living and (waited := time.monotonic() - began) < timeout:
+        time.sleep(0.2)
+        for status in list(living):
+            if dump := _answer(control, status, request, frozen=waited > _ANSWER_WITHIN_S):
+                dumps[status["run"], status["rank"]] = dump
+                living.remove(status)
+    for status in statuses:
+        if (key := (status["run"], status["rank"])) not in dumps:
+            left = (stacks.read_dump(control, *key, kind) for kind in ("hang.json", "frozen.txt"))
+            if dump := max(filter(None, left), key=lambda dump: dump["time"], default=None):
+                dumps[key] = dump
+    sizes = {status["run"]: status["world_size"] for status in statuses}
+    return [
+        Stacks(
+            run,
+            _group([dump for (its_run, _), dump in sorted(dumps.items()) if its_run == run]),
+            [rank for rank in range(size) if (run, rank) not in dumps],
+        )
+        for run, size in sizes.items()
+    ]
+
+
+def _ask(control: ControlFolder) -> str:
+    def write(home: Path) -> str:
+        content = json.dumps({"version": stacks.VERSION, "time": time.time()}).encode()
+        write_atomically(home / stacks.REQUEST, content)
+        return read_snapshot(home / stacks.REQUEST, 1000).id
+
+    try:
+        (control.path / stacks.FOLDER).mkdir(exist_ok=True)
+        return write(control.path)
+    except OSError:
+        control.make_stand_in(stacks.FOLDER)
+        return write(control.stand_in)
+
+
+def _answer(
+    control: ControlFolder, status: Status, request: str | None, *, frozen: bool
+) -> Dump | None:
+    dump = stacks.read_dump(control, status["run"], status["rank"], "asked.json")
+    if dump is not None and dump["cause"] == request:
+        return dump
+    dump = (
+        stacks.read_dump(control, status["run"], status["rank"], "frozen.txt") if frozen else None
+    )
+    return dump if dump is not None and dump["time"] >= status["updated"] else None
+
+
+def _group(dumps: list[Dump]) -> list[StackGroup]:
+    """By the training thread's stack. The rarest comes first."""
+    by_stack = defaultdict(list)
+    for dump in dumps:
+        frames = next((thread["frames"] for thread in dump["threads"] if thread["training"]), [])
+        cause = dump["cause"] if dump["cause"] in ("hang", "frozen") else "asked"
+        by_stack[cause, tuple(frames)].append(dump)
+    groups = [
+        StackGroup(
+            ranks=[dump["rank"] for dump in same],
+            steps=sorted({dump["step"] for dump in same if dump["step"] is not None}),
+            cause=cause,
+            time=same[0]["time"],
+            frames=list(frames),
+            other_threads=[thread for thread in same[0]["threads"] if not thread["training"]],
+        )
+        for (cause, frames), same in by_stack.items()
+    ]
+    return sorted(groups, key=lambda group: (len(group["ranks"]), _in_a_collective(group)))
+
+
+def _in_a_collective(group: StackGroup) -> bool:
+    """Of two groups of one size, this one is more likely waiting for the other."""
+    waits = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
+    return any(place in frame for frame in group["frames"][-1:] for place in waits)

@@ -1,0 +1,35 @@
+"""Ranks leave their step logs on local disk, for the node's leader to write out as one."""
+
+import os
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from stepscope.store.files import write_atomically
+
+_MOST_WAITING = 300
+
+
+class Spool:
+    def __init__(self, room: Path, rank: int) -> None:
+        self._room, self._rank = room, rank
+        self._left: deque[Path] = deque()
+        self._count = 0
+
+    def leave(self, lines: bytes) -> None:
+        self._count += 1
+        self._left.append(self._room / f"steps-{self._count:012d}-{self._rank}")
+        with suppress(OSError):
+            write_atomically(self._left[-1], lines)
+        if len(self._left) > _MOST_WAITING:  # The leader is stuck.
+            self._left.popleft().unlink(missing_ok=True)
+
+    def collect(self) -> bytes:
+        """Whoever manages to remove a piece has it."""
+        pieces = []
+        for path in sorted(self._room.glob("steps-*")):
+            with suppress(OSError):
+                content = path.read_bytes()
+                os.unlink(path)
+                pieces.append(content)
+        return b"".join(pieces)

@@ -1,0 +1,86 @@
+"""The watch's figures for Prometheus and TensorBoard, written by the CLI and never by the job."""
+
+from pathlib import Path
+from typing import Any
+
+from stepscope.report.extras import require
+from stepscope.report.top_view import by_run, straggler_of
+from stepscope.store import step_log
+from stepscope.store.control import ControlFolder
+from stepscope.store.status import GONE, Status
+
+_GAUGES = {
+    "up": ("Whether the rank is running.", ()),
+    "step": ("Steps finished.", ()),
+    "step_seconds": ("Median time of the last steps, whole (wall) and by part.", ("part",)),
+    "memory_bytes": ("Memory in use.", ("place",)),
+    "straggler_delay_seconds": ("How long the others wait for this rank in a step.", ("phase",)),
+}
+
+
+def write_prometheus(statuses: list[Status], path: Path) -> None:
+    """For node_exporter's text-file collector."""
+    client = require("prometheus_client", "prometheus-client")
+    registry = client.CollectorRegistry()
+    gauges = {
+        name: client.Gauge(f"stepscope_{name}", text, ("run", "rank", *labels), registry=registry)
+        for name, (text, labels) in _GAUGES.items()
+    }
+    for status in statuses:
+        who = status["run"], status["rank"]
+        gauges["up"].labels(*who).set(status["state"] not in GONE)
+        gauges["step"].labels(*who).set(status["step"])
+        if recent := status["recent"]:
+            for column, time in recent["median"].items():
+                gauges["step_seconds"].labels(*who, column.removesuffix("_us")).set(time / 1e6)
+            for place, used in (("host", recent["host_bytes"]), ("device", recent["device_bytes"])):
+                if used is not None:
+                    gauges["memory_bytes"].labels(*who, place).set(used)
+    for run, ranks in by_run(statuses).items():
+        if slow := straggler_of(ranks):
+            gauges["straggler_delay_seconds"].labels(run, slow.rank, slow.phase).set(
+                slow.delay_us / 1e6
+            )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    client.write_to_textfile(str(path), registry)
+
+
+class TensorBoard:
+    """Every step of the step log, as one TensorBoard run for each rank."""
+
+    def __init__(self, control: ControlFolder, folder: Path) -> None:
+        self._records = require("tensorboard.summary.writer.record_writer", "tensorboard")
+        self._event = require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
+        self._control, self._folder = control, folder
+        self._readers: dict[str, step_log.Reader] = {}
+        self._begun: set[Path] = set()
+
+    def update(self, runs: list[str]) -> None:
+        for run in runs:
+            reader = self._readers.setdefault(run, step_log.Reader(self._control, run))
+            for line in reader.new_lines():
+                if line["kind"] == "steps":
+                    self._write(self._folder / run / f"rank{line['rank']}", line)
+
+    def _write(self, folder: Path, line: step_log.Line) -> None:
+        # One fixed name, written anew by each command, so that no step appears twice.
+        path, events = folder / "events.out.tfevents.0.stepscope", self._events(line)
+        if fresh := path not in self._begun:
+            self._begun.add(path)
+            folder.mkdir(parents=True, exist_ok=True)
+            events.insert(0, self._event(wall_time=line["time"], file_version="brain.Event:2"))
+        with open(path, "wb" if fresh else "ab") as file:
+            writer = self._records.RecordWriter(file)
+            for event in events:
+                writer.write(event.SerializeToString())
+
+    def _events(self, line: step_log.Line) -> list[Any]:
+        events = [self._event(wall_time=line["time"], step=step) for step in line["step"]]
+        for column in step_log.TIMES:
+            tag = f"step_ms/{column.removesuffix('_us')}"
+            for event, time in zip(events, line[column], strict=True):
+                event.summary.value.add(tag=tag, simple_value=time / 1e3)
+        for place in ("host", "device"):
+            if (used := line.get(f"{place}_bytes")) is not None:
+                events[-1].summary.value.add(tag=f"memory_mib/{place}", simple_value=used / 2**20)
+        return events

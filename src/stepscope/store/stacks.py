@@ -1,0 +1,93 @@
+"""`DIR/stacks/`: the request for stacks, and what each rank has written."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TypedDict
+
+from stepscope.errors import StepscopeError
+from stepscope.store.control import ControlFolder
+from stepscope.store.files import read_document, read_snapshot
+
+VERSION = 1
+FOLDER = "stacks"
+REQUEST = f"{FOLDER}/request"
+_OUR_CODE = str(Path(__file__).parents[1]) + os.sep
+_FROZEN_HEADER = re.compile(r"stepscope stacks (\d+), training thread (0x[0-9a-f]+)")
+_THREAD = re.compile(r"^(?:Current t|T)hread (0x[0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+class ThreadStack(TypedDict):
+    name: str
+    training: bool
+    frames: list[str]
+
+
+class Dump(TypedDict):
+    version: int
+    rank: int
+    time: float
+    step: int | None
+    # The id of the request, or "hang", or "frozen".
+    cause: str
+    threads: list[ThreadStack]
+
+
+class StackGroup(TypedDict):
+    """The ranks whose training threads are in one place."""
+
+    ranks: list[int]
+    steps: list[int]
+    cause: str
+    time: float
+    frames: list[str]
+    other_threads: list[ThreadStack]
+
+
+def frame_text(file: str, line: int | str | None, function: str) -> str | None:
+    """None for our own wrappers, which are not the job's business."""
+    return None if file.startswith(_OUR_CODE) else f"{function} ({file}:{line})"
+
+
+def file_name(run: str, rank: int, kind: str) -> str:
+    """`kind` is "asked.json", "hang.json" or "frozen.txt"."""
+    return f"{FOLDER}/{run}-rank{rank}.{kind}"
+
+
+def frozen_header(training_thread: int) -> bytes:
+    return f"stepscope stacks {VERSION}, training thread {training_thread:#x}\n".encode()
+
+
+def read_dump(control: ControlFolder, run: str, rank: int, kind: str) -> Dump | None:
+    for home in control.homes:
+        path = home / file_name(run, rank, kind)
+        with suppress(OSError):
+            if kind == "frozen.txt":
+                return _read_frozen(path, rank)
+            dump: Dump = read_document(path, VERSION)
+            if not Dump.__required_keys__ <= dump.keys():
+                raise StepscopeError(f"{path} is not a file of stacks.")
+            return dump
+    return None
+
+
+def _read_frozen(path: Path, rank: int) -> Dump | None:
+    """Our header, and then whatever faulthandler has written."""
+    snapshot = read_snapshot(path, 16 << 20)
+    text = snapshot.content.decode(errors="replace")
+    header, last = _FROZEN_HEADER.match(text), text.rpartition("Timeout (")[2]
+    if header is None or not (found := _THREAD.findall(last)):
+        return None
+    threads = [
+        ThreadStack(
+            name=f"thread {ident}",
+            training=int(ident, 16) == int(header[2], 16),
+            frames=[t for f in reversed(_FRAME.findall(frames)) if (t := frame_text(*f))],
+        )
+        for ident, frames in found
+        if "/stepscope/agent/service.py" not in frames and "/agent/watcher.py" not in frames
+    ]
+    time = snapshot.mtime_ns / 1e9
+    return Dump(version=VERSION, rank=rank, time=time, step=None, cause="frozen", threads=threads)

@@ -1,0 +1,1 @@
+"""The always-on step watch: what it measures, and how it tells that something is wrong."""
