@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch  # noqa: F401 - the choice depends on the torch that the job has loaded
-from harness import ROOT
+from harness import shared_data
 
 from stepscope.backends import native
 from stepscope.backends.choose import choose
@@ -50,9 +50,7 @@ def checked(folder: Path, content: bytes):
 def test_a_cuda_trace_with_no_device_events_draws_a_warning(tmp_path, name, warned):
     import gzip
 
-    sample = ROOT.parent / f"shared/data/kineto/{name}.json.gz"
-    if not sample.exists():
-        pytest.skip("the shared sample traces are absent")
+    sample = shared_data(f"kineto/{name}.json.gz")
     content = gzip.decompress(sample.read_bytes()).rstrip()[:-1] + b',"traceName": "" }'
     assert bool(checked(tmp_path, content).warnings) == warned
     with pytest.raises(StepscopeError, match="could not write the whole trace"):

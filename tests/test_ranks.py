@@ -95,6 +95,8 @@ def test_a_rank_killed_in_a_window_is_named_and_a_restart_is_a_new_run(launch):
             "--rdzv-id=mine",
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+            # Or torchrun may terminate a rank before gloo tells it that its peer is gone.
+            setup="import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)",
         ),
         TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1,
     )

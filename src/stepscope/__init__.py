@@ -6,10 +6,38 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from stepscope.agent.api import init, set_state, start, step
+    from stepscope.dump.converter import AsyncDumpConverter
+    from stepscope.manual.actions import BaseProfiler, PassThroughProfiler
+    from stepscope.manual.advanced import AdvancedProfiler
+    from stepscope.manual.lightning import LightningProfiler as LightningProfiler
+    from stepscope.manual.one_shot import Profile
+    from stepscope.manual.profiler import Profiler
+    from stepscope.manual.timers import Timers
 
-__all__ = ["init", "set_state", "start", "step"]
+# LightningProfiler is left out, so that `import *` works without Lightning.
+__all__ = [
+    "AdvancedProfiler",
+    "AsyncDumpConverter",
+    "BaseProfiler",
+    "PassThroughProfiler",
+    "Profile",
+    "Profiler",
+    "Timers",
+    "init",
+    "set_state",
+    "start",
+    "step",
+]
 
 _HOMES = {
+    "AdvancedProfiler": "manual.advanced",
+    "AsyncDumpConverter": "dump.converter",
+    "BaseProfiler": "manual.actions",
+    "LightningProfiler": "manual.lightning",
+    "PassThroughProfiler": "manual.actions",
+    "Profile": "manual.one_shot",
+    "Profiler": "manual.profiler",
+    "Timers": "manual.timers",
     "init": "agent.api",
     "set_state": "agent.api",
     "start": "agent.api",

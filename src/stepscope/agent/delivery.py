@@ -14,6 +14,7 @@ from stepscope.agent.drivers import drivers
 from stepscope.agent.gc_spans import Collections
 from stepscope.agent.guard import guarded
 from stepscope.agent.machine import Prepare, Stop
+from stepscope.agent.window_calls import WindowCalls
 from stepscope.backends.protocol import Choice, Export
 from stepscope.cluster.identity import distributed_info
 from stepscope.errors import StepscopeError, describe
@@ -43,9 +44,14 @@ class Delivery:
         self.first_step = opening.step
         self.pause_s = 0.0
         self.collections = Collections()
+        self.calls = WindowCalls(self._config)
         self._usual_step_s = context.pace.usual_step_time
         self.keeps_staging = False
         self.reported = False
+
+    def stop_listening(self) -> None:
+        self.calls.stop()
+        self.collections.stop()
 
     def stalled(self) -> str | None:
         """On any thread: why we should stop waiting for this delivery."""
@@ -59,7 +65,7 @@ class Delivery:
 
     def copy(self, export: Export, choice: Choice, stop: Stop) -> None:
         self._export, self._backend = export, choice.backend
-        for warning in export.warnings:
+        for warning in (*export.warnings, *self.calls.warnings):
             self._context.ledger.warn(warning)
         try:
             self._trace = self._copy_to(self.prof_dir, export, choice, stop)
@@ -148,6 +154,7 @@ class Delivery:
             capture.copy_folder(export.path, trace, self._progress)
         else:
             capture.copy_trace(export.path, trace, self._header(manifest), self._progress)
+        manifest["cprofile"] = self.calls.save(manifest_path.with_suffix(""))
         capture.write_manifest(manifest_path, manifest)
         return trace
 
@@ -205,6 +212,7 @@ class Delivery:
             close=choice.close,
             pause_ms=round(self.pause_s * 1e3, 3),
             trace=trace.name,
-            warnings=[*choice.notes, *export.warnings],
+            cprofile=None,
+            warnings=[*choice.notes, *export.warnings, *self.calls.warnings],
             versions={"stepscope": stepscope.__version__, **versions},
         )

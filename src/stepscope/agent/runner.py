@@ -146,7 +146,7 @@ class Runner:
         if self.windows_opened:
             skip_static_destructors()
         if self._window is not None:
-            self._window.delivery.collections.stop()
+            self._window.delivery.stop_listening()
             self._window.recorder.forget()
         return any(not window.profiler_free.is_set() for window in self._windows)
 

@@ -74,6 +74,7 @@ class Window:
             self._ends_at = monotonic() + self.request.duration_s
         self.delivery.collections.start()
         self.recorder.record(step)
+        self.delivery.calls.start()
 
     def mark(self, step: int) -> None:
         self._recorded += 1
@@ -81,7 +82,7 @@ class Window:
 
     def stop(self, stop: Stop) -> None:
         self._stop = stop
-        self.delivery.collections.stop()
+        self.delivery.stop_listening()
         began = time.perf_counter()
         try:
             with guarded(lambda why: self.fail(f"stopping the profiler failed: {why}")):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch_npu
 
-from stepscope.backends import ranges, rivals
+from stepscope.backends import marks, ranges, rivals
 from stepscope.backends.protocol import Choice, Export
 from stepscope.config.model import Config
 from stepscope.errors import StepscopeError
@@ -59,6 +59,10 @@ class AscendRecorder:
             self._profiler.add_metadata_json(key, text)
         if self._light:
             ranges.mark_phases(self._hooks, _begin_range, torch_npu.npu.mstx.range_end)
+        if "CPU" in self._activities:
+            self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
+        else:
+            self._hooks.enter_context(marks.live(_begin_range, torch_npu.npu.mstx.range_end))
         self._step_range = _begin_range(f"step {step}")
 
     def mark(self, step: int) -> None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any, Literal
 
 Accelerator = Literal["CUDA", "NPU"]
@@ -15,6 +16,16 @@ def accelerator_in_use() -> Accelerator | None:
         if initialised is not None and initialised():
             return name
     return None
+
+
+def accelerator_possible() -> bool:
+    """False only where this process can never come to use one."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return find_spec("torch") is not None
+    built_for_gpu = torch.version.cuda or torch.version.hip
+    in_sight = "torch_npu" in sys.modules or find_spec("torch_npu")
+    return bool(built_for_gpu or in_sight or accelerator_in_use())
 
 
 def device_module() -> Any:
@@ -60,11 +71,15 @@ def inside_backward() -> bool:
     return torch is not None and torch._C._current_graph_task_id() != -1
 
 
+def capturing_a_graph() -> bool:
+    capturing = getattr(device_module(), "is_current_stream_capturing", None)
+    return capturing is not None and bool(capturing())
+
+
 def unsafe_to_switch() -> bool:
     """Whether starting or stopping a profiler on this thread, right now, could harm the job.
 
     Autograd restores the thread's profiler state after each node, and a device synchronisation
     ruins a graph that is being captured.
     """
-    capturing = getattr(device_module(), "is_current_stream_capturing", None)
-    return inside_backward() or (capturing is not None and bool(capturing()))
+    return inside_backward() or capturing_a_graph()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from stepscope.backends import devices, native, ranges
+from stepscope.backends import devices, marks, native, ranges
 from stepscope.backends.fork_copy import run_in_copy
 from stepscope.backends.protocol import Choice, Export
 from stepscope.boot import kineto_daemon
@@ -50,6 +50,8 @@ class KinetoRecorder:
         self._owner = threading.get_ident()
 
     def prepare(self, first_step: int) -> None:
+        if not _autograd.kineto_available():
+            raise StepscopeError("this build of torch has no Kineto, which records the trace")
         if self._native:
             native.get_ready()
         if self._on_cuda:
@@ -61,6 +63,7 @@ class KinetoRecorder:
     def record(self, step: int) -> None:
         self._enable()
         ranges.end_open_ranges(self._hooks)
+        self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
         if self._light:
             ranges.mark_phases(self._hooks)
         self.mark(step)

@@ -24,6 +24,27 @@ def running() -> bool:
     return _running or (torch is not None and bool(torch._C._autograd._profiler_enabled()))
 
 
+def claim() -> bool:
+    """For a profiler that the job starts through us. False when its own is running."""
+    global _running
+    if _running:
+        return False
+    _running = True
+    try:
+        if make_way is not None:
+            make_way()
+        _running = not sys.modules["torch"]._C._autograd._profiler_enabled()
+    except BaseException:
+        _running = False
+        raise
+    return _running
+
+
+def release() -> None:
+    global _running
+    _running = False
+
+
 def watch() -> None:
     global _hooked
     if not _hooked:

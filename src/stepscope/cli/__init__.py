@@ -22,6 +22,7 @@ _COMMANDS = {
     "report": "say where the time went, and what to do about it",
     "diff": "say what got slower or faster between two captures",
     "cut": "write one step of a trace as a trace of its own",
+    "dump": "convert or inspect Ascend tensor dumps",
 }
 
 
@@ -33,7 +34,9 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"stepscope {stepscope.__version__}")
     commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
         # Only the command in use pays for its imports.
         if argv[:1] == [name]:
             module = import_module(f"stepscope.cli.{name}")

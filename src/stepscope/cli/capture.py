@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--stack", action="store_true", help="record Python calls")
     option("--shapes", action="store_true", help="record input shapes")
     option("--memory", action="store_true", help="record tensor allocations")
+    option("--cprofile", action="store_true", help="also save a cProfile of the steps")
     option("--light", action="store_true", help="record phases and kernels, but no CPU operators")
     option("--timeout", type=seconds, metavar="SECONDS", help="stop waiting after this long")
     option("--no-report", action="store_true", help="print the trace paths, but no summary")
@@ -48,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         "with_stack": arguments.stack,
         "record_shapes": arguments.shapes,
         "profile_memory": arguments.memory,
+        "cprofile": arguments.cprofile,
         "detail": "light" if arguments.light else "full",
     }
     try:

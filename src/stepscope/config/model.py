@@ -71,6 +71,7 @@ class Config(Section):
     with_stack: Flag = Field(False, description="Record Python calls.")
     with_flops: Flag = Field(False, description="Estimate floating-point operations.")
     with_modules: Flag = Field(False, description="Record the module hierarchy.")
+    cprofile: Flag = Field(False, description="Also save a cProfile of the recorded steps.")
     metadata: dict[str, Any] = Field({}, description="Entries copied into the trace.")
     experimental_config: ExperimentalConfig = ExperimentalConfig()
 

@@ -17,6 +17,7 @@ _SHOWN = (
     "with_stack",
     "with_flops",
     "with_modules",
+    "cprofile",
     "gzip",
     "analyse",
     "async_mode",

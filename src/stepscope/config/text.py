@@ -23,7 +23,7 @@ _STRING_OR_TRAILING_COMMA = re.compile(_STRING + r"|(?P<comma>,(?=\s*[}\]]))")
 def parse(raw: bytes) -> dict[str, Any]:
     if len(raw) > MAX_BYTES:
         raise ConfigError("the file is larger than the limit of 1 MiB.")
-    text = _STRING_OR_NOISE.sub(_clean, _decode(raw).replace("\r\n", "\n").replace("\r", "\n"))
+    text = _STRING_OR_NOISE.sub(_clean, decode(raw).replace("\r\n", "\n").replace("\r", "\n"))
     text = _STRING_OR_TRAILING_COMMA.sub(lambda m: " " if m["comma"] else m[0], text)
     try:
         data = json.loads(text, object_pairs_hook=_unique_keys, parse_constant=_no_constant)
@@ -38,7 +38,7 @@ def parse(raw: bytes) -> dict[str, Any]:
     return data
 
 
-def _decode(raw: bytes) -> str:
+def decode(raw: bytes) -> str:
     encoding = json.detect_encoding(raw)
     try:
         return codecs.decode(raw, encoding)

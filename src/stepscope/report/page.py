@@ -42,7 +42,7 @@ def _report_data(report: Report) -> dict[str, Any]:
     most_steps = max(_MOST_CELLS // (len(digests) or 1), 1)
     suspect = report.straggler and report.straggler.rank
     detailed = sorted(digests, key=lambda digest: digest.rank != suspect)[:_RANKS_IN_DETAIL]
-    views = [_view("Mean of all ranks", digests)] * (len(digests) > 1)
+    views = [_view("Mean of all ranks", digests)] if len(digests) > 1 else []
     notes = [f"Only the first {most_steps} steps of each rank are drawn."]
     return {
         "title": report.path,

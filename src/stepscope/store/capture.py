@@ -47,6 +47,7 @@ class Manifest(TypedDict):
     close: dict[str, str]
     pause_ms: float
     trace: str
+    cprofile: str | None
     warnings: list[str]
     versions: dict[str, str]
 
@@ -111,11 +112,11 @@ def copy_trace(
 
     Kineto could add them itself, but it does not escape names and it rewrites backslashes.
     """
-    opening = "{" + "".join(f"\n  {json.dumps(k)}: {json.dumps(v)}," for k, v in header.items())
+    entries = "".join(f"\n  {json.dumps(k)}: {json.dumps(v)}," for k, v in header.items())
     with open(source, "rb") as trace, atomic_file(target, replace=False) as file:
         compress = target.suffix == ".gz"
         with gzip.GzipFile("", "wb", 3, file) if compress else nullcontext(file) as output:
-            output.write(opening.encode() + trace.read(_CHUNK_BYTES).lstrip().removeprefix(b"{"))
+            output.write(trace.read(_CHUNK_BYTES).replace(b"{", b"{" + entries.encode(), 1))
             while chunk := trace.read(_CHUNK_BYTES):
                 output.write(chunk)
                 on_progress()
