@@ -1,0 +1,1 @@
+"""Ascend operator dumps to .npy, with NumPy alone."""
