@@ -10,6 +10,7 @@ import numpy as np
 from stepscope.dump.data_types import Array
 
 BLOCK = 1 << 19
+_PIECE = 1 << 17
 _TILE = 16
 # For each axis, the first index and the one after the last.
 Box = Sequence[tuple[int, int]]
@@ -81,18 +82,34 @@ class Transposed:
 
 
 def _gathered(array: Array) -> Array:
-    """A contiguous copy. NumPy's own is slow when the innermost axis is short."""
+    """A contiguous copy, made in pieces whose source stays in the cache while it is scattered."""
     if array.flags.c_contiguous:
         return array
-    return np.ascontiguousarray(array)
+    copy = np.empty(array.shape, array.dtype)
+    if array.strides[-1] == array.itemsize and array.shape[-1] > 1:
+        copy[...] = array
+        return copy
+    stored_order = np.argsort(array.strides)[::-1]
+    source, target = array.transpose(stored_order), copy.transpose(stored_order)
+    for box in _boxes(source.shape, _PIECE, _PIECE):
+        piece = tuple(slice(*ends) for ends in box)
+        target[piece] = source[piece]
+    return copy
+
+
+def _boxes(shape: Sequence[int], size: int, most: int) -> Iterator[Box]:
+    """In order, of about `size` values, or up to `most` where that keeps a tile whole."""
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= size)
+    row = math.prod(shape[axis + 1 :])
+    step = size // row
+    if step > _TILE or _TILE * row <= most:
+        step = max(step - step % _TILE, _TILE)
+    whole = [(0, length) for length in shape[axis + 1 :]]
+    for *outer, first in product(*map(range, shape[:axis]), range(0, shape[axis], step)):
+        yield [*((i, i + 1) for i in outer), (first, min(first + step, shape[axis])), *whole]
 
 
 def blocks(view: View, shape: Sequence[int]) -> Iterator[Array]:
     """All values, in order, as contiguous arrays."""
-    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= BLOCK)
-    step = BLOCK // math.prod(shape[axis + 1 :])
-    step -= step % _TILE if step > _TILE else 0
-    whole = [(0, length) for length in shape[axis + 1 :]]
-    for *outer, first in product(*map(range, shape[:axis]), range(0, shape[axis], step)):
-        box = [*((i, i + 1) for i in outer), (first, min(first + step, shape[axis])), *whole]
+    for box in _boxes(shape, BLOCK, math.prod(shape) // 8):
         yield _gathered(view.cut(box))
