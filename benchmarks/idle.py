@@ -78,12 +78,23 @@ def measure_threads():
         ours = [t for t in threading.enumerate() if t.name.startswith("stepscope")]
         return sum(time.clock_gettime_ns(time.pthread_getcpuclockid(t.ident)) for t in ours)
 
+    for _ in range(30):  # Past the agent's start.
+        optimizer.step()
+        time.sleep(0.1)
     before, began = others_ns(), time.perf_counter_ns()
     for _ in range(300):
         optimizer.step()
         time.sleep(0.1)
     assert not psutil.Process().children()
     return (others_ns() - before) / (time.perf_counter_ns() - began) * 100
+
+
+def measure_sleeper():
+    """A thread that only wakes, as often as the agent must to see an edit within 0.5 s."""
+    before, began = time.thread_time(), time.perf_counter()
+    for _ in range(25):
+        time.sleep(0.4)
+    return (time.thread_time() - before) / (time.perf_counter() - began) * 100
 
 
 def marked_ticks():
@@ -117,6 +128,7 @@ def main():
             (f"Start-up, {case}", f"{ms - bare:+.2f} ms", f"bare Python: {bare:.1f} ms")
             for case, ms in starts.items()
         ]
+        sleeper = f"a thread that only wakes: {measure_sleeper():.3f}%"
         for watch in (False, True):
             ask(folder, start_step=0, watch=watch)
             label = f"watch {'on' if watch else 'off'}"
@@ -130,7 +142,7 @@ def main():
                     f"{ours / peer:.2f} of an empty wrapt wrapper",
                 ),
                 (f"System calls in 1,000 ticks, {label}", system_calls(folder), ""),
-                (f"Agent's threads, {label}", f"{share:.3f}% of a core", ""),
+                (f"Agent's threads, {label}", f"{share:.3f}% of a core", sleeper),
             ]
         print_table(["Cost", "stepscope", "Peer"], rows)
 

@@ -40,7 +40,8 @@ def write_trace(seed, path, megabytes):
     events = json.loads(seed.read_bytes())["traceEvents"]
     events = list(with_kernels(e for e in events if e.get("cat") in ("cpu_op", "user_annotation")))
     period = max(e["ts"] + e["dur"] for e in events) - min(e["ts"] for e in events) + 20
-    lap = launches = 0
+    # With small correlation ids, the peer picks a column type too narrow for itself.
+    lap, launches = 0, 1_000_000
     with open(path, "w") as file:
         file.write('{\n"schemaVersion": 1,\n"distributedInfo": {"rank": 0},\n"traceEvents": [\n')
         while file.tell() < megabytes * 1e6:

@@ -4,8 +4,10 @@ Each figure is the median of fresh processes, run in turns. Pass --large for a t
 """
 
 import json
+import mmap
 import os
 import random
+import re
 import socket
 import statistics
 import struct
@@ -17,13 +19,11 @@ from pathlib import Path
 
 from common import agent, ask, child, print_machine, print_table, transformer_step
 
-ROUNDS = 5
+ROUNDS = 9
 
 
 class Stock:
     """Driven as torch_npu drives its own: stop, export and free on the training thread."""
-
-    opened_after = None
 
     def __init__(self, folder, steps, stacks):
         self.folder, self.left, self.stacks, self.pause = folder, steps, stacks, None
@@ -33,9 +33,6 @@ class Stock:
 
         self.profiler = torch.profiler.profile(record_shapes=True, with_stack=self.stacks)
         self.profiler.start()
-
-    def recording(self):
-        return self.left > 0
 
     def done(self):
         self.left -= 1
@@ -93,11 +90,6 @@ class OnDemand:
     def request(self):
         self.waiting = True
 
-    def recording(self):
-        import torch
-
-        return torch.autograd._profiler_enabled()
-
     def done(self):
         return any(self.folder.glob("demand.trace*.json"))
 
@@ -119,29 +111,38 @@ def measure(name, folder, steps, stacks):
     before = []
     while time.perf_counter() < until:
         before.append(step())
-    asked, opened, after_close, walls = time.perf_counter(), None, [], []
+    asked, spans = time.time(), []
     subject.request()
     finished = False
     while not finished:
-        began, recording = time.perf_counter(), subject.recording()
-        opened = opened or (recording and began)
+        began = time.time()
         step()
         finished = subject.done()
-        if opened:
-            walls.append(time.perf_counter() - began)
-            if not recording or not subject.recording():
-                after_close.append(walls[-1])
+        spans.append((began, time.time()))
     # Frees may still be going on, so the next steps count too.
     tail = [step() for _ in range(20)]
-    normal = statistics.median(before[-20:] + [step() for _ in range(20)])
+    after = [step() for _ in range(40)]
+    trace = next(folder.glob("**/*trace*.json"))
+    opened, closed = recorded_span(trace)
+    ahead = before + [end - began for began, end in spans if end < opened]
+    normal = statistics.mean(ahead[-40:] + after)
+    walls = [end - began for began, end in spans if end >= opened] + tail
     return {
         "pause": subject.pause,
-        "worst": max(after_close + tail),
+        "worst": max([end - began for began, end in spans if end >= closed] + tail),
         "normal": normal,
-        "lost": sum(walls + tail) - normal * len(walls + tail),
+        "lost": sum(walls) - normal * len(walls),
         "opened": opened - asked,
-        "bytes": sum(path.stat().st_size for path in folder.glob("**/*trace*.json")),
+        "bytes": trace.stat().st_size,
     }
+
+
+def recorded_span(trace):
+    """When the first operator began and the last one, on the wall clock."""
+    with open(trace, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text:
+        base = int(re.search(rb'"baseTimeNanoseconds": (\d+)', text)[1]) / 1e9
+        starts = [float(ts) for ts in re.findall(rb'"cat": "cpu_op",[^{]*?"ts": ([\d.]+)', text)]
+    return base + min(starts) / 1e6, base + max(starts) / 1e6
 
 
 def measure_light(folder):

@@ -14,6 +14,7 @@ from stepscope.store.control import CONFIG_NAME, ControlFolder
 from stepscope.store.files import Snapshot, read_snapshot, write_atomically
 
 # Whoever removed the folder may be about to put their own in its place.
+_COARSEST_CLOCK_S = 3.0
 _RECREATE_AFTER_S = 2.0
 
 
@@ -38,9 +39,14 @@ class ConfigFile:
         self._unsettled: ConfigError | None = None
         self._missing_since: float | None = None
         self._at_launch = True
+        self._on_disk = True
+        self._stamp = (0, 0, 0)
+        self._stamped_at = 0.0
 
     def poll(self) -> Request | None:
         at_launch, self._at_launch = self._at_launch, False
+        if self._on_disk and self._is_untouched():
+            return None
         snapshot = self._read()
         if snapshot is None:
             return None
@@ -66,6 +72,19 @@ class ConfigFile:
         if snapshot.content == self._template and at_launch:
             return None
         return Request(snapshot.id, config, CONFIG_NAME, config.start_step)
+
+    def _is_untouched(self) -> bool:
+        """On a local disk, one call can tell, once the clock has moved on from the last edit."""
+        try:
+            info = os.stat(self._file)
+        except OSError:
+            return False
+        last, self._stamp = self._stamp, (info.st_dev, info.st_ino, info.st_ctime_ns)
+        if last != self._stamp:
+            self._stamped_at = monotonic()
+        settled = monotonic() - self._stamped_at > _COARSEST_CLOCK_S
+        self._on_disk = os.major(info.st_dev) != 0  # Network file systems have no device.
+        return settled and self._on_disk and not self._unsettled
 
     def _served(self, snapshot: Snapshot) -> bool:
         return self._control.served_by(snapshot.id) not in (None, self._context.run)

@@ -13,6 +13,7 @@ from stepscope.agent.watcher import Watcher
 from stepscope.store import status
 
 HEARTBEAT_S = 2.0
+_UNWATCHED_HEARTBEAT_S = 5.0
 
 
 class Reporter:
@@ -32,7 +33,7 @@ class Reporter:
         self._team = team
         self._process_start = status.process_start(context.identity.pid)
         self._news: object = None
-        self._beat_at = -HEARTBEAT_S
+        self._beat_at = float("-inf")
 
     def report(self, ended: str | None, daemons: dict[str, str] | None) -> None:
         ledger, runner, phase = self._context.ledger, self._runner, self._runner.phase
@@ -43,7 +44,9 @@ class Reporter:
             if stalled := window.delivery.stalled():
                 ledger.warn(stalled)
         news = (ended or phase, ledger.revision, drivers.name)
-        has_news, beat = news != self._news, monotonic() - self._beat_at >= HEARTBEAT_S
+        lively = self._watcher.config.watch or self._team is not None or phase != "idle"
+        beat = monotonic() - self._beat_at >= (HEARTBEAT_S if lively else _UNWATCHED_HEARTBEAT_S)
+        has_news = news != self._news
         if not has_news and not beat:
             return
         self._news = news

@@ -30,7 +30,8 @@ from stepscope.errors import describe
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
 
-POLL_S = 0.25
+# Waking up is most of what idling costs. In a team, a request takes two more polls to arrive.
+POLL_S, _POLL_ALONE_S = 0.25, 0.4
 _FIRST_READ_S = 2.0
 _LAST_WRITE_S = 2.0
 _SLOW_TURN_S = 5.0
@@ -133,7 +134,7 @@ class Agent:
         running = True
         while running:
             self._turn(intake, reporter)
-            running = not self._stop.acquire(timeout=POLL_S)
+            running = not self._stop.acquire(timeout=_POLL_ALONE_S if team is None else POLL_S)
         intake.close()
         watcher.stop()
         stacks.close()
