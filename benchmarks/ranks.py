@@ -59,7 +59,7 @@ def simulate(folder, ranks, per_node, counts):
     """Yields the operations on shared things in 10 idle seconds, and for one request."""
     from torch.distributed import TCPStore
 
-    from stepscope.agent import reporter, stack_desk, team
+    from stepscope.agent import config_file, reporter, stack_desk, team
     from stepscope.agent.context import Context
     from stepscope.agent.intake import Intake
     from stepscope.agent.ledger import Ledger
@@ -74,6 +74,8 @@ def simulate(folder, ranks, per_node, counts):
     board, agents, clock = team.boards.StoreBoard(lambda: store), [], [0.0]
     with (
         mock.patch.object(team, "shared_board", lambda *_: (board, True)),
+        # As on a network file system.
+        mock.patch.object(config_file.ConfigFile, "_is_untouched", lambda _: False),
         mock.patch.object(reporter, "monotonic", lambda: clock[0]),
         mock.patch.object(stack_desk, "perf_counter", lambda: clock[0]),
     ):

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from common import agent, ask, child, print_machine, print_table, transformer_step
 
-ROUNDS = 9
+ROUNDS = 7
 
 
 class Stock:
