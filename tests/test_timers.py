@@ -196,6 +196,10 @@ def test_spans_show_in_a_live_capture_and_its_report(launch, unharmed, detail):
     trace = job.capture(active=3, detail=detail)
     ranges = names(trace, "user_annotation")
     assert [ranges.count(name) for name in ("whole step", "say 'hi'__", "advanced")] == [3, 3, 3]
+    assert ranges.count("whole step (continued)") == 2
+    events = [e for e in load_trace(trace)["traceEvents"] if e.get("cat") == "user_annotation"]
+    spans = [(event["ts"], event["ts"] + event["dur"]) for event in events]
+    assert not [(a, b) for a, b in spans for c, d in spans if a < c < b - 0.01 and b + 0.01 < d]
     reported = {o.name: o.calls_per_step for o in analyse(trace).operators if o.kind == "range"}
     assert reported["whole step"] == reported["advanced"] == 1
     unharmed(job, with_stack=True)

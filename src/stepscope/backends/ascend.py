@@ -67,7 +67,7 @@ class AscendRecorder:
 
     def mark(self, step: int) -> None:
         self._end_step()
-        with _as_ours():
+        with marks.between_steps(), _as_ours():
             self._profiler.step()
         self._step_range = _begin_range(f"step {step}")
 

@@ -80,8 +80,9 @@ class KinetoRecorder:
         torch.autograd.profiler._run_on_profiler_start()
 
     def mark(self, step: int) -> None:
-        self._end_step()
-        self._step_range = ranges.begin(f"ProfilerStep#{step}")
+        with marks.between_steps():
+            self._end_step()
+            self._step_range = ranges.begin(f"ProfilerStep#{step}")
 
     def _end_step(self) -> None:
         if self._step_range is not None:

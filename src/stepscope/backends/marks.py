@@ -3,28 +3,35 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from typing import Any
 
 # Kineto writes a name into its JSON as it is.
 _BREAKS_JSON = re.compile(r"[\x00-\x1f\\\ud800-\udfff]")
+_CONTINUED = " (continued)"
 
 
 class Marks:
     def __init__(self, begin: Callable[[str], Any], end: Callable[[Any], None]) -> None:
         self._begin, self._end = begin, end
-        self._open: dict[object, Any] = {}
+        # By span: its range, the range's name, and its thread.
+        self._open: dict[object, tuple[Any, str, int]] = {}
 
     def begin(self, span: object, name: object) -> None:
-        self._open[span] = self._begin(_BREAKS_JSON.sub("_", str(name).replace('"', "'")))
+        text = _BREAKS_JSON.sub("_", str(name).replace('"', "'"))
+        self._open[span] = self._begin(text), text, get_ident()
 
     def end(self, span: object) -> None:
         """A span that began before the window has no range."""
-        if (handle := self._open.pop(span, None)) is not None:
-            self._end(handle)
+        if (entry := self._open.pop(span, None)) is not None:
+            self._end(entry[0])
 
-    def end_all(self) -> None:
-        for span in reversed(list(self._open)):
+    def end_all(self, thread: int | None = None) -> list[tuple[object, str]]:
+        """Returns the spans with their names, the outermost first."""
+        spans = [(s, name) for s, (_, name, on) in list(self._open.items()) if thread in (None, on)]
+        for span, _ in reversed(spans):
             self.end(span)
+        return spans
 
 
 current: Marks | None = None
@@ -40,3 +47,14 @@ def live(begin: Callable[[str], Any], end: Callable[[Any], None]) -> Iterator[No
     finally:
         current = None
         marks.end_all()
+
+
+@contextmanager
+def between_steps() -> Iterator[None]:
+    """Splits the ranges around a step's end, since Perfetto drops one that does not nest."""
+    marks = current
+    spans = [] if marks is None else marks.end_all(get_ident())
+    yield
+    for span, name in spans:
+        assert marks is not None
+        marks.begin(span, name.removesuffix(_CONTINUED) + _CONTINUED)
