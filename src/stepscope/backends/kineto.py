@@ -70,14 +70,17 @@ class KinetoRecorder:
 
     def _enable(self) -> None:
         scopes = {_profiler.RecordScope.USER_SCOPE} if self._light else set()
+        # First, as in torch: it may import modules, which the trace should not have.
+        torch.autograd.profiler._run_on_profiler_start()
         try:
             _autograd._enable_profiler(self._config, self._activities, scopes)
         finally:
             # Also right when Ctrl-C arrives just as the call returns.
             self._enabled = _autograd._profiler_enabled()
+            if not self._enabled:
+                torch.autograd.profiler._run_on_profiler_stop()
         if self._fast:
             self._state = native.ProfilerState()
-        torch.autograd.profiler._run_on_profiler_start()
 
     def mark(self, step: int) -> None:
         with marks.between_steps():
@@ -124,9 +127,8 @@ class KinetoRecorder:
         self._stop_python_tracer()
         if threading.get_ident() != self._owner:
             return
+        native.leak_state()
         if self._native:
-            # Leaked on purpose: freeing the state would copy the parent's pages.
-            native.ProfilerState()
             native.drop_state()
         else:
             _autograd._enable_record_function(False)

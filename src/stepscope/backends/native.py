@@ -9,6 +9,7 @@ import ctypes
 import os
 import platform
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,14 @@ def get_ready() -> None:
 def drop_state() -> None:
     """Take the running profiler off this thread, without finishing it."""
     _library().drop_state()
+
+
+def leak_state() -> None:
+    """For a forked child. Freeing the state copies the parent's pages, and at exit may hang."""
+    with suppress(AttributeError, OSError):
+        share = ctypes.PyDLL("libc10.so", os.RTLD_NOLOAD)[_THREAD_INFO + "7currentEv"]
+        share.restype = _SmartPointer
+        share()
 
 
 class ProfilerState:
