@@ -1,0 +1,50 @@
+"""The docs list the whole public surface, and their links lead somewhere."""
+
+import argparse
+import re
+from importlib import import_module
+
+import pytest
+from harness import ROOT
+
+import stepscope
+from stepscope.cli import _COMMANDS
+from stepscope.config.template import schema
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXT = "".join(page.read_text() for page in PAGES)
+
+
+def test_every_config_key_and_variable_is_listed():
+    sections = [schema(), *schema()["$defs"].values()]
+    keys = [key for section in sections for key in section["properties"]]
+    assert [key for key in keys if not re.search(rf"[`.]{re.escape(key)}`", TEXT)] == []
+    source = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
+    variables = set(re.findall(r'"(STEPSCOPE_[A-Z_]+)"', source))
+    assert variables and variables <= set(re.findall(r"STEPSCOPE_[A-Z_]+", TEXT))
+
+
+@pytest.mark.parametrize("command", _COMMANDS)
+def test_every_flag_is_listed(command):
+    parser = argparse.ArgumentParser()
+    import_module(f"stepscope.cli.{command}").add_arguments(parser)
+    flags = set(re.findall(r"--[a-z-]+", parser.format_usage())) - {"--json"}
+    row = re.search(rf"^\| `{command} .*", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert row and flags <= set(re.findall(r"--[a-z-]+", row[0]))
+
+
+def test_every_python_name_loads_and_is_listed():
+    for name in stepscope._HOMES:
+        assert callable(getattr(stepscope, name))
+        assert re.search(rf"from stepscope import [\w, ]*\b{name}\b", TEXT), name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for link in re.findall(r"\]\(([^)]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
