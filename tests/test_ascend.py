@@ -74,12 +74,12 @@ def test_one_window_with_every_option(launch, version):
 
 
 def test_torch_npu_would_arm_itself_without_us(tmp_path):
-    code = (
-        on_npu("2.13.0") + "print(torch_npu.profiler.dynamic_profile._DynamicProfile().repeat_init)"
-    )
+    # By exit code, since its monitor process writes into the middle of our lines.
+    armed = "torch_npu.profiler.dynamic_profile._DynamicProfile().repeat_init"
+    code = on_npu("2.13.0") + f"raise SystemExit(7 if {armed} else 0)"
     environ = {"PROF_CONFIG_PATH": tmp_path, "PYTHONPATH": Path(__file__).parent / "doubles"}
-    assert "True" in python(code, STEPSCOPE_DISABLE=1, **environ).stdout.splitlines()
-    assert "False" in python(code, **environ).stdout.splitlines()
+    assert python(code, check=False, STEPSCOPE_DISABLE=1, **environ).returncode == 7
+    assert python(code, check=False, **environ).returncode == 0
 
 
 def test_a_script_that_calls_dynamic_profile_itself_gets_one_window(launch):

@@ -157,6 +157,11 @@ def test_a_job_that_exits_while_a_daemon_thread_trains(launch, tmp_path):
         between_steps = lambda: step == 5 and (parked.set() or time.sleep(99))
         threading.Thread(target=loop, daemon=True).start()
         parked.wait()
+        # The exit falls into the middle of a check of the budget, which must not undo it.
+        from stepscope.agent.budget import Budget
+        checking = threading.Event()
+        Budget.out_of_memory = lambda _: checking.set() or time.sleep(1)
+        checking.wait()
         sys.exit(4)
     """
     job = launch(setup, STEPSCOPE_CLOSE="fast")

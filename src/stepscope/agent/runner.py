@@ -90,7 +90,7 @@ class Runner:
         """The job is about to start its own profiler."""
         window = self._window
         if window is not None:
-            window.cut_reason = window.cut_reason or "the job started its own profiler"
+            window.ask_to_end("the job started its own profiler")
             self.cut_now()
             deadline = monotonic() + _MAKE_WAY_S
             while not window.stopped and monotonic() < deadline:
@@ -103,7 +103,7 @@ class Runner:
 
     def cut(self, reason: str) -> None:
         if (window := self._window) is not None:
-            window.cut_reason = window.cut_reason or reason
+            window.ask_to_end(reason)
             self.cut_now()
 
     def cut_now(self) -> None:
@@ -122,7 +122,7 @@ class Runner:
             return
         step, window = counter.count, self._window
         if window is not None and window.owner is not threading.current_thread():
-            window.cut_reason = window.cut_reason or "the job's steps moved to another thread"
+            window.ask_to_end("the job's steps moved to another thread")
             return
         with self._turn():
             if window is not None:

@@ -35,7 +35,7 @@ class Window:
         self.request = opening.request
         self.owner = threading.current_thread()
         self.delivery = Delivery(opening, context)
-        # Set by any thread; the training thread acts on it.
+        # Set by any thread, through `ask_to_end`; the training thread acts on it.
         self.cut_reason: str | None = None
         self.profiler_free = threading.Event()
         self.delivered = threading.Event()
@@ -104,9 +104,14 @@ class Window:
     def fail(self, why: str) -> None:
         self._failure = self._failure or why
 
+    def ask_to_end(self, reason: str) -> None:
+        """The first reason stands, and none is ever taken back."""
+        self.cut_reason = self.cut_reason or reason
+
     def abandon(self, reason: str) -> None:
         """The training thread will not come back; save what can be saved without it."""
-        self.cut_reason, self._rescue_now = self.cut_reason or reason, True
+        self.ask_to_end(reason)
+        self._rescue_now = True
 
     # On the window's own thread.
 
@@ -136,7 +141,8 @@ class Window:
         asked_at = None
         while not self._stopped.wait(_WATCH_EVERY_S):
             sys.setprofile(None)  # Keeps this loop out of a trace with stacks.
-            self.cut_reason = self.cut_reason or limits.out_of_memory() or limits.out_of_time()
+            if why := self.cut_reason or limits.out_of_memory() or limits.out_of_time():
+                self.ask_to_end(why)
             if self.cut_reason is None:
                 continue
             asked_at = asked_at or monotonic()
