@@ -7,6 +7,7 @@ import textwrap
 import pytest
 from harness import TRAIN, Job, steps_in
 from hypothesis import settings
+from warm_start import WarmParent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,13 +26,24 @@ def private_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("STEPSCOPE_MSMONITOR_SOCKET", str(local / "no-daemon/dynolog.sock"))
 
 
+@pytest.fixture(scope="session")
+def warm_parent():
+    parent = WarmParent()
+    yield parent
+    parent.close()
+
+
 @pytest.fixture
-def launch(tmp_path):
-    """Starts jobs/train.py after `setup`, or another command."""
+def launch(tmp_path, request):
+    """Starts jobs/train.py after `setup`, or another command.
+
+    Another command gets a new interpreter. So does `cold`, for tests in which the start matters.
+    """
     jobs = []
 
-    def start(setup="", *, command=None, folder=tmp_path, **environ):
-        jobs.append(Job(folder, command or [TRAIN, textwrap.dedent(setup)], environ))
+    def start(setup="", *, command=None, folder=tmp_path, cold=False, **environ):
+        parent = None if command or cold else request.getfixturevalue("warm_parent")
+        jobs.append(Job(folder, command or [TRAIN, textwrap.dedent(setup)], environ, parent))
         return jobs[-1]
 
     yield start

@@ -100,18 +100,19 @@ def write_config(folder, config):
 class Job:
     """A process in `folder`, armed with the control folder `folder/control`."""
 
-    def __init__(self, folder, command, environ):
+    def __init__(self, folder, command, environ, warm_parent=None):
         self.folder = folder
         self.control = Path(environ.get("PROF_CONFIG_PATH") or folder / "control")
         folder.mkdir(exist_ok=True)
         environ = {"PROF_CONFIG_PATH": self.control, "PYTHONPATH": TESTS / "doubles"} | environ
+        environ = os.environ | {name: str(value) for name, value in environ.items()}
+        command = [*map(str, command)]
+        if warm_parent is not None:
+            self.process = warm_parent.start(command, environ, folder)
+            return
         with open(folder / "output", "wb") as output:
             self.process = subprocess.Popen(
-                [sys.executable, *map(str, command)],
-                env=os.environ | {name: str(value) for name, value in environ.items()},
-                cwd=folder,
-                stdout=output,
-                stderr=output,
+                [sys.executable, *command], env=environ, cwd=folder, stdout=output, stderr=output
             )
 
     def __repr__(self):
@@ -196,7 +197,10 @@ class Job:
 
     def kill(self):
         if self.process.poll() is None:
-            for child in psutil.Process(self.process.pid).children(recursive=True):
+            children = []
+            with contextlib.suppress(psutil.NoSuchProcess):
+                children = psutil.Process(self.process.pid).children(recursive=True)
+            for child in children:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
             self.process.kill()

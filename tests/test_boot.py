@@ -50,7 +50,7 @@ def test_a_bad_value_is_reported_once_for_a_tree_of_processes():
 
 def test_an_unusable_path_is_one_error_and_training_runs(launch, tmp_path, true_losses):
     (tmp_path / "file").touch()
-    job = launch("last_step = 20", PROF_CONFIG_PATH=tmp_path / "file")
+    job = launch("last_step = 20", cold=True, PROF_CONFIG_PATH=tmp_path / "file")
     assert job.wait() == 0
     assert job.output.count("stepscope:") == 1
     assert "file is not a folder" in job.output

@@ -9,7 +9,7 @@ ON_CUDA = "big = torch.ones(512, 512, device='cuda'); between_steps = lambda: bi
 @pytest.mark.parametrize("close", ["auto", "fast"])
 @pytest.mark.parametrize("detail", ["full", "light"])
 def test_windows_in_a_row_hold_kernels(launch, unharmed, close, detail):
-    job = launch(ON_CUDA).started()
+    job = launch(ON_CUDA, cold=True).started()
     job.do("pass")
     for _ in range(5):
         trace = job.capture(active=3, close=close, detail=detail)

@@ -75,7 +75,9 @@ def daemons(monkeypatch):
 @pytest.fixture
 def armed(launch):
     def start(setup="", **environ):
-        job = launch(setup, PROF_CONFIG_PATH="", **(environ or {"MSMONITOR_USE_DAEMON": 1}))
+        job = launch(
+            setup, cold=True, PROF_CONFIG_PATH="", **(environ or {"MSMONITOR_USE_DAEMON": 1})
+        )
         job.control = daemon_folder()
         return job.started()
 
@@ -143,7 +145,7 @@ def test_our_poll_is_what_torchs_own_client_sends_and_the_double_drives_that_cli
     daemons, launch
 ):
     daemon = daemons()
-    job = launch(KINETO_USE_DAEMON=1, STEPSCOPE_DISABLE=1, SLURM_JOB_ID=42)
+    job = launch(cold=True, KINETO_USE_DAEMON=1, STEPSCOPE_DISABLE=1, SLURM_JOB_ID=42)
     job.until(lambda: daemon.messages(b"req") or time.sleep(0.1))
     theirs = daemon.messages(b"req")[0]
     pids = struct.unpack_from(f"{(len(theirs) - 56) // 4}i", theirs, 56)

@@ -33,6 +33,7 @@ def test_an_ending_keeps_its_code_and_saves_the_window(
         ending = faults.once_in({phase!r}, lambda: {action})
         between_steps = lambda: step >= 4 and ending()
         """,
+        cold=ending == "normal",
         STEPSCOPE_CLOSE="stock" if ending == "exit" else "auto",
     )
     assert job.wait() == code and traceback in job.output

@@ -14,7 +14,8 @@ def saved(job):
     return len(job.traces())
 
 
-def test_two_captures_with_different_options(job, unharmed):
+def test_two_captures_with_different_options(launch, unharmed):
+    job = launch(cold=True).started()
     assert (job.control / "profiler_config.json").read_bytes() == template()
     metadata = {'a "b"': ["c:\\d", {"rank": 9}], "é": 1}
     start = job.value("step") + 150
