@@ -155,14 +155,26 @@ class Team:
         ):
             self._wait_to_lead()
         if self.node.leads:
-            first_node = self._context.identity.rank < self._context.identity.local_size
-            collects = first_node if self._last is None else self._last[1] == self.node.name
-            self.census.publish(collects=collects)
-            if collects:
-                self._call_the_roll(wait=leaving)
+            self._speak_for_the_node(wait=leaving)
         if leaving:
-            self.node.leave()
-            self.census.close_room_if_last()
+            self._leave()
+
+    def _speak_for_the_node(self, *, wait: bool) -> None:
+        first_node = self._context.identity.rank < self._context.identity.local_size
+        collects = first_node if self._last is None else self._last[1] == self.node.name
+        self.census.publish(collects=collects)
+        if collects:
+            self._call_the_roll(wait=wait)
+
+    def _leave(self) -> None:
+        """The room goes only once a leader has published the last status of every rank in it."""
+        self.node.step_down()
+        if self.census.all_have_left():
+            self.node.try_to_lead()  # Whoever leads instead is leaving too, and comes by here.
+            if self.node.leads:
+                self._speak_for_the_node(wait=True)
+                self.census.close_room()
+        self.node.leave()
 
     def _wait_to_lead(self) -> None:
         """A leader that is leaving too may have called the roll before we had saved."""
@@ -172,6 +184,8 @@ class Team:
             self.node.try_to_lead()
 
     def _call_the_roll(self, *, wait: bool) -> None:
+        if wait and self._roll_writer is not None:
+            self._roll_writer.join()
         if self._last is None or (self._roll_writer is not None and self._roll_writer.is_alive()):
             return
         request = self._last[0]

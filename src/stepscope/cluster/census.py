@@ -55,9 +55,11 @@ class Census:
     def publish(self, *, collects: bool) -> None:
         """For the leader. The one that `collects` also fetches the nodes with other folders."""
         node, run = self._node, self._node.run
+        if not (local := self.local()):
+            return  # An earlier leader has closed the room, and published what was in it.
         if self._number is None:
             self._number = node.on_board(lambda board: board.take_number(f"{run}/nodes")) or 0
-        text = json.dumps({"version": statuses.VERSION, "processes": self.local()})
+        text = json.dumps({"version": statuses.VERSION, "processes": local})
         self._write(f"{run}-{self._number or node.name}.json", text.encode())
         if self._relays:
             node.on_board(lambda board: board.put(f"{run}/node-{self._number}", text))
@@ -82,6 +84,8 @@ class Census:
     def everyone(self) -> list[Status]:
         return statuses.read_statuses(self._control, f"{statuses.NODES}/{self._node.run}-*.json")[0]
 
-    def close_room_if_last(self) -> None:
-        if all(status["state"] in statuses.GONE for status in self.local()):
-            shutil.rmtree(self._node.room, ignore_errors=True)
+    def all_have_left(self) -> bool:
+        return all(status["state"] in statuses.GONE for status in self.local())
+
+    def close_room(self) -> None:
+        shutil.rmtree(self._node.room, ignore_errors=True)

@@ -57,6 +57,11 @@ class Node:
                 return
             self.leads = True
 
+    def step_down(self) -> None:
+        if self.leads and self._lock is not None:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+        self.leads = False
+
     def leave(self) -> None:
         lock, self._lock, self.leads = self._lock, None, False
         if lock is not None:
