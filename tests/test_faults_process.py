@@ -2,7 +2,7 @@
 
 import pytest
 import torch  # noqa: F401 - the probe looks at the loaded torch
-from harness import manifest_of, names, steps_in
+from harness import load_trace, manifest_of, names, steps_in
 
 from stepscope.backends import native
 
@@ -182,6 +182,9 @@ def test_a_range_that_outlives_its_window_is_ended_with_it(launch, unharmed, clo
         epoch = torch.profiler.record_function("epoch")
         between_steps = faults.once_in("recording", epoch.__enter__)
     """)
-    assert "epoch" in names(job.capture(active=2), "user_annotation")
+    events = load_trace(job.capture(active=2))["traceEvents"]
+    ends = {e["name"]: e["ts"] + e["dur"] for e in events if e.get("cat") == "user_annotation"}
+    # Left open, it would corrupt the heap in the next window, which only now and then crashes.
+    assert ends.pop("epoch") <= max(ends.values())
     job.do("between_steps = faults.once_in('recording', lambda: epoch.__exit__(None, None, None))")
     unharmed(job)

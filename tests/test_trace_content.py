@@ -53,8 +53,8 @@ def between_steps():
     with torch.profiler.record_function("mine"):
         next(loader)
 hooked = lambda: (
-    torch.nn.Module._call_impl, torch.autograd.backward, torch.profiler.record_function.__enter__,
-    list(__import__("gc").callbacks),
+    torch.nn.Module._call_impl, torch.autograd.backward, list(__import__("gc").callbacks),
+    dict(vars(torch.profiler.record_function)),
 )
 """
 

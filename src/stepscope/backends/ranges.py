@@ -19,32 +19,39 @@ begin: Callable[[str], Any] = torch._C._autograd._record_function_with_args_ente
 end: Callable[[Any], None] = torch._C._autograd._record_function_with_args_exit
 
 
+class _OpenedRanges:
+    """As `record_function.record`, it sees each range begin, which is when that attribute is set.
+
+    A patch of `__enter__` would miss a caller that had bound the method before the window. With no
+    `__get__`, reads go to the range's own attribute as usual.
+    """
+
+    def __init__(self) -> None:
+        self._ranges: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._owner = threading.get_ident()
+
+    @dynamo.never_compiled
+    def __set__(self, user_range: Any, record: Any) -> None:
+        user_range.__dict__["record"] = record
+        if record is not None and not dynamo.is_tracing() and threading.get_ident() == self._owner:
+            self._ranges.add(user_range)
+
+    def end_all(self) -> None:
+        for user_range in list(self._ranges):
+            if user_range.record is not None and user_range.run_callbacks_on_exit:
+                end(user_range.record)  # Ending a range twice does nothing.
+
+
 def end_open_ranges(undo: ExitStack) -> None:
     """At `undo`, end the user's ranges that began on this thread during the window.
 
     A range holds a raw pointer into its window's buffers. Ended during a later window, as one
     around a whole epoch would be, it writes through that pointer into freed memory.
     """
-    entered: weakref.WeakSet[Any] = weakref.WeakSet()
-    owner = threading.get_ident()
-
-    def wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @dynamo.never_compiled
-        @functools.wraps(original)
-        def enter(self: Any) -> Any:
-            if not dynamo.is_tracing() and threading.get_ident() == owner:
-                entered.add(self)
-            return original(self)
-
-        return enter
-
-    def end_all() -> None:
-        for user_range in list(entered):
-            if user_range.record is not None and user_range.run_callbacks_on_exit:
-                end(user_range.record)  # Ending a range twice does nothing.
-
-    undo.callback(end_all)
-    patch(undo, torch.autograd.profiler.record_function, "__enter__", wrap)
+    owner: Any = torch.autograd.profiler.record_function
+    owner.record = opened = _OpenedRanges()
+    undo.callback(opened.end_all)
+    undo.callback(delattr, owner, "record")
 
 
 class _Depth(threading.local):
