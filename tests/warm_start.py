@@ -16,14 +16,15 @@ import sysconfig
 import time
 from pathlib import Path
 
-ARMING = ("PROF_CONFIG_PATH", "MSMONITOR_USE_DAEMON", "KINETO_USE_DAEMON")
-
 
 class WarmParent:
     def __init__(self):
+        # Imported here, since the parent runs this file and must not have loaded stepscope.
+        from stepscope.boot.environment import unarmed
+
         self._process = subprocess.Popen(
             [sys.executable, __file__],
-            env={name: value for name, value in os.environ.items() if name not in ARMING},
+            env=unarmed(os.environ),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -13,8 +13,8 @@ from stepscope.errors import ConfigError, StepscopeError, describe
 from stepscope.store.control import CONFIG_NAME, ControlFolder
 from stepscope.store.files import Snapshot, read_snapshot, write_atomically
 
-# Whoever removed the folder may be about to put their own in its place.
 _COARSEST_CLOCK_S = 3.0
+# Whoever removed the folder may be about to put their own in its place.
 _RECREATE_AFTER_S = 2.0
 
 

@@ -38,9 +38,9 @@ class WindowCalls:
         """Writes STEM.prof, as `python -m cProfile -o` would, and returns that file's name."""
         if self._calls is None:
             return None
-        stats, text = self._calls.stats(), io.StringIO()
+        text = io.StringIO()
+        stats = self._calls.stats(text)
         write_atomically(Path(f"{stem}.prof"), marshal.dumps(vars(stats)["stats"]))
-        vars(stats)["stream"] = text
         stats.sort_stats(pstats.SortKey.CUMULATIVE).print_stats(_LINES)
         write_atomically(Path(f"{stem}.prof.txt"), text.getvalue().encode(errors="replace"))
         return f"{stem.name}.prof"

@@ -9,7 +9,7 @@ import pstats
 import sys
 import threading
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TextIO
 
 # Since Python 3.12, cProfile belongs to the process rather than to a thread.
 _PER_THREAD = sys.version_info < (3, 12)
@@ -28,8 +28,9 @@ class PythonCalls:
     def stop(self) -> None:
         _switch(tuple(other for other in getattr(_state, "listeners", ()) if other is not self))
 
-    def stats(self) -> pstats.Stats:
-        total = pstats.Stats()
+    def stats(self, stream: TextIO) -> pstats.Stats:
+        """They print to `stream`."""
+        total = pstats.Stats(stream=stream)
         for part in list(self._parts):
             # Given the profiler itself, pstats would switch off whichever one is running.
             part.snapshot_stats()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from stepscope.dump import wire
 from stepscope.dump.formats import format_name
 from stepscope.errors import StepscopeError
+from stepscope.store.files import NO_WAIT
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_TENSORS = 20_000
@@ -47,8 +48,7 @@ class Dump(NamedTuple):
 
 @contextmanager
 def open_dump(path: Path) -> Iterator[Dump]:
-    flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-    descriptor = os.open(path, flags)
+    descriptor = os.open(path, os.O_RDONLY | NO_WAIT)
     try:
         yield _read(descriptor)
     finally:

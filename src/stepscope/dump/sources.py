@@ -52,7 +52,8 @@ def find(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list[Sour
 
 def _files(path: Path) -> Iterator[Path]:
     if not os.path.isdir(path):
-        yield from [path] * (path.name != MAPPING)
+        if path.name != MAPPING:
+            yield path
         return
     unreadable: list[OSError] = []
     for where, folders, names in os.walk(path, onerror=unreadable.append):

@@ -51,7 +51,8 @@ def _batches(sources: list[Source], jobs: int) -> Iterator[list[Source]]:
         if weight >= _BATCH_BYTES or len(batch) * jobs >= len(sources):
             yield batch
             batch, weight = [], 0
-    yield from [batch] * bool(batch)
+    if batch:
+        yield batch
 
 
 def _in_pool(

@@ -64,8 +64,7 @@ class AdvancedProfiler(BaseProfiler):
         text = io.StringIO()
         for name, calls in list(self._actions.items()):
             print(f"Profile stats for: {printable(str(name))}", file=text)
-            stats = calls.stats()
-            vars(stats)["stream"] = text
+            stats = calls.stats(text)
             stats.strip_dirs().sort_stats(pstats.SortKey.CUMULATIVE).print_stats(self._limit)
         return text.getvalue()
 

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 from stepscope.errors import StepscopeError
 
 _MAX_DOCUMENT_BYTES = 64 << 20
-_NO_WAIT = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+NO_WAIT = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
 class Snapshot(NamedTuple):
@@ -31,7 +31,7 @@ class Snapshot(NamedTuple):
 
 def read_snapshot(path: str | os.PathLike[str], limit: int) -> Snapshot:
     """Reads at most `limit` + 1 bytes. NFS checks its cache on open, but not on stat."""
-    descriptor = os.open(path, os.O_RDONLY | _NO_WAIT)
+    descriptor = os.open(path, os.O_RDONLY | NO_WAIT)
     try:
         info = os.fstat(descriptor)
         if not stat.S_ISREG(info.st_mode):
@@ -78,7 +78,7 @@ def write_atomically(path: Path, content: bytes, *, replace: bool = True) -> Non
 
 def append(path: Path, content: bytes) -> int:
     """Returns the file's new size."""
-    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | _NO_WAIT | getattr(os, "O_NOFOLLOW", 0)
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | NO_WAIT | getattr(os, "O_NOFOLLOW", 0)
     descriptor = os.open(path, flags, 0o666)
     try:
         if os.write(descriptor, content) < len(content):
