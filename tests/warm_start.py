@@ -18,13 +18,13 @@ from pathlib import Path
 
 
 class WarmParent:
-    def __init__(self):
+    def __init__(self, **environ):
         # Imported here, since the parent runs this file and must not have loaded stepscope.
         from stepscope.boot.environment import unarmed
 
         self._process = subprocess.Popen(
             [sys.executable, __file__],
-            env=unarmed(os.environ),
+            env=unarmed(os.environ) | environ,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

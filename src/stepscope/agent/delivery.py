@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+from collections import deque
+from contextlib import ExitStack
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -11,7 +13,6 @@ import stepscope
 from stepscope.agent import analysis_child
 from stepscope.agent.context import Context
 from stepscope.agent.drivers import drivers
-from stepscope.agent.gc_spans import Collections
 from stepscope.agent.guard import guarded
 from stepscope.agent.machine import Prepare, Stop
 from stepscope.agent.window_calls import WindowCalls
@@ -19,8 +20,11 @@ from stepscope.backends.protocol import Choice, Export
 from stepscope.cluster.identity import distributed_info
 from stepscope.errors import StepscopeError, describe
 from stepscope.store import capture
+from stepscope.watch import gc_timing
 
 STALLED_AFTER_S = 10.0
+_SHORTEST_COLLECTION_NS = 100_000
+_MOST_COLLECTIONS = 10_000
 _SWITCHES = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 
 
@@ -43,15 +47,20 @@ class Delivery:
         self.prof_dir = context.prof_dir(self._config)
         self.first_step = opening.step
         self.pause_s = 0.0
-        self.collections = Collections()
+        self._collections_ns: deque[tuple[int, int]] = deque(maxlen=_MOST_COLLECTIONS)
+        self._timing = ExitStack()
         self.calls = WindowCalls(self._config)
         self._usual_step_s = context.pace.usual_step_time
         self.keeps_staging = False
         self.reported = False
 
+    def time_collections(self) -> None:
+        """Kineto does not note when Python's garbage collector ran."""
+        gc_timing.keep_spans(self._timing, self._collections_ns, _SHORTEST_COLLECTION_NS)
+
     def stop_listening(self) -> None:
         self.calls.stop()
-        self.collections.stop()
+        self._timing.close()
 
     def stalled(self) -> str | None:
         """On any thread: why we should stop waiting for this delivery."""
@@ -163,7 +172,7 @@ class Delivery:
             "version": capture.VERSION,
             "detail": self._config.detail,
             "usual_step_s": self._usual_step_s,
-            "collections_ns": list(self.collections.spans_ns),
+            "collections_ns": list(self._collections_ns),
         }
         ours |= {key: manifest[key] for key in ("first_step", "steps", "partial")}
         full = self._config.detail == "full"

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from stepscope.agent.counter import counter
@@ -19,7 +20,7 @@ class Candidate:
     wrapper: object
     seniority: float
     born_at: int
-    alive: bool = True
+    reference: "weakref.ref[Any]"
     has_stepped: bool = False
     streak: int = 0
     streak_at: int = -1
@@ -44,7 +45,7 @@ class Drivers:
         self._adopted_at = 0
         # What the job's own step number is ahead of our count, where it can be told.
         self.global_offset: int | None = None
-        for candidate in self._candidates.values():
+        for candidate in list(self._candidates.values()):
             candidate.born_at, candidate.has_stepped = 0, False
 
     @property
@@ -67,14 +68,11 @@ class Drivers:
             return  # load_state_dict comes this way too.
         serial = next(self._serial)
         name = f"{type(optimizer).__name__} (optimizer {serial})"
-        self._candidates[key] = Candidate(name, wrapper, serial, counter.count)
-        weakref.finalize(optimizer, self._forget, key).atexit = False
-
-    @never_compiled
-    def _forget(self, key: int) -> None:
-        self._candidates.pop(key).alive = False
+        # The callback runs no bytecode, or it would discard what a signal's handler raises.
+        reference = weakref.ref(optimizer, partial(self._candidates.pop, key))
+        self._candidates[key] = Candidate(name, wrapper, serial, counter.count, reference)
         if self.driver_id == key:
-            self.driver_id = 0
+            self.driver_id = 0  # The driver has been freed, and this one has its address.
 
     @never_compiled
     def find(self, optimizer: object) -> Candidate | None:
@@ -84,7 +82,7 @@ class Drivers:
     def should_take_over(self, candidate: Candidate) -> bool:
         """Called for each step of an optimizer that does not drive."""
         driver = self.driver
-        if driver is None or not driver.alive or candidate.seniority > driver.seniority:
+        if driver is None or driver.reference() is None or candidate.seniority > driver.seniority:
             return True
         candidate.streak = candidate.streak + 1 if candidate.streak_at == counter.count else 1
         candidate.streak_at = counter.count
@@ -93,7 +91,7 @@ class Drivers:
     def adopt(self, candidate: Candidate, optimizer: Any) -> bool:
         """Make it the driver and correct the count. Returns whether this step is a new one."""
         previous, is_new = self.driver, True
-        if previous is not None and previous.alive:
+        if previous is not None and previous.reference() is not None:
             if candidate.seniority < previous.seniority:
                 counter.count += candidate.streak - 1
             elif candidate.has_stepped:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from stepscope.agent.guard import guarded
 from stepscope.backends import devices
 
 # By the module of the caller. Each counts the step that is being taken only once it is over.
@@ -17,7 +18,7 @@ _FRAMEWORKS: dict[str, Callable[[Any], Any]] = {
 
 def steps_taken(optimizer: Any) -> int | None:
     """How many steps the job has taken, with the one that `optimizer` has just finished."""
-    with suppress(AttributeError, KeyError, TypeError, ValueError, RuntimeError):
+    with guarded(lambda why: None):
         return _from_framework() or _from_state(optimizer)
     return None
 

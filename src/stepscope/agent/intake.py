@@ -1,5 +1,6 @@
 """From the sources of requests to the runner, on the control thread."""
 
+from collections import deque
 from dataclasses import replace
 
 from stepscope.agent import room
@@ -11,6 +12,7 @@ from stepscope.agent.runner import Runner
 from stepscope.agent.stack_desk import StackDesk
 from stepscope.agent.team import Team
 from stepscope.agent.watcher import Watcher
+from stepscope.cluster.node import Message
 from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
 from stepscope.config.request import Request
 
@@ -45,24 +47,31 @@ class Intake:
         align = (lambda text: AS_SOON_AS_POSSIBLE) if team is None else team.align
         self.daemon = DaemonSource(context, align) if daemon else None
         self._at_launch = True
+        # Both are kept until they are dealt with, so that an error loses nothing.
+        self._from_file: Request | None = None
+        self._arrived: deque[Request | Message] = deque()
 
     def poll(self) -> None:
-        team, at_launch, self._at_launch = self._team, self._at_launch, False
+        team, at_launch = self._team, self._at_launch
         leads = team is None or team.node.leads
-        request = self._file.poll() if leads or at_launch else None
-        if request is not None:
-            self._offer(request, at_launch=at_launch)
+        if self._from_file is None and (leads or at_launch):
+            self._from_file = self._file.poll()
+        if self._from_file is not None:
+            self._offer(self._from_file, at_launch=at_launch)
         elif at_launch:
             self._watcher.configure(Config.model_validate({}))
+        self._from_file, self._at_launch = None, False
         if (request := self._auto.poll()) and has_room(request, self._context):
             self._offer(request)
         if (asked := self._stacks.poll(leads=leads)) and team is not None and leads:
             team.node.send({"id": f"stacks-{asked}", "stacks": asked})
-        for arrived in [] if team is None else team.receive(self._runner.phase):
-            if isinstance(arrived, Request):
+        self._arrived += [] if team is None else team.receive(self._runner.phase)
+        while self._arrived:
+            if isinstance(arrived := self._arrived[0], Request):
                 self._take(arrived)
             elif "stacks" in arrived:
                 self._stacks.answer(arrived["stacks"])
+            self._arrived.popleft()
         # The daemon hands a request to each process that its operator has named, and to no other.
         request = None if self.daemon is None else self.daemon.poll(self._runner.state)
         if request is not None and has_room(request, self._context):

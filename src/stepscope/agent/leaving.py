@@ -10,10 +10,11 @@ from time import monotonic
 from stepscope.agent.ledger import Ledger
 from stepscope.agent.runner import Runner
 from stepscope.agent.window import Window
-from stepscope.backends.exit_path import skip_static_destructors
+from stepscope.backends import close_thread
 
 WAIT_SETTING = "STEPSCOPE_EXIT_WAIT"
 _DEFAULT_WAIT_S = 60.0
+_STOP_WITHIN_S = 5.0
 
 
 @contextmanager
@@ -34,29 +35,44 @@ def deaf_to_sigterm() -> Iterator[None]:
 
 
 def finish_windows(runner: Runner, ledger: Ledger) -> None:
-    runner.drop_pending("the job ended", loud=False)
-    runner.cut("the job ended")
-    limit = _wait_limit(ledger)
-    deadline = monotonic() + limit
-    with suppress(KeyboardInterrupt):  # A second Ctrl-C means now.
+    """Whatever a signal's handler raises meanwhile, such as a second Ctrl-C, means now."""
+    why = "the job ended, and the wait for the trace was interrupted"
+    try:
+        limit = _wait_limit(ledger)
+        if not limit:
+            close_thread.halt()  # Before the cut, so that no close begins.
+        _wait(runner, monotonic(), limit)
+        why = f"the job ended and {limit:g} s ({WAIT_SETTING}) passed"
+    finally:
+        _halt_the_close()
         for window in runner.unfinished:
             if not window.stopped:
-                window.abandon("the job ended")
-            while not window.done.wait(0.02) and monotonic() < deadline and _worth_waiting(window):
-                pass
+                window.forget()
+                why = "the job ended in mid-step, where the profiler could not be stopped safely"
+            if not window.delivery.reported:
+                cause = window.delivery.stalled() or why
+                window.delivery.report_failure(f"the window is not finished: {cause}")
+
+
+def _wait(runner: Runner, began: float, limit: float) -> None:
+    runner.drop_pending("the job ended", loud=False)
+    runner.cut("the job ended", wait_s=min(limit, _STOP_WITHIN_S))
     for window in runner.unfinished:
-        if not window.delivery.reported:
-            why = (
-                window.delivery.stalled()
-                or f"the job ended and {limit:g} s ({WAIT_SETTING}) passed"
-            )
-            window.delivery.report_failure(f"the window is not finished: {why}")
-        if window.stopped and not window.profiler_free.is_set():
-            skip_static_destructors()
+        while _worth_waiting(window, monotonic() - began, limit):
+            window.done.wait(0.02)
 
 
-def _worth_waiting(window: Window) -> bool:
-    return not window.delivery.reported and not window.delivery.stalled()
+def _worth_waiting(window: Window, waited: float, limit: float) -> bool:
+    if window.done.is_set() or window.delivery.reported or window.delivery.stalled():
+        return False
+    return waited < (limit if window.stopped else min(limit, _STOP_WITHIN_S))
+
+
+def _halt_the_close() -> None:
+    """It takes milliseconds, and to leave it half done could abort the process."""
+    while True:
+        with suppress(KeyboardInterrupt, SystemExit):
+            return close_thread.halt()
 
 
 def _wait_limit(ledger: Ledger) -> float:

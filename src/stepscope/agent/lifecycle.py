@@ -1,20 +1,28 @@
 """The process's one agent: made at the first step, forgotten at a fork, finished at exit."""
 
 import atexit
+import ctypes
 import os
+import signal
 import sys
 import threading
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from stepscope import boot
 from stepscope.agent.counter import counter
 from stepscope.agent.drivers import drivers
 from stepscope.agent.guard import guarded
+from stepscope.backends.machine_code import libc
 from stepscope.boot.environment import Mode
 from stepscope.boot.stderr import say
 
 if TYPE_CHECKING:
     from stepscope.agent.service import Agent
+
+_IMPORT_WITHIN_S = 10.0
 
 agent: "Agent | None" = None
 mode: Mode | None = None
@@ -35,14 +43,31 @@ def start(chosen: Mode) -> None:
     with _starting:
         if agent is not None or _off:
             return
-        # Imported here, on the job's own thread: a fork in the middle of an import on another
-        # thread would leave the child with a lock that nobody holds.
+        _import_agent()
         from stepscope.agent.service import Agent
 
         mode = chosen
         agent = Agent(chosen, forked_mid_window=_forked_mid_window)
         _finish_at_exit()
         agent.start()
+
+
+def _import_agent() -> None:
+    """On a thread where no signal's handler runs, since imports swallow errors in many places.
+
+    The job's thread waits. If it forked meanwhile, its child would have a lock that nobody holds.
+    """
+    names = ["stepscope.agent.service", *["stepscope.backends.kineto"] * ("torch" in sys.modules)]
+
+    def load() -> None:
+        with suppress(Exception):  # The import that needs it tells why.
+            for name in names:
+                import_module(name)
+
+    thread = threading.Thread(target=load, name="stepscope-import")
+    thread.start()
+    # Bounded, in case the job's thread is itself importing something that we need.
+    thread.join(_IMPORT_WITHIN_S)
 
 
 def switch_off(why: str) -> None:
@@ -56,7 +81,7 @@ def switch_off(why: str) -> None:
 
 def _finish() -> None:
     if agent is not None:
-        with guarded(lambda why: say(f"could not finish: {why}")):
+        with suppress(KeyboardInterrupt), guarded(lambda why: say(f"could not finish: {why}")):
             agent.finish()
 
 
@@ -83,4 +108,14 @@ def _after_fork() -> None:
             _forked_mid_window |= parent.forget()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+def _run_after_each_fork() -> None:
+    """With signals held back, since Python discards what their handlers would raise there."""
+    every, usual = (ctypes.create_string_buffer(128) for _ in range(2))
+    libc.sigfillset(every)
+    block = partial(libc.pthread_sigmask, int(signal.SIG_BLOCK), every, usual)
+    unblock = partial(libc.pthread_sigmask, int(signal.SIG_SETMASK), usual, None)
+    for step in (block, _after_fork, unblock):
+        os.register_at_fork(after_in_child=step)
+
+
+_run_after_each_fork()

@@ -19,8 +19,25 @@ from stepscope.boot.import_hooks import when_imported
 from stepscope.boot.stderr import say
 from stepscope.watch.meter import meter
 
-_MARK = "_stepscope_wrapper"
-_wrappers: weakref.WeakKeyDictionary[type, object] = weakref.WeakKeyDictionary()
+_MARK = "_stepscope_hook"
+_INNER = "_stepscope_inner"
+
+
+class _StepHook:
+    """All that the wrapper of one class's `step` refers to.
+
+    cloudpickle copies a script's class with its wrapper, and would copy the agent along. It gets
+    None for this, and the copy of the wrapper only calls the method.
+    """
+
+    def __init__(self) -> None:
+        self.dynamo, self.meter, self.clock, self.stepped = dynamo, meter, perf_counter, _stepped
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+_hooks: dict["weakref.ref[Any]", _StepHook] = {}
 
 
 def hook_optimizers(base: type) -> None:
@@ -40,29 +57,35 @@ def _created(wrapped: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any
 def _register(optimizer: Any) -> None:
     kind = type(optimizer)
     with guarded(lambda why: say(f"cannot count the steps of {kind.__name__}: {why}")):
-        if not hasattr(kind.step, _MARK):
-            _wrap_step(kind, _wrappers.setdefault(kind, object()))
-        drivers.register(optimizer, getattr(kind.step, _MARK))
+        drivers.register(optimizer, getattr(kind.step, _MARK, None) or _wrap_step(kind))
 
 
-def _wrap_step(kind: Any, wrapper: object) -> None:
+def _wrap_step(kind: Any) -> _StepHook:
+    # The callback runs no bytecode, unlike that of a WeakKeyDictionary.
+    hook = _hooks.setdefault(weakref.ref(kind, _hooks.pop), _StepHook())
     inner = kind.step
+    if hasattr(inner, _MARK) and inner.__code__.co_filename == __file__:
+        inner = getattr(inner, _INNER)  # The copy of a wrapper. They must not pile up.
 
     # A plain closure: wrapt's own wrapper would cost three times as much on every step.
+    # It uses no global name, so that a pickle of it needs nothing of ours.
     @functools.wraps(inner)
     def step(*args: Any, **kwargs: Any) -> Any:
-        tracing = dynamo.is_tracing()
-        began = 0.0 if tracing or not meter.on else perf_counter()
+        if hook is None:
+            return inner(*args, **kwargs)
+        tracing = hook.dynamo.is_tracing()
+        began = 0.0 if tracing or not hook.meter.on else hook.clock()
         result = inner(*args, **kwargs)
-        if not (tracing and dynamo.is_tracing() and dynamo.must_stay_one_graph()):
-            _stepped(args[0], wrapper, began)
+        if not (tracing and hook.dynamo.is_tracing() and hook.dynamo.must_stay_one_graph()):
+            hook.stepped(args[0], hook, began)
         return result
 
     # Whoever peels off torch's own wrapper expects to find the optimizer's method under it.
     if getattr(inner, "hooked", False):
         step.__wrapped__ = getattr(inner, "__wrapped__", inner)
-    setattr(step, _MARK, wrapper)
+    vars(step).update({_MARK: hook, _INNER: inner})
     kind.step = step
+    return hook
 
 
 def _survive_dynamo_patch(module: ModuleType) -> None:
@@ -70,9 +93,9 @@ def _survive_dynamo_patch(module: ModuleType) -> None:
 
     def rewrap(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         result = wrapped(*args, **kwargs)
-        for kind, wrapper in list(_wrappers.items()):
-            if not hasattr(kind.step, _MARK):  # type: ignore[attr-defined]
-                _wrap_step(kind, wrapper)
+        for kind in [reference() for reference in list(_hooks)]:
+            if kind is not None and not hasattr(kind.step, _MARK):
+                _wrap_step(kind)
         return result
 
     if sys.modules["torch"].__version__ < (2, 3):

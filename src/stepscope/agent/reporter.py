@@ -49,7 +49,6 @@ class Reporter:
         has_news = news != self._news
         if not has_news and not beat:
             return
-        self._news = news
         now = self._status(news[0], daemons)
         # In a team, the node's leader writes one heartbeat for all its ranks.
         if has_news or self._team is None:
@@ -61,6 +60,7 @@ class Reporter:
                 self._team.heartbeat(now, leaving=ended == "exited")
         elif self._team is not None:
             self._team.census.report(now)
+        self._news = news
 
     def _flush_steps(self, *, leaving: bool) -> None:
         lines, team = self._watcher.book.take_lines(), self._team

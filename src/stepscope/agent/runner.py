@@ -1,8 +1,8 @@
 """Feeds the state machine, and carries out its actions."""
 
+import atexit
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
@@ -11,8 +11,7 @@ from stepscope.agent.context import Context
 from stepscope.agent.counter import counter
 from stepscope.agent.guard import guarded
 from stepscope.agent.window import Window
-from stepscope.backends import devices, rivals
-from stepscope.backends.exit_path import skip_static_destructors
+from stepscope.backends import devices, exit_handlers, rivals
 from stepscope.config.request import Request
 from stepscope.errors import StepscopeError
 from stepscope.store.control import CONFIG_NAME
@@ -20,8 +19,10 @@ from stepscope.store.control import CONFIG_NAME
 # A window that is asked for at an exact step is worth this long a wait for the one before it.
 _GRACE_S = 0.5
 _MAKE_WAY_S = 30.0
+_DEVICE_WAIT_S = 5.0
 _MOST_STALLED = 4
 _RIVAL = "the job's own profiler is running"
+_INTERRUPTED = "the job was interrupted"
 _WRITING = "the last window is still being written"
 
 
@@ -42,7 +43,11 @@ class Runner:
         self._state = machine.State()
         # Held only around the pure machine, so the training thread never waits on I/O for it.
         self._lock = threading.RLock()
+        # Held by whoever starts, marks or stops a window. That waits for no other thread.
+        self._turn = threading.RLock()
         self._acting = False
+        # It was stopped in mid-step, and has left something on the training thread.
+        self._cut_window: Window | None = None
         self._local = threading.local()
         self._forgotten = False
         self._window: Window | None = None
@@ -86,83 +91,86 @@ class Runner:
     def _writing(self) -> list[Window]:
         return [w for w in self._windows if not w.delivered.is_set() and not w.delivery.stalled()]
 
-    def make_way(self) -> None:
-        """The job is about to start its own profiler."""
-        window = self._window
-        if window is not None:
-            window.ask_to_end("the job started its own profiler")
-            self.cut_now()
+    def make_way(self, reason: str) -> None:
+        """The job needs something that a window holds."""
+        self.cut(reason, wait_s=_DEVICE_WAIT_S)
+        if (window := self._window) is not None and window.owner is not threading.current_thread():
             deadline = monotonic() + _MAKE_WAY_S
             while not window.stopped and monotonic() < deadline:
                 window.profiler_free.wait(0.01)
-            if not window.stopped:
-                window.fail("the job's own profiler took it over from another thread")
+        if window is not None and not window.stopped:
+            window.fail(f"{reason}, and the profiler could not be stopped there")
         for closing in self._windows:
             if closing.stopped:
                 closing.profiler_free.wait(10 * _MAKE_WAY_S)
 
-    def cut(self, reason: str) -> None:
-        if (window := self._window) is not None:
-            window.ask_to_end(reason)
-            self.cut_now()
+    def cut(self, reason: str, *, wait_s: float = 0.0) -> None:
+        """End the open window now, or else with its step. `wait_s` is for a busy device."""
+        with self._turn:
+            if (window := self._window) is not None:
+                window.ask_to_end(reason)
+                self._cut(window, window.cut_reason or reason, wait_s)
 
-    def cut_now(self) -> None:
-        """Acts on a window's `cut_reason`, if this is the window's thread and the time is right."""
-        window = self._window
-        if window is None or window.cut_reason is None or self._acting or self._forgotten:
-            return
-        if window.owner.ident == threading.get_ident() and not devices.unsafe_to_switch():
-            with self._turn():
-                self._apply(partial(machine.cut, reason=window.cut_reason))
+    def _cut(self, window: Window, reason: str, wait_s: float = 0.0) -> None:
+        with self._turn:
+            if window is not self._window or self._forgotten or not window.recorder.can_cut(wait_s):
+                return
+            self._cut_window = window
+            self._apply(partial(machine.cut, reason=reason))
+            # The machine may have moved on already, if this has interrupted our own step.
+            self._stop(machine.Stop(0, reason=reason))
 
     # On the training thread.
 
     def on_step(self) -> None:
-        if self._acting or devices.unsafe_to_switch():
-            return
-        step, window = counter.count, self._window
-        if window is not None and window.owner is not threading.current_thread():
-            window.ask_to_end("the job's steps moved to another thread")
-            return
-        with self._turn():
-            if window is not None:
-                reason, time_is_up = window.cut_reason, window.time_is_up
-                self._apply(
-                    lambda state: machine.advance(state, step, reason, time_is_up=time_is_up)
-                )
-            self._open_if_due(step)
+        if not devices.unsafe_to_switch():
+            self._take_turn(self._step)
 
     def open_now(self, request: Request) -> None:
         if self._window is not None:
             raise StepscopeError("a window is already open")
         self.submit(request)
         if not devices.unsafe_to_switch():
-            with self._turn():
-                self._open_if_due(counter.count, exact=True)
+            self._take_turn(partial(self._open_if_due, counter.count, exact=True))
 
     def forget(self) -> bool:
         """In the child of a fork. Returns whether the parent was using the profiler."""
         self._forgotten = True
         if self.windows_opened:
-            skip_static_destructors()
-        if self._window is not None:
-            self._window.delivery.stop_listening()
-            self._window.recorder.forget()
+            atexit.register(exit_handlers.cancel_torchs)
+        for window in self.unfinished:
+            window.forget()
         return any(not window.profiler_free.is_set() for window in self._windows)
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        self._acting = True
-        try:
-            yield
-        except BaseException:
-            # Such as Ctrl-C between two of our calls. The job may catch it and train on.
-            self._apply(partial(machine.cut, reason="the job was interrupted"))
-            if self._window is not None:
-                self._stop(machine.Stop(0, reason="the job was interrupted"))
-            raise
-        finally:
-            self._acting = False
+    def _take_turn(self, act: Callable[[], None]) -> None:
+        with self._turn:
+            if self._acting:
+                return
+            try:
+                self._acting = True
+                act()
+            except BaseException:
+                # Such as Ctrl-C between two of our calls. The job may catch it and train on.
+                self.cut(_INTERRUPTED, wait_s=_DEVICE_WAIT_S)
+                if self._window is None:
+                    self._apply(partial(machine.cut, reason=_INTERRUPTED))
+                raise
+            finally:
+                self._acting = False
+
+    def _step(self) -> None:
+        step, window, cut = counter.count, self._window, self._cut_window
+        if cut is not None:
+            self._cut_window = None
+            self._apply(lambda state: (state, []))  # The next steps need not wake us for it.
+            cut.leave_thread()
+        if window is not None and window.owner is not threading.current_thread():
+            self.cut("the job's steps moved to another thread")
+            return
+        if window is not None:
+            reason, time_is_up = window.cut_reason, window.time_is_up
+            self._apply(lambda state: machine.advance(state, step, reason, time_is_up=time_is_up))
+        self._open_if_due(step)
 
     def _open_if_due(self, step: int, *, exact: bool = False) -> None:
         state = self._state
@@ -184,7 +192,7 @@ class Runner:
     def _apply(self, change: Callable[[machine.State], machine.Result]) -> None:
         with self._lock:
             self._state, actions = change(self._state)
-            counter.wake_at = machine.wake_step(self._state)
+            counter.wake_at = 0 if self._cut_window else machine.wake_step(self._state)
         for action in actions:
             if isinstance(action, machine.Note):
                 self._context.ledger.outcome(
@@ -210,26 +218,22 @@ class Runner:
             ledger.last_opened = request.id
         ledger.outcome(request.id, "opened", f"the window opens at step {opening.step}{late}")
         on_full = partial(self.drop_pending, loud=True, of=request)
-        window = self._window = Window(opening, self._context, self._guarded_cut, on_full)
-        self._windows = [*self.unfinished, window]
+        window = Window(opening, self._context, self._cut, on_full)
+        self._windows, self._window = [*self.unfinished, window], window
         self.windows_opened += 1
         if window.owner is not threading.main_thread() and not hasattr(self._local, "exit"):
             self._local.exit = _ThreadExit(partial(self._thread_ended, window.owner))
         window.prepare(opening.step)
 
-    def _guarded_cut(self) -> None:
-        with guarded(self._context.ledger.warn):
-            self.cut_now()
-
     def _thread_ended(self, thread: threading.Thread) -> None:
         if self._window is not None and self._window.owner is thread:
             with guarded(self._context.ledger.warn):
-                self.cut("the training thread ended")
+                self.cut("the training thread ended", wait_s=_DEVICE_WAIT_S)
 
     def _stop(self, stop: machine.Stop) -> None:
-        window, self._window = self._window, None
-        if window is not None:
-            window.stop(stop)
+        if (window := self._window) is not None:
+            window.stop(stop, between_steps=window is not self._cut_window)
+            self._window = None
 
     def _failed(self, action: machine.Prepare | machine.Record | machine.Mark, why: str) -> None:
         why = f"the profiler failed at step {action.step}: {why}"

@@ -1,8 +1,8 @@
 """The agent: its parts, and the control thread that does their reading and writing."""
 
 import os
-import sys
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from time import monotonic
@@ -20,7 +20,8 @@ from stepscope.agent.runner import Runner
 from stepscope.agent.stack_desk import StackDesk
 from stepscope.agent.team import Team
 from stepscope.agent.watcher import Watcher
-from stepscope.backends import rivals
+from stepscope.backends import python_hook, rivals
+from stepscope.backoff import Backoff
 from stepscope.boot.environment import Mode
 from stepscope.cluster.identity import identify, new_run_name
 from stepscope.config import loader
@@ -61,7 +62,7 @@ class Agent:
     def start(self) -> None:
         counter.on_wake = self._on_step
         rivals.watch()
-        rivals.make_way = self._make_way
+        rivals.on_claim = self._make_way
         self._thread.start()
         # A file that is present at launch may ask for the very next step.
         if not self._first_read.wait(_FIRST_READ_S):
@@ -71,9 +72,9 @@ class Agent:
         with guarded(self.switch_off):
             self.runner.on_step()
 
-    def _make_way(self) -> None:
+    def _make_way(self, reason: str) -> None:
         with guarded(self.switch_off):
-            self.runner.make_way()
+            self.runner.make_way(reason)
 
     def start_window(self, config_path: str | os.PathLike[str] | None) -> None:
         if self._ended:
@@ -93,7 +94,7 @@ class Agent:
 
     def forget(self) -> bool:
         """In the child of a fork. Returns whether the parent was using the profiler."""
-        rivals.make_way = None
+        rivals.on_claim = None
         self._watcher.forget()
         if self._intake is not None:
             self._intake.close()
@@ -106,11 +107,13 @@ class Agent:
             return
         self._ended = self._ended or "exiting"
         with leaving.deaf_to_sigterm() if self.runner.unfinished else nullcontext():
-            leaving.finish_windows(self.runner, self.ledger)
-            self._stop.release()
-            self._thread.join(_LAST_WRITE_S)
-            self._watcher.stop()  # The control thread may be stuck on its folder.
-        self._ended = "exited"
+            try:
+                leaving.finish_windows(self.runner, self.ledger)
+            finally:
+                self._stop.release()
+                self._thread.join(_LAST_WRITE_S)
+                self._watcher.stop()  # The control thread may be stuck on its folder.
+                self._ended = "exited"
 
     # On the control thread.
 
@@ -120,38 +123,59 @@ class Agent:
         self._first_read.set()
 
     def _serve(self) -> None:
-        context = self._context
-        prepare_folder(context.control)
-        publisher = Publisher(context)
-        if context.identity.world_size > 1:
-            self._team = Team(context, publisher.publish_node)
-            context.run = self._team.node.run
-        runner, team, watcher = self.runner, self._team, self._watcher
-        stacks = StackDesk(context, watcher, publisher)
-        self._intake = Intake(context, runner, team, watcher, stacks, daemon=self._daemon_mode)
-        intake, reporter = self._intake, Reporter(context, runner, watcher, publisher, team)
-        self.ledger.log(f"watching {context.control.config}")
+        starting, polling, reporting = Backoff(), Backoff(), Backoff()
+        while not self._attempt(self._set_up, starting):
+            self._first_read.set()
+            if self._stop.acquire(timeout=starting.wait_s):
+                return
         running = True
         while running:
-            self._turn(intake, reporter)
-            running = not self._stop.acquire(timeout=_POLL_ALONE_S if team is None else POLL_S)
-        intake.close()
-        watcher.stop()
-        stacks.close()
-        reporter.report("exited", None if intake.daemon is None else intake.daemon.states)
-
-    def _turn(self, intake: Intake, reporter: Reporter) -> None:
-        if sys.getprofile() is not None:
-            sys.setprofile(None)  # Keeps this thread out of a trace with stacks.
-        began = monotonic()
-        try:
-            if self._ended is None:
-                intake.poll()
-            elif self._ended == "off":
-                self._watcher.stop()
+            python_hook.leave_trace()
+            began = monotonic()
+            self._attempt(self._poll, polling)
             self._first_read.set()
-            reporter.report(self._ended, None if intake.daemon is None else intake.daemon.states)
+            self._attempt(lambda: self._report(self._ended), reporting)
+            if (took := monotonic() - began) > _SLOW_TURN_S:
+                self.ledger.warn(f"{self._context.control.path} did not answer for {took:.0f} s")
+            running = not self._stop.acquire(timeout=POLL_S if self._team else _POLL_ALONE_S)
+        assert self._intake is not None
+        self._intake.close()
+        self._watcher.stop()
+        self._stacks.close()
+        self._report("exited")
+
+    def _attempt(self, work: Callable[[], None], backoff: Backoff) -> bool:
+        """Most errors pass: a folder comes back, or the job closes some of its files."""
+        if not backoff.due:
+            return False
+        try:
+            work()
         except Exception as error:
-            self.switch_off(describe(error))
-        if (took := monotonic() - began) > _SLOW_TURN_S:
-            self.ledger.warn(f"{self._context.control.path} did not answer for {took:.0f} s")
+            if not backoff.failures:
+                self.ledger.warn(f"{describe(error).rstrip('.')}. The job goes on; trying again.")
+            backoff.failed()
+            return False
+        backoff.succeeded()
+        return True
+
+    def _set_up(self) -> None:
+        context, runner, watcher = self._context, self.runner, self._watcher
+        prepare_folder(context.control)
+        publisher = Publisher(context)
+        if context.identity.world_size > 1 and self._team is None:
+            self._team = Team(context, publisher.publish_node)
+            context.run = self._team.node.run
+        team, stacks = self._team, StackDesk(context, watcher, publisher)
+        self._stacks, self._reporter = stacks, Reporter(context, runner, watcher, publisher, team)
+        self._intake = Intake(context, runner, team, watcher, stacks, daemon=self._daemon_mode)
+        self.ledger.log(f"watching {context.control.config}")
+
+    def _poll(self) -> None:
+        if self._ended is None and self._intake is not None:
+            self._intake.poll()
+        elif self._ended == "off":
+            self._watcher.stop()
+
+    def _report(self, ended: str | None) -> None:
+        daemon = None if self._intake is None else self._intake.daemon
+        self._reporter.report(ended, None if daemon is None else daemon.states)

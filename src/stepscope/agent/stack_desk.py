@@ -31,7 +31,8 @@ class StackDesk:
         self._looked_at = perf_counter()
         self._hung_at: int | None = None
         self._frozen: Path | None = None
-        self._frozen_size = 0
+        self._tried_frozen = False
+        self._freezes = 0
 
     def poll(self, *, leads: bool) -> str | None:
         """Returns the id of a new request, which the other ranks should hear of."""
@@ -39,8 +40,8 @@ class StackDesk:
         quiet_s = now - counter.ticked_at if counter.ticked_at else 0
         if config.watch and quiet_s > config.hang_s and self._hung_at != counter.count:
             self._report_hang(config.hang_s)
-        if config.watch and self._watcher.frozen_file is None and not self._frozen_size:
-            self._frozen_size = len(stacks.frozen_header(meter.thread))
+        if config.watch and not self._tried_frozen:
+            self._tried_frozen = True
             self._publisher.write(stacks.FOLDER, self._open_frozen)
         if now - self._looked_at < _LOOK_EVERY_S:
             return None
@@ -102,22 +103,19 @@ class StackDesk:
         path = home / self._name("frozen.txt")
         write_atomically(path, stacks.frozen_header(meter.thread))
         # Nothing will close or flush it when it matters.
-        self._watcher.frozen_file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_DSYNC)
-        self._frozen = path
+        descriptor = os.open(path, os.O_WRONLY | os.O_DSYNC)
+        os.lseek(descriptor, 0, os.SEEK_END)
+        self._watcher.frozen_file, self._frozen = descriptor, path
 
     def _notice_freeze(self) -> None:
         descriptor = self._watcher.frozen_file
-        # The offset moves when faulthandler writes, and asking for it costs the folder nothing.
-        if (
-            descriptor is None
-            or (size := os.lseek(descriptor, 0, os.SEEK_CUR)) <= self._frozen_size
-        ):
+        if descriptor is None or self._freezes == self._watcher.freezes:
             return
-        self._frozen_size = size
+        self._freezes = self._watcher.freezes
         message = f"native code held the GIL for seconds; the stacks are in {self._frozen}"
         self._watcher.book.note("hang", counter.count, message)
         self._context.ledger.warn(message, loud=False)
-        if size > _MOST_FROZEN_BYTES:
-            with suppress(OSError):
+        with suppress(OSError):
+            if os.lseek(descriptor, 0, os.SEEK_CUR) > _MOST_FROZEN_BYTES:
                 os.ftruncate(descriptor, len(stacks.frozen_header(meter.thread)))
-                self._frozen_size = os.lseek(descriptor, 0, os.SEEK_END)
+                os.lseek(descriptor, 0, os.SEEK_END)

@@ -1,6 +1,5 @@
-"""The watch's own thread. It touches no shared folder, so that nothing can hold it up."""
+"""The watch's own thread. It touches no folder, so that nothing can hold it up."""
 
-import sys
 import threading
 from collections import deque
 from contextlib import ExitStack, suppress
@@ -13,10 +12,11 @@ from stepscope.agent.context import Context
 from stepscope.agent.counter import counter
 from stepscope.agent.guard import guarded
 from stepscope.agent.step_book import StepBook
-from stepscope.backends import devices
+from stepscope.backends import devices, python_hook
+from stepscope.backoff import Backoff
 from stepscope.config.model import Config
 from stepscope.units import duration_us
-from stepscope.watch import dead_man, probes
+from stepscope.watch import gil_watchdog, probes
 from stepscope.watch.meter import SLOTS, meter
 from stepscope.watch.overrun import Overrun
 from stepscope.watch.ring import RingReader, Steps
@@ -39,30 +39,39 @@ class Watcher:
         self.book = StepBook(context.identity.rank)
         self.alarms: deque[Alarm] = deque(maxlen=4)
         self.frozen_file: int | None = None
+        self.freezes = 0
+        self._watchdog: gil_watchdog.GilWatchdog | None = None
+        self._has_watchdog = False
+        with guarded(
+            lambda why: context.ledger.warn(f"no stacks under the GIL: {why}", loud=False)
+        ):
+            gil_watchdog.get_ready()
+            self._has_watchdog = True
         self._detectors = Alarms(self.config.triggers)
         self._probes = ExitStack()
         self._ring = RingReader()
         self._overruns: deque[Overrun] = deque(maxlen=16)
-        self._read_at = self._put_off_at = self._memory_at = 0.0
+        self._read_at = self._memory_at = 0.0
         self._read_up_to = 0
         self._thread: threading.Thread | None = None
         self._stop = threading.Lock()
-        self._failed = False
 
     # On the control thread.
 
     def configure(self, config: Config) -> None:
         if config.triggers.factors != self.config.triggers.factors:
             self._detectors = Alarms(config.triggers)
-        self.config, self._put_off_at = config, 0.0
+        self.config = config
         if not config.watch:
             self.stop()
-        elif self._thread is None and not self._failed:
+        elif self._thread is None:
+            self._probes.close()
             probes.install(self._probes)
             self._ring = RingReader()
-            self._stop.acquire()
-            self._thread = threading.Thread(target=self._run, name="stepscope-watch", daemon=True)
-            self._thread.start()
+            self._stop.acquire(blocking=False)
+            thread = threading.Thread(target=self._run, name="stepscope-watch", daemon=True)
+            thread.start()
+            self._thread = thread
 
     def stop(self) -> None:
         thread, self._thread = self._thread, None
@@ -79,32 +88,46 @@ class Watcher:
     # On its own thread.
 
     def _run(self) -> None:
-        with guarded(self._switch_off), self._probes:
-            try:
-                while not self._stop.acquire(timeout=self._turn()):
-                    pass
+        backoff, running = Backoff(), True
+        with self._probes:
+            while running:
+                sleep_s = None
+                with guarded(self._warn):
+                    sleep_s = self._turn()
+                    backoff.succeeded()
+                if sleep_s is None:
+                    backoff.failed()
+                    self._stop_watchdog()  # It would take the long sleep for a held GIL.
+                running = not self._stop.acquire(timeout=sleep_s or backoff.wait_s)
+            self._stop_watchdog()
+            with guarded(self._warn):
                 self._read()
-            finally:
-                dead_man.cancel()
 
-    def _switch_off(self, why: str) -> None:
-        self._failed = True
-        self._context.ledger.warn(f"the step watch is switched off: {why}")
+    def _warn(self, why: str) -> None:
+        self._context.ledger.warn(f"the step watch failed: {why}. Trying again.")
+
+    def _stop_watchdog(self) -> None:
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog is not None:
+            watchdog.stop()
+
+    def _count_freeze(self) -> None:
+        self.freezes += 1
 
     def _turn(self) -> float:
         """Returns how long to sleep."""
-        if sys.getprofile() is not None:
-            sys.setprofile(None)  # Keeps this thread out of a trace with stacks.
+        python_hook.leave_trace()
         now, config, usual_us = perf_counter(), self.config, self.book.usual_us
         frozen_after = min(config.hang_s, _FROZEN_AFTER_S)
-        if self.frozen_file is not None and now - self._put_off_at > frozen_after / 3:
-            self._put_off_at = now
-            dead_man.put_off(frozen_after, self.frozen_file)
+        if self._watchdog is None and self._has_watchdog and self.frozen_file is not None:
+            self._watchdog = gil_watchdog.GilWatchdog(self.frozen_file, self._count_freeze)
+        if self._watchdog is not None:
+            self._watchdog.beat(frozen_after)
         eager = usual_us is None or bool(config.triggers.factors)
         unread = meter.written - self._read_up_to
         if unread and (eager or now - self._read_at > _READ_EVERY_S or unread > SLOTS // 4):
             self._read()
-        longest = min(_SHORTEST_OVERRUN_S if eager else _LONGEST_SLEEP_S, frozen_after / 3)
+        longest = min(_SHORTEST_OVERRUN_S if eager else _LONGEST_SLEEP_S, frozen_after / 4)
         step, due_in = counter.count, counter.ticked_at + self._limit_s() - now
         if due_in > 0 or not meter.written:
             return min(abs(due_in), longest)

@@ -2,26 +2,28 @@
 
 import ctypes
 import shutil
-import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from time import monotonic
 
-from stepscope.agent import budget, main_thread
+from stepscope.agent import budget
 from stepscope.agent.context import Context
 from stepscope.agent.counter import counter
 from stepscope.agent.delivery import Delivery
 from stepscope.agent.guard import guarded
 from stepscope.agent.machine import Prepare, Stop
-from stepscope.backends import choose, devices
+from stepscope.backends import choose, devices, python_hook, rivals
 from stepscope.backends.protocol import Export
 from stepscope.store.local import make_private
 
 _WATCH_EVERY_S = 0.05
-_NUDGE_AFTER_S = 0.5
-_HUNG_AFTER_S = 3.0
+# A window that has to end gets this long to do so with a whole step.
+_CUT_AFTER_S = 0.5
+_NO_STEP = "the training thread does not answer with a step"
 
 
 class Window:
@@ -29,67 +31,92 @@ class Window:
         self,
         opening: Prepare,
         context: Context,
-        cut_now: Callable[[], None],
+        cut: Callable[["Window", str], None],
         on_full: Callable[[str], None],
     ) -> None:
-        self.request = opening.request
+        accelerator = devices.accelerator_in_use()
+        config, hook_notes = choose.leave_python_hook(opening.request.config, accelerator)
+        self.request = replace(opening.request, config=config)
         self.owner = threading.current_thread()
-        self.delivery = Delivery(opening, context)
-        # Set by any thread, through `ask_to_end`; the training thread acts on it.
+        self.delivery = Delivery(replace(opening, request=self.request), context)
+        # Set by any thread, through `ask_to_end`.
         self.cut_reason: str | None = None
         self.profiler_free = threading.Event()
         self.delivered = threading.Event()
         self.done = threading.Event()
         self._context = context
-        self._cut_now = cut_now
+        self._cut = cut
         self._on_full = on_full
         self._stopped = threading.Event()
-        self._rescue_now = False
-        self._rescued = False
         self._failure: str | None = None
         self._stop = Stop(0, began=False)
-        self._recorded = 0
         self._ends_at = float("inf")
+        self._growth = budget.Growth(context.pace.step_time)
+        # They stay until the profiler is free.
+        self._patches = ExitStack()
 
-        config = self.request.config
-        self.choice = context.ledger.choice = choose.choose(config, devices.accelerator_in_use())
+        choice = choose.choose(config, accelerator)
+        self.choice = context.ledger.choice = replace(choice, notes=(*choice.notes, *hook_notes))
         name = f"{context.identity.name}-{time.time_ns()}"
         self._staging = context.control.local_root / "staging" / name
         self.recorder = choose.make_recorder(self.choice, config, self._staging)
         for note in self.choice.notes:
             context.ledger.warn(note, loud=False)
         self._disturbed = context.disturbances.begin(opening.step)
-        threading.Thread(target=self._run, name="stepscope-window", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="stepscope-window", daemon=True)
 
     # On the training thread.
 
     def prepare(self, step: int) -> None:
+        self._thread.start()
+        config = self.request.config
         if self.choice.backend == "ascend":
             self._make_staging()  # torch_npu writes from the start.
-        self.recorder.prepare(step + self.request.config.warmup)
+        if choose.hook_users(config, self.choice.backend == "ascend"):
+            reason = "the job started its own Python profiler"
+            python_hook.yield_to_the_job(self._patches, partial(rivals.make_way, reason))
+        rivals.yield_to_tensor_swaps(self._patches)
+        self.recorder.prepare(step + config.warmup)
 
     def record(self, step: int) -> None:
+        self._growth.step_ended()
         self.delivery.first_step = step
         if self.request.duration_s is not None:
             self._ends_at = monotonic() + self.request.duration_s
-        self.delivery.collections.start()
+        self.delivery.time_collections()
         self.recorder.record(step)
         self.delivery.calls.start()
 
     def mark(self, step: int) -> None:
-        self._recorded += 1
+        self._growth.step_ended()
         self.recorder.mark(step)
 
-    def stop(self, stop: Stop) -> None:
+    def leave_thread(self) -> None:
+        self.delivery.calls.stop()
+        self.recorder.leave_thread()
+
+    # On the training thread, or on one where the recorder `can_cut`.
+
+    def stop(self, stop: Stop, *, between_steps: bool) -> None:
+        if self.stopped:
+            return
         self._stop = stop
-        self.delivery.stop_listening()
         began = time.perf_counter()
-        try:
-            with guarded(lambda why: self.fail(f"stopping the profiler failed: {why}")):
-                self.recorder.stop()
-        finally:
-            self.delivery.pause_s = time.perf_counter() - began
-            self._stopped.set()
+        with guarded(lambda why: self.fail(f"stopping the profiler failed: {why}")):
+            self.delivery.stop_listening()
+            self.recorder.stop(between_steps=between_steps)
+        self.delivery.pause_s = time.perf_counter() - began
+        self._stopped.set()
+        if self._thread.ident is None:  # It never got as far as the profiler.
+            self.profiler_free.set()
+            self._end()
+
+    def forget(self) -> None:
+        """Leave the profiler unfinished: in the child of a fork, or at exit."""
+        self._patches.close()
+        if not self.stopped:
+            self.delivery.stop_listening()
+            self.recorder.forget()
 
     # On any thread.
 
@@ -107,11 +134,6 @@ class Window:
     def ask_to_end(self, reason: str) -> None:
         """The first reason stands, and none is ever taken back."""
         self.cut_reason = self.cut_reason or reason
-
-    def abandon(self, reason: str) -> None:
-        """The training thread will not come back; save what can be saved without it."""
-        self.ask_to_end(reason)
-        self._rescue_now = True
 
     # On the window's own thread.
 
@@ -136,37 +158,19 @@ class Window:
             shutil.rmtree(self._staging, ignore_errors=True)
 
     def _watch(self) -> None:
-        factor = budget.CLOSE_FACTOR if self.choice.backend == "kineto" else 1
-        limits = budget.Budget(self.request.config, self._context.identity.local_size, factor)
+        limits = budget.Budget(
+            self.request.config,
+            self._context.identity.local_size,
+            lambda: self.recorder.bytes_to_close(self._growth.bytes()),
+        )
         asked_at = None
         while not self._stopped.wait(_WATCH_EVERY_S):
-            sys.setprofile(None)  # Keeps this loop out of a trace with stacks.
+            python_hook.leave_trace()
             if why := self.cut_reason or limits.out_of_memory() or limits.out_of_time():
                 self.ask_to_end(why)
-            if self.cut_reason is None:
-                continue
-            asked_at = asked_at or monotonic()
-            waited = monotonic() - asked_at
-            if waited > _NUDGE_AFTER_S and self.owner is threading.main_thread():
-                main_thread.call_soon(self._cut_now)
-            if self._rescue_now or (waited > _HUNG_AFTER_S and limits.out_of_time()):
-                self._rescue(f"{self.cut_reason}, and the training thread does not answer")
-                return
-
-    def _rescue(self, reason: str) -> None:
-        export = None
-        with guarded(lambda why: self._context.ledger.warn(f"cannot copy the window: {why}")):
-            self._make_staging()
-            export = self.recorder.rescue()
-        if export is None:
-            self._context.ledger.warn(
-                f"the window cannot be saved until the job takes another step: {reason}"
-            )
-        else:
-            self._rescued = True
-            self._deliver(export, Stop(self._recorded, reason=reason))
-        if self._rescue_now:
-            self._end()
+                asked_at = asked_at or monotonic()
+                if monotonic() - asked_at > _CUT_AFTER_S:
+                    self._cut(self, f"{self.cut_reason}, and {_NO_STEP}")
 
     def _close(self) -> None:
         export = None
@@ -174,23 +178,24 @@ class Window:
             self._make_staging()
         try:
             with guarded(lambda why: self.fail(f"exporting the trace failed: {why}")):
-                keep = self._stop.began and not self._failure and not self._rescued
+                keep = self._stop.began and not self._failure
                 export = self.recorder.export(keep=keep)
         finally:
+            self._patches.close()
             self.profiler_free.set()
         _return_freed_memory()
         self._disturbed.last = counter.count + 1  # The delivery may never end.
         if export is not None:
-            self._deliver(export, self._stop)
-        elif not self._rescued:
+            self._deliver(export)
+        elif not self.delivery.reported:
             why = self._failure or f"the window ended in its warm-up: {self._stop.reason}"
             self._clear_staging()
             self.delivery.report_failure(f"no trace: {why}")
 
-    def _deliver(self, export: Export, stop: Stop) -> None:
+    def _deliver(self, export: Export) -> None:
         with guarded(self.delivery.report_failure):
             try:
-                self.delivery.copy(export, self.choice, stop)
+                self.delivery.copy(export, self.choice, self._stop)
             finally:
                 self._clear_staging()
             if why := self.delivery.why_no_room():

@@ -2,20 +2,23 @@
 
 import inspect
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import threading
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch_npu
 
-from stepscope.backends import marks, ranges, rivals
+from stepscope.backends import devices, marks, ranges, rivals
 from stepscope.backends.protocol import Choice, Export
 from stepscope.config.model import Config
 from stepscope.errors import StepscopeError
+from stepscope.worker import Worker
 
 _SWITCHES = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 _LONGEST_METADATA = 4096
+_device_waiter: Worker | None = None
 
 
 class AscendRecorder:
@@ -29,8 +32,12 @@ class AscendRecorder:
         self._hooks = ExitStack()
         self._profiler: Any = None
         self._step_range = 0
+        self._owner = threading.get_ident()
 
     def prepare(self, first_step: int) -> None:
+        global _device_waiter
+        if _device_waiter is None or not _device_waiter.thread.is_alive():
+            _device_waiter = Worker("stepscope-device")  # Python may refuse one at exit.
         api, config = torch_npu.profiler, self._config
         # To torch_npu the whole warm-up is one step, which `record` ends.
         warmup = min(config.warmup, 1)
@@ -47,11 +54,11 @@ class AscendRecorder:
         else:
             self._warnings.append(f"this torch_npu calls step {first_step} ProfilerStep#{warmup}")
         if warmup:
-            with _as_ours():
+            with rivals.as_ours():
                 self._profiler.start()
 
     def record(self, step: int) -> None:
-        with _as_ours():
+        with rivals.as_ours():
             (self._profiler.step if self._config.warmup else self._profiler.start)()
         for key, value in self._config.metadata.items():
             if len(text := json.dumps(value)) > _LONGEST_METADATA:
@@ -67,7 +74,7 @@ class AscendRecorder:
 
     def mark(self, step: int) -> None:
         self._end_step()
-        with marks.between_steps(), _as_ours():
+        with marks.between_steps(), rivals.as_ours():
             self._profiler.step()
         self._step_range = _begin_range(f"step {step}")
 
@@ -76,12 +83,30 @@ class AscendRecorder:
             torch_npu.npu.mstx.range_end(self._step_range)
             self._step_range = 0
 
-    def stop(self) -> None:
+    def can_cut(self, wait_s: float) -> bool:
+        """torch_npu stops only on its own thread, and first waits for the whole device.
+
+        In mid-step, that never ends if a pipeline has posted a receive. So another thread tries.
+        """
+        if threading.get_ident() != self._owner or devices.unsafe_to_switch():
+            return False
+        if self._on_device and _device_waiter is not None:
+            npu = torch_npu.npu
+            try:
+                _device_waiter.call(partial(npu.synchronize, npu.current_device()), wait_s)
+            except TimeoutError:
+                return False
+        return True
+
+    def leave_thread(self) -> None:
+        pass
+
+    def stop(self, *, between_steps: bool) -> None:
         self._hooks.close()
         profiler, self._profiler = self._profiler, None
         if profiler is None:
             return
-        with _as_ours():
+        with rivals.as_ours():
             try:
                 self._end_step()
                 if profiler.current_action == torch_npu.profiler.ProfilerAction.RECORD_AND_SAVE:
@@ -105,8 +130,8 @@ class AscendRecorder:
             self._warnings.append("the result has no device events; is another profiler attached?")
         return Export(result, self._warnings)
 
-    def rescue(self) -> Export | None:
-        return None
+    def bytes_to_close(self, recorded_bytes: int) -> int:
+        return recorded_bytes
 
     def _experimental_config(self) -> Any:
         """Passes only what the installed torch_npu takes, and notes the rest."""
@@ -132,12 +157,3 @@ class AscendRecorder:
 
 def _begin_range(name: str) -> int:
     return int(torch_npu.npu.mstx.range_start(name, torch_npu.npu.current_stream()) or 0)
-
-
-@contextmanager
-def _as_ours() -> Iterator[None]:
-    rivals.ours = True
-    try:
-        yield
-    finally:
-        rivals.ours = False

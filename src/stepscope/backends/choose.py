@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from stepscope.backends import native
+from stepscope.backends import native, python_hook
 from stepscope.backends.devices import Accelerator
 from stepscope.backends.protocol import Choice, Recorder
 from stepscope.config.model import Config
@@ -26,6 +26,22 @@ def choose(config: Config, accelerator: Accelerator | None) -> Choice:
         notes.append(f"this job uses no NPU, so these options are ignored: {', '.join(ignored)}")
     path, reason = _close_path(config, "CUDA" in activities)
     return Choice("kineto", activities, path, reason, tuple(notes))
+
+
+def hook_users(config: Config, on_ascend: bool) -> list[str]:
+    """The options that need Python's profile hook."""
+    tracers = ("with_stack", "with_modules") if on_ascend else ("with_stack",)
+    options = ("cprofile", *(tracers if config.detail == "full" else ()))
+    return [name for name in options if getattr(config, name)]
+
+
+def leave_python_hook(config: Config, accelerator: Accelerator | None) -> tuple[Config, list[str]]:
+    """Without the options that would take the hook from the job, and with a note for each."""
+    options = hook_users(config, accelerator == "NPU")
+    if not options or not python_hook.in_use():
+        return config, []
+    notes = [f"{name} is ignored: the job's own Python profiler is running" for name in options]
+    return config.model_copy(update=dict.fromkeys(options, False)), notes
 
 
 def make_recorder(choice: Choice, config: Config, staging: Path) -> Recorder:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
+from time import monotonic, sleep
 from typing import Any, Literal
 
 Accelerator = Literal["CUDA", "NPU"]
@@ -64,6 +65,21 @@ def synchronize() -> None:
             sys.modules["torch.cuda"].synchronize(index)
     elif name == "NPU":
         device_module().synchronize()
+
+
+def wait_for_streams(limit_s: float) -> bool:
+    """Whether this thread's CUDA streams finish their work in time.
+
+    To synchronise would wait for every stream, and so for ever on a receive that a pipeline has
+    posted ahead.
+    """
+    cuda, deadline = sys.modules["torch.cuda"], monotonic() + limit_s
+    for stream in map(cuda.current_stream, cuda_devices_in_use()):
+        while not stream.query():
+            if monotonic() > deadline:
+                return False
+            sleep(0.0002)
+    return True
 
 
 def inside_backward() -> bool:

@@ -4,14 +4,26 @@ import mmap
 import os
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stepscope.backends import devices, marks, native, ranges
-from stepscope.backends.fork_copy import run_in_copy
+from stepscope.backends import (
+    close_thread,
+    devices,
+    kineto_file,
+    marks,
+    native,
+    profiler_state,
+    python_hook,
+    ranges,
+    rivals,
+)
 from stepscope.backends.protocol import Choice, Export
 from stepscope.boot import kineto_daemon
 from stepscope.config.model import Config
@@ -19,6 +31,16 @@ from stepscope.errors import StepscopeError
 
 _autograd = torch._C._autograd
 _profiler = torch._C._profiler
+
+_DEVICE_WAIT_S = 10.0
+# What the stop and the export take: for each range, and for each byte that recording took.
+_BYTES_FOR_A_RANGE = 4000
+_CLOSE_FACTOR = 10
+
+
+def _profiler_config(*switches: bool) -> Any:
+    kind, options = _profiler.ProfilerState.KINETO, _profiler._ExperimentalConfig()
+    return _profiler.ProfilerConfig(kind, *switches, options)
 
 
 class KinetoRecorder:
@@ -29,6 +51,7 @@ class KinetoRecorder:
         self._on_cuda = "CUDA" in choice.activities
         self._light = config.detail == "light"
         self._traces_python = config.with_stack and not self._light
+        self._only_ranges = self._light or not (config.with_stack or config.profile_memory)
         self._activities = {getattr(_profiler.ProfilerActivity, a) for a in choice.activities}
         switches = (
             config.record_shapes or config.with_flops,
@@ -37,126 +60,144 @@ class KinetoRecorder:
             config.with_flops,
             config.with_modules,
         )
-        self._config = _profiler.ProfilerConfig(
-            _profiler.ProfilerState.KINETO,
-            *(switch and not self._light for switch in switches),
-            _profiler._ExperimentalConfig(),
-        )
+        self._config = _profiler_config(*(switch and not self._light for switch in switches))
         self._hooks = ExitStack()
-        self._prepared = self._enabled = False
+        self._warming_up = self._enabled = False
         self._step_range: Any = None
-        self._state: native.ProfilerState | None = None
+        self._step_name = ""
+        self._stopped_ns = 0
+        self._state: profiler_state.ProfilerState | None = None
         self._result: Any = None
+        self._warnings: list[str] = []
         self._owner = threading.get_ident()
 
     def prepare(self, first_step: int) -> None:
         if not _autograd.kineto_available():
             raise StepscopeError("this build of torch has no Kineto, which records the trace")
-        if self._native:
-            native.get_ready()
+        profiler_state.tidy_thread()
+        close_thread.start()
         if self._on_cuda:
             _keep_cupti_for_graphs()
-        with kineto_daemon.Hidden():
+        with kineto_daemon.Hidden(), rivals.as_ours():
             _autograd._prepare_profiler(self._config, self._activities)
-        self._prepared = True
+            self._warming_up = True
 
     def record(self, step: int) -> None:
-        self._enable()
-        ranges.end_open_ranges(self._hooks)
+        if _autograd._profiler_enabled():
+            raise StepscopeError("another profiler has started on this thread")
+        self._state = profiler_state.ProfilerState()
+        scopes = {_profiler.RecordScope.USER_SCOPE} if self._light else set()
+        self._enabled = True
+        with rivals.as_ours():
+            # First, as in torch: it may import modules, which the trace should not have.
+            torch.autograd.profiler._run_on_profiler_start()
+            _autograd._enable_profiler(self._config, self._activities, scopes)
+        self._take_over()
         self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
         if self._light:
             ranges.mark_phases(self._hooks)
         self.mark(step)
 
-    def _enable(self) -> None:
-        scopes = {_profiler.RecordScope.USER_SCOPE} if self._light else set()
-        # First, as in torch: it may import modules, which the trace should not have.
-        torch.autograd.profiler._run_on_profiler_start()
-        try:
-            _autograd._enable_profiler(self._config, self._activities, scopes)
-        finally:
-            # Also right when Ctrl-C arrives just as the call returns.
-            self._enabled = _autograd._profiler_enabled()
-            if not self._enabled:
-                torch.autograd.profiler._run_on_profiler_stop()
-        if self._fast:
-            self._state = native.ProfilerState()
+    def _take_over(self) -> None:
+        if self._state is not None and _autograd._profiler_enabled():
+            self._state.take_over()
+            self._warming_up = False
 
     def mark(self, step: int) -> None:
         with marks.between_steps():
             self._end_step()
-            self._step_range = ranges.begin(f"ProfilerStep#{step}")
+            self._step_name = f"ProfilerStep#{step}"
+            self._step_range = ranges.begin(self._step_name)
 
     def _end_step(self) -> None:
-        if self._step_range is not None:
-            ranges.end(self._step_range)
-            self._step_range = None
+        step_range, self._step_range = self._step_range, None
+        if step_range is not None:
+            ranges.end(step_range)
 
-    def stop(self) -> None:
-        with ExitStack() as finally_:
-            finally_.callback(self._disable)
-            if self._prepared and not self._enabled:
-                self._enable()  # Kineto leaves a warm-up only by way of a start and a stop.
+    def can_cut(self, wait_s: float) -> bool:
+        return True
+
+    def stop(self, *, between_steps: bool) -> None:
+        try:
+            if threading.get_ident() != self._owner:
+                self._revoke()  # Our open ranges are not this thread's to end.
             self._hooks.close()
             self._end_step()
-            if self._on_cuda:
-                devices.synchronize()
+            if between_steps and self._on_cuda and not devices.wait_for_streams(_DEVICE_WAIT_S):
+                self._warnings.append(_DEVICE_BUSY)
+        finally:
+            self._revoke()
+        if between_steps and not self._fast:
+            self._finish(self._disable)
+
+    def _finish(self, stop: Callable[[], None]) -> None:
+        """Call `stop`, unless the profiler has been stopped already."""
+        if (state := self._state) is not None:
+            state.wait_until_unused()
+        if state is None or not state.is_ours:
+            return
+        try:
+            state.adopt()
+            stop()
+        finally:
+            if _autograd._profiler_enabled():  # An exception of the job's came first.
+                self._disable()
+            state.release()
 
     def _disable(self) -> None:
-        self._prepared = False
-        if not self._enabled:
-            return
-        self._enabled = False
-        torch.autograd.profiler._run_on_profiler_stop()
-        if self._state is None:
+        with rivals.as_ours():
             self._result = _autograd._disable_profiler()
-        else:
-            self._stop_python_tracer()
-            native.drop_state()
 
-    def _stop_python_tracer(self) -> None:
-        """Otherwise torch would do it later, by borrowing the state of a thread that is running."""
+    def _revoke(self) -> None:
+        if not self._enabled or self._state is None:
+            return
+        on_owner = threading.get_ident() == self._owner
+        if on_owner and self._warming_up:
+            self._take_over()  # An exception of the job's has interrupted `record`.
+        self._state.revoke()
+        self._stopped_ns = time.time_ns()
+        torch.autograd.profiler._run_on_profiler_stop()
         if self._traces_python:
-            getattr(threading, "setprofile_all_threads", sys.setprofile)(None)
+            python_hook.remove_torchs_tracer()
+        self._enabled = False
+        if on_owner:
+            profiler_state.tidy_thread()
+
+    def leave_thread(self) -> None:
+        profiler_state.tidy_thread()
 
     def forget(self) -> None:
+        # The state is never freed: that would copy the parent's pages, and at exit may hang.
         self._hooks.close()
-        if not self._enabled:
-            return
-        torch.autograd.profiler._run_on_profiler_stop()
-        self._stop_python_tracer()
-        if threading.get_ident() != self._owner:
-            return
-        native.leak_state()
-        if self._native:
-            native.drop_state()
-        else:
-            _autograd._enable_record_function(False)
+        self._revoke()
 
     def export(self, *, keep: bool) -> Export | None:
-        path = self._path if keep else None
-        state, result, self._state, self._result = self._state, self._result, None, None
-        if state is not None:
-            state.finish(path)
-        elif result is None:
-            return None
-        elif self._native:
-            native.save_stopped(result, path)
-        elif path is not None:
-            result.save(str(path))
+        path = self._path if keep and not self._warming_up else None
+        if self._warming_up:
+            close_thread.run(self._end_warm_up)
+        elif self._state is not None:
+            close_thread.run(partial(self._save, path))
         return None if path is None else self._checked()
 
-    def rescue(self) -> Export | None:
+    def _end_warm_up(self) -> None:
+        """Kineto leaves a warm-up only by way of a start and a stop."""
+        with rivals.as_ours():
+            _autograd._enable_profiler(_profiler_config(*[False] * 5), self._activities, set())
+            _autograd._disable_profiler()
+
+    def _save(self, path: Path | None) -> None:
+        self._finish(partial(native.stop_and_save, path) if self._native else self._disable)
+        result, self._result = self._result, None
+        if result is not None and self._native:
+            native.save_stopped(result, path)
+        elif result is not None and path is not None:
+            result.save(str(path))
+
+    def bytes_to_close(self, recorded_bytes: int) -> int:
+        """Ranges are counted, which the job's own memory cannot disturb. The rest cannot be."""
         state = self._state
-        if state is None or self._on_cuda:
-            return None
-
-        def save() -> None:
-            state.adopt()
-            _autograd._disable_profiler().save(str(self._path))
-
-        run_in_copy(save)
-        return self._checked()
+        for_ranges = 0 if state is None else state.gate.ranges_seen * _BYTES_FOR_A_RANGE
+        return max(for_ranges, 0 if self._only_ranges else recorded_bytes * _CLOSE_FACTOR)
 
     def _checked(self) -> Export:
         """Kineto only logs a failed write, and does not notice an empty device trace."""
@@ -165,31 +206,26 @@ class KinetoRecorder:
         if not self._path.exists() or not self._path.stat().st_size:
             raise failed
         with (
-            open(self._path, "rb") as file,
+            open(self._path, "r+b") as file,
             mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text,
         ):
-            tail = text[-8192:].rstrip()
-            if b'"traceName"' not in tail or not tail.endswith(b"}"):
+            if not kineto_file.is_whole(text):
                 raise failed
-            if self._on_cuda and not _has_device_events(text):
-                return Export(self._path, [_NO_DEVICE_EVENTS])
-        return Export(self._path)
+            for at, mended in kineto_file.end_open_ranges(text, self._step_name, self._stopped_ns):
+                os.pwrite(file.fileno(), mended, at)  # Through the map, a full disk is a SIGBUS.
+            if self._on_cuda and not kineto_file.has_device_events(text):
+                self._warnings.append(_NO_DEVICE_EVENTS)
+        return Export(self._path, self._warnings)
 
 
+_DEVICE_BUSY = (
+    f"the device was still busy {_DEVICE_WAIT_S:g} s after the last step, "
+    "so the trace lacks its last kernels"
+)
 _NO_DEVICE_EVENTS = (
     "the trace has no device events. CUPTI may be missing, lack permission, "
     "or be held by another tool such as Nsight or DCGM"
 )
-
-
-def _has_device_events(text: mmap.mmap) -> bool:
-    # In pieces, since a search holds the GIL.
-    piece = 1 << 20
-    return any(
-        text.find(category, start, start + piece + len(category)) >= 0
-        for start in range(0, len(text), piece)
-        for category in (b'"cat": "kernel"', b'"cat": "gpu_mem')
-    )
 
 
 def _keep_cupti_for_graphs() -> None:

@@ -39,7 +39,6 @@ current: Marks | None = None
 
 @contextmanager
 def live(begin: Callable[[str], Any], end: Callable[[Any], None]) -> Iterator[None]:
-    """No range outlives its window, whose buffers it points into."""
     global current
     current = marks = Marks(begin, end)
     try:

@@ -29,7 +29,7 @@ class Export:
 
 
 class Recorder(Protocol):
-    """One window. The first five calls come on the training thread, in this order."""
+    """One window. The first three calls come on the training thread, in this order."""
 
     def prepare(self, first_step: int) -> None:
         """Begin the warm-up, which lasts until `first_step`."""
@@ -40,8 +40,14 @@ class Recorder(Protocol):
     def mark(self, step: int) -> None:
         """End one step and begin `step`."""
 
-    def stop(self) -> None:
-        """Stop recording, from whatever state an earlier call reached, and return quickly."""
+    def can_cut(self, wait_s: float) -> bool:
+        """Whether `stop` is safe on the calling thread now, in the middle of a step."""
+
+    def stop(self, *, between_steps: bool) -> None:
+        """Stop recording, from whatever state an earlier call reached. Safe to call again."""
+
+    def leave_thread(self) -> None:
+        """On the training thread, after a stop in mid-step: remove what that had to leave."""
 
     def forget(self) -> None:
         """In the child of a fork: stop recording, and touch nothing that the parent shares."""
@@ -49,5 +55,5 @@ class Recorder(Protocol):
     def export(self, *, keep: bool) -> Export | None:
         """On the window's own thread, after `stop`: free the profiler, and write if `keep`."""
 
-    def rescue(self) -> Export | None:
-        """On another thread, while the training thread hangs: write a copy, where that is safe."""
+    def bytes_to_close(self, recorded_bytes: int) -> int:
+        """The memory that the window will need, given how much the process has grown in it."""

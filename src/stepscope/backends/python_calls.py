@@ -8,8 +8,11 @@ import cProfile
 import pstats
 import sys
 import threading
+from sys import getprofile
 from types import SimpleNamespace
 from typing import Any, TextIO
+
+from stepscope.backends.python_hook import OurProfile
 
 # Since Python 3.12, cProfile belongs to the process rather than to a thread.
 _PER_THREAD = sys.version_info < (3, 12)
@@ -42,14 +45,14 @@ class PythonCalls:
 
 def _switch(listeners: tuple[PythonCalls, ...]) -> bool:
     running = getattr(_state, "profiler", None)
-    if running is not None and (not _PER_THREAD or sys.getprofile() is running):
+    if running is not None and (not _PER_THREAD or getprofile() is running):
         running.disable()
     _state.listeners, _state.profiler = listeners, None
-    if not listeners or (_PER_THREAD and sys.getprofile() is not None):
+    if not listeners or (_PER_THREAD and getprofile() is not None):
         return False
     known, others = listeners[-1]._with_others, listeners[:-1]
     if others not in known:
-        known[others] = cProfile.Profile()
+        known[others] = OurProfile()
         for listener in listeners:
             listener._parts.append(known[others])
     _state.profiler = known[others]

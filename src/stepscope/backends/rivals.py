@@ -1,25 +1,56 @@
-"""The user's own profiler. There is one Kineto in a process, and the user's claim comes first."""
+"""The job's own profiler. There is one Kineto in a process, and the job's claim comes first."""
 
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
+from stepscope.backends import profiler_state
+from stepscope.backends.callback_gate import Gate
+from stepscope.backends.patches import Patch, patch
 from stepscope.boot import kineto_daemon
 from stepscope.boot.import_hooks import when_imported
+from stepscope.errors import StepscopeError
 
+OWN_PROFILER = "the job started its own profiler"
+# Each holds the native functions under names of its own.
+_MODULES = ("torch.autograd", "torch.autograd.profiler", "torch.autograd.profiler_legacy")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # True while we call the entry points, which are the job's too.
+        self.ours = False
+        self.gates: list[Gate] = []
+
+
+_thread = _Thread()
 _hooked = False
 _running = False
-# Set by the agent: ends our window, and returns once the profiler is free.
-make_way: Callable[[], None] | None = None
-# True while we call torch_npu, whose entry points are the user's too.
-ours = False
+# Set by the agent: ends our window for the given reason, and returns once the profiler is free.
+on_claim: Callable[[str], None] | None = None
+
+
+def make_way(reason: str = OWN_PROFILER) -> None:
+    if on_claim is not None and not _thread.ours:
+        on_claim(reason)
+
+
+@contextmanager
+def as_ours() -> Iterator[None]:
+    try:
+        _thread.ours = True
+        yield
+    finally:
+        _thread.ours = False
 
 
 def running() -> bool:
-    """Whether the user's profiler is warming up or recording, on any thread."""
+    """Whether the job's profiler is warming up or recording, on any thread."""
     torch = sys.modules.get("torch")
     return _running or (torch is not None and bool(torch._C._autograd._profiler_enabled()))
 
@@ -31,8 +62,7 @@ def claim() -> bool:
         return False
     _running = True
     try:
-        if make_way is not None:
-            make_way()
+        make_way()
         _running = not sys.modules["torch"]._C._autograd._profiler_enabled()
     except BaseException:
         _running = False
@@ -45,18 +75,48 @@ def release() -> None:
     _running = False
 
 
+def yield_to_tensor_swaps(undo: ExitStack) -> None:
+    """A window with shapes or stacks holds weak references to tensors, and a swap allows none."""
+
+    def wrap(applied: Patch) -> Callable[[Any, Any], Any]:
+        def swap(first: Any, second: Any) -> Any:
+            try:
+                return applied.original(first, second)
+            except RuntimeError as error:
+                if "weakref" not in str(error):
+                    raise
+            make_way("the job swapped tensors that the window refers to")
+            return applied.original(first, second)
+
+        return swap
+
+    if hasattr(native := sys.modules["torch"]._C, "_swap_tensor_impl"):
+        patch(undo, native, "_swap_tensor_impl", wrap)
+
+
 def watch() -> None:
     global _hooked
     if not _hooked:
         _hooked = True
-        when_imported("torch.autograd.profiler", _hook_torch)
+        when_imported("torch", lambda torch: _hook_torch(torch._C._autograd))
+        for module in _MODULES:
+            when_imported(module, _hook_torch)
         when_imported("torch_npu.profiler.profiler_interface", _hook_npu)
 
 
 def _hook_torch(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(module, "_prepare_profiler", _starting)
-    wrapt.wrap_function_wrapper(module, "_enable_profiler", _starting)
-    wrapt.wrap_function_wrapper(module, "_disable_profiler", _stopping)
+    wrappers = {
+        "_prepare_profiler": _starting,
+        "_run_on_profiler_start": _before_start,
+        "_enable_profiler": _enabling,
+        "_enable_profiler_legacy": _enabling,
+        "_toggle_collection_dynamic": _adding_callback,
+        "_disable_profiler": _stopping,
+        "_disable_profiler_legacy": _stopping,
+    }
+    for name, wrapper in wrappers.items():
+        if hasattr(module, name) and not isinstance(getattr(module, name), wrapt.FunctionWrapper):
+            wrapt.wrap_function_wrapper(module, name, wrapper)
 
 
 def _hook_npu(module: ModuleType) -> None:
@@ -64,13 +124,20 @@ def _hook_npu(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module, "_ProfInterface.finalize_trace", _stopping)
 
 
+def _before_start(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    """It sets a flag that the end of our window would clear again."""
+    if not _running:
+        make_way()
+    return wrapped(*args, **kwargs)
+
+
 def _starting(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     global _running
-    if ours:
+    if _thread.ours:
         return wrapped(*args, **kwargs)
     was_running, _running = _running, True
     try:
-        if make_way is not None and not was_running:
+        if not was_running:
             make_way()
         with kineto_daemon.Hidden():
             return wrapped(*args, **kwargs)
@@ -79,9 +146,30 @@ def _starting(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) ->
         raise
 
 
+def _enabling(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    return _starting(_adding_callback, None, (wrapped, None, args, kwargs), {})
+
+
+def _adding_callback(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+    """A range that outlives the job's profiler would write into freed memory during our window."""
+    handles = None
+    with suppress(StepscopeError):  # Then no window of ours opens either.
+        handles = None if _thread.ours else profiler_state.callback_handles()
+    result = wrapped(*args, **kwargs)
+    # NVTX and ITT keep no buffers, and must see the end of each range that they began.
+    kind = sys.modules["torch"]._C._autograd._profiler_type().name
+    if handles is not None and kind in ("KINETO", "LEGACY"):
+        with suppress(StepscopeError):
+            _thread.gates += filter(None, [profiler_state.gate_the_end(handles)])
+    return result
+
+
 def _stopping(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     global _running
     try:
         return wrapped(*args, **kwargs)
     finally:
-        _running = _running and ours
+        if not _thread.ours:
+            while _thread.gates and not sys.modules["torch"]._C._autograd._profiler_enabled():
+                _thread.gates.pop().close()
+            _running = False

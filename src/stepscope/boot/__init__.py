@@ -2,7 +2,7 @@
 
 import os
 
-from stepscope.boot import environment, fault_timer, kineto_daemon
+from stepscope.boot import environment, kineto_daemon
 from stepscope.boot.import_hooks import when_imported, while_imported
 from stepscope.boot.stderr import say
 
@@ -33,7 +33,6 @@ def arm() -> None:
         if environment.OLD_USE_DAEMON in os.environ:
             kineto_daemon.active = True
             while_imported("torch", kineto_daemon.Hidden())
-        when_imported("faulthandler", fault_timer.notice_use)
         when_imported("torch.optim.optimizer", _hook_optimizers)
         if step := os.environ.get("STEPSCOPE_STEP", "").strip():
             _wait_for_step(step, complaints)

@@ -6,6 +6,7 @@ the start-up of Python itself.
 
 import sys
 
+from stepscope.boot.signal_errors import is_the_jobs
 from stepscope.boot.stderr import say
 
 TYPE_CHECKING = False
@@ -42,6 +43,8 @@ def _call(hook: "Hook", module: "ModuleType") -> None:
     try:
         hook(module)
     except Exception as error:
+        if is_the_jobs(error):
+            raise
         say(f"cannot hook {module.__name__} ({type(error).__name__}: {error}); that part is off.")
 
 

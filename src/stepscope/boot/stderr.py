@@ -2,6 +2,8 @@
 
 import os
 
+from stepscope.boot.signal_errors import is_the_jobs
+
 
 def printable(text: str) -> str:
     """One line of plain text, whatever a file or a trace had in it."""
@@ -12,7 +14,8 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     """The descriptor needs no lock, so this is safe after a fork and at exit."""
-    try:  # noqa: SIM105 - contextlib would add to every armed start-up
+    try:
         os.write(2, f"stepscope: {printable(message)}\n".encode())
-    except OSError:
-        pass
+    except OSError as error:
+        if is_the_jobs(error):
+            raise

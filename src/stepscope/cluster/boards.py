@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,9 +10,11 @@ from typing import Any, Protocol
 from stepscope.cluster.identity import process_group
 from stepscope.errors import StepscopeError
 from stepscope.store.files import read_snapshot, write_atomically
+from stepscope.worker import Worker
 
 _MAX_BYTES = 16 << 20
 _ABSENT = "?"
+_ANSWER_WITHIN_S = 3.0
 
 
 class Board(Protocol):
@@ -68,33 +71,68 @@ def job_store() -> Any:
     return distributed.distributed_c10d._get_default_store()
 
 
-def job_store_is_a_server() -> bool:
-    """A file store keeps every value that was ever set, so it must be spared our heartbeats."""
+def job_store_server() -> tuple[str, int] | None:
+    """Its address, if it is a TCP store."""
     store = job_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return type(store).__name__ == "TCPStore"
+    return (store.host, store.port) if type(store).__name__ == "TCPStore" else None
+
+
+class OwnClient:
+    """A client serves one call at a time, and the job's may wait for ever, as in `new_group`."""
+
+    def __init__(self) -> None:
+        self._client: Any = None
+        self._address: tuple[str, int] | None = None
+
+    def __call__(self) -> Any:
+        if (address := job_store_server()) is None:
+            return job_store()
+        if self._client is None or address != self._address:
+            timeout = timedelta(seconds=_ANSWER_WITHIN_S)
+            self._client = process_group().TCPStore(
+                *address, is_master=False, timeout=timeout, wait_for_workers=False
+            )
+            self._address = address
+        return self._client
+
+    def drop(self) -> None:
+        self._client = None
 
 
 class StoreBoard:
     """The job's own torch.distributed store. It is not a process group, and has no collectives."""
 
-    def __init__(self, store: Callable[[], Any] = job_store) -> None:
-        self._store = store
+    def __init__(self, store: Callable[[], Any] | None = None) -> None:
+        self._own_client = OwnClient()
+        self._store = store or self._own_client
+        # A server that is suspended never answers, and the control thread must go on.
+        self._worker = Worker("stepscope-store")
 
     def get(self, key: str) -> str | None:
         # The store's own get waits for the key. This never matches, and tells what is there.
-        text = self._store().compare_set(f"stepscope/{key}", _ABSENT, _ABSENT).decode()
+        text = self._call("compare_set", key, _ABSENT, _ABSENT).decode()
         return None if text == _ABSENT else str(text)
 
     def put(self, key: str, text: str) -> None:
-        self._store().set(f"stepscope/{key}", text)
+        self._call("set", key, text)
 
     def claim(self, key: str, text: str) -> str:
-        return str(self._store().compare_set(f"stepscope/{key}", "", text).decode())
+        return str(self._call("compare_set", key, "", text).decode())
 
     def take_number(self, key: str) -> int:
-        return int(self._store().add(f"stepscope/{key}", 1))
+        return int(self._call("add", key, 1))
 
     def numbers_taken(self, key: str) -> int:
-        return int(self._store().add(f"stepscope/{key}", 0))
+        return int(self._call("add", key, 0))
+
+    def _call(self, method: str, key: str, *arguments: object) -> Any:
+        def call() -> Any:
+            try:
+                return getattr(self._store(), method)(f"stepscope/{key}", *arguments)
+            except Exception:
+                self._own_client.drop()
+                raise
+
+        return self._worker.call(call, _ANSWER_WITHIN_S)

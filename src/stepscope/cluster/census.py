@@ -58,10 +58,10 @@ class Census:
         if not (local := self.local()):
             return  # An earlier leader has closed the room, and published what was in it.
         if self._number is None:
-            self._number = node.on_board(lambda board: board.take_number(f"{run}/nodes")) or 0
+            self._number = node.on_board(lambda board: board.take_number(f"{run}/nodes"))
         text = json.dumps({"version": statuses.VERSION, "processes": local})
         self._write(f"{run}-{self._number or node.name}.json", text.encode())
-        if self._relays:
+        if self._relays and self._number:
             node.on_board(lambda board: board.put(f"{run}/node-{self._number}", text))
         if self._relays and collects:
             for number in range(

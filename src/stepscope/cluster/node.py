@@ -9,15 +9,19 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from time import sleep
 from typing import Any
 
-from stepscope.cluster.boards import Board, FolderBoard, StoreBoard, job_store_is_a_server
+from stepscope.backoff import Backoff
+from stepscope.cluster.boards import Board, FolderBoard, StoreBoard, job_store_server
 from stepscope.cluster.identity import Identity, new_run_name, process_group
 from stepscope.errors import describe
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import make_private
 
 Message = dict[str, Any]
+# After this many failures in a row, a node goes ahead by itself until the board is back.
+_PATIENCE = 3
 
 
 def _digest(text: str) -> str:
@@ -27,7 +31,8 @@ def _digest(text: str) -> str:
 def shared_board(identity: Identity, control: ControlFolder) -> tuple[Board, bool]:
     """Where the nodes meet, and whether that is also fit to carry their status."""
     if process_group() is not None:
-        return StoreBoard(), job_store_is_a_server()
+        # A file store keeps every value that was ever set, so it is spared our heartbeats.
+        return StoreBoard(), job_store_server() is not None
     return FolderBoard(control.path / "status/boards" / _digest(identity.job)), False
 
 
@@ -36,14 +41,15 @@ class Node:
         self, identity: Identity, control: ControlFolder, board: Board, warn: Callable[[str], None]
     ) -> None:
         self._warn = warn
-        self.board: Board | None = board
-        self.run = self.on_board(lambda board: _agree_on_run(identity, board)) or new_run_name()
+        self._board = board
+        self._backoff = Backoff()
+        self.run = self._agree_on_run(identity)
         self.name = _digest(f"{identity.host} {identity.group} {control.path}")
         root = control.local_root
         self.room = make_private(root / "runs" / f"{self.run}-{self.name}", root)
         self._room = FolderBoard(self.room / "messages")
         self._lock: int | None = os.open(self.room / "leader", os.O_RDWR | os.O_CREAT, 0o600)
-        self._next = 1
+        self._next = {"message": 1, "local": 1}
         self._outbox: list[Message] = []
         self.leads = False
         self.try_to_lead()
@@ -68,14 +74,30 @@ class Node:
             os.close(lock)
 
     def on_board(self, action: Callable[[Board], Any]) -> Any:
-        """None once the board has failed, after which this node's ranks agree among themselves."""
-        if self.board is not None:
-            try:
-                return action(self.board)
-            except Exception as error:
-                self.board = None
+        """None if the board fails, and for a while after that."""
+        if not self._backoff.due:
+            return None
+        try:
+            result = action(self._board)
+        except Exception as error:
+            if not self._backoff.failures:
                 self._warn(f"cannot reach the other nodes: {describe(error)}")
-        return None
+            self._backoff.failed()
+            return None
+        self._backoff.succeeded()
+        return result
+
+    def _agree_on_run(self, identity: Identity) -> str:
+        # A store may outlive its workers. A rank that has been here before is in a new run.
+        shape = f"{identity.world_size}-{identity.restart}"
+        visit = self._insist(lambda board: board.take_number(f"visits-{shape}/rank{identity.rank}"))
+        ours = new_run_name()
+        return (visit and self._insist(lambda b: b.claim(f"run-{shape}-{visit}", ours))) or ours
+
+    def _insist(self, action: Callable[[Board], Any]) -> Any:
+        while (result := self.on_board(action)) is None and self._backoff.failures <= _PATIENCE:
+            sleep(self._backoff.wait_s)
+        return result
 
     def send(self, message: Message) -> None:
         """It comes back from `receive`. Of messages with the same id, only the first goes out."""
@@ -83,26 +105,27 @@ class Node:
 
     def receive(self) -> list[Message]:
         messages = []
-        while (text := self._fetch(f"message-{self._next}")) is not None:
-            self._next += 1
-            messages.append(json.loads(text))
-            self._outbox = [ours for ours in self._outbox if ours["id"] != messages[-1]["id"]]
+        for series, fetch in (("message", self._from_board), ("local", self._from_this_node)):
+            while (text := self._fetch(f"{series}-{self._next[series]}", fetch)) is not None:
+                self._next[series] += 1
+                messages.append(json.loads(text))
+                self._outbox = [ours for ours in self._outbox if ours["id"] != messages[-1]["id"]]
         return messages
 
-    def _fetch(self, key: str) -> str | None:
-        text = self._room.get(key)
-        if text is None and self._outbox:
-            ours = json.dumps(self._outbox[0])
-            text = self.on_board(lambda board: board.claim(f"{self.run}/{key}", ours)) or ours
-        elif text is None and self.leads:
-            text = self.on_board(lambda board: board.get(f"{self.run}/{key}"))
-        else:
+    def _fetch(self, key: str, fetch: Callable[[str], str | None]) -> str | None:
+        if (text := self._room.get(key)) is not None:
             return text
-        return None if text is None else self._room.claim(key, text)
+        return None if (text := fetch(key)) is None else self._room.claim(key, text)
 
+    def _from_board(self, key: str) -> str | None:
+        key, text = f"{self.run}/{key}", None
+        if self._outbox:
+            text = self.on_board(lambda board: board.claim(key, json.dumps(self._outbox[0])))
+        elif self.leads:
+            text = self.on_board(lambda board: board.get(key))
+        return text
 
-def _agree_on_run(identity: Identity, board: Board) -> str:
-    # A store may outlive its workers. A rank that has been here before is in a new run.
-    shape = f"{identity.world_size}-{identity.restart}"
-    visit = board.take_number(f"visits-{shape}/rank{identity.rank}")
-    return board.claim(f"run-{shape}-{visit}", new_run_name())
+    def _from_this_node(self, key: str) -> str | None:
+        """A series of its own, so that the shared one has no gap when the board is back."""
+        alone = self._outbox and self._backoff.failures >= _PATIENCE
+        return json.dumps(self._outbox[0]) if alone else None

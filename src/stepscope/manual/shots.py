@@ -61,7 +61,7 @@ class _KinetoShot:
 
     def save(self) -> Path:
         with self._staging:
-            self._recorder.stop()
+            self._recorder.stop(between_steps=True)
             if (export := self._recorder.export(keep=True)) is None:
                 raise StepscopeError("the profiler did not start")
             return _publish(export.path, self._folder, self._header)

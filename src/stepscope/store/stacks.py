@@ -16,6 +16,7 @@ REQUEST = f"{FOLDER}/request"
 _OUR_CODE = str(Path(__file__).parents[1]) + os.sep
 _FROZEN_HEADER = re.compile(r"stepscope stacks (\d+), training thread (0x[0-9a-f]+)")
 _THREAD = re.compile(r"^(?:Current t|T)hread (0x[0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
+_OUR_THREAD = re.compile(r'/stepscope/.*", line \d+ in _(run|serve)\n  File ".*/threading\.py"')
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -87,7 +88,7 @@ def _read_frozen(path: Path, rank: int) -> Dump | None:
             frames=[t for f in reversed(_FRAME.findall(frames)) if (t := frame_text(*f))],
         )
         for ident, frames in found
-        if "/stepscope/agent/service.py" not in frames and "/agent/watcher.py" not in frames
+        if not _OUR_THREAD.search(frames)
     ]
     time = snapshot.mtime_ns / 1e9
     return Dump(version=VERSION, rank=rank, time=time, step=None, cause="frozen", threads=threads)

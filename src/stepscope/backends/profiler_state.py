@@ -1,0 +1,220 @@
+"""Takes a started Kineto profiler out of torch's hands, so that any thread can end it safely.
+
+torch keeps the profiler's state and callbacks in thread-local slots, and copies both to every
+thread that works for that one: autograd's, gloo's, a `torch.jit.fork` task's. The copies share one
+node, which points at the state. docs/internals.md has the whole argument.
+"""
+
+import ctypes
+import os
+import threading
+from functools import cache
+from time import monotonic, sleep
+from typing import Any
+
+from stepscope.backends import grace_period
+from stepscope.backends.callback_gate import Callbacks, Gate
+from stepscope.errors import StepscopeError
+
+_THREAD_INFO = "_ZN3c1020ThreadLocalDebugInfo"
+_STATE = "_ZN5torch8profiler4impl17ProfilerStateBase"
+_LEAVE_WITHIN_S = 10.0
+_UNKNOWN_LAYOUT = "this build of torch lays out its profiler's callbacks in an unknown way"
+
+
+class SmartPointer(ctypes.Structure):
+    """Too large for registers, so ctypes passes the hidden result pointer that C++ expects."""
+
+    _fields_ = (
+        ("target", ctypes.c_void_p),
+        ("owners", ctypes.c_void_p),
+        ("padding", ctypes.c_void_p * 2),
+    )
+
+
+class _Node(ctypes.Structure):
+    """c10::ThreadLocalDebugInfo."""
+
+    _fields_ = (
+        ("state", ctypes.c_void_p),
+        ("owners", ctypes.c_void_p),
+        ("kind", ctypes.c_void_p),
+        ("parent", ctypes.c_void_p),
+    )
+
+
+class _Callback(ctypes.Structure):
+    """at::RecordFunctionCallback."""
+
+    _fields_ = (
+        ("start", ctypes.c_void_p),
+        ("end", ctypes.c_void_p),
+        ("sampling", ctypes.c_double),
+        ("switches", ctypes.c_uint64 * 2),
+    )
+
+
+class _Entry(ctypes.Structure):
+    _fields_ = (("callback", _Callback), ("enabled", ctypes.c_bool), ("handle", ctypes.c_uint64))
+
+
+class _Library:
+    def __init__(self) -> None:
+        library = ctypes.PyDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
+
+        def bind(name: str, result: Any, *arguments: Any) -> Any:
+            function = library[name]
+            function.restype, function.argtypes = result, arguments
+            return function
+
+        address, handle = ctypes.c_void_p, ctypes.c_uint64
+        moved = ctypes.POINTER(SmartPointer)
+        self.share_node = bind(_THREAD_INFO + "7currentEv", SmartPointer)
+        self.set_node = bind(
+            _THREAD_INFO + "22_forceCurrentDebugInfoESt10shared_ptrIS0_E", None, moved
+        )
+        self.push_state = bind(_STATE + "4pushEOSt10shared_ptrIS2_E", None, moved)
+        self.remove_own_callback = bind(_STATE + "14removeCallbackEv", None, address)
+        self.callbacks = bind("_ZN2at24get_record_function_tls_Ev", address)
+        self.set_callbacks = bind(
+            "_ZN2at24set_record_function_tls_ERKNS_17RecordFunctionTLSE", None, address
+        )
+        self.add_callback = bind(
+            "_ZN2at22addThreadLocalCallbackENS_22RecordFunctionCallbackE", handle, _Callback
+        )
+        self.remove_callback = bind("_ZN2at14removeCallbackEm", None, handle)
+
+
+@cache
+def _library() -> _Library:
+    try:
+        return _Library()
+    except (OSError, AttributeError):
+        raise StepscopeError(
+            "this build of torch lacks functions that a safe close needs"
+        ) from None
+
+
+class _Registered(threading.local):
+    def __init__(self) -> None:
+        self.starts: set[int] = set()
+
+
+_registered = _Registered()
+
+
+def _entries() -> list[_Entry]:
+    """This thread's callbacks, in place."""
+    first, end = (ctypes.c_size_t * 2).from_address(_library().callbacks())
+    if (end - first) % ctypes.sizeof(_Entry):
+        raise StepscopeError(_UNKNOWN_LAYOUT)
+    return [_Entry.from_address(at) for at in range(first, end, ctypes.sizeof(_Entry))]
+
+
+def callback_handles() -> set[int]:
+    return {entry.handle for entry in _entries()}
+
+
+def _added_since(handles: set[int]) -> _Entry | None:
+    entry = next((entry for entry in _entries() if entry.handle not in handles), None)
+    if entry is not None and not (entry.enabled and entry.callback.sampling == 1):
+        raise StepscopeError(_UNKNOWN_LAYOUT)
+    return entry
+
+
+def gate_the_end(handles: set[int]) -> Gate | None:
+    """For the job's own profiler, which has just added its callback to these."""
+    if (entry := _added_since(handles)) is None:
+        return None
+    gate = Gate()
+    gate.open(Callbacks(entry.callback.start, entry.callback.end))
+    entry.callback.end = gate.through.end
+    _library().set_callbacks(_library().callbacks())  # Rebuilds torch's cache of them.
+    return gate
+
+
+def tidy_thread() -> None:
+    """Remove what closed windows have left in this thread's slots. It only cost time."""
+    library = _library()
+    for handle in [e.handle for e in _entries() if e.callback.start in _registered.starts]:
+        library.remove_callback(handle)
+    _registered.starts.clear()
+    newest = library.share_node()
+    address = newest.target
+    while address and not _Node.from_address(address).state:
+        address = _Node.from_address(address).parent
+    library.set_node(newest)
+    if not address:
+        library.set_node(SmartPointer())
+
+
+def _release(node: SmartPointer) -> None:
+    """torch exports no destructor for it, so it passes through this thread's slot."""
+    list(map(_library().set_node, (node, _library().share_node())))
+
+
+class ProfilerState:
+    """Made on the thread that is about to start the profiler."""
+
+    def __init__(self) -> None:
+        self.gate = Gate()
+        self._handles = callback_handles()
+        self._node = SmartPointer()
+        self._state = SmartPointer()
+        self._last_reference = SmartPointer()
+
+    def take_over(self) -> None:
+        """As soon as it has started. Call it again if an exception of the job's interrupts it."""
+        library, state = _library(), self._state
+        if not self._node.target:
+            self._node = library.share_node()
+        node = _Node.from_address(self._node.target)
+        if node.owners:
+            # From here on the node only borrows the state, so no other thread can free it.
+            state.target, state.owners, node.owners = node.state, node.owners, None
+        if _registered.starts or (entry := _added_since(self._handles)) is None:
+            library.remove_own_callback(state.target)
+            return
+        kineto, gate = entry.callback, self.gate
+        gate.open(Callbacks(kineto.start, kineto.end))
+        parts = gate.before, gate.through, gate.after
+        callbacks = [_Callback(*part, kineto.sampling, kineto.switches) for part in parts]
+        _registered.starts.update(part.start for part in parts)
+        library.remove_own_callback(state.target)
+        list(map(library.add_callback, callbacks))  # No bytecode runs, so it is all or none.
+
+    @property
+    def is_ours(self) -> bool:
+        """From `take_over` until `adopt`."""
+        return bool(self._state.target)
+
+    def revoke(self) -> None:
+        """On any thread: from now on, no thread begins to use the state."""
+        self.gate.close()
+        if self._node.target:
+            _Node.from_address(self._node.target).state = None
+
+    def wait_until_unused(self) -> None:
+        """After `revoke`."""
+        deadline = monotonic() + _LEAVE_WITHIN_S
+        while self.gate.in_use:
+            if monotonic() > deadline:
+                raise StepscopeError("a thread of the job is stuck inside the profiler")
+            sleep(0.001)
+        # libstdc++ counts the owners right after the control block's vtable.
+        if (owners := self._node.owners) and ctypes.c_int.from_address(owners + 8).value > 1:
+            grace_period.wait(deadline)
+
+    def adopt(self) -> None:
+        """Once it is unused: make the state this thread's, for torch's stop to find."""
+        node, self._node = self._node, SmartPointer()
+        _release(node)
+        state, self._state = self._state, SmartPointer()
+        # Some releases copy the pointer and some move it, so the ownership follows by hand.
+        _library().push_state(SmartPointer(state.target))
+        self._last_reference = _library().share_node()
+        _Node.from_address(self._last_reference.target).owners = state.owners
+
+    def release(self) -> None:
+        """After the stop, and under the GIL, since its Python tracer frees Python objects."""
+        _release(self._last_reference)

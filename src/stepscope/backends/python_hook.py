@@ -1,0 +1,103 @@
+"""Python's profile hook. A thread has one, and the job's claim to it comes first."""
+
+import cProfile
+import ctypes
+import functools
+import operator
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import accumulate, chain, repeat, takewhile
+
+# By name, so that these stay the real ones while `sys` is patched.
+from sys import getprofile, setprofile
+from typing import Any
+
+from stepscope.backends.patches import Patch, patch
+
+_THREAD_STATE_WORDS = 24
+_set_on_all_threads = getattr(threading, "setprofile_all_threads", None)
+
+
+class OurProfile(cProfile.Profile):
+    """Its start is not taken for the job's."""
+
+    enable = cProfile.Profile.enable
+
+
+def _is_ours(hook: object) -> bool:
+    return isinstance(hook, OurProfile) or type(hook).__name__ == "TraceContext"
+
+
+def in_use() -> bool:
+    """On any thread."""
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.PROFILER_ID):
+        return True
+    return getprofile() is not None or threading.getprofile() is not None or any(_all_hooks())
+
+
+def leave_trace() -> None:
+    """Keeps a thread of ours out of a trace with stacks."""
+    if getprofile() is not None:
+        setprofile(None)
+
+
+def remove_torchs_tracer() -> None:
+    """From Python 3.12, torch could not do it safely later, while the job's threads run."""
+    if _set_on_all_threads is not None:
+        _set_on_all_threads(None)
+    elif _is_ours(getprofile()):
+        setprofile(None)
+
+
+def yield_to_the_job(undo: ExitStack, make_way: Callable[[], None]) -> None:
+    """Until `undo`, the hook looks free to the job, and `make_way` frees it when the job asks."""
+
+    def wrap_start(applied: Patch) -> Callable[..., Any]:
+        @functools.wraps(applied.original)
+        def start(*args: Any, **kwargs: Any) -> Any:
+            if applied.on and any(argument is not None for argument in args):
+                make_way()
+            return applied.original(*args, **kwargs)
+
+        return start
+
+    def wrap_get(applied: Patch) -> Callable[[], Any]:
+        # A job that saved ours could not put it back: it is not callable.
+        return lambda: None if _is_ours(hook := applied.original()) else hook
+
+    patch(undo, cProfile.Profile, "enable", wrap_start)
+    patch(undo, sys, "setprofile", wrap_start)
+    patch(undo, sys, "getprofile", wrap_get)
+    if _set_on_all_threads is not None:
+        patch(undo, threading, "setprofile_all_threads", wrap_start)
+
+
+def _api(name: str) -> Any:
+    function = ctypes.pythonapi[name]
+    function.restype = ctypes.c_void_p
+    return function
+
+
+@functools.cache
+def _hook_offset() -> int:
+    """Where a PyThreadState keeps its profile function: two words before that one's argument."""
+    words = (ctypes.c_size_t * _THREAD_STATE_WORDS).from_address(_api("PyThreadState_Get")())
+    marker: Any = slice  # Takes a hook's three arguments, and does nothing.
+    setprofile(marker)
+    try:
+        return (list(words).index(id(marker)) - 2) * ctypes.sizeof(ctypes.c_size_t)
+    finally:
+        setprofile(None)
+
+
+def _all_hooks() -> list[int]:
+    """Python shows a thread only its own. This runs no bytecode, so no thread ends meanwhile."""
+    first, following = _api("PyInterpreterState_ThreadHead"), _api("PyThreadState_Next")
+    first.argtypes, following.argtypes = [ctypes.c_void_p], [ctypes.c_void_p] * 2
+    heads = map(first, [_api("PyInterpreterState_Get")()])
+    # `accumulate` passes the last state and a dummy, which C ignores.
+    states = takewhile(bool, accumulate(chain(heads, repeat(None)), following))
+    hooks = map(ctypes.c_size_t.from_address, map(operator.add, states, repeat(_hook_offset())))
+    return list(map(operator.attrgetter("value"), hooks))

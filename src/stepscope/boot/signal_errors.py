@@ -1,0 +1,31 @@
+"""Tells an error that a signal's handler has raised in our code from one of our own."""
+
+import _signal  # type: ignore[import-not-found]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+_HAS_STAR_ARGUMENTS = 4
+
+
+def is_the_jobs(error: BaseException) -> bool:
+    """Such an error, a time-out for one, only happened to land here, and must reach the job."""
+    handlers = [_signal.getsignal(number) for number in _signal.valid_signals()]
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    entry = error.__traceback__
+    while entry is not None:
+        caller, entry = entry.tb_frame, entry.tb_next
+        if entry is not None and (entry.tb_frame.f_code in codes or _got(entry.tb_frame, caller)):
+            return True
+    return False
+
+
+def _got(frame: "FrameType", caller: "FrameType") -> bool:
+    """A handler is given the frame that it interrupts, also one that is no longer installed."""
+    code, variables = frame.f_code, frame.f_locals
+    arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & _HAS_STAR_ARGUMENTS:
+        rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        arguments += rest if type(rest) is tuple else ()
+    return any(argument is caller for argument in arguments)
