@@ -5,6 +5,7 @@ import sys
 import textwrap
 
 import pytest
+from differential.comparison import guarded_parent
 from harness import TRAIN, Job, steps_in
 from hypothesis import settings
 from warm_start import WarmParent
@@ -29,6 +30,16 @@ def private_environment(monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="session")
 def warm_parent():
     parent = WarmParent()
+    yield parent
+    parent.close()
+
+
+@pytest.fixture(scope="session")
+def guarded_heap(tmp_path_factory):
+    """A warm parent in whose jobs a write into a profiler's freed buffers always crashes."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler, for the guarded heap")
+    parent = guarded_parent(tmp_path_factory.mktemp("heap"))
     yield parent
     parent.close()
 

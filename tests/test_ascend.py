@@ -108,3 +108,19 @@ def test_the_analysis_runs_in_a_child_and_its_failure_loses_nothing(launch, tmp_
     job.until(lambda: "the analysis failed" in job.log)
     assert (job.log.index(" saved: ") < job.log.index("the analysis failed")) == async_mode
     assert any(result.glob("PROF_*/device_0/data/*"))
+
+
+def test_a_receive_that_is_posted_ahead_holds_up_neither_the_step_nor_the_exit(launch):
+    setup = """
+import faults
+def post():
+    npu_native.device_idle.clear()
+    time.sleep(2)
+    npu_native.device_idle.set()
+between_steps = faults.once_in("recording", post, 0)
+"""
+    job = launch(on_npu("2.13.0") + setup, STEPSCOPE_EXIT_WAIT=1).started()
+    assert "max_window_s" in manifest_of(job.capture(active=99, max_window_s=0.3))["reason"]
+    job.outcome(job.ask(active=10**6), ["opened"])
+    job.do("npu_native.device_idle.clear(); sys.exit(6)", wait=False)
+    assert job.process.wait(30) == 6 and "could not be stopped safely" in job.output

@@ -2,11 +2,12 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
 import pytest
-from harness import cli, manifest_of, names, steps_in, wait_for, write_config
+from harness import cli, manifest_of, names, steps_in, write_config
 from test_faults_process import BOTH_PATHS, NEEDS_FAST
 
 from stepscope.agent.budget import free_bytes
@@ -55,14 +56,85 @@ def test_an_ending_in_the_warmup(launch, tmp_path, close):
     assert "the window ended in its warm-up: the job ended" in job.output
 
 
-def test_the_wait_at_exit_is_bounded(launch, tmp_path):
-    write_config(tmp_path / "control", {"start_step": 1, "active": 99})
-    job = launch(
-        "import faults; between_steps = lambda: sys.exit(5) if step == 9 else faults.busy(5000)",
-        STEPSCOPE_EXIT_WAIT=0.1,
-    )
-    assert job.wait() == 5
-    assert "0.1 s (STEPSCOPE_EXIT_WAIT) passed" in job.output
+LONG_CLOSE = """
+import ctypes, faults, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+libc = ctypes.CDLL(None)
+libc.strdup.restype = ctypes.c_void_p
+libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"their exit handler")), None)
+def between_steps():
+    if step == 2:
+        faults.busy(150_000)
+    if step == last_step:
+        open("ended", "w").close()
+        sys.exit(5)
+"""
+
+
+@NEEDS_FAST
+@pytest.mark.parametrize("stop", ["limit", "no wait", "ctrl-c"])
+@pytest.mark.parametrize("phase", ["recording", "writing"])
+def test_an_exit_does_not_wait_for_a_long_close(launch, tmp_path, phase, stop):
+    config = {"start_step": 2, "active": 3, "with_stack": True, "record_shapes": True}
+    write_config(tmp_path / "control", config | {"max_memory_mb": 10**5, "close": "fast"})
+    wait = {"limit": 0.2, "no wait": 0, "ctrl-c": 60}[stop]
+    last_step = 4 if phase == "recording" else 5
+    job = launch(f"last_step = {last_step}" + LONG_CLOSE, STEPSCOPE_EXIT_WAIT=wait)
+    job.until((tmp_path / "ended").exists)
+    ended = time.monotonic()
+    if stop == "ctrl-c":
+        time.sleep(0.2)
+        os.kill(job.process.pid, signal.SIGINT)
+    assert job.wait() == 5 and "their exit handler" in job.output
+    # The whole close would take several times as long.
+    assert time.monotonic() - ended < 4 and not job.traces()
+    assert ("interrupted" if stop == "ctrl-c" else f"{wait} s (STEPSCOPE_EXIT_WAIT)") in job.output
+    assert "Traceback" not in job.output
+
+
+@NEEDS_FAST
+def test_training_advances_during_a_close(launch):
+    job = launch(STEPSCOPE_CLOSE="fast").started()
+    job.do("""
+        import faults
+        from stepscope.backends import native
+        library, steps_taken = native._library(), {}
+        def counting(name, call):
+            def counted(*arguments):
+                before, result = step, call(*arguments)
+                steps_taken[name] = step - before
+                return result
+            return counted
+        for name in ("finalize", "save", "destroy"):
+            setattr(library, name, counting(name, getattr(library, name)))
+        pause, between_steps = 0.001, faults.once_in("recording", lambda: faults.busy(30_000), 0)
+    """)
+    job.capture(active=2, record_shapes=True)
+    steps_taken = job.value("steps_taken")
+    assert len(steps_taken) == 3 and min(steps_taken.values()) > 3, steps_taken
+
+
+@pytest.mark.parametrize("options", [{}, {"with_stack": True, "profile_memory": True}])
+def test_the_jobs_activations_do_not_count_against_the_budget(launch, options):
+    job = launch("""
+        def between_steps():
+            activations = torch.ones(2**26)
+            time.sleep(0.2)
+    """).started()
+    job.until(lambda: len(job.losses) > 3)
+    assert not manifest_of(job.capture(active=3, max_memory_mb=500, **options))["partial"]
+
+
+def test_python_calls_with_no_operator_and_no_step_count_against_the_budget(launch):
+    job = launch("""
+        import faults
+        def spin():
+            while faults.phase() == "recording":
+                pass
+        between_steps = faults.once_in("recording", spin, 0)
+    """).started()
+    trace = job.capture(active=9, with_stack=True, max_memory_mb=20)
+    assert "max_memory_mb" in manifest_of(trace)["reason"]
 
 
 def test_signal_handlers_stay_the_jobs_own(launch, unharmed):
@@ -99,7 +171,7 @@ def test_signal_handlers_stay_the_jobs_own(launch, unharmed):
 @pytest.mark.parametrize("phase", ["recording", "writing"])
 def test_sigkill_leaves_nothing_half_done(launch, phase):
     job = launch("import faults; between_steps = lambda: faults.busy(5000)").started()
-    process = psutil.Process(job.process.pid)
+    process, whole = psutil.Process(job.process.pid), job.capture(active=10)
     job.ask(active=10**6 if phase == "recording" else 10)
     job.until_state(phase)
     assert not process.children(recursive=True)
@@ -108,7 +180,9 @@ def test_sigkill_leaves_nothing_half_done(launch, phase):
     ]
     job.process.kill()
     job.wait()
-    assert all(len(steps_in(trace)) == 10 for trace in job.traces())
+    # The close may have finished before the kill.
+    assert job.traces() == [whole] or phase == "writing"
+    assert {len(steps_in(trace)) for trace in job.traces()} == {10}
     assert "Dead: rank 0" in cli("status", job.control).stdout
 
 
@@ -131,9 +205,9 @@ def test_budgets_end_a_window_early(launch, unharmed, close):
     unharmed(job)
 
 
-@NEEDS_FAST
-def test_the_trace_of_a_job_that_hangs_is_saved(launch, unharmed):
-    job = launch("import faults; os.mkfifo('stuck')", STEPSCOPE_CLOSE="fast").started()
+@BOTH_PATHS
+def test_the_trace_of_a_job_that_hangs_is_saved(launch, unharmed, close):
+    job = launch("import faults; os.mkfifo('stuck')", STEPSCOPE_CLOSE=close).started()
     job.do("""
         def hang():
             with torch.profiler.record_function("the culprit"):
@@ -143,13 +217,11 @@ def test_the_trace_of_a_job_that_hangs_is_saved(launch, unharmed):
     trace = job.capture(active=9, max_window_s=0.5, with_stack=True)
     assert "does not answer" in manifest_of(trace)["reason"]
     assert "the culprit" in names(trace, "user_annotation")
-    wait_for(lambda: not psutil.Process(job.process.pid).children())
     open(job.folder / "stuck", "w").close()
     unharmed(job)
     assert len(job.traces()) == 2
 
 
-@NEEDS_FAST
 def test_a_job_that_exits_while_a_daemon_thread_trains(launch, tmp_path):
     write_config(tmp_path / "control", {"start_step": 1, "active": 99})
     setup = """
@@ -165,7 +237,7 @@ def test_a_job_that_exits_while_a_daemon_thread_trains(launch, tmp_path):
         checking.wait()
         sys.exit(4)
     """
-    job = launch(setup, STEPSCOPE_CLOSE="fast")
+    job = launch(setup)
     assert job.wait() == 4
     assert [manifest_of(trace)["steps"] for trace in job.traces()] == [4]
 

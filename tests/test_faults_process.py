@@ -184,7 +184,6 @@ def test_a_range_that_outlives_its_window_is_ended_with_it(launch, unharmed, clo
     """)
     events = load_trace(job.capture(active=2))["traceEvents"]
     ends = {e["name"]: e["ts"] + e["dur"] for e in events if e.get("cat") == "user_annotation"}
-    # Left open, it would corrupt the heap in the next window, which only now and then crashes.
-    assert ends.pop("epoch") <= max(ends.values())
+    assert ends.pop("epoch") == pytest.approx(max(ends.values()), abs=0.01, rel=0)
     job.do("between_steps = faults.once_in('recording', lambda: epoch.__exit__(None, None, None))")
     unharmed(job)

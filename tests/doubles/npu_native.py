@@ -15,6 +15,9 @@ from unittest.mock import MagicMock
 
 calls = []
 device_events = True
+# Cleared, the device has work that never ends, such as a receive that is posted ahead.
+device_idle = threading.Event()
+device_idle.set()
 
 
 class Native(types.ModuleType):
@@ -82,7 +85,7 @@ def _root_module():
     root._npu_isInBadFork = lambda: False
     root._npu_getCurrentStream = lambda device: (0, 0, 20)
     root._npu_isCurrentStreamCapturing = lambda: False
-    root._npu_synchronize = _logged("synchronize")
+    root._npu_synchronize = _logged("synchronize", lambda: device_idle.wait())
     root._mstx = Native("torch_npu._C._mstx")
     root._mstx._range_start = _logged("range_start", lambda *args: len(calls))
     root._mstx._range_end = _logged("range_end")

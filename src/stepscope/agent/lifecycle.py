@@ -11,7 +11,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from stepscope import boot
+from stepscope import boot, threads
 from stepscope.agent.counter import counter
 from stepscope.agent.drivers import drivers
 from stepscope.agent.guard import guarded
@@ -64,8 +64,8 @@ def _import_agent() -> None:
             for name in names:
                 import_module(name)
 
-    thread = threading.Thread(target=load, name="stepscope-import")
-    thread.start()
+    thread = threading.Thread(target=load, name="stepscope-import", daemon=False)
+    threads.start(thread)
     # Bounded, in case the job's thread is itself importing something that we need.
     thread.join(_IMPORT_WITHIN_S)
 

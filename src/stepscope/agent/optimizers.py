@@ -20,7 +20,7 @@ from stepscope.boot.stderr import say
 from stepscope.watch.meter import meter
 
 _MARK = "_stepscope_hook"
-_INNER = "_stepscope_inner"
+_WRAPS = "_stepscope_wraps"
 
 
 class _StepHook:
@@ -64,8 +64,8 @@ def _wrap_step(kind: Any) -> _StepHook:
     # The callback runs no bytecode, unlike that of a WeakKeyDictionary.
     hook = _hooks.setdefault(weakref.ref(kind, _hooks.pop), _StepHook())
     inner = kind.step
-    if hasattr(inner, _MARK) and inner.__code__.co_filename == __file__:
-        inner = getattr(inner, _INNER)  # The copy of a wrapper. They must not pile up.
+    # The copy of a wrapper of ours is taken off, or they would pile up.
+    inner = getattr(inner, _WRAPS, {}).get(inner, inner)
 
     # A plain closure: wrapt's own wrapper would cost three times as much on every step.
     # It uses no global name, so that a pickle of it needs nothing of ours.
@@ -83,7 +83,7 @@ def _wrap_step(kind: Any) -> _StepHook:
     # Whoever peels off torch's own wrapper expects to find the optimizer's method under it.
     if getattr(inner, "hooked", False):
         step.__wrapped__ = getattr(inner, "__wrapped__", inner)
-    vars(step).update({_MARK: hook, _INNER: inner})
+    vars(step).update({_MARK: hook, _WRAPS: {step: inner}})
     kind.step = step
     return hook
 

@@ -4,6 +4,7 @@ import threading
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+from stepscope import threads
 from stepscope.errors import describe
 from stepscope.store.capture import check_room
 
@@ -32,7 +33,7 @@ def why_no_room(prof_dir: Path, cap_mb: float | None) -> str | None:
             )
 
     thread = threading.Thread(target=ask, name="stepscope-check", daemon=True)
-    thread.start()
+    threads.start(thread)
     try:
         return answers.get(timeout=_ANSWER_WITHIN_S)
     except Empty:

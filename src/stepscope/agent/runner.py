@@ -118,7 +118,7 @@ class Runner:
             self._cut_window = window
             self._apply(partial(machine.cut, reason=reason))
             # The machine may have moved on already, if this has interrupted our own step.
-            self._stop(machine.Stop(0, reason=reason))
+            self._stop(machine.Stop(window.steps_recorded, reason=reason))
 
     # On the training thread.
 

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from time import monotonic
 
+from stepscope import threads
 from stepscope.agent import leaving
 from stepscope.agent.config_file import prepare_folder
 from stepscope.agent.context import Context
@@ -30,6 +31,7 @@ from stepscope.config.request import Request
 from stepscope.errors import describe
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
+from stepscope.threads import Flag
 
 # Waking up is most of what idling costs. In a team, a request takes two more polls to arrive.
 POLL_S, _POLL_ALONE_S = 0.25, 0.4
@@ -51,7 +53,7 @@ class Agent:
         self._team: Team | None = None
         self._intake: Intake | None = None
         self._ended: str | None = None
-        self._first_read = threading.Event()
+        self._first_read = Flag()
         # A bare lock is the cheapest thing to wait on, and this thread wakes for the whole job.
         self._stop = threading.Lock()
         self._stop.acquire()
@@ -63,7 +65,7 @@ class Agent:
         counter.on_wake = self._on_step
         rivals.watch()
         rivals.on_claim = self._make_way
-        self._thread.start()
+        threads.start(self._thread)
         # A file that is present at launch may ask for the very next step.
         if not self._first_read.wait(_FIRST_READ_S):
             self.ledger.warn(f"{self._context.control.path} does not answer; training goes on")

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from time import monotonic
 
+from stepscope import threads
 from stepscope.agent import budget
 from stepscope.agent.context import Context
 from stepscope.agent.counter import counter
@@ -19,6 +19,7 @@ from stepscope.agent.machine import Prepare, Stop
 from stepscope.backends import choose, devices, python_hook, rivals
 from stepscope.backends.protocol import Export
 from stepscope.store.local import make_private
+from stepscope.threads import Flag
 
 _WATCH_EVERY_S = 0.05
 # A window that has to end gets this long to do so with a whole step.
@@ -41,15 +42,18 @@ class Window:
         self.delivery = Delivery(replace(opening, request=self.request), context)
         # Set by any thread, through `ask_to_end`.
         self.cut_reason: str | None = None
-        self.profiler_free = threading.Event()
-        self.delivered = threading.Event()
-        self.done = threading.Event()
+        self.profiler_free = Flag()
+        self.delivered = Flag()
+        self.done = Flag()
         self._context = context
         self._cut = cut
         self._on_full = on_full
-        self._stopped = threading.Event()
+        self._stopped = Flag()
         self._failure: str | None = None
         self._stop = Stop(0, began=False)
+        # An exception of the job's may interrupt the opening anywhere.
+        self._has_thread = self._records = False
+        self.steps_recorded = 0
         self._ends_at = float("inf")
         self._growth = budget.Growth(context.pace.step_time)
         # They stay until the profiler is free.
@@ -63,18 +67,17 @@ class Window:
         for note in self.choice.notes:
             context.ledger.warn(note, loud=False)
         self._disturbed = context.disturbances.begin(opening.step)
-        self._thread = threading.Thread(target=self._run, name="stepscope-window", daemon=True)
 
     # On the training thread.
 
     def prepare(self, step: int) -> None:
-        self._thread.start()
+        threads.start(threading.Thread(target=self._run, name="stepscope-window", daemon=True))
+        self._has_thread = True
         config = self.request.config
         if self.choice.backend == "ascend":
             self._make_staging()  # torch_npu writes from the start.
-        if choose.hook_users(config, self.choice.backend == "ascend"):
-            reason = "the job started its own Python profiler"
-            python_hook.yield_to_the_job(self._patches, partial(rivals.make_way, reason))
+        if config.cprofile or choose.tracing_options(config, self.choice.backend == "ascend"):
+            python_hook.yield_to_the_job(self._patches, rivals.make_way)
         rivals.yield_to_tensor_swaps(self._patches)
         self.recorder.prepare(step + config.warmup)
 
@@ -85,10 +88,12 @@ class Window:
             self._ends_at = monotonic() + self.request.duration_s
         self.delivery.time_collections()
         self.recorder.record(step)
+        self._records = True
         self.delivery.calls.start()
 
     def mark(self, step: int) -> None:
         self._growth.step_ended()
+        self.steps_recorded += 1
         self.recorder.mark(step)
 
     def leave_thread(self) -> None:
@@ -107,7 +112,7 @@ class Window:
             self.recorder.stop(between_steps=between_steps)
         self.delivery.pause_s = time.perf_counter() - began
         self._stopped.set()
-        if self._thread.ident is None:  # It never got as far as the profiler.
+        if not self._has_thread:
             self.profiler_free.set()
             self._end()
 
@@ -178,7 +183,7 @@ class Window:
             self._make_staging()
         try:
             with guarded(lambda why: self.fail(f"exporting the trace failed: {why}")):
-                keep = self._stop.began and not self._failure
+                keep = self._records and not self._failure
                 export = self.recorder.export(keep=keep)
         finally:
             self._patches.close()
@@ -188,7 +193,8 @@ class Window:
         if export is not None:
             self._deliver(export)
         elif not self.delivery.reported:
-            why = self._failure or f"the window ended in its warm-up: {self._stop.reason}"
+            when = "as it opened" if self._stop.began else "in its warm-up"
+            why = self._failure or f"the window ended {when}: {self._stop.reason}"
             self._clear_staging()
             self.delivery.report_failure(f"no trace: {why}")
 

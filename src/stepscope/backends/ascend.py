@@ -14,7 +14,7 @@ from stepscope.backends import devices, marks, ranges, rivals
 from stepscope.backends.protocol import Choice, Export
 from stepscope.config.model import Config
 from stepscope.errors import StepscopeError
-from stepscope.worker import Worker
+from stepscope.threads import Worker
 
 _SWITCHES = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 _LONGEST_METADATA = 4096

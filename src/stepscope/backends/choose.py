@@ -28,16 +28,15 @@ def choose(config: Config, accelerator: Accelerator | None) -> Choice:
     return Choice("kineto", activities, path, reason, tuple(notes))
 
 
-def hook_users(config: Config, on_ascend: bool) -> list[str]:
-    """The options that need Python's profile hook."""
-    tracers = ("with_stack", "with_modules") if on_ascend else ("with_stack",)
-    options = ("cprofile", *(tracers if config.detail == "full" else ()))
-    return [name for name in options if getattr(config, name)]
+def tracing_options(config: Config, on_ascend: bool) -> list[str]:
+    """Those that are set and take Python's profile hook on every thread."""
+    options = ("with_stack", "with_modules") if on_ascend else ("with_stack",)
+    return [name for name in options if getattr(config, name) and config.detail == "full"]
 
 
 def leave_python_hook(config: Config, accelerator: Accelerator | None) -> tuple[Config, list[str]]:
     """Without the options that would take the hook from the job, and with a note for each."""
-    options = hook_users(config, accelerator == "NPU")
+    options = tracing_options(config, accelerator == "NPU")
     if not options or not python_hook.in_use():
         return config, []
     notes = [f"{name} is ignored: the job's own Python profiler is running" for name in options]

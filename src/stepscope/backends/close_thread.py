@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from stepscope.backends import exit_handlers, machine_code, spare_signal
 from stepscope.errors import StepscopeError
-from stepscope.worker import Worker
+from stepscope.threads import Worker
 
 T = TypeVar("T")
 _Handler = ctypes.CFUNCTYPE(None)

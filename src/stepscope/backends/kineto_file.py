@@ -26,7 +26,9 @@ def has_device_events(text: mmap.mmap) -> bool:
     return any(True for kind in (b"kernel", b"gpu_mem") for _ in _find(text, b'"cat": "' + kind))
 
 
-def end_open_ranges(text: mmap.mmap, last_step: str, stopped_ns: int) -> Iterator[tuple[int, bytes]]:
+def end_open_ranges(
+    text: mmap.mmap, last_step: str, stopped_ns: int
+) -> Iterator[tuple[int, bytes]]:
     """What to write where, for them to end with the last step, or else with the recording."""
     places = [at for sign in _STILL_OPEN for at in _find(text, sign)]
     ranges = {found.start(): found for at in places if (found := _range_at(text, at))}

@@ -12,11 +12,15 @@ from itertools import accumulate, chain, repeat, takewhile
 
 # By name, so that these stay the real ones while `sys` is patched.
 from sys import getprofile, setprofile
+from time import monotonic
 from typing import Any
 
 from stepscope.backends.patches import Patch, patch
 
+OWN_PROFILER = "the job started its own Python profiler"
 _THREAD_STATE_WORDS = 24
+_CLAIM_LASTS_S = 60.0
+_claimed_until = 0.0
 _set_on_all_threads = getattr(threading, "setprofile_all_threads", None)
 
 
@@ -27,11 +31,27 @@ class OurProfile(cProfile.Profile):
 
 
 def _is_ours(hook: object) -> bool:
-    return isinstance(hook, OurProfile) or type(hook).__name__ == "TraceContext"
+    return isinstance(hook, OurProfile) or _is_torchs(hook)
+
+
+def _is_torchs(hook: object) -> bool:
+    return type(hook).__name__ == "TraceContext"
+
+
+def traced_by_torch() -> bool:
+    return _is_torchs(getprofile())
+
+
+def claim_now_and_then() -> None:
+    """For a profiler of the job's that holds the hook only during parts of a step."""
+    global _claimed_until
+    _claimed_until = monotonic() + _CLAIM_LASTS_S
 
 
 def in_use() -> bool:
     """On any thread."""
+    if monotonic() < _claimed_until:
+        return True
     if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.PROFILER_ID):
         return True
     return getprofile() is not None or threading.getprofile() is not None or any(_all_hooks())
@@ -47,18 +67,18 @@ def remove_torchs_tracer() -> None:
     """From Python 3.12, torch could not do it safely later, while the job's threads run."""
     if _set_on_all_threads is not None:
         _set_on_all_threads(None)
-    elif _is_ours(getprofile()):
+    elif traced_by_torch():
         setprofile(None)
 
 
-def yield_to_the_job(undo: ExitStack, make_way: Callable[[], None]) -> None:
+def yield_to_the_job(undo: ExitStack, make_way: Callable[[str], None]) -> None:
     """Until `undo`, the hook looks free to the job, and `make_way` frees it when the job asks."""
 
     def wrap_start(applied: Patch) -> Callable[..., Any]:
         @functools.wraps(applied.original)
         def start(*args: Any, **kwargs: Any) -> Any:
             if applied.on and any(argument is not None for argument in args):
-                make_way()
+                make_way(OWN_PROFILER)
             return applied.original(*args, **kwargs)
 
         return start

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from stepscope.cluster.identity import process_group
 from stepscope.errors import StepscopeError
 from stepscope.store.files import read_snapshot, write_atomically
-from stepscope.worker import Worker
+from stepscope.threads import Worker
 
 _MAX_BYTES = 16 << 20
 _ABSENT = "?"

@@ -6,7 +6,7 @@ import pstats
 from pathlib import Path
 from typing import Any
 
-from stepscope.backends import marks
+from stepscope.backends import marks, python_hook, rivals
 from stepscope.backends.python_calls import PythonCalls
 from stepscope.boot.stderr import printable, say
 from stepscope.cluster.identity import identify
@@ -43,6 +43,9 @@ class AdvancedProfiler(BaseProfiler):
     def start(self, action_name: str) -> None:
         if action_name in self._running:
             raise already_started(action_name)
+        python_hook.claim_now_and_then()
+        if python_hook.traced_by_torch():
+            rivals.make_way(python_hook.OWN_PROFILER)
         self._running.add(action_name)
         if action_name not in self._actions:
             self._actions[action_name] = PythonCalls()

@@ -1,23 +1,68 @@
-"""A thread for calls that may never return."""
+"""Threads that the job's main thread can use.
 
+There, a signal's handler may raise between any two lines of `threading`, which then keeps a lock
+for ever, or raises an error of its own in place of the job's.
+"""
+
+import _thread
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from sys import getprofile, setprofile
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_START_WITHIN_S = 10.0
+
+
+class Flag:
+    """As much of `threading.Event` as we need."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._unset = threading.Lock()
+        self._unset.acquire()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        if not self._is_set:
+            self._is_set = True
+            self._unset.release()
+
+    def wait(self, timeout: float = -1) -> bool:
+        if not self._is_set and self._unset.acquire(timeout=timeout):
+            self._unset.release()
+        return self._is_set
+
+
+def start(thread: threading.Thread) -> None:
+    started = Flag()
+
+    def start_it() -> None:
+        with suppress(RuntimeError):
+            thread.start()
+        started.set()
+
+    _thread.start_new_thread(start_it, ())
+    if not started.wait(_START_WITHIN_S) or thread.ident is None:
+        raise RuntimeError("can't start new thread")
 
 
 class Worker:
-    """Unlike an executor's thread, it does not hold up the exit. For one caller at a time."""
+    """A thread for calls that may never return, which does not hold up the exit.
+
+    For one caller at a time.
+    """
 
     def __init__(self, name: str) -> None:
         self._calls: SimpleQueue[Callable[[], Any]] = SimpleQueue()
         self._answers: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
         self._unanswered = False
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self.thread.start()
+        start(self.thread)
 
     def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
         """Raises TimeoutError after `timeout`, and at once while an earlier call is stuck."""

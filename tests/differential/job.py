@@ -1,0 +1,288 @@
+"""The job of a `Composition`. All that it prints after "= " must be the same on every run."""
+
+import contextlib
+import cProfile
+import ctypes
+import hashlib
+import json
+import os
+import pstats
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+import cloudpickle
+import torch
+import torch.utils.checkpoint
+
+plan = SimpleNamespace(**json.loads(sys.argv[1]))
+control = os.environ.get("PROF_CONFIG_PATH")
+TASK = """
+def work(x: Tensor, n: int):
+    while n > 0:
+        x = torch.tanh(x @ x)
+        n -= 1
+    return x
+def launch(x: Tensor):
+    return torch.jit.fork(work, x, 150)
+"""
+
+
+def tell(*facts):
+    os.write(1, f"\n= {' '.join(map(str, facts))}\n".encode())
+
+
+def digest(*tensors):
+    raw = b"".join(tensor.detach().cpu().float().numpy().tobytes() for tensor in tensors)
+    return hashlib.sha256(raw).hexdigest()[:16]
+
+
+def tell_at_native_exit(text):
+    libc = ctypes.CDLL(None)
+    libc.strdup.restype = ctypes.c_void_p
+    libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"\n= " + text)), None)
+
+
+class Descent(torch.optim.SGD):
+    """A class of the script's own, which cloudpickle copies whole."""
+
+
+class Model(torch.nn.Sequential):
+    def forward(self, x):
+        for index, layer in enumerate(self):
+            if "checkpointing" in plan.traits and index in (2, 4):
+                reentrant = index == 2 and "ddp" not in plan.traits
+                x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=reentrant)
+            else:
+                x = layer(x)
+        return x
+
+
+class Training:
+    def __init__(self):
+        torch.manual_seed(0)
+        torch.set_num_threads(1)
+        layers = [(torch.nn.Linear(32, 32), torch.nn.Tanh()) for _ in range(3)]
+        self.module = self.model = Model(*sum(layers, ())).to(plan.device)
+        if "ddp" in plan.traits:
+            torch.distributed.init_process_group("gloo")
+            self.model = torch.nn.parallel.DistributedDataParallel(self.model)
+            torch.manual_seed(1 + torch.distributed.get_rank())
+        self.optimizer = Descent(self.module.parameters(), 0.05, momentum=0.9)
+        self.averages = [p.detach().clone() for p in self.module.parameters()]
+        if plan.compile == "model":
+            self.model = torch.compile(self.model, backend="aot_eager")
+        if plan.compile == "step":
+            self.step = torch.compile(self.step, backend="eager")
+        self.unit = torch.jit.CompilationUnit(TASK) if "jit_task" in plan.traits else None
+        self.task, self.ranges = None, contextlib.ExitStack()
+
+    def step(self, batches, averages):
+        self.optimizer.zero_grad()
+        for batch in batches:
+            with torch.autocast(plan.device, torch.bfloat16, enabled="amp" in plan.traits):
+                loss = self.model(batch).float().pow(2).mean()
+            loss.backward()
+        self.optimizer.step()
+        pairs = zip(averages, self.module.parameters(), strict=False)
+        return [0.9 * average + 0.1 * weight.detach() for average, weight in pairs]
+
+    def iterate(self, index):
+        if self.unit is not None:
+            if self.task is not None:
+                self.averages[0] += self.task.wait().mean().item()
+            self.task = self.unit.launch(torch.eye(48))
+        if "long_ranges" in plan.traits and index % 5 == 0:
+            self.ranges.close()
+            self.ranges.enter_context(torch.profiler.record_function("epoch"))
+            handle = torch.ops.profiler._record_function_enter_new("private", None)
+            self.ranges.callback(torch.ops.profiler._record_function_exit._RecordFunction, handle)
+        count = 3 if "accumulation" in plan.traits else 1
+        self.averages = self.step(torch.randn(count, 8, 32).to(plan.device).unbind(), self.averages)
+
+    # The events.
+
+    def fork(self):
+        if (child := os.fork()) == 0:
+            torch.ones(2).cos()
+            # After the job's own use of Kineto, torch itself hangs in a child's exit handlers.
+            own = any(event.startswith("own_profiler") for event in plan.events.values())
+            (os._exit if own else sys.exit)(7)
+        tell("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    def loader_workers(self):
+        options = {"generator": torch.Generator(), "multiprocessing_context": "fork"}
+        tell(sum(torch.utils.data.DataLoader(range(4), num_workers=1, **options)).item())
+
+    def own_profiler(self, make=torch.autograd.profiler.profile):
+        with make() as theirs:
+            torch.ones(2).cos()
+        events = theirs.events() if hasattr(theirs, "events") else theirs.function_events
+        tell("profiled", sum(event.name == "aten::cos" for event in events))
+
+    def own_profiler_on_a_thread(self):
+        thread = threading.Thread(target=self.own_profiler, args=[torch.profiler.profile])
+        thread.start()
+        thread.join()
+
+    def own_profiler_in_backward(self):
+        leaf = torch.ones(2, requires_grad=True, device=plan.device)
+        leaf.register_hook(lambda _: self.own_profiler())
+        leaf.sum().backward()
+
+    def own_profiler_with_an_open_range(self):
+        self.ranges.close()
+        with torch.autograd.profiler.profile():
+            outliving = torch.profiler.record_function("outlives").__enter__()
+        # It must end with no profiler of the job's running, or the job harms itself.
+        self.after_next_steps = [lambda: None, lambda: outliving.__exit__(None, None, None)]
+
+    after_next_steps = ()
+
+    def legacy_profiler(self):
+        import torch.autograd.profiler_legacy
+
+        self.own_profiler(torch.autograd.profiler_legacy.profile)
+
+    def own_cprofile(self):
+        def counted():
+            self.calls += 1
+
+        def finish():
+            counted()
+            profile.disable()
+            rows = pstats.Stats(profile).stats.items()
+            tell("calls", [row[0] for key, row in rows if key[2] == "counted"])
+
+        self.calls, profile = 0, cProfile.Profile()
+        profile.enable()
+        self.after_next_steps = [counted, counted, finish]
+
+    def own_profile_hook(self):
+        seen, before = [], sys.getprofile()
+        sys.setprofile(lambda frame, event, _: seen.append(frame.f_code.co_name))
+        digest()
+        sys.setprofile(before)
+        tell("hook", "digest" in seen)
+
+    def swap_tensors(self):
+        first, second = self.averages[:2]
+        if hasattr(torch.utils, "swap_tensors") and plan.compile != "step":
+            for _ in range(2):
+                torch.utils.swap_tensors(first, second)
+                tell("swapped", first.shape)
+
+    def pickle_optimizer(self):
+        copy = cloudpickle.dumps(Descent)
+        tell("small", len(copy) < 20_000, cloudpickle.loads(copy) is Descent)
+        self.optimizer.load_state_dict(self.optimizer.state_dict())
+
+    def evaluation(self):
+        for _ in range(70):
+            with torch.no_grad(), torch.profiler.record_function("evaluate"):
+                self.module(torch.ones(8, 32, device=plan.device))
+                time.sleep(0.01)
+
+    def signals(self):
+        """They land anywhere: in collections, and in steps that open and close windows."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+
+        def interrupt(*_):
+            raise random.choice([KeyboardInterrupt, TimeoutError])
+
+        def discarded(error):
+            files = [frame.filename for frame in traceback.extract_tb(error.exc_traceback)]
+            excused.append(not any("stepscope/" in file for file in files if file != __file__))
+
+        lost, excused = 0, []  # The job's own finalisers lose signals too.
+        signal.signal(signal.SIGALRM, interrupt)
+        sys.unraisablehook = discarded
+        self.optimizer.zero_grad()
+        for _ in range(25):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.01))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    _ = [{"ids": [n, n], "more": (n, [n])} for n in range(400)]
+                    if "ddp" not in plan.traits:
+                        self.optimizer.step()  # With no gradients, it changes nothing.
+                time.sleep(0.01)
+                lost += 1
+            except (KeyboardInterrupt, TimeoutError):
+                torch.set_grad_enabled(True)
+        sys.unraisablehook = sys.__unraisablehook__
+        tell("signals lost", max(lost - sum(excused), 0))
+
+
+def ask(config, step):
+    """What an operator does, but at a known step."""
+
+    def answers():
+        logs = Path(control).glob(f"log/*-{os.getpid()}.log")
+        return sum(log.read_text().count(" accepted: ") for log in logs)
+
+    before, deadline = answers(), time.monotonic() + 10
+    if os.environ.get("RANK", "0") == "0":
+        start = {"start_step": step + 1 if "ddp" in plan.traits else -1, "prof_dir": "traces"}
+        Path(control, "next").write_text(json.dumps(start | config))
+        os.replace(Path(control, "next"), Path(control, "profiler_config.json"))
+    while answers() == before and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def train():
+    training, longest = Training(), 0.0
+    for index in range(plan.steps):
+        if str(index) in plan.requests and "ddp" in plan.traits:
+            torch.distributed.barrier()
+        if str(index) in plan.requests and control:
+            ask(plan.requests[str(index)], index)
+        began = time.monotonic()
+        training.iterate(index)
+        if training.after_next_steps:
+            training.after_next_steps.pop(0)()
+        elif event := plan.events.get(str(index)):
+            getattr(training, event)()
+        longest = max(longest, time.monotonic() - began)
+    if training.task is not None:
+        training.task.wait()
+    tell("weights", digest(*training.module.parameters(), *training.averages))
+    Path("longest").write_text(str(longest))
+    if "ddp" in plan.traits:
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+    return training
+
+
+def run_operators(finished):
+    while not finished.wait(0.002):
+        with torch.profiler.record_function("worker"):
+            torch.ones(16).sum()
+
+
+tell_at_native_exit(b"exit handler")
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+finished = threading.Event()
+worker = threading.Thread(target=run_operators, args=[finished], daemon=True)
+if "worker_thread" in plan.traits:
+    worker.start()
+if "training_thread" in plan.traits:
+    trainer = threading.Thread(target=train)
+    trainer.start()
+    trainer.join()
+else:
+    training = train()
+finished.set()
+if worker.is_alive():
+    worker.join()
+if plan.ending == "exception":
+    raise ValueError("the job's own")
+if plan.ending in ("sigterm", "ctrl-c"):
+    signal.raise_signal(signal.SIGTERM if plan.ending == "sigterm" else signal.SIGINT)
+sys.exit(3 if plan.ending == "exit" else 0)

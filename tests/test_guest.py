@@ -1,0 +1,143 @@
+"""What the agent leaves in the job's process: patches, callbacks and wrappers."""
+
+import ctypes
+import gc
+import itertools
+import sys
+from collections import deque
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+from harness import TRAIN, Job, manifest_of, names, python, write_config
+
+from stepscope.backends.callback_gate import Callbacks, Gate
+from stepscope.backends.machine_code import address_of
+from stepscope.backends.patches import patch
+from stepscope.watch import gc_timing
+
+
+def tagged(tag):
+    return lambda applied: lambda: applied.original() + tag * applied.on
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")))
+def test_patches_are_undone_in_any_order(order):
+    owner, undo = SimpleNamespace(call=str), {tag: ExitStack() for tag in "abc"}
+    for tag in "abc":
+        patch(undo[tag], owner, "call", tagged(tag))
+    for done, tag in enumerate(order, start=1):
+        undo[tag].close()
+        assert owner.call() == "".join(sorted(order[done:]))
+    assert owner.call is str
+
+
+def test_a_patch_under_a_wrapper_of_the_jobs_goes_quiet():
+    owner = SimpleNamespace(call=str)
+    with ExitStack() as undo:
+        patch(undo, owner, "call", tagged("ours"))
+        ours = owner.call
+        owner.call = lambda: ours() + "theirs"
+    assert owner.call() == "theirs"
+
+
+def test_collections_are_timed_with_no_bytecode():
+    total, spans, frames = SimpleNamespace(seconds=1.0), deque(), []
+    with ExitStack() as undo:
+        gc.collect()
+        others, gc.callbacks[:] = gc.callbacks[:], []
+        undo.callback(gc.callbacks.extend, others)
+        gc_timing.add_seconds(undo, total, "seconds")
+        gc_timing.keep_spans(undo, spans, 1_000_000)
+        sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
+        gc.collect(0), gc.collect()
+        sys.setprofile(None)
+    ((began, ended),) = spans
+    assert frames == [] and total.seconds - 1 == pytest.approx((ended - began) / 1e9, abs=0.02)
+
+
+def test_a_gate_counts_and_leads_nowhere_once_closed():
+    gate, seen = Gate(), []
+    end = ctypes.CFUNCTYPE(None, ctypes.c_long, ctypes.c_long)
+    target = end(lambda *arguments: seen.append((arguments, gate.in_use)))
+    gate.open(Callbacks(0, address_of(target)))
+    for _ in range(2):
+        for part in (gate.before, gate.through, gate.after):
+            end(part.end)(1, 2)
+        gate.close()
+    assert seen == [((1, 2), True)] and not gate.in_use and gate.ranges_seen == 1
+
+
+@pytest.mark.parametrize("close", ["auto", "stock"])
+def test_a_step_inside_a_light_windows_own_range(tmp_path, guarded_heap, close):
+    config = {"start_step": 3, "active": 1, "repeat": 6, "detail": "light", "close": close}
+    write_config(tmp_path / "control", config)
+    environ = {"STEPSCOPE_STEP": "torch.nn:Dropout.forward"}
+    job = Job(tmp_path, [TRAIN, "last_step = 30"], environ, guarded_heap)
+    assert job.wait() == 0 and len(job.traces()) == 6
+
+
+def test_a_range_of_our_window_that_ends_under_the_jobs_profiler(tmp_path, guarded_heap):
+    write_config(tmp_path / "control", {"start_step": 2, "active": 9})
+    setup = """
+last_step = 3
+loop()
+with torch.profiler.record_function("ours"):
+    theirs = torch.profiler.profile()
+    theirs.start()
+theirs.stop()
+"""
+    job = Job(tmp_path, [TRAIN, setup], {}, guarded_heap)
+    assert job.wait() == 0 and "ours" in names(job.traces()[0], "user_annotation")
+
+
+def test_a_profile_hook_on_another_thread_stays(launch, unharmed):
+    job = launch("""
+        import threading
+        calls, finished = [], threading.Event()
+        def profiled():
+            sys.setprofile(lambda *_: calls.append(1))
+            while not finished.wait(0.01):
+                pass
+        threading.Thread(target=profiled, daemon=True).start()
+    """).started()
+    trace = job.capture(with_stack=True)
+    assert "with_stack is ignored" in manifest_of(trace)["warnings"][0]
+    before = job.value("len(calls)")
+    job.until(lambda: job.value("len(calls)") > before)
+    unharmed(job)
+
+
+def test_an_optimizer_pickles_small_and_loads_without_stepscope(tmp_path):
+    script = """
+        import cloudpickle, torch
+        class Mine(torch.optim.SGD):
+            def step(self):
+                return "stepped"
+        optimizer = Mine([torch.ones(1)], 0.1)
+        for _ in range(30):
+            optimizer.step()
+            copy = cloudpickle.dumps(optimizer)
+            cloudpickle.loads(copy)
+        open("copy", "wb").write(copy)
+    """
+    python(script, cwd=tmp_path, PROF_CONFIG_PATH="control")
+    assert (tmp_path / "copy").stat().st_size < 8000
+    assert '"step": 30' in next(tmp_path.glob("control/status/*.json")).read_text()
+    load = "import pickle, sys; sys.modules['stepscope'] = None\n"
+    load += "print(pickle.load(open('copy', 'rb')).step())"
+    assert python(load, cwd=tmp_path).stdout == "stepped\n"
+
+
+def test_freeing_an_optimizer_runs_none_of_our_bytecode(job):
+    job.do("""
+        import gc
+        spare, files = type("Spare", (torch.optim.SGD,), {})([torch.ones(1)], 0.1), []
+        gc.collect()
+        spare, kept = None, spare
+        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
+        del kept
+        gc.collect()
+        sys.setprofile(None)
+    """)
+    assert job.value("[code.co_name for code in files]") == []
