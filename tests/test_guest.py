@@ -141,3 +141,19 @@ def test_freeing_an_optimizer_runs_none_of_our_bytecode(job):
         sys.setprofile(None)
     """)
     assert job.value("[code.co_name for code in files]") == []
+
+
+def test_a_child_that_was_forked_in_a_window_can_profile_itself(launch, unharmed):
+    job = launch("""
+        import faults
+        def fork():
+            if (child := os.fork()) == 0:
+                with torch.profiler.profile() as theirs:
+                    torch.ones(2).cos()
+                os._exit(7 * ("aten::cos" in {event.name for event in theirs.events()}))
+            print("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        between_steps = faults.once_in("recording", fork, 0)
+    """).started()
+    job.capture(active=3, with_stack=True)
+    assert "child 7" in job.output and "no active profiling session" not in job.output
+    unharmed(job)

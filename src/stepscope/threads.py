@@ -12,6 +12,8 @@ from queue import Empty, SimpleQueue
 from sys import getprofile, setprofile
 from typing import Any, TypeVar
 
+from stepscope.errors import StepscopeError
+
 T = TypeVar("T")
 _START_WITHIN_S = 10.0
 
@@ -38,16 +40,18 @@ class Flag:
         return self._is_set
 
 
-def start(thread: threading.Thread) -> None:
-    started = Flag()
+def start(make_thread: Callable[[], threading.Thread]) -> None:
+    """The caller need not hold the thread, whose end runs a weak reference's Python callback."""
+    done, started = Flag(), Flag()
 
     def start_it() -> None:
         with suppress(RuntimeError):
-            thread.start()
-        started.set()
+            make_thread().start()
+            started.set()
+        done.set()
 
     _thread.start_new_thread(start_it, ())
-    if not started.wait(_START_WITHIN_S) or thread.ident is None:
+    if not done.wait(_START_WITHIN_S) or not started.is_set():
         raise RuntimeError("can't start new thread")
 
 
@@ -62,10 +66,10 @@ class Worker:
         self._answers: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
         self._unanswered = False
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        start(self.thread)
+        start(lambda: self.thread)
 
     def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
-        """Raises TimeoutError after `timeout`, and at once while an earlier call is stuck."""
+        """Gives up after `timeout`, and at once while an earlier call is stuck."""
         try:
             if self._unanswered:
                 self._answers.get_nowait()
@@ -73,7 +77,7 @@ class Worker:
             self._calls.put(function)
             result, error = self._answers.get(timeout=timeout)
         except Empty:
-            raise TimeoutError("it does not answer") from None
+            raise StepscopeError("it does not answer") from None
         self._unanswered = False
         if error is not None:
             raise error

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
+from stepscope.boot.signal_errors import ignoring
 from stepscope.config.model import Config
 
 _OVERRUN_FACTOR = 3
@@ -14,28 +14,26 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def resident_bytes() -> int:
-    try:
-        with open("/proc/self/statm", "rb") as file:
-            fields = file.read().split()
-    except OSError:
-        return 0
-    # Less the pages that are shared, such as a DataLoader's batches and mapped files.
-    return (int(fields[1]) - int(fields[2])) * os.sysconf("SC_PAGE_SIZE")
+    with ignoring(OSError), open("/proc/self/statm", "rb") as file:
+        fields = file.read().split()
+        # Less the pages that are shared, such as a DataLoader's batches and mapped files.
+        return (int(fields[1]) - int(fields[2])) * os.sysconf("SC_PAGE_SIZE")
+    return 0
 
 
 def free_bytes(proc: Path = Path("/proc"), cgroups: Path = _CGROUPS) -> int | None:
     """The least that the host, or any control group we are in, has left."""
     amounts = []
-    with suppress(OSError, KeyError):
+    with ignoring(OSError, KeyError):
         amounts.append(_table(proc / "meminfo")["MemAvailable:"] * 1024)
-    with suppress(OSError):
+    with ignoring(OSError):
         for line in (proc / "self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if controllers and "memory" not in controllers.split(","):
                 continue
             group = Path(name.lstrip("/"))
             for folder in (group, *group.parents):
-                with suppress(OSError, ValueError):
+                with ignoring(OSError, ValueError):
                     amounts.append(_left_in_group(cgroups, folder, version_1=bool(controllers)))
     return min(amounts, default=None)
 
@@ -57,7 +55,7 @@ def _table(path: Path) -> dict[str, int]:
 
 def _headroom_bytes() -> int:
     """How much more than now the process has ever had in memory."""
-    with suppress(OSError, KeyError):
+    with ignoring(OSError, KeyError):
         lines = Path("/proc/self/status").read_bytes().splitlines()
         sizes = {row[0]: int(row[1]) for row in map(bytes.split, lines) if row[0][:2] == b"Vm"}
         return (sizes[b"VmHWM:"] - sizes[b"VmRSS:"]) * 1024

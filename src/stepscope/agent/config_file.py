@@ -1,10 +1,10 @@
 """Turns each saving of `profiler_config.json` into a request, or into a refusal."""
 
 import os
-from contextlib import suppress
 from time import monotonic
 
 from stepscope.agent.context import Context
+from stepscope.boot.signal_errors import ignoring
 from stepscope.config import loader, text
 from stepscope.config.model import AS_SOON_AS_POSSIBLE
 from stepscope.config.request import Request
@@ -24,7 +24,7 @@ def prepare_folder(control: ControlFolder) -> None:
     except (OSError, StepscopeError) as error:
         raise StepscopeError(f"cannot use the control folder: {describe(error)}") from None
     if not os.path.lexists(control.config):
-        with suppress(OSError):  # Another rank was first, or the folder is read-only.
+        with ignoring(OSError):  # Another rank was first, or the folder is read-only.
             write_atomically(control.config, template(), replace=False)
 
 
@@ -92,7 +92,7 @@ class ConfigFile:
     def _read(self) -> Snapshot | None:
         try:
             # Opening the folder makes NFS forget that the name was missing, or another file's.
-            with suppress(PermissionError):
+            with ignoring(PermissionError):
                 os.close(os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY))
         except FileNotFoundError:
             self._folder_is_missing()
@@ -113,7 +113,7 @@ class ConfigFile:
         self._missing_since = self._missing_since or monotonic()
         if monotonic() - self._missing_since > _RECREATE_AFTER_S:
             self._context.ledger.warn(f"the control folder {self._folder} was deleted")
-            with suppress(OSError):
+            with ignoring(OSError):
                 self._control.path.mkdir(parents=True, exist_ok=True)
 
     def _refuse(self, snapshot: Snapshot, error: ConfigError) -> None:

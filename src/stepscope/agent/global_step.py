@@ -2,11 +2,10 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-from stepscope.agent.guard import guarded
 from stepscope.backends import devices
+from stepscope.boot.signal_errors import ignoring
 
 # By the module of the caller. Each counts the step that is being taken only once it is over.
 _FRAMEWORKS: dict[str, Callable[[Any], Any]] = {
@@ -18,7 +17,7 @@ _FRAMEWORKS: dict[str, Callable[[Any], Any]] = {
 
 def steps_taken(optimizer: Any) -> int | None:
     """How many steps the job has taken, with the one that `optimizer` has just finished."""
-    with guarded(lambda why: None):
+    with ignoring(Exception):
         return _from_framework() or _from_state(optimizer)
     return None
 
@@ -32,7 +31,7 @@ def _from_framework() -> int | None:
             # Before Python 3.13 this is a copy, which would keep the step's batch alive.
             if type(variables) is dict and sys.gettrace() is None and sys.getprofile() is None:
                 variables.clear()
-            with suppress(AttributeError):
+            with ignoring(AttributeError):
                 return int(read(owner)) + 1
         frame = frame.f_back
     return None

@@ -11,6 +11,7 @@ from stepscope.agent.ledger import Ledger
 from stepscope.agent.runner import Runner
 from stepscope.agent.window import Window
 from stepscope.backends import close_thread
+from stepscope.boot.signal_errors import ignoring
 
 WAIT_SETTING = "STEPSCOPE_EXIT_WAIT"
 _DEFAULT_WAIT_S = 60.0
@@ -77,7 +78,7 @@ def _halt_the_close() -> None:
 
 def _wait_limit(ledger: Ledger) -> float:
     setting = os.environ.get(WAIT_SETTING, "").strip()
-    with suppress(ValueError):
+    with ignoring(ValueError):
         if not setting or float(setting) >= 0:
             return float(setting or _DEFAULT_WAIT_S)
     ledger.warn(f"{WAIT_SETTING} is {setting!r}, expected seconds; using {_DEFAULT_WAIT_S:g}")

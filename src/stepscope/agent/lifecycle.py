@@ -17,6 +17,7 @@ from stepscope.agent.drivers import drivers
 from stepscope.agent.guard import guarded
 from stepscope.backends.machine_code import libc
 from stepscope.boot.environment import Mode
+from stepscope.boot.signal_errors import ignoring
 from stepscope.boot.stderr import say
 
 if TYPE_CHECKING:
@@ -60,12 +61,12 @@ def _import_agent() -> None:
     names = ["stepscope.agent.service", *["stepscope.backends.kineto"] * ("torch" in sys.modules)]
 
     def load() -> None:
-        with suppress(Exception):  # The import that needs it tells why.
+        with ignoring(Exception):  # The import that needs it tells why.
             for name in names:
                 import_module(name)
 
     thread = threading.Thread(target=load, name="stepscope-import", daemon=False)
-    threads.start(thread)
+    threads.start(lambda: thread)
     # Bounded, in case the job's thread is itself importing something that we need.
     thread.join(_IMPORT_WITHIN_S)
 

@@ -4,10 +4,10 @@ import json
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from stepscope.agent.context import Context
+from stepscope.boot.signal_errors import ignoring
 from stepscope.boot.stderr import printable
 from stepscope.errors import StepscopeError, describe
 from stepscope.store import step_log
@@ -63,7 +63,7 @@ class Publisher:
                     f"cannot write to {control.path / part} ({error.strerror or describe(error)}); "
                     f"using {control.stand_in / part}"
                 )
-            with suppress(OSError, StepscopeError):
+            with ignoring(OSError, StepscopeError):
                 control.make_stand_in(part)
                 write(control.stand_in)
 

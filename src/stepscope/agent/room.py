@@ -33,7 +33,7 @@ def why_no_room(prof_dir: Path, cap_mb: float | None) -> str | None:
             )
 
     thread = threading.Thread(target=ask, name="stepscope-check", daemon=True)
-    threads.start(thread)
+    threads.start(lambda: thread)
     try:
         return answers.get(timeout=_ANSWER_WITHIN_S)
     except Empty:

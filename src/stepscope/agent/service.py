@@ -65,7 +65,7 @@ class Agent:
         counter.on_wake = self._on_step
         rivals.watch()
         rivals.on_claim = self._make_way
-        threads.start(self._thread)
+        threads.start(lambda: self._thread)
         # A file that is present at launch may ask for the very next step.
         if not self._first_read.wait(_FIRST_READ_S):
             self.ledger.warn(f"{self._context.control.path} does not answer; training goes on")

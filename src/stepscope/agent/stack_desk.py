@@ -3,7 +3,6 @@
 import json
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
 
@@ -11,6 +10,7 @@ from stepscope.agent.context import Context
 from stepscope.agent.counter import counter
 from stepscope.agent.publisher import Publisher
 from stepscope.agent.watcher import Watcher
+from stepscope.boot.signal_errors import ignoring
 from stepscope.store import stacks
 from stepscope.store.files import read_snapshot, write_atomically
 from stepscope.watch.frames import all_stacks
@@ -61,14 +61,14 @@ class StackDesk:
     def close(self) -> None:
         """After the watch has stopped."""
         if self._frozen is not None:
-            with suppress(OSError):
+            with ignoring(OSError):
                 if self._frozen.read_bytes().count(b"\n") == 1:
                     self._frozen.unlink()
 
     def _read_request(self) -> str | None:
         for path in self._requests:
             if os.access(path, os.R_OK):
-                with suppress(OSError):
+                with ignoring(OSError):
                     return read_snapshot(path, 1000).id
         return None
 
@@ -115,7 +115,7 @@ class StackDesk:
         message = f"native code held the GIL for seconds; the stacks are in {self._frozen}"
         self._watcher.book.note("hang", counter.count, message)
         self._context.ledger.warn(message, loud=False)
-        with suppress(OSError):
+        with ignoring(OSError):
             if os.lseek(descriptor, 0, os.SEEK_CUR) > _MOST_FROZEN_BYTES:
                 os.ftruncate(descriptor, len(stacks.frozen_header(meter.thread)))
                 os.lseek(descriptor, 0, os.SEEK_END)

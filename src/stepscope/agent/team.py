@@ -5,13 +5,13 @@ import json
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from time import monotonic, perf_counter, sleep, time
 from typing import Any
 
 from stepscope.agent.context import Context
 from stepscope.agent.counter import counter
+from stepscope.boot.signal_errors import ignoring
 from stepscope.cluster import boards, roll_call
 from stepscope.cluster.census import Census
 from stepscope.cluster.node import Message, Node, shared_board
@@ -203,7 +203,7 @@ class Team:
         path = self._context.prof_dir(request.config) / name / capture.ROLL_CALL
 
         def write() -> None:
-            with suppress(OSError):  # The ranks themselves report what is wrong with the folder.
+            with ignoring(OSError):  # The ranks themselves report what is wrong with the folder.
                 path.parent.mkdir(exist_ok=True)
                 write_atomically(path, json.dumps(roll, indent=2).encode())
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from time import perf_counter
 
 import numpy as np
@@ -14,6 +14,7 @@ from stepscope.agent.guard import guarded
 from stepscope.agent.step_book import StepBook
 from stepscope.backends import devices, python_hook
 from stepscope.backoff import Backoff
+from stepscope.boot.signal_errors import ignoring
 from stepscope.config.model import Config
 from stepscope.units import duration_us
 from stepscope.watch import gil_watchdog, probes
@@ -78,7 +79,7 @@ class Watcher:
         if thread is not None:
             self._stop.release()
             thread.join()
-            with suppress(RuntimeError):
+            with ignoring(RuntimeError):
                 self._stop.release()
 
     def forget(self) -> None:

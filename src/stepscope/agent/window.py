@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from time import monotonic
 
@@ -18,6 +18,7 @@ from stepscope.agent.guard import guarded
 from stepscope.agent.machine import Prepare, Stop
 from stepscope.backends import choose, devices, python_hook, rivals
 from stepscope.backends.protocol import Export
+from stepscope.boot.signal_errors import ignoring
 from stepscope.store.local import make_private
 from stepscope.threads import Flag
 
@@ -71,7 +72,9 @@ class Window:
     # On the training thread.
 
     def prepare(self, step: int) -> None:
-        threads.start(threading.Thread(target=self._run, name="stepscope-window", daemon=True))
+        threads.start(
+            lambda: threading.Thread(target=self._run, name="stepscope-window", daemon=True)
+        )
         self._has_thread = True
         config = self.request.config
         if self.choice.backend == "ascend":
@@ -215,5 +218,5 @@ class Window:
 
 def _return_freed_memory() -> None:
     """glibc would keep the hundreds of megabytes that the close has just freed."""
-    with suppress(AttributeError, OSError):
+    with ignoring(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)

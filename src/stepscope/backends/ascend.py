@@ -94,7 +94,7 @@ class AscendRecorder:
             npu = torch_npu.npu
             try:
                 _device_waiter.call(partial(npu.synchronize, npu.current_device()), wait_s)
-            except TimeoutError:
+            except StepscopeError:
                 return False
         return True
 

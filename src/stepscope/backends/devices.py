@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.util import find_spec
 from time import monotonic, sleep
 from typing import Any, Literal
+
+from stepscope.boot.signal_errors import ignoring
 
 Accelerator = Literal["CUDA", "NPU"]
 _MODULES: dict[Accelerator, str] = {"NPU": "torch_npu.npu", "CUDA": "torch.cuda"}
@@ -43,7 +44,7 @@ def memory_gauge() -> Callable[[], int | None]:
     index = module.current_device()
 
     def allocated() -> int | None:
-        with suppress(AssertionError, AttributeError, KeyError, RuntimeError, TypeError):
+        with ignoring(AssertionError, AttributeError, KeyError, RuntimeError, TypeError):
             return int(
                 module.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]["current"]
             )

@@ -8,10 +8,10 @@ import ctypes
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from stepscope.backends.machine_code import libc
+from stepscope.boot.signal_errors import ignoring
 
 _TORCH = ("libtorch", "libc10")
 _HANDLERS_IN_A_BLOCK = 32
@@ -80,7 +80,7 @@ def _newest_block() -> int | None:
             data = ctypes.string_at(first, end - first) if "w" in access else b""
             for (address,) in set(struct.iter_unpack("N", data)):
                 size = libc.write(writer, ctypes.c_void_p(address), ctypes.sizeof(_Block))
-                with suppress(ValueError, IndexError):
+                with ignoring(ValueError, IndexError):
                     block = _Block.from_buffer_copy(os.read(reader, size) if size > 0 else b"")
                     if block.used and block.handlers[block.used - 1].argument == marker:
                         return int(address)

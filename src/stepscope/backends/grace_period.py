@@ -7,9 +7,9 @@ a microsecond, so a thread that has slept, or has run for a millisecond, is past
 import os
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 
+from stepscope.boot.signal_errors import ignoring
 from stepscope.errors import StepscopeError
 
 _RUN_FOR_NS = 1_000_000
@@ -33,7 +33,7 @@ def _has_moved_on(thread: int, ran_ns: int) -> bool:
 
 def _run_time(thread: int) -> int | None:
     """None for a thread that sleeps, or has ended."""
-    with suppress(OSError):
+    with ignoring(OSError):
         state = Path(f"/proc/self/task/{thread}/stat").read_bytes().rpartition(b") ")[2][:1]
         if state not in b"SDZX":
             return time.clock_gettime_ns(~thread << 3 | 6)  # Linux's id of its CPU clock.

@@ -1,5 +1,6 @@
 """CPU and CUDA, through the profiler that lies under `torch.profiler`."""
 
+import inspect
 import mmap
 import os
 import sys
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,11 @@ def _profiler_config(*switches: bool) -> Any:
     return _profiler.ProfilerConfig(kind, *switches, options)
 
 
+def _call_into(results: list[Any], function: Callable[..., Any], *arguments: Any) -> None:
+    """No bytecode runs between the two, so a Ctrl-C during the call cannot lose its result."""
+    results.extend(starmap(inspect.unwrap(function), [arguments]))
+
+
 class KinetoRecorder:
     def __init__(self, choice: Choice, config: Config, staging: Path) -> None:
         self._path = staging / "trace.json"
@@ -62,12 +69,14 @@ class KinetoRecorder:
         )
         self._config = _profiler_config(*(switch and not self._light for switch in switches))
         self._hooks = ExitStack()
-        self._warming_up = self._enabled = False
+        self._enabled = self._taken_over = False
+        # Not empty from Kineto's preparation until its stop.
+        self._holds_kineto: list[None] = []
         self._step_range: Any = None
         self._step_name = ""
         self._stopped_ns = 0
         self._state: profiler_state.ProfilerState | None = None
-        self._result: Any = None
+        self._results: list[Any] = []
         self._warnings: list[str] = []
         self._owner = threading.get_ident()
 
@@ -78,9 +87,9 @@ class KinetoRecorder:
         close_thread.start()
         if self._on_cuda:
             _keep_cupti_for_graphs()
-        with kineto_daemon.Hidden(), rivals.as_ours():
-            _autograd._prepare_profiler(self._config, self._activities)
-            self._warming_up = True
+        with kineto_daemon.Hidden():
+            arguments = self._config, self._activities
+            _call_into(self._holds_kineto, _autograd._prepare_profiler, *arguments)
 
     def record(self, step: int) -> None:
         if _autograd._profiler_enabled():
@@ -101,7 +110,7 @@ class KinetoRecorder:
     def _take_over(self) -> None:
         if self._state is not None and _autograd._profiler_enabled():
             self._state.take_over()
-            self._warming_up = False
+            self._taken_over = True
 
     def mark(self, step: int) -> None:
         with marks.between_steps():
@@ -145,14 +154,13 @@ class KinetoRecorder:
             state.release()
 
     def _disable(self) -> None:
-        with rivals.as_ours():
-            self._result = _autograd._disable_profiler()
+        _call_into(self._results, _autograd._disable_profiler)
 
     def _revoke(self) -> None:
         if not self._enabled or self._state is None:
             return
         on_owner = threading.get_ident() == self._owner
-        if on_owner and self._warming_up:
+        if on_owner and not self._taken_over:
             self._take_over()  # An exception of the job's has interrupted `record`.
         self._state.revoke()
         self._stopped_ns = time.time_ns()
@@ -170,28 +178,39 @@ class KinetoRecorder:
         # The state is never freed: that would copy the parent's pages, and at exit may hang.
         self._hooks.close()
         self._revoke()
+        rivals.before_next_start = self._free_kineto
 
     def export(self, *, keep: bool) -> Export | None:
-        path = self._path if keep and not self._warming_up else None
-        if self._warming_up:
-            close_thread.run(self._end_warm_up)
-        elif self._state is not None:
-            close_thread.run(partial(self._save, path))
-        return None if path is None else self._checked()
-
-    def _end_warm_up(self) -> None:
-        """Kineto leaves a warm-up only by way of a start and a stop."""
-        with rivals.as_ours():
-            _autograd._enable_profiler(_profiler_config(*[False] * 5), self._activities, set())
-            _autograd._disable_profiler()
+        if not self._holds_kineto:
+            return None
+        close_thread.run(partial(self._save, self._path if keep else None))
+        return self._checked() if keep else None
 
     def _save(self, path: Path | None) -> None:
-        self._finish(partial(native.stop_and_save, path) if self._native else self._disable)
-        result, self._result = self._result, None
-        if result is not None and self._native:
-            native.save_stopped(result, path)
-        elif result is not None and path is not None:
-            result.save(str(path))
+        try:
+            self._finish(partial(self._stop_natively, path) if self._native else self._disable)
+            if path is not None and self._holds_kineto and not self._results:
+                raise StepscopeError("the job was interrupted while the profiler stopped")
+        finally:
+            self._free_kineto()
+        while self._results:
+            result = self._results.pop()
+            if self._native:
+                native.save_stopped(result, path)
+            elif path is not None:
+                result.save(str(path))
+
+    def _stop_natively(self, path: Path | None) -> None:
+        self._holds_kineto.clear()
+        native.stop_and_save(path)
+
+    def _free_kineto(self) -> None:
+        """If it was never stopped, by a start and a stop. Some releases crash on finding it busy."""
+        if self._holds_kineto and not self._results:
+            with rivals.as_ours():
+                _autograd._enable_profiler(_profiler_config(*[False] * 5), self._activities, set())
+                _autograd._disable_profiler()
+        self._holds_kineto.clear()
 
     def bytes_to_close(self, recorded_bytes: int) -> int:
         """Ranges are counted, which the job's own memory cannot disturb. The rest cannot be."""

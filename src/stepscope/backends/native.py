@@ -10,6 +10,7 @@ from typing import Any
 
 from stepscope.backends import close_thread
 from stepscope.backends.profiler_state import SmartPointer
+from stepscope.boot.signal_errors import ignoring
 
 PROVED_TORCH = ("2.5", "2.8", "2.10", "2.13", "2.14")
 
@@ -47,11 +48,10 @@ def _library() -> _Library:
 
 def why_unavailable() -> str | None:
     """Probes the loaded torch for every function that we call."""
-    try:
+    with ignoring(OSError, AttributeError):
         _library()
-    except (OSError, AttributeError):
-        return f"this build of torch {_torch_version()} lacks functions that the fast close needs"
-    return "an earlier close failed inside torch" if close_thread.crashed else None
+        return "an earlier close failed inside torch" if close_thread.crashed else None
+    return f"this build of torch {_torch_version()} lacks functions that the fast close needs"
 
 
 def why_unproved() -> str | None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from stepscope.backends import grace_period
 from stepscope.backends.callback_gate import Callbacks, Gate
+from stepscope.boot.signal_errors import ignoring
 from stepscope.errors import StepscopeError
 
 _THREAD_INFO = "_ZN3c1020ThreadLocalDebugInfo"
@@ -87,12 +88,9 @@ class _Library:
 
 @cache
 def _library() -> _Library:
-    try:
+    with ignoring(OSError, AttributeError):
         return _Library()
-    except (OSError, AttributeError):
-        raise StepscopeError(
-            "this build of torch lacks functions that a safe close needs"
-        ) from None
+    raise StepscopeError("this build of torch lacks functions that a safe close needs")
 
 
 class _Registered(threading.local):
@@ -136,8 +134,8 @@ def gate_the_end(handles: set[int]) -> Gate | None:
 def tidy_thread() -> None:
     """Remove what closed windows have left in this thread's slots. It only cost time."""
     library = _library()
-    for handle in [e.handle for e in _entries() if e.callback.start in _registered.starts]:
-        library.remove_callback(handle)
+    handles = [entry.handle for entry in _entries() if entry.callback.start in _registered.starts]
+    list(map(library.remove_callback, handles))  # All or none, so that the counts stay equal.
     _registered.starts.clear()
     newest = library.share_node()
     address = newest.target

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ from stepscope.backends.callback_gate import Gate
 from stepscope.backends.patches import Patch, patch
 from stepscope.boot import kineto_daemon
 from stepscope.boot.import_hooks import when_imported
+from stepscope.boot.signal_errors import ignoring
 from stepscope.errors import StepscopeError
 
 OWN_PROFILER = "the job started its own profiler"
@@ -33,11 +34,17 @@ _hooked = False
 _running = False
 # Set by the agent: ends our window for the given reason, and returns once the profiler is free.
 on_claim: Callable[[str], None] | None = None
+# Set in a child that was forked during a window.
+before_next_start: Callable[[], None] | None = None
 
 
 def make_way(reason: str = OWN_PROFILER) -> None:
-    if on_claim is not None and not _thread.ours:
+    if _thread.ours:
+        return
+    if on_claim is not None:
         on_claim(reason)
+    if before_next_start is not None:
+        before_next_start()
 
 
 @contextmanager
@@ -153,13 +160,13 @@ def _enabling(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) ->
 def _adding_callback(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     """A range that outlives the job's profiler would write into freed memory during our window."""
     handles = None
-    with suppress(StepscopeError):  # Then no window of ours opens either.
+    with ignoring(StepscopeError):  # Then no window of ours opens either.
         handles = None if _thread.ours else profiler_state.callback_handles()
     result = wrapped(*args, **kwargs)
     # NVTX and ITT keep no buffers, and must see the end of each range that they began.
     kind = sys.modules["torch"]._C._autograd._profiler_type().name
     if handles is not None and kind in ("KINETO", "LEGACY"):
-        with suppress(StepscopeError):
+        with ignoring(StepscopeError):
             _thread.gates += filter(None, [profiler_state.gate_the_end(handles)])
     return result
 

@@ -29,3 +29,16 @@ def _got(frame: "FrameType", caller: "FrameType") -> bool:
         rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
         arguments += rest if type(rest) is tuple else ()
     return any(argument is caller for argument in arguments)
+
+
+class ignoring:
+    """`contextlib.suppress` for code in the job, where an OSError may be the job's TimeoutError."""
+
+    def __init__(self, *kinds: type[BaseException]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, self._kinds) and not is_the_jobs(error)

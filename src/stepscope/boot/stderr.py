@@ -2,7 +2,7 @@
 
 import os
 
-from stepscope.boot.signal_errors import is_the_jobs
+from stepscope.boot.signal_errors import ignoring
 
 
 def printable(text: str) -> str:
@@ -14,8 +14,5 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     """The descriptor needs no lock, so this is safe after a fork and at exit."""
-    try:
+    with ignoring(OSError):
         os.write(2, f"stepscope: {printable(message)}\n".encode())
-    except OSError as error:
-        if is_the_jobs(error):
-            raise

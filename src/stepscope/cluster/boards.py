@@ -1,12 +1,12 @@
 """Places where ranks leave short texts for each other. No call ever waits for another rank."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
+from stepscope.boot.signal_errors import ignoring
 from stepscope.cluster.identity import process_group
 from stepscope.errors import StepscopeError
 from stepscope.store.files import read_snapshot, write_atomically
@@ -57,7 +57,7 @@ class FolderBoard:
     def _create(self, key: str, text: str) -> bool:
         path = self._folder / key
         path.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
+        with ignoring(FileExistsError):
             write_atomically(path, text.encode(), replace=False)
             return True
         return False

@@ -4,8 +4,8 @@ import json
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
+from stepscope.boot.signal_errors import ignoring
 from stepscope.cluster.node import Node
 from stepscope.errors import StepscopeError
 from stepscope.store import status as statuses
@@ -36,7 +36,7 @@ class Census:
     def report(self, status: Status) -> None:
         """Every rank's heartbeat, which goes no further than local disk."""
         brief = status | {"outcomes": status["outcomes"][-_OUTCOMES_KEPT:]}
-        with suppress(OSError):  # The last rank to leave may have removed the room.
+        with ignoring(OSError):  # The last rank to leave may have removed the room.
             write_atomically(
                 self._node.room / f"rank{status['rank']}.json", json.dumps(brief).encode()
             )
@@ -44,7 +44,7 @@ class Census:
     def local(self) -> list[Status]:
         found: list[Status] = []
         for path in self._node.room.glob("rank*.json"):
-            with suppress(OSError, StepscopeError):
+            with ignoring(OSError, StepscopeError):
                 found += statuses.read_file(path)
         for status in found:
             if statuses.true_state(status) == "dead":

@@ -6,9 +6,10 @@ import socket
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+from stepscope.boot.signal_errors import ignoring
 
 # (rank, world size, local size), nearest launcher first: torchrun may itself run under Slurm.
 _LAUNCHERS = (
@@ -100,7 +101,7 @@ def distributed_info(identity: Identity) -> dict[str, Any]:
     info: dict[str, Any] = {"rank": identity.rank, "world_size": identity.world_size}
     if distributed := process_group():
         info["backend"] = str(distributed.get_backend())
-        with suppress(AttributeError, KeyError, RuntimeError, ValueError):
+        with ignoring(AttributeError, KeyError, RuntimeError, ValueError):
             groups = distributed.distributed_c10d._get_all_pg_configs()
             info |= {
                 "pg_count": len(groups),

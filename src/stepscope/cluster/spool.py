@@ -2,9 +2,9 @@
 
 import os
 from collections import deque
-from contextlib import suppress
 from pathlib import Path
 
+from stepscope.boot.signal_errors import ignoring
 from stepscope.store.files import write_atomically
 
 _MOST_WAITING = 300
@@ -19,7 +19,7 @@ class Spool:
     def leave(self, lines: bytes) -> None:
         self._count += 1
         self._left.append(self._room / f"steps-{self._count:012d}-{self._rank}")
-        with suppress(OSError):
+        with ignoring(OSError):
             write_atomically(self._left[-1], lines)
         if len(self._left) > _MOST_WAITING:  # The leader is stuck.
             self._left.popleft().unlink(missing_ok=True)
@@ -28,7 +28,7 @@ class Spool:
         """Whoever manages to remove a piece has it."""
         pieces = []
         for path in sorted(self._room.glob("steps-*")):
-            with suppress(OSError):
+            with ignoring(OSError):
                 content = path.read_bytes()
                 os.unlink(path)
                 pieces.append(content)

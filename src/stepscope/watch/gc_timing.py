@@ -8,12 +8,14 @@ These are put together from C parts: each phase of a collection advances an iter
 import gc
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, repeat
 from operator import le, sub
 from time import perf_counter, time_ns
 from typing import Any
+
+from stepscope.boot.signal_errors import ignoring
 
 
 def add_seconds(undo: ExitStack, owner: object, name: str) -> None:
@@ -52,5 +54,5 @@ class _Timer:
 
 
 def _remove(callback: Any) -> None:
-    with suppress(ValueError):  # The job may have cleared the list.
+    with ignoring(ValueError):  # The job may have cleared the list.
         gc.callbacks.remove(callback)
