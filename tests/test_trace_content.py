@@ -90,7 +90,7 @@ def test_windows_make_a_compiled_model_compile_nothing_new(launch):
     job.until(lambda: len(job.losses) > 5)
     compiled = job.value("[backend.frame_count, counters['frames']['total']]")
     for detail in ("light", "full"):
-        assert len(steps_in(job.capture(detail=detail, active=3))) == 3
+        assert len(steps_in(job.capture(detail=detail, active=3, with_stack=True))) == 3
     assert job.value("[backend.frame_count, counters['frames']['total']]") == compiled
 
 

@@ -25,6 +25,7 @@ from stepscope.backends import (
     python_hook,
     ranges,
     rivals,
+    tracer_signals,
 )
 from stepscope.backends.protocol import Choice, Export
 from stepscope.boot import kineto_daemon
@@ -68,7 +69,8 @@ class KinetoRecorder:
             config.with_modules,
         )
         self._config = _profiler_config(*(switch and not self._light for switch in switches))
-        self._hooks = ExitStack()
+        self._hooks, self._until_revoked = ExitStack(), ExitStack()
+        self._call_filter: tracer_signals.CallFilter | None = None
         self._enabled = self._taken_over = False
         # Not empty from Kineto's preparation until its stop.
         self._holds_kineto: list[None] = []
@@ -96,11 +98,16 @@ class KinetoRecorder:
             raise StepscopeError("another profiler has started on this thread")
         self._state = profiler_state.ProfilerState()
         scopes = {_profiler.RecordScope.USER_SCOPE} if self._light else set()
+        if self._traces_python:
+            tracer_signals.hash_tensors_in_c(self._until_revoked)
+            self._call_filter = tracer_signals.CallFilter()
         self._enabled = True
         with rivals.as_ours():
             # First, as in torch: it may import modules, which the trace should not have.
             torch.autograd.profiler._run_on_profiler_start()
-            _autograd._enable_profiler(self._config, self._activities, scopes)
+        _call_into([], _autograd._enable_profiler, self._config, self._activities, scopes)
+        if self._call_filter is not None:
+            self._call_filter.insert()
         self._take_over()
         self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
         if self._light:
@@ -136,6 +143,7 @@ class KinetoRecorder:
                 self._warnings.append(_DEVICE_BUSY)
         finally:
             self._revoke()
+            self._until_revoked.close()
         if between_steps and not self._fast:
             self._finish(self._disable)
 
@@ -165,8 +173,9 @@ class KinetoRecorder:
         self._state.revoke()
         self._stopped_ns = time.time_ns()
         torch.autograd.profiler._run_on_profiler_stop()
-        if self._traces_python:
+        if self._call_filter is not None:
             python_hook.remove_torchs_tracer()
+            self._call_filter.remove()
         self._enabled = False
         if on_owner:
             profiler_state.tidy_thread()
@@ -178,6 +187,7 @@ class KinetoRecorder:
         # The state is never freed: that would copy the parent's pages, and at exit may hang.
         self._hooks.close()
         self._revoke()
+        self._until_revoked.close()
         rivals.before_next_start = self._free_kineto
 
     def export(self, *, keep: bool) -> Export | None:
@@ -205,7 +215,7 @@ class KinetoRecorder:
         native.stop_and_save(path)
 
     def _free_kineto(self) -> None:
-        """If it was never stopped, by a start and a stop. Some releases crash on finding it busy."""
+        """By a start and a stop, if it is still busy. Some releases crash on finding it so."""
         if self._holds_kineto and not self._results:
             with rivals.as_ours():
                 _autograd._enable_profiler(_profiler_config(*[False] * 5), self._activities, set())

@@ -31,6 +31,8 @@ class Instructions(NamedTuple):
     return_null: bytes
     # Takes a `Call`, makes it, and goes on with the one that it names, until there is none.
     follow_calls: bytes
+    # The start of a profile function: it returns 0 for the events of C functions.
+    drop_c_events: bytes
     # A signal handler, whose word is a `Parking`.
     park: bytes | None = None
 
@@ -84,6 +86,12 @@ _X86_64 = Instructions(
         "5b"  # pop rbx
         "c3"  # ret
     ),
+    drop_c_events=bytes.fromhex(
+        "83fa04"  # cmp edx, PyTrace_C_CALL
+        "7203"  # jb past the ret
+        "31c0"  # xor eax, eax
+        "c3"  # ret
+    ),
     park=bytes.fromhex(
         "488b8aa8000000"  # mov rcx, [rdx + 168], the interrupted instruction
         "483b08"  # cmp rcx, [rax]
@@ -133,6 +141,12 @@ _AARCH64 = Instructions(
         0x9A820033,  # csel x19, x1, x2, eq
         0xB5FFFF33,  # cbnz x19, next
         0xA8C17BF3,  # ldp x19, x30, [sp], 16
+        0xD65F03C0,  # ret
+    ),
+    drop_c_events=_words(
+        0x7100105F,  # cmp w2, PyTrace_C_CALL
+        0x54000063,  # b.lo past the ret
+        0x52800000,  # mov w0, 0
         0xD65F03C0,  # ret
     ),
 )

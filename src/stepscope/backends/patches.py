@@ -32,7 +32,7 @@ def patch(undo: ExitStack, owner: object, name: str, wrap: Callable[[Patch], Any
 def _undo(owner: object, name: str, applied: Patch) -> None:
     applied.on = False
     _covered.append(applied)
-    while top := next((p for p in _covered if p.replacement is getattr(owner, name)), None):
+    while top := next((p for p in _covered if p.replacement is vars(owner).get(name)), None):
         if top.inherited:
             delattr(owner, name)
         else:

@@ -6,7 +6,7 @@ import functools
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import accumulate, chain, repeat, takewhile
 
@@ -54,7 +54,7 @@ def in_use() -> bool:
         return True
     if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.PROFILER_ID):
         return True
-    return getprofile() is not None or threading.getprofile() is not None or any(_all_hooks())
+    return getprofile() is not None or threading.getprofile() is not None or _any_thread_has_one()
 
 
 def leave_trace() -> None:
@@ -105,19 +105,34 @@ def _hook_offset() -> int:
     """Where a PyThreadState keeps its profile function: two words before that one's argument."""
     words = (ctypes.c_size_t * _THREAD_STATE_WORDS).from_address(_api("PyThreadState_Get")())
     marker: Any = slice  # Takes a hook's three arguments, and does nothing.
+    before = getprofile()
     setprofile(marker)
     try:
         return (list(words).index(id(marker)) - 2) * ctypes.sizeof(ctypes.c_size_t)
     finally:
-        setprofile(None)
+        setprofile(before)
 
 
-def _all_hooks() -> list[int]:
-    """Python shows a thread only its own. This runs no bytecode, so no thread ends meanwhile."""
+def hook_of(thread_state: int) -> ctypes.c_size_t:
+    """The address of that thread's profile function, in place."""
+    return ctypes.c_size_t.from_address(thread_state + _hook_offset())
+
+
+def thread_states() -> list[int]:
+    """The main thread's comes last."""
+    return list(_each_thread_state())
+
+
+def _each_thread_state() -> Iterator[int]:
+    """To go through it runs no bytecode, so no thread can end meanwhile."""
     first, following = _api("PyInterpreterState_ThreadHead"), _api("PyThreadState_Next")
     first.argtypes, following.argtypes = [ctypes.c_void_p], [ctypes.c_void_p] * 2
     heads = map(first, [_api("PyInterpreterState_Get")()])
     # `accumulate` passes the last state and a dummy, which C ignores.
-    states = takewhile(bool, accumulate(chain(heads, repeat(None)), following))
-    hooks = map(ctypes.c_size_t.from_address, map(operator.add, states, repeat(_hook_offset())))
-    return list(map(operator.attrgetter("value"), hooks))
+    return takewhile(bool, accumulate(chain(heads, repeat(None)), following))
+
+
+def _any_thread_has_one() -> bool:
+    """Python shows a thread only its own."""
+    places = map(operator.add, _each_thread_state(), repeat(_hook_offset()))
+    return any(map(ctypes.c_size_t.from_address, places))
