@@ -5,7 +5,7 @@ import signal
 import time
 
 from harness import steps_in, write_config
-from team_harness import aligned, living, outcomes, stop, torchrun, until_ranks
+from team_harness import aligned, free_port, living, outcomes, stop, torchrun, until_ranks
 from test_watch import HOLD_THE_GIL, lines
 
 BLOCK_THE_STACKS_FILE = """
@@ -99,3 +99,30 @@ def test_nodes_meet_again_after_an_error_in_the_store(launch, tmp_path):
     job.until(lambda: "cannot reach the other nodes" in job.log)
     aligned(outcomes(job, job.ask(active=2), 2), 2)
     stop(job)
+
+
+SERVER = """
+import sys, time, torch
+server = torch.distributed.TCPStore("127.0.0.1", int(sys.argv[1]), is_master=True)
+time.sleep(200)
+"""
+
+
+def test_a_store_that_answers_only_as_the_interpreter_ends(launch, tmp_path):
+    port = free_port()
+    server = launch(command=["-c", SERVER, port], folder=tmp_path / "server", STEPSCOPE_DISABLE=1)
+    setup = f"""
+        store = torch.distributed.TCPStore("127.0.0.1", {port})
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        torch.distributed.get_world_size = lambda *_: 2
+        class Last:
+            def __del__(self, kill=os.kill, sleep=time.sleep):
+                kill({server.process.pid}, {int(signal.SIGCONT)})
+                sleep(1)
+        sys.last = Last()
+    """
+    job = launch(setup).started()
+    os.kill(server.process.pid, signal.SIGSTOP)
+    job.until(lambda: "cannot reach the other nodes: it does not answer" in job.log)
+    assert steps_in(job.capture())
+    job.finish()

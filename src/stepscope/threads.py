@@ -10,12 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from sys import getprofile, setprofile
+from time import sleep
 from typing import Any, TypeVar
 
 from stepscope.errors import StepscopeError
 
 T = TypeVar("T")
 _START_WITHIN_S = 10.0
+_ANSWER_USUALLY_WITHIN_S = 0.1
 
 
 class Flag:
@@ -70,6 +72,10 @@ class Worker:
 
     def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
         """Gives up after `timeout`, and at once while an earlier call is stuck."""
+        if timeout is not None:
+            if _exiting:
+                raise StepscopeError("the job has ended")
+            _impatient.add(self)
         try:
             if self._unanswered:
                 self._answers.get_nowait()
@@ -82,6 +88,10 @@ class Worker:
         if error is not None:
             raise error
         return result  # type: ignore[no-any-return]
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._unanswered and self._answers.empty() and self.thread.is_alive()
 
     def fail(self, error: Exception) -> None:
         """On its own thread, from inside a call that cannot return."""
@@ -97,3 +107,16 @@ class Worker:
             except Exception as error:
                 self.fail(error)
             del call
+
+
+_impatient: set[Worker] = set()
+_exiting = False
+
+
+def end_calls_with_a_timeout() -> list[threading.Thread]:
+    """At exit. Returns the threads that are still in one."""
+    global _exiting
+    _exiting = True
+    if any(worker.is_stuck for worker in list(_impatient)):
+        sleep(_ANSWER_USUALLY_WITHIN_S)
+    return [worker.thread for worker in list(_impatient) if worker.is_stuck]

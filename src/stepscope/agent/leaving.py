@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
 
+from stepscope import threads
 from stepscope.agent.ledger import Ledger
 from stepscope.agent.runner import Runner
 from stepscope.agent.window import Window
-from stepscope.backends import close_thread
+from stepscope.backends import close_thread, machine_code, spare_signal
 from stepscope.boot.signal_errors import ignoring
 
 WAIT_SETTING = "STEPSCOPE_EXIT_WAIT"
@@ -53,6 +54,13 @@ def finish_windows(runner: Runner, ledger: Ledger) -> None:
             if not window.delivery.reported:
                 cause = window.delivery.stalled() or why
                 window.delivery.report_failure(f"the window is not finished: {cause}")
+
+
+def park_stuck_threads() -> None:
+    """One that came back from torch while the interpreter ends would abort the process."""
+    for thread in threads.end_calls_with_a_timeout():
+        sleep_for_good = spare_signal.install(machine_code.address_of(machine_code.libc.pause))
+        signal.pthread_kill(thread.ident or 0, sleep_for_good)
 
 
 def _wait(runner: Runner, began: float, limit: float) -> None:

@@ -1,6 +1,7 @@
 """Feeds the state machine, and carries out its actions."""
 
 import atexit
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -31,9 +32,11 @@ class _ThreadExit:
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
+        self._pid = os.getpid()
 
     def __del__(self) -> None:
-        self._callback()
+        if os.getpid() == self._pid:  # A fork frees it too, in a child that has no such thread.
+            self._callback()
 
 
 class Runner:
@@ -43,7 +46,7 @@ class Runner:
         self._state = machine.State()
         # Held only around the pure machine, so the training thread never waits on I/O for it.
         self._lock = threading.RLock()
-        # Held by whoever starts, marks or stops a window. That waits for no other thread.
+        # Held by whoever starts, marks or stops a window.
         self._turn = threading.RLock()
         self._acting = False
         # It was stopped in mid-step, and has left something on the training thread.
@@ -167,7 +170,9 @@ class Runner:
         if window is not None and window.owner is not threading.current_thread():
             self.cut("the job's steps moved to another thread")
             return
-        if window is not None:
+        if window is not None and self._state.open is None:
+            self._stop(machine.Stop(window.steps_recorded, reason=_INTERRUPTED))
+        elif window is not None:
             reason, time_is_up = window.cut_reason, window.time_is_up
             self._apply(lambda state: machine.advance(state, step, reason, time_is_up=time_is_up))
         self._open_if_due(step)

@@ -115,6 +115,7 @@ class Agent:
                 self._stop.release()
                 self._thread.join(_LAST_WRITE_S)
                 self._watcher.stop()  # The control thread may be stuck on its folder.
+                leaving.park_stuck_threads()
                 self._ended = "exited"
 
     # On the control thread.

@@ -52,7 +52,6 @@ def halt() -> None:
     _halted = True
     if _parked or not _busy or _worker is None or not _worker.thread.is_alive():
         return
-    exit_handlers.cancel_torchs()
     code, parking = machine_code.instructions(), machine_code.permanent(machine_code.Parking)
     number, deadline = 0, float("inf")
     if code.park is not None:
@@ -63,6 +62,7 @@ def halt() -> None:
     while _busy and not parking.parked and monotonic() < deadline:
         signal.pthread_kill(_worker.thread.ident or 0, number)
         sleep(0.001)
+    exit_handlers.cancel_torchs()
     _parked = True
     _set_terminate(_previous_handler)
 

@@ -69,7 +69,7 @@ class KinetoRecorder:
             config.with_modules,
         )
         self._config = _profiler_config(*(switch and not self._light for switch in switches))
-        self._hooks, self._until_revoked = ExitStack(), ExitStack()
+        self._hooks, self._until_closed = ExitStack(), ExitStack()
         self._call_filter: tracer_signals.CallFilter | None = None
         self._enabled = self._taken_over = False
         # Not empty from Kineto's preparation until its stop.
@@ -99,7 +99,7 @@ class KinetoRecorder:
         self._state = profiler_state.ProfilerState()
         scopes = {_profiler.RecordScope.USER_SCOPE} if self._light else set()
         if self._traces_python:
-            tracer_signals.hash_tensors_in_c(self._until_revoked)
+            tracer_signals.hash_tensors_in_c(self._until_closed)
             self._call_filter = tracer_signals.CallFilter()
         self._enabled = True
         with rivals.as_ours():
@@ -143,7 +143,6 @@ class KinetoRecorder:
                 self._warnings.append(_DEVICE_BUSY)
         finally:
             self._revoke()
-            self._until_revoked.close()
         if between_steps and not self._fast:
             self._finish(self._disable)
 
@@ -187,13 +186,14 @@ class KinetoRecorder:
         # The state is never freed: that would copy the parent's pages, and at exit may hang.
         self._hooks.close()
         self._revoke()
-        self._until_revoked.close()
+        self._until_closed.close()
         rivals.before_next_start = self._free_kineto
 
     def export(self, *, keep: bool) -> Export | None:
-        if not self._holds_kineto:
-            return None
-        close_thread.run(partial(self._save, self._path if keep else None))
+        with self._until_closed:
+            if not self._holds_kineto:
+                return None
+            close_thread.run(partial(self._save, self._path if keep else None))
         return self._checked() if keep else None
 
     def _save(self, path: Path | None) -> None:

@@ -1,5 +1,6 @@
 """Places where ranks leave short texts for each other. No call ever waits for another rank."""
 
+import socket
 from collections.abc import Callable
 from datetime import timedelta
 from itertools import count
@@ -90,6 +91,8 @@ class OwnClient:
         if (address := job_store_server()) is None:
             return job_store()
         if self._client is None or address != self._address:
+            # torch would try a server that has gone again and again, and print each failure.
+            socket.create_connection(address, _ANSWER_WITHIN_S).close()
             timeout = timedelta(seconds=_ANSWER_WITHIN_S)
             self._client = process_group().TCPStore(
                 *address, is_master=False, timeout=timeout, wait_for_workers=False
