@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import timeit
 import venv
@@ -72,10 +71,12 @@ def measure_tick():
 
 
 def measure_threads():
+    from stepscope import threads
+
     optimizer, _ = empty_optimizer()
 
     def others_ns():
-        ours = [t for t in threading.enumerate() if t.name.startswith("stepscope")]
+        ours = threads.running()
         return sum(time.clock_gettime_ns(time.pthread_getcpuclockid(t.ident)) for t in ours)
 
     for _ in range(30):  # Past the agent's start.

@@ -11,6 +11,7 @@ from harness import cli, manifest_of, names, steps_in, write_config
 from test_faults_process import BOTH_PATHS, NEEDS_FAST
 
 from stepscope.agent.budget import free_bytes
+from stepscope.analysis import analyse
 
 ENDINGS = {
     "exception": ("1 / 0", 1, "ZeroDivisionError"),
@@ -258,3 +259,21 @@ def test_free_memory_is_the_least_of_the_host_and_its_control_groups(tmp_path):
     version_1 = {"limit_in_bytes": "900", "usage_in_bytes": "100", "stat": "total_inactive_file 1"}
     files = {f"cg/memory/memory.{name}": text for name, text in version_1.items()}
     assert write(files | {"proc/self/cgroup": "4:cpu:/\n3:memory:/docker/1"}) == 801
+
+
+@pytest.mark.parametrize("whole_steps", [0, 2])
+def test_the_report_on_a_window_that_was_cut_in_a_stall(launch, tmp_path, whole_steps):
+    write_config(tmp_path / "control", {"start_step": 3, "active": 9, "max_window_s": 1})
+    job = launch(f"""
+        last_step = 9
+        def between_steps():
+            with torch.profiler.record_function("fetch"):
+                time.sleep(3 * (step == 3 + {whole_steps}))
+    """)
+    assert job.wait() == 0
+    (trace,) = job.traces()
+    report = analyse(trace)
+    cut = report.ranks[0].unfinished_step
+    assert (cut.step, cut.mostly_in) == (3 + whole_steps, "fetch") and 1e6 < cut.duration_us < 3e6
+    assert [o.calls_per_step for o in report.operators if o.name == "fetch"] == [1]
+    assert "Inconclusive. On rank 0 the window was cut" in cli("report", trace).stdout

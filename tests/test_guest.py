@@ -3,13 +3,14 @@
 import ctypes
 import gc
 import itertools
+import re
 import sys
 from collections import deque
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
-from harness import TRAIN, Job, manifest_of, names, python, write_config
+from harness import TESTS, TRAIN, Job, manifest_of, names, python, write_config
 
 from stepscope.backends.callback_gate import Callbacks, Gate
 from stepscope.backends.machine_code import address_of
@@ -181,5 +182,45 @@ def test_a_signal_does_not_abort_a_window_with_stacks(launch, unharmed):
     """).started()
     assert names(job.capture(active=3, with_stack=True), "python_function")
     assert job.output.count("caught") == 2
-    assert job.value("torch.Tensor.__hash__.__module__") == "torch._tensor"
+    unharmed(job)
+
+
+@pytest.mark.parametrize("action", ["raise", "profile"])
+@pytest.mark.parametrize("options", ['{"with_stack": true}', '{"close": "stock"}'])
+def test_a_signal_at_every_point_of_opening_and_closing(tmp_path, guarded_heap, action, options):
+    job = Job(tmp_path, [TESTS / "jobs/interrupted.py", action, options], {}, guarded_heap)
+    assert job.wait() == 0, job.output[-3000:]
+    assert int((tmp_path / "points").read_text()) > 150
+    assert not re.findall(r".*(?:no active|failed|switched off).*", job.output)
+
+
+def test_the_job_finds_no_thread_or_callback_of_ours(launch, unharmed):
+    job = launch("import gc, signal, threading; gc.callbacks.append(theirs := slice)").started()
+    job.capture()
+    assert job.value("threading.active_count()") == 1 and job.value("gc.callbacks.pop() is theirs")
+    job.do("""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.2)
+        signal.sigwait([signal.SIGTERM])
+    """)
+    unharmed(job)
+
+
+def test_compiling_and_swapping_in_a_child_during_a_window_with_stacks(launch, unharmed):
+    job = launch("""
+        import faults
+        def act():
+            torch.overrides.get_testing_overrides()
+            first = torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+            first, second = first.cos(), first.sin()
+            first + second
+            if (child := os.fork()) == 0:
+                getattr(torch.utils, "swap_tensors", max)(first, second)
+                os._exit(7)
+            print("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        between_steps = faults.once_in("recording", act, 0)
+    """).started()
+    job.capture(active=3, with_stack=True, record_shapes=True)
+    assert "child 7" in job.output
     unharmed(job)

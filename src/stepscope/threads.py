@@ -1,13 +1,14 @@
-"""Threads that the job's main thread can use.
+"""Our threads in the job. They are not `threading`'s, for three reasons.
 
-There, a signal's handler may raise between any two lines of `threading`, which then keeps a lock
-for ever, or raises an error of its own in place of the job's.
+A job that joins or counts all its threads must not find them. A signal that the job blocks must
+not be delivered to them. And on the main thread, a signal's handler may raise between any two lines
+of `threading`, which then keeps a lock for ever, or raises an error of its own.
 """
 
 import _thread
-import threading
+import os
+import signal
 from collections.abc import Callable
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 from sys import getprofile, setprofile
 from time import sleep
@@ -16,7 +17,10 @@ from typing import Any, TypeVar
 from stepscope.errors import StepscopeError
 
 T = TypeVar("T")
-_START_WITHIN_S = 10.0
+# Programs count real-time signals up from the first, and debuggers take the last.
+SPARE_SIGNALS = range(60, 52, -1)
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+_THE_JOBS_SIGNALS = signal.valid_signals() - _FAULTS - set(SPARE_SIGNALS)
 _ANSWER_USUALLY_WITHIN_S = 0.1
 
 
@@ -25,7 +29,7 @@ class Flag:
 
     def __init__(self) -> None:
         self._is_set = False
-        self._unset = threading.Lock()
+        self._unset = _thread.allocate_lock()
         self._unset.acquire()
 
     def is_set(self) -> bool:
@@ -42,33 +46,49 @@ class Flag:
         return self._is_set
 
 
-def start(make_thread: Callable[[], threading.Thread]) -> None:
-    """The caller need not hold the thread, whose end runs a weak reference's Python callback."""
-    done, started = Flag(), Flag()
+class Thread:
+    """It starts at once, and does not hold up the exit."""
 
-    def start_it() -> None:
-        with suppress(RuntimeError):
-            make_thread().start()
-            started.set()
-        done.set()
+    def __init__(self, name: str, target: Callable[[], None]) -> None:
+        self.name = name
+        self.native_id = 0
+        self._pid = os.getpid()
+        self._ended = Flag()
+        self.ident = _thread.start_new_thread(self._run, (target,))
 
-    _thread.start_new_thread(start_it, ())
-    if not done.wait(_START_WITHIN_S) or not started.is_set():
-        raise RuntimeError("can't start new thread")
+    def is_alive(self) -> bool:
+        return self._pid == os.getpid() and not self._ended.is_set()
+
+    def join(self, timeout: float = -1) -> None:
+        if self.is_alive():
+            self._ended.wait(timeout)
+
+    def _run(self, target: Callable[[], None]) -> None:
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, _THE_JOBS_SIGNALS)
+            self.native_id, self.ident = _thread.get_native_id(), _thread.get_ident()
+            _started.add(self)
+            target()
+        finally:
+            _started.discard(self)
+            self._ended.set()
+
+
+_started: set[Thread] = set()
+
+
+def running() -> list[Thread]:
+    return [thread for thread in list(_started) if thread.is_alive()]
 
 
 class Worker:
-    """A thread for calls that may never return, which does not hold up the exit.
-
-    For one caller at a time.
-    """
+    """A thread for calls that may never return. For one caller at a time."""
 
     def __init__(self, name: str) -> None:
         self._calls: SimpleQueue[Callable[[], Any]] = SimpleQueue()
         self._answers: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
         self._unanswered = False
-        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        start(lambda: self.thread)
+        self.thread = Thread(name, self._serve)
 
     def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
         """Gives up after `timeout`, and at once while an earlier call is stuck."""
@@ -113,7 +133,7 @@ _impatient: set[Worker] = set()
 _exiting = False
 
 
-def end_calls_with_a_timeout() -> list[threading.Thread]:
+def end_calls_with_a_timeout() -> list[Thread]:
     """At exit. Returns the threads that are still in one."""
     global _exiting
     _exiting = True

@@ -9,7 +9,8 @@ from stepscope.boot.environment import unarmed
 from stepscope.errors import StepscopeError
 
 _PRELUDE = """\
-import os, sys
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_SETMASK, ())
 trace, parent, *sys.path = sys.argv[1:]
 from stepscope.boot.orphans import die_with_parent
 die_with_parent(int(parent))

@@ -11,7 +11,7 @@ from stepscope import threads
 from stepscope.agent.ledger import Ledger
 from stepscope.agent.runner import Runner
 from stepscope.agent.window import Window
-from stepscope.backends import close_thread, machine_code, spare_signal
+from stepscope.backends import close_thread, machine_code, signals
 from stepscope.boot.signal_errors import ignoring
 
 WAIT_SETTING = "STEPSCOPE_EXIT_WAIT"
@@ -59,8 +59,8 @@ def finish_windows(runner: Runner, ledger: Ledger) -> None:
 def park_stuck_threads() -> None:
     """One that came back from torch while the interpreter ends would abort the process."""
     for thread in threads.end_calls_with_a_timeout():
-        sleep_for_good = spare_signal.install(machine_code.address_of(machine_code.libc.pause))
-        signal.pthread_kill(thread.ident or 0, sleep_for_good)
+        sleep_for_good = signals.install_on_spare(machine_code.address_of(machine_code.libc.pause))
+        signal.pthread_kill(thread.ident, sleep_for_good)
 
 
 def _wait(runner: Runner, began: float, limit: float) -> None:

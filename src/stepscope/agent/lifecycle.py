@@ -1,9 +1,7 @@
 """The process's one agent: made at the first step, forgotten at a fork, finished at exit."""
 
 import atexit
-import ctypes
 import os
-import signal
 import sys
 import threading
 from contextlib import suppress
@@ -15,7 +13,7 @@ from stepscope import boot, threads
 from stepscope.agent.counter import counter
 from stepscope.agent.drivers import drivers
 from stepscope.agent.guard import guarded
-from stepscope.backends.machine_code import libc
+from stepscope.backends import signals
 from stepscope.boot.environment import Mode
 from stepscope.boot.signal_errors import ignoring
 from stepscope.boot.stderr import say
@@ -65,10 +63,12 @@ def _import_agent() -> None:
             for name in names:
                 import_module(name)
 
-    thread = threading.Thread(target=load, name="stepscope-import", daemon=False)
-    threads.start(lambda: thread)
+    thread = threads.Thread("stepscope-import", load)
     # Bounded, in case the job's thread is itself importing something that we need.
-    thread.join(_IMPORT_WITHIN_S)
+    wait = partial(thread.join, _IMPORT_WITHIN_S)
+    atexit.register(wait)  # If Ctrl-C ends the job meanwhile.
+    wait()
+    atexit.unregister(wait)
 
 
 def switch_off(why: str) -> None:
@@ -109,14 +109,7 @@ def _after_fork() -> None:
             _forked_mid_window |= parent.forget()
 
 
-def _run_after_each_fork() -> None:
-    """With signals held back, since Python discards what their handlers would raise there."""
-    every, usual = (ctypes.create_string_buffer(128) for _ in range(2))
-    libc.sigfillset(every)
-    block = partial(libc.pthread_sigmask, int(signal.SIG_BLOCK), every, usual)
-    unblock = partial(libc.pthread_sigmask, int(signal.SIG_SETMASK), usual, None)
-    for step in (block, _after_fork, unblock):
-        os.register_at_fork(after_in_child=step)
-
-
-_run_after_each_fork()
+# With signals held back, since Python discards what their handlers would raise there.
+_block_signals, _unblock_signals = signals.mask_calls()
+for _hook in (_block_signals, _after_fork, _unblock_signals):
+    os.register_at_fork(after_in_child=_hook)

@@ -1,6 +1,5 @@
 """Checks the output folder before a window, so that none is recorded in vain."""
 
-import threading
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -10,7 +9,7 @@ from stepscope.store.capture import check_room
 
 _ANSWER_WITHIN_S = 3.0
 _MOST_UNANSWERED = 8
-_unanswered: dict[Path, threading.Thread] = {}
+_unanswered: dict[Path, threads.Thread] = {}
 
 
 def why_no_room(prof_dir: Path, cap_mb: float | None) -> str | None:
@@ -32,8 +31,7 @@ def why_no_room(prof_dir: Path, cap_mb: float | None) -> str | None:
                 f"cannot write to {prof_dir}: {getattr(error, 'strerror', None) or describe(error)}"
             )
 
-    thread = threading.Thread(target=ask, name="stepscope-check", daemon=True)
-    threads.start(lambda: thread)
+    thread = threads.Thread("stepscope-check", ask)
     try:
         return answers.get(timeout=_ANSWER_WITHIN_S)
     except Empty:

@@ -212,9 +212,14 @@ class Runner:
     def _drive(self, action: machine.Prepare | machine.Record | machine.Mark) -> None:
         if isinstance(action, machine.Prepare):
             self._open(action)
-        elif self._window is not None:
-            drive = self._window.record if isinstance(action, machine.Record) else self._window.mark
-            drive(action.step)
+        if (window := self._window) is None:
+            return
+        drive = {machine.Prepare: window.prepare, machine.Record: window.record}
+        try:
+            drive.get(type(action), window.mark)(action.step)
+        finally:
+            if window.profiler_free.is_set():
+                window.undo_late_start()
 
     def _open(self, opening: machine.Prepare) -> None:
         ledger, request = self._context.ledger, opening.request
@@ -226,9 +231,10 @@ class Runner:
         window = Window(opening, self._context, self._cut, on_full)
         self._windows, self._window = [*self.unfinished, window], window
         self.windows_opened += 1
+        if rivals.running():  # A signal's handler has started it since we looked.
+            self.cut(rivals.OWN_PROFILER)
         if window.owner is not threading.main_thread() and not hasattr(self._local, "exit"):
             self._local.exit = _ThreadExit(partial(self._thread_ended, window.owner))
-        window.prepare(opening.step)
 
     def _thread_ended(self, thread: threading.Thread) -> None:
         if self._window is not None and self._window.owner is thread:

@@ -57,7 +57,7 @@ class Agent:
         # A bare lock is the cheapest thing to wait on, and this thread wakes for the whole job.
         self._stop = threading.Lock()
         self._stop.acquire()
-        self._thread = threading.Thread(target=self._run, name="stepscope", daemon=True)
+        self._thread: threads.Thread | None = None
 
     # On the job's threads.
 
@@ -65,7 +65,7 @@ class Agent:
         counter.on_wake = self._on_step
         rivals.watch()
         rivals.on_claim = self._make_way
-        threads.start(lambda: self._thread)
+        self._thread = threads.Thread("stepscope", self._run)
         # A file that is present at launch may ask for the very next step.
         if not self._first_read.wait(_FIRST_READ_S):
             self.ledger.warn(f"{self._context.control.path} does not answer; training goes on")
@@ -113,7 +113,8 @@ class Agent:
                 leaving.finish_windows(self.runner, self.ledger)
             finally:
                 self._stop.release()
-                self._thread.join(_LAST_WRITE_S)
+                if self._thread is not None:
+                    self._thread.join(_LAST_WRITE_S)
                 self._watcher.stop()  # The control thread may be stuck on its folder.
                 leaving.park_stuck_threads()
                 self._ended = "exited"

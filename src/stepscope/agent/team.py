@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,6 +22,7 @@ from stepscope.config.request import Request
 from stepscope.store import capture
 from stepscope.store.files import write_atomically
 from stepscope.store.status import Status
+from stepscope.threads import Thread
 
 _SAME_EDIT_S = 3.0
 _JUST_SAVED_S = 3.0
@@ -44,7 +44,7 @@ class Team:
         self._last: tuple[Request, str, float] | None = None
         self._unopened_until = 0
         self._roll: dict[str, Any] | None = None
-        self._roll_writer: threading.Thread | None = None
+        self._roll_writer: Thread | None = None
 
     def propose(self, request: Request) -> None:
         if not request.opens:
@@ -210,5 +210,4 @@ class Team:
         if wait:
             write()  # The exit's own wait for this thread is bounded.
         else:
-            self._roll_writer = threading.Thread(target=write, name="stepscope-roll", daemon=True)
-            self._roll_writer.start()
+            self._roll_writer = Thread("stepscope-roll", write)

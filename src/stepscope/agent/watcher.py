@@ -16,6 +16,7 @@ from stepscope.backends import devices, python_hook
 from stepscope.backoff import Backoff
 from stepscope.boot.signal_errors import ignoring
 from stepscope.config.model import Config
+from stepscope.threads import Thread
 from stepscope.units import duration_us
 from stepscope.watch import gil_watchdog, probes
 from stepscope.watch.meter import SLOTS, meter
@@ -54,7 +55,7 @@ class Watcher:
         self._overruns: deque[Overrun] = deque(maxlen=16)
         self._read_at = self._memory_at = 0.0
         self._read_up_to = 0
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._stop = threading.Lock()
 
     # On the control thread.
@@ -70,9 +71,7 @@ class Watcher:
             probes.install(self._probes)
             self._ring = RingReader()
             self._stop.acquire(blocking=False)
-            thread = threading.Thread(target=self._run, name="stepscope-watch", daemon=True)
-            thread.start()
-            self._thread = thread
+            self._thread = Thread("stepscope-watch", self._run)
 
     def stop(self) -> None:
         thread, self._thread = self._thread, None

@@ -72,9 +72,7 @@ class Window:
     # On the training thread.
 
     def prepare(self, step: int) -> None:
-        threads.start(
-            lambda: threading.Thread(target=self._run, name="stepscope-window", daemon=True)
-        )
+        threads.Thread("stepscope-window", self._run)
         self._has_thread = True
         config = self.request.config
         if self.choice.backend == "ascend":
@@ -99,6 +97,13 @@ class Window:
         self.steps_recorded += 1
         self.recorder.mark(step)
 
+    def undo_late_start(self) -> None:
+        """A signal's handler has stopped it, and what that had interrupted has gone on since."""
+        self._patches.close()
+        self.delivery.stop_listening()
+        self.recorder.stop(between_steps=False)
+        self.recorder.export(keep=False)
+
     def leave_thread(self) -> None:
         self.delivery.calls.stop()
         self.recorder.leave_thread()
@@ -116,6 +121,7 @@ class Window:
         self.delivery.pause_s = time.perf_counter() - began
         self._stopped.set()
         if not self._has_thread:
+            self.delivery.report_failure(f"no trace: the window ended as it opened: {stop.reason}")
             self.profiler_free.set()
             self._end()
 

@@ -3,7 +3,7 @@
 from statistics import median
 
 from stepscope.analysis.digest import Digest
-from stepscope.units import duration_us
+from stepscope.units import duration_us, shortened
 
 _NOTABLE = 0.15
 _LAGGING = 1.25
@@ -14,6 +14,7 @@ _DISTORTED = "Host time, small operators and the device's idle time look larger 
 
 def caveats(digests: list[Digest]) -> list[str]:
     said = [note for digest in digests for note in digest.notes]
+    said += filter(None, map(about_the_cut, digests))
     first = digests[0]
     if first.steps[0].step is None:
         said.append("The trace marks no steps, so the whole of it is taken as one.")
@@ -27,6 +28,24 @@ def caveats(digests: list[Digest]) -> list[str]:
             f"{duration_us(first.device.span_us)}. Record more steps for a true step time."
         )
     return [*_overhead(digests), *dict.fromkeys(said)]
+
+
+def about_the_cut(digest: Digest) -> str | None:
+    if (cut := digest.unfinished_step) is None:
+        return None
+    where = "" if cut.mostly_in is None else f", mostly in {shortened(cut.mostly_in, 100)}"
+    only = digest.steps[-1].step == cut.step
+    return (
+        f"On rank {digest.rank} the window was cut {duration_us(cut.duration_us)} into step "
+        f"{cut.step}{where}. "
+        + ("The figures are of that part of it alone." if only else "The figures leave it out.")
+    )
+
+
+def cut_hides_the_answer(digest: Digest) -> bool:
+    """There is no whole step, or the unfinished one had already taken longer than any."""
+    cut = digest.unfinished_step
+    return cut is not None and cut.duration_us >= max(step.duration_us for step in digest.steps)
 
 
 def _overhead(digests: list[Digest]) -> list[str]:

@@ -34,6 +34,15 @@ class Step(Struct):
     peak_memory_bytes: int | None
 
 
+class UnfinishedStep(Struct):
+    """The step in which a window was cut."""
+
+    step: int
+    duration_us: float
+    # The innermost range or operator that took over half of it.
+    mostly_in: str | None
+
+
 class Part(Struct):
     """A shape's or a source line's part of an operator's self time."""
 
@@ -99,6 +108,7 @@ class Digest(Struct):
     # How long a step took before the window, where the agent could tell.
     usual_step_us: float | None = None
     host_events: int = 0
+    unfinished_step: UnfinishedStep | None = None
 
     @property
     def steps_us(self) -> float:

@@ -115,4 +115,5 @@ def _digest(trace: Trace, source: Path) -> Digest:
         notes=trace.notes,
         usual_step_us=usual_s * 1e6 if isinstance(usual_s, float) else None,
         host_events=len(trace.host) + len(trace.frames),
+        unfinished_step=timeline.unfinished,
     )

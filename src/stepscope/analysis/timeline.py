@@ -6,12 +6,36 @@ from functools import cached_property
 import numpy as np
 
 from stepscope.analysis import nesting, vocabulary
+from stepscope.analysis.digest import UnfinishedStep, micro
 from stepscope.analysis.spans import Array, Spans
-from stepscope.analysis.trace import Kind, Trace
+from stepscope.analysis.trace import UNKNOWN, Kind, Trace
+
+
+def _take_unfinished_step(trace: Trace) -> UnfinishedStep | None:
+    """Of a window that was cut in mid-step. Its events go, unless there is no other step."""
+    is_step = trace.named(trace.host, vocabulary.STEP, Kind.RANGE)
+    marks = trace.host.take(is_step)
+    if not trace.ours.get("partial") or trace.ours.get("steps") != len(marks) - 1 or not len(marks):
+        return None
+    last = int(marks.start.argmax())
+    began, length = marks.start[last], marks.end[last] - marks.start[last]
+    inside = trace.host.take((trace.host.start >= began) & ~is_step)
+    long = inside.take(inside.end - inside.start > length / 2)
+    if len(marks) > 1:
+        trace.host = trace.host.take(trace.host.start < began)
+        trace.frames = trace.frames.take(trace.frames.start < began)
+        launched = np.where(trace.device.launch == UNKNOWN, trace.device.start, trace.device.launch)
+        trace.device = trace.device.take(launched < began)
+    return UnfinishedStep(
+        step=int(trace.text(marks.name[last]).partition("#")[2]),
+        duration_us=micro(length),
+        mostly_in=trace.text(long.name[long.start.argmax()]) if len(long) else None,
+    )
 
 
 class Timeline:
     def __init__(self, trace: Trace) -> None:
+        self.unfinished = _take_unfinished_step(trace)
         self.trace, self.host, self.device = trace, trace.host, trace.device
         self.parent = nesting.parents(trace.host)
         self.is_operator = trace.of_kind(trace.host, Kind.OPERATOR)
@@ -30,8 +54,7 @@ class Timeline:
         # A profiler that is stopped just after `step()` leaves an empty last step.
         began = self.host.start[~self.is_step]
         empty = len(marks) > 1 and len(began) and not (began >= steps[-1][1]).any()
-        cut = trace.ours.get("partial") and trace.ours.get("steps") == len(steps) - 1 > 0
-        if cut or (empty and steps[-1][2] - steps[-1][1] < (steps[0][2] - steps[0][1]) / 10):
+        if empty and steps[-1][2] - steps[-1][1] < (steps[0][2] - steps[0][1]) / 10:
             steps.pop()
         if steps:
             return steps

@@ -14,7 +14,7 @@ from functools import partial
 from time import monotonic, sleep
 from typing import TypeVar
 
-from stepscope.backends import exit_handlers, machine_code, spare_signal
+from stepscope.backends import exit_handlers, machine_code, signals
 from stepscope.errors import StepscopeError
 from stepscope.threads import Worker
 
@@ -58,9 +58,9 @@ def halt() -> None:
         parking.first, parking.end = exit_handlers.code_of("libtorch_cpu")
         parking.holds_gil = machine_code.address_of(ctypes.pythonapi.PyGILState_Check)
         handler = machine_code.executable(code.load(ctypes.addressof(parking)) + code.park)
-        number, deadline = spare_signal.install(handler), monotonic() + _PARK_WITHIN_S
+        number, deadline = signals.install_on_spare(handler), monotonic() + _PARK_WITHIN_S
     while _busy and not parking.parked and monotonic() < deadline:
-        signal.pthread_kill(_worker.thread.ident or 0, number)
+        signal.pthread_kill(_worker.thread.ident, number)
         sleep(0.001)
     exit_handlers.cancel_torchs()
     _parked = True
@@ -92,7 +92,7 @@ def _set_terminate(handler: int | None) -> int | None:
 def _on_terminate() -> None:
     global _worker, _busy, crashed
     worker = _worker
-    if worker is None or threading.current_thread() is not worker.thread:
+    if worker is None or threading.get_ident() != worker.thread.ident:
         if _previous_handler:
             _Handler(_previous_handler)()
         os.abort()

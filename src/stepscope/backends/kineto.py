@@ -6,10 +6,11 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import starmap
+from itertools import compress, starmap
+from operator import not_
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,12 @@ from stepscope.backends import (
     python_hook,
     ranges,
     rivals,
+    signals,
     tracer_signals,
 )
 from stepscope.backends.protocol import Choice, Export
 from stepscope.boot import kineto_daemon
+from stepscope.boot.signal_errors import ignoring
 from stepscope.config.model import Config
 from stepscope.errors import StepscopeError
 
@@ -46,9 +49,12 @@ def _profiler_config(*switches: bool) -> Any:
     return _profiler.ProfilerConfig(kind, *switches, options)
 
 
-def _call_into(results: list[Any], function: Callable[..., Any], *arguments: Any) -> None:
-    """No bytecode runs between the two, so a Ctrl-C during the call cannot lose its result."""
-    results.extend(starmap(inspect.unwrap(function), [arguments]))
+def _call_of(function: Callable[..., Any], *arguments: Any, unless: list[Any]) -> Iterator[Any]:
+    """Give it to `list.extend`, which makes the call at most once and keeps its result.
+
+    No bytecode runs from the look at `unless` until then, and so no handler of a signal does.
+    """
+    return starmap(inspect.unwrap(function), compress([arguments], map(not_, [unless])))
 
 
 class KinetoRecorder:
@@ -71,9 +77,11 @@ class KinetoRecorder:
         self._config = _profiler_config(*(switch and not self._light for switch in switches))
         self._hooks, self._until_closed = ExitStack(), ExitStack()
         self._call_filter: tracer_signals.CallFilter | None = None
-        self._enabled = self._taken_over = False
-        # Not empty from Kineto's preparation until its stop.
+        self._taken_over = False
+        # Lists, for `_call_of`. Each is true when it is not empty.
         self._holds_kineto: list[None] = []
+        self._enabled: list[None] = []
+        self._stopping: list[None] = []
         self._step_range: Any = None
         self._step_name = ""
         self._stopped_ns = 0
@@ -89,9 +97,16 @@ class KinetoRecorder:
         close_thread.start()
         if self._on_cuda:
             _keep_cupti_for_graphs()
+        arguments = self._config, self._activities
+        preparation = _call_of(_autograd._prepare_profiler, *arguments, unless=self._stopping)
+        # Kineto's threads inherit the mask, and must not get a signal that the job blocks later.
+        block, unblock = signals.mask_calls()
         with kineto_daemon.Hidden():
-            arguments = self._config, self._activities
-            _call_into(self._holds_kineto, _autograd._prepare_profiler, *arguments)
+            try:
+                block()
+                self._holds_kineto.extend(preparation)
+            finally:
+                unblock()
 
     def record(self, step: int) -> None:
         if _autograd._profiler_enabled():
@@ -101,12 +116,12 @@ class KinetoRecorder:
         if self._traces_python:
             tracer_signals.hash_tensors_in_c(self._until_closed)
             self._call_filter = tracer_signals.CallFilter()
-        self._enabled = True
-        with rivals.as_ours():
-            # First, as in torch: it may import modules, which the trace should not have.
-            torch.autograd.profiler._run_on_profiler_start()
-        _call_into([], _autograd._enable_profiler, self._config, self._activities, scopes)
-        if self._call_filter is not None:
+        # First, as in torch: it may import modules, which the trace should not have.
+        inspect.unwrap(torch.autograd.profiler._run_on_profiler_start)()
+        arguments = self._config, self._activities, scopes
+        start = _call_of(_autograd._enable_profiler, *arguments, unless=self._stopping)
+        self._enabled.extend(start)
+        if self._call_filter is not None and not self._stopping:
             self._call_filter.insert()
         self._take_over()
         self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
@@ -115,7 +130,7 @@ class KinetoRecorder:
         self.mark(step)
 
     def _take_over(self) -> None:
-        if self._state is not None and _autograd._profiler_enabled():
+        if self._state is not None and self._enabled:
             self._state.take_over()
             self._taken_over = True
 
@@ -134,6 +149,7 @@ class KinetoRecorder:
         return True
 
     def stop(self, *, between_steps: bool) -> None:
+        self._stopping.append(None)
         try:
             if threading.get_ident() != self._owner:
                 self._revoke()  # Our open ranges are not this thread's to end.
@@ -144,38 +160,34 @@ class KinetoRecorder:
         finally:
             self._revoke()
         if between_steps and not self._fast:
-            self._finish(self._disable)
+            self._finish(natively=False)
 
-    def _finish(self, stop: Callable[[], None]) -> None:
-        """Call `stop`, unless the profiler has been stopped already."""
-        if (state := self._state) is not None:
-            state.wait_until_unused()
-        if state is None or not state.is_ours:
+    def _finish(self, *, natively: bool, path: Path | None = None) -> None:
+        """Stop the profiler on this thread, unless it has been stopped already."""
+        if (state := self._state) is None:
             return
+        state.wait_until_unused()
+        stop = iter(()) if natively else _call_of(_autograd._disable_profiler, unless=[])
         try:
-            state.adopt()
-            stop()
+            if state.hand_over(stop, self._results) and natively:
+                self._holds_kineto.clear()
+                native.stop_and_save(path)
         finally:
-            if _autograd._profiler_enabled():  # An exception of the job's came first.
-                self._disable()
             state.release()
 
-    def _disable(self) -> None:
-        _call_into(self._results, _autograd._disable_profiler)
-
     def _revoke(self) -> None:
-        if not self._enabled or self._state is None:
-            return
         on_owner = threading.get_ident() == self._owner
-        if on_owner and not self._taken_over:
-            self._take_over()  # An exception of the job's has interrupted `record`.
-        self._state.revoke()
-        self._stopped_ns = time.time_ns()
-        torch.autograd.profiler._run_on_profiler_stop()
-        if self._call_filter is not None:
+        if self._state is not None:
+            if on_owner and not self._taken_over:
+                self._take_over()  # A signal's handler has interrupted `record`.
+            self._state.revoke()
+            self._stopped_ns = self._stopped_ns or time.time_ns()
+            if not _autograd._profiler_enabled():  # Or the flag is the job's by now.
+                torch.autograd.profiler._run_on_profiler_stop()
+        if self._call_filter is not None and self._enabled:
             python_hook.remove_torchs_tracer()
             self._call_filter.remove()
-        self._enabled = False
+        self._enabled.clear()
         if on_owner:
             profiler_state.tidy_thread()
 
@@ -183,11 +195,19 @@ class KinetoRecorder:
         profiler_state.tidy_thread()
 
     def forget(self) -> None:
-        # The state is never freed: that would copy the parent's pages, and at exit may hang.
+        # The state is freed only on demand, since that copies the parent's pages.
         self._hooks.close()
         self._revoke()
         self._until_closed.close()
-        rivals.before_next_start = self._free_kineto
+        rivals.before_next_start = self._discard
+        rivals.yield_to_tensor_swaps(ExitStack())
+
+    def _discard(self) -> None:
+        if self._holds_kineto:
+            with ignoring(StepscopeError):
+                self._finish(natively=False)
+            self._free_kineto()
+            self._results.clear()
 
     def export(self, *, keep: bool) -> Export | None:
         with self._until_closed:
@@ -198,7 +218,7 @@ class KinetoRecorder:
 
     def _save(self, path: Path | None) -> None:
         try:
-            self._finish(partial(self._stop_natively, path) if self._native else self._disable)
+            self._finish(natively=self._native, path=path)
             if path is not None and self._holds_kineto and not self._results:
                 raise StepscopeError("the job was interrupted while the profiler stopped")
         finally:
@@ -209,10 +229,6 @@ class KinetoRecorder:
                 native.save_stopped(result, path)
             elif path is not None:
                 result.save(str(path))
-
-    def _stop_natively(self, path: Path | None) -> None:
-        self._holds_kineto.clear()
-        native.stop_and_save(path)
 
     def _free_kineto(self) -> None:
         """By a start and a stop, if it is still busy. Some releases crash on finding it so."""

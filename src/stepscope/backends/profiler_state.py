@@ -8,7 +8,9 @@ node, which points at the state. docs/internals.md has the whole argument.
 import ctypes
 import os
 import threading
+from collections.abc import Iterator
 from functools import cache
+from itertools import chain, starmap
 from time import monotonic, sleep
 from typing import Any
 
@@ -157,40 +159,44 @@ class ProfilerState:
     def __init__(self) -> None:
         self.gate = Gate()
         self._handles = callback_handles()
-        self._node = SmartPointer()
+        self._gated: set[int] = set()
+        self._live = True
+        self._node, self._view = SmartPointer(), _Node()
         self._state = SmartPointer()
-        self._last_reference = SmartPointer()
+        self._handed_over: list[SmartPointer] = []
 
     def take_over(self) -> None:
-        """As soon as it has started. Call it again if an exception of the job's interrupts it."""
+        """As soon as it has started.
+
+        A signal's handler may run after any call here. If it raises, call this again. It may also
+        end the window and start another profiler, so each change first looks whether it has.
+        """
         library, state = _library(), self._state
-        if not self._node.target:
-            self._node = library.share_node()
-        node = _Node.from_address(self._node.target)
+        shared = self._node if self._node.target else library.share_node()
+        node = _Node.from_address(shared.target or 0)
+        if not self._live:
+            return
+        self._node, self._view = shared, node
         if node.owners:
             # From here on the node only borrows the state, so no other thread can free it.
             state.target, state.owners, node.owners = node.state, node.owners, None
-        if _registered.starts or (entry := _added_since(self._handles)) is None:
-            library.remove_own_callback(state.target)
-            return
-        kineto, gate = entry.callback, self.gate
-        gate.open(Callbacks(kineto.start, kineto.end))
-        parts = gate.before, gate.through, gate.after
-        callbacks = [_Callback(*part, kineto.sampling, kineto.switches) for part in parts]
-        _registered.starts.update(part.start for part in parts)
-        library.remove_own_callback(state.target)
-        list(map(library.add_callback, callbacks))  # No bytecode runs, so it is all or none.
-
-    @property
-    def is_ours(self) -> bool:
-        """From `take_over` until `adopt`."""
-        return bool(self._state.target)
+        callbacks = []
+        if (entry := _added_since(self._handles | self._gated)) is not None:
+            kineto, gate = entry.callback, self.gate
+            parts = gate.before, gate.through, gate.after
+            callbacks = [_Callback(*part, kineto.sampling, kineto.switches) for part in parts]
+            _registered.starts.update(part.start for part in parts)
+            gate.open(Callbacks(kineto.start, kineto.end))
+        removal = map(library.remove_own_callback, [state.target])
+        swap = chain(filter(None, removal), map(library.add_callback, callbacks))
+        if self._live:
+            self._gated.update(swap)  # No bytecode runs, so it is all or none.
 
     def revoke(self) -> None:
         """On any thread: from now on, no thread begins to use the state."""
+        self._live = False
         self.gate.close()
-        if self._node.target:
-            _Node.from_address(self._node.target).state = None
+        self._view.state = None
 
     def wait_until_unused(self) -> None:
         """After `revoke`."""
@@ -203,16 +209,28 @@ class ProfilerState:
         if (owners := self._node.owners) and ctypes.c_int.from_address(owners + 8).value > 1:
             grace_period.wait(deadline)
 
-    def adopt(self) -> None:
-        """Once it is unused: make the state this thread's, for torch's stop to find."""
-        node, self._node = self._node, SmartPointer()
+    def hand_over(self, stop: Iterator[Any], results: list[Any]) -> bool:
+        """Once it is unused: make the state this thread's, where torch's stop looks for it.
+
+        `stop` is run into `results` with no bytecode before it. False if that was done earlier.
+        """
+        nothing, nowhere = SmartPointer(), _Node()
+        node, self._node, self._view = self._node, nothing, nowhere
         _release(node)
-        state, self._state = self._state, SmartPointer()
-        # Some releases copy the pointer and some move it, so the ownership follows by hand.
-        _library().push_state(SmartPointer(state.target))
-        self._last_reference = _library().share_node()
-        _Node.from_address(self._last_reference.target).owners = state.owners
+        library, state = _library(), self._state
+        # Some releases copy the pointer and some move it, so torch gets one that owns nothing.
+        push = map(library.push_state, [SmartPointer(state.target)])
+        share = map(self._handed_over.append, starmap(library.share_node, [()]))
+        steps = chain(filter(None, chain(push, share)), stop)
+        if not state.target:
+            return False
+        state.target = None
+        results.extend(steps)
+        return True
 
     def release(self) -> None:
         """After the stop, and under the GIL, since its Python tracer frees Python objects."""
-        _release(self._last_reference)
+        while self._handed_over:
+            node = self._handed_over.pop()
+            _Node.from_address(node.target).owners = self._state.owners
+            _release(node)

@@ -14,19 +14,27 @@ from typing import Any
 import torch
 
 from stepscope.backends import machine_code, python_hook
-from stepscope.backends.patches import patch
+
+_HASH_SLOT = 59  # Py_tp_hash
+_HASH_OFFSET = 15 * ctypes.sizeof(ctypes.c_size_t)
 
 
 def hash_tensors_in_c(undo: ExitStack) -> None:
-    """The value stays the same: the tensor's id."""
-    if getattr(torch.Tensor.__hash__, "__module__", None) == "torch._tensor":
-        # `id` itself would run the job's audit hooks, which are bytecode too.
-        address, as_method = map(_api, ("PyLong_FromVoidPtr", "PyInstanceMethod_New"))
-        patch(undo, torch.Tensor, "__hash__", lambda _: as_method(address))
+    """In the types' own slot, which the job cannot see. The value stays the tensor's address."""
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)
+    identity = machine_code.address_of(machine_code.libc.labs)
+    # The tracer looks at no other subclass.
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        slot = ctypes.c_size_t.from_address(id(kind) + _HASH_OFFSET)
+        in_place = slot.value == get_slot(("PyType_GetSlot", ctypes.pythonapi))(kind, _HASH_SLOT)
+        if in_place and getattr(kind.__hash__, "__module__", None) == "torch._tensor":
+            undo.callback(_replace, slot, identity, slot.value)
+            slot.value = identity
 
 
-def _api(name: str) -> Any:
-    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)((name, ctypes.pythonapi))
+def _replace(slot: ctypes.c_size_t, old: int, new: int) -> None:
+    if slot.value == old:
+        slot.value = new
 
 
 @cache
@@ -53,6 +61,7 @@ class CallFilter:
 
     def remove(self) -> None:
         """With the tracer, which torch's stop would not recognise behind it."""
+        self._needed = False
         # From Python 3.12 it has gone already, with the hooks of all threads.
         alive = self._thread in python_hook.thread_states()
         if sys.version_info < (3, 12) and alive and self._hook.value == self._routine:

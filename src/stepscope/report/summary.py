@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from stepscope.analysis.caveats import about_the_cut, cut_hides_the_answer
 from stepscope.analysis.digest import PHASES, Digest
 from stepscope.analysis.findings import Finding
 from stepscope.analysis.history import History
@@ -44,6 +45,8 @@ def _sections(report: Report, top: int) -> Iterator[str]:
 def verdict_without_findings(report: Report) -> str:
     if not report.ranks:
         return "There is no capture here, only the step log."
+    if cut := next(filter(cut_hides_the_answer, report.ranks), None):
+        return f"Inconclusive. {about_the_cut(cut)}"
     largest = max(report.phases_us, key=report.phases_us.__getitem__)
     share = report.phases_us[largest] / (report.step_us or 1)
     part = "outside any known phase" if largest == "other" else f"in {_words(largest)}"

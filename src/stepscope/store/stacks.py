@@ -16,7 +16,7 @@ REQUEST = f"{FOLDER}/request"
 _OUR_CODE = str(Path(__file__).parents[1]) + os.sep
 _FROZEN_HEADER = re.compile(r"stepscope stacks (\d+), training thread (0x[0-9a-f]+)")
 _THREAD = re.compile(r"^(?:Current t|T)hread (0x[0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
-_OUR_THREAD = re.compile(r'/stepscope/.*", line \d+ in _(run|serve)\n  File ".*/threading\.py"')
+_OUR_THREAD = re.compile(r"/stepscope/(threads|agent/service|agent/watcher)\.py.*in _run\n")
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 

@@ -5,6 +5,7 @@ import sys
 import threading
 from types import FrameType
 
+from stepscope import threads
 from stepscope.store.stacks import ThreadStack, frame_text
 
 _DEEPEST = 100
@@ -16,10 +17,15 @@ def stack_of(thread: int) -> tuple[str, ...]:
 
 def all_stacks(training_thread: int) -> list[ThreadStack]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
+    ours = {thread.ident for thread in threads.running()}
     return [
-        ThreadStack(name=name, training=ident == training_thread, frames=list(_stack(frame)))
+        ThreadStack(
+            name=names.get(ident, f"thread {ident:#x}"),
+            training=ident == training_thread,
+            frames=list(_stack(frame)),
+        )
         for ident, frame in _current_frames().items()
-        if not (name := names.get(ident, f"thread {ident:#x}")).startswith("stepscope")
+        if ident not in ours
     ]
 
 

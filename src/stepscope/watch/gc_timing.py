@@ -50,7 +50,7 @@ class _Timer:
         # The collector's two arguments become the attribute's name and its default.
         callback = partial(getattr, Phases())
         undo.callback(_remove, callback)
-        gc.callbacks.append(callback)
+        gc.callbacks.insert(0, callback)  # A job may take its own off with `pop`.
 
 
 def _remove(callback: Any) -> None:

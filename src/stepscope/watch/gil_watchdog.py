@@ -11,14 +11,13 @@ fires as a suspended job resumes, while the stacks move; here a suspension of an
 import ctypes
 import faulthandler
 import os
-import signal
-import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from stepscope.backends import machine_code, spare_signal
+from stepscope.backends import machine_code, signals
 from stepscope.backends.machine_code import Call, address_of, libc
+from stepscope.threads import Thread
 
 _NAPS = 4
 _MOST_BYTES = 1 << 20
@@ -42,9 +41,9 @@ def _dumper(pid: int) -> tuple[int, int, int]:
 
     The handler is called as a function. No signal is ever sent.
     """
-    number, memory = spare_signal.find(), os.memfd_create("stepscope-stacks")
+    number, memory = signals.find_spare(), os.memfd_create("stepscope-stacks")
     faulthandler.register(number, memory, all_threads=True)
-    return spare_signal.handler_of(number) or 0, number, memory
+    return signals.handler_of(number) or 0, number, memory
 
 
 @cache
@@ -66,15 +65,14 @@ class GilWatchdog:
         self._program: Any = machine_code.permanent(_Program)
         self._stopped = False
         self._link()
-        self._thread = threading.Thread(target=self._run, name="stepscope-watchdog", daemon=True)
+        self._thread: Thread | None = None
 
     def beat(self, frozen_after_s: float) -> None:
         """Call it at least four times in that many seconds."""
         self._program.heartbeat = b"!"
         for nap in self._program.naps:
             nap.arguments[0] = int(frozen_after_s / _NAPS * 1e6)
-        if self._thread.ident is None:
-            self._thread.start()
+        self._thread = self._thread or Thread("stepscope-watchdog", self._run)
 
     def stop(self) -> None:
         """Its thread ends after the nap that it is in."""
@@ -103,8 +101,6 @@ class GilWatchdog:
         link(program.copy, address_of(libc.sendfile), *copy, then=None)
 
     def _run(self) -> None:
-        # A signal would cut a nap short.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         memory = _dumper(os.getpid())[2]
         while not self._stopped:
             os.ftruncate(memory, 0)
