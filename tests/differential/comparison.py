@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from harness import Job, steps_in
+from harness import Job
 from team_harness import free_port
 from warm_start import WarmParent
 
@@ -58,13 +58,15 @@ def run(composition, folder, parent, *, armed):
         r"Exception ignored.*|stepscope: .*(?:failed|off:|again|cannot).*", said
     )
     traces = [trace for job in jobs for trace in job.traces()]
+    # Not parsed: with stacks, some releases of torch write names that are not UTF-8.
+    empty = [trace for trace in traces if b'"ProfilerStep#' not in trace.read_bytes()]
     return Ending(
         codes=codes,
         output=[re.findall(r"^= (.*)", job.output, re.MULTILINE) for job in jobs],
         longest_step_s=max((float(p.read_text()) for p in folder.glob("*/longest")), default=0),
         windows=jobs[0].log.count(" opened: ") if armed else 0,
         saved=len(traces),
-        complaints=complaints + [f"{trace} has no step" for trace in traces if not steps_in(trace)],
+        complaints=complaints + [f"{trace} has no step" for trace in empty],
     )
 
 

@@ -75,6 +75,8 @@ class Training:
             torch.manual_seed(1 + torch.distributed.get_rank())
         self.optimizer = Descent(self.module.parameters(), 0.05, momentum=0.9)
         self.averages = [p.detach().clone() for p in self.module.parameters()]
+        if plan.compile and torch.__version__ < (2, 8):
+            torch._dynamo.config.optimize_ddp = False  # It cannot split a checkpointed graph.
         if plan.compile == "model":
             self.model = torch.compile(self.model, backend="aot_eager")
         if plan.compile == "step":

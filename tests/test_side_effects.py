@@ -1,4 +1,4 @@
-"""What the agent leaves in the job's process: patches, callbacks and wrappers."""
+"""What the agent does to the job around it: patches, callbacks, wrappers, threads and signals."""
 
 import ctypes
 import gc
