@@ -187,3 +187,25 @@ def test_a_range_that_outlives_its_window_is_ended_with_it(launch, unharmed, clo
     assert ends.pop("epoch") == pytest.approx(max(ends.values()), abs=0.01, rel=0)
     job.do("between_steps = faults.once_in('recording', lambda: epoch.__exit__(None, None, None))")
     unharmed(job)
+
+
+@pytest.mark.parametrize("after_working", [False, True])
+def test_a_stop_that_raises_leaves_kineto_free(launch, unharmed, after_working):
+    job = launch(THEIRS, STEPSCOPE_CLOSE="stock").started()
+    job.do(f"""
+        import inspect
+        native_stop = inspect.unwrap(torch._C._autograd._disable_profiler)
+        hooked = torch._C._autograd._disable_profiler
+        def failing_stop():
+            torch._C._autograd._disable_profiler = hooked
+            if {after_working}:
+                native_stop()
+            else:
+                from stepscope.backends.profiler_state import SmartPointer, _library
+                _library().set_node(SmartPointer())  # torch has taken the state off by then.
+            raise RuntimeError("planted")
+        torch._C._autograd._disable_profiler = failing_stop
+    """)
+    assert "planted" in job.outcome(job.ask())["message"]
+    job.do("profile()")
+    unharmed(job)

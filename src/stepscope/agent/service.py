@@ -112,6 +112,7 @@ class Agent:
             try:
                 leaving.finish_windows(self.runner, self.ledger)
             finally:
+                rivals.on_claim = None  # A close that was halted never frees the profiler.
                 self._stop.release()
                 if self._thread is not None:
                     self._thread.join(_LAST_WRITE_S)

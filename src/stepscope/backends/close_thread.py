@@ -72,7 +72,8 @@ def _trapped(work: Callable[[], T]) -> T:
     _busy = True
     try:
         if _halted:
-            raise StepscopeError("the job ended")
+            _busy = False
+            threading.Event().wait()  # The exit tells what became of the window.
         _previous_handler = _set_terminate(machine_code.address_of(_on_terminate))
         try:
             return work()

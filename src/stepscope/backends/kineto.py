@@ -170,8 +170,8 @@ class KinetoRecorder:
         stop = iter(()) if natively else _call_of(_autograd._disable_profiler, unless=[])
         try:
             if state.hand_over(stop, self._results) and natively:
-                self._holds_kineto.clear()
                 native.stop_and_save(path)
+                self._holds_kineto.clear()
         finally:
             state.release()
 
@@ -213,7 +213,12 @@ class KinetoRecorder:
         with self._until_closed:
             if not self._holds_kineto:
                 return None
-            close_thread.run(partial(self._save, self._path if keep else None))
+            try:
+                close_thread.run(partial(self._save, self._path if keep else None))
+            finally:
+                if self._holds_kineto:  # A C++ exception has ended the close thread.
+                    close_thread.start()
+                    close_thread.run(self._free_kineto)
         return self._checked() if keep else None
 
     def _save(self, path: Path | None) -> None:
@@ -231,10 +236,15 @@ class KinetoRecorder:
                 result.save(str(path))
 
     def _free_kineto(self) -> None:
-        """By a start and a stop, if it is still busy. Some releases crash on finding it so."""
+        """By a start and a stop, if it may be busy. Some releases then refuse the next profiler."""
         if self._holds_kineto and not self._results:
+            arguments = _profiler_config(*[False] * 5), self._activities
             with rivals.as_ours():
-                _autograd._enable_profiler(_profiler_config(*[False] * 5), self._activities, set())
+                if self._state is not None and self._state.is_handed_over:
+                    # The stop has failed, perhaps past Kineto's own, and a second one would crash.
+                    with ignoring(RuntimeError), kineto_daemon.Hidden():
+                        _autograd._prepare_profiler(*arguments)
+                _autograd._enable_profiler(*arguments, set())
                 _autograd._disable_profiler()
         self._holds_kineto.clear()
 

@@ -228,6 +228,10 @@ class ProfilerState:
         results.extend(steps)
         return True
 
+    @property
+    def is_handed_over(self) -> bool:
+        return bool(self._state.owners) and not self._state.target
+
     def release(self) -> None:
         """After the stop, and under the GIL, since its Python tracer frees Python objects."""
         while self._handed_over:
