@@ -224,3 +224,32 @@ def test_compiling_and_swapping_in_a_child_during_a_window_with_stacks(launch, u
     job.capture(active=3, with_stack=True, record_shapes=True)
     assert "child 7" in job.output
     unharmed(job)
+
+
+def test_a_window_with_cprofile_loses_no_signal(launch, unharmed):
+    job = launch("""
+        import faults, signal
+        def interrupt(*_):
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        big = torch.ones(1500, 1500)
+        def interrupted():
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.005)
+                (big @ big).trace()  # cProfile meets it for the first time, with a signal pending.
+                time.sleep(1)
+            except KeyboardInterrupt:
+                print("caught", flush=True)
+        between_steps = faults.once_in("recording", interrupted, 0)
+    """).started()
+    job.capture(active=3, cprofile=True)
+    assert "caught" in job.output
+    unharmed(job)
+
+
+def test_the_profiler_is_stopped_when_something_before_that_fails(launch, unharmed):
+    job = launch("import faults; from stepscope.agent.delivery import Delivery").started()
+    job.do("faults.fail_once(Delivery, 'stop_listening', after_working=True)")
+    assert "planted" in job.outcome(job.ask())["message"]
+    assert not job.value("torch.autograd._profiler_enabled()")
+    unharmed(job)

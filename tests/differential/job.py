@@ -114,7 +114,7 @@ class Training:
             torch.ones(2).cos()
             # Once torch has threads of its own, it may itself hang in a child's exit handlers.
             own = any(event.startswith("own_profiler") for event in plan.events.values())
-            (os._exit if own or "jit_task" in plan.traits else sys.exit)(7)
+            (os._exit if own or {"jit_task", "ddp"} & {*plan.traits} else sys.exit)(7)
         tell("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
     def loader_workers(self):

@@ -115,8 +115,9 @@ class Window:
             return
         self._stop = stop
         began = time.perf_counter()
-        with guarded(lambda why: self.fail(f"stopping the profiler failed: {why}")):
+        with guarded(lambda why: self.fail(f"stopping the window's hooks failed: {why}")):
             self.delivery.stop_listening()
+        with guarded(lambda why: self.fail(f"stopping the profiler failed: {why}")):
             self.recorder.stop(between_steps=between_steps)
         self.delivery.pause_s = time.perf_counter() - began
         self._stopped.set()

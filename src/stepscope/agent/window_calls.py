@@ -24,7 +24,8 @@ class WindowCalls:
         if self._config.with_stack and self._config.detail == "full":
             self.warnings.append("cprofile is ignored: with_stack needs the same hook of Python's")
             return
-        self._calls = PythonCalls()
+        # cProfile discards what a signal's handler raises while it names a C function.
+        self._calls = PythonCalls(c_functions=False)
         if not self._calls.start():
             self.stop()
             self._calls = None

@@ -199,7 +199,7 @@ class ProfilerState:
         self._view.state = None
 
     def wait_until_unused(self) -> None:
-        """After `revoke`."""
+        self.revoke()  # Nothing is freed behind an open gate, whatever has failed before.
         deadline = monotonic() + _LEAVE_WITHIN_S
         while self.gate.in_use:
             if monotonic() > deadline:

@@ -20,7 +20,8 @@ _state: Any = threading.local() if _PER_THREAD else SimpleNamespace()
 
 
 class PythonCalls:
-    def __init__(self) -> None:
+    def __init__(self, *, c_functions: bool = True) -> None:
+        self.c_functions = c_functions
         self._parts: list[cProfile.Profile] = []
         self._with_others: dict[tuple[PythonCalls, ...], cProfile.Profile] = {}
 
@@ -52,7 +53,7 @@ def _switch(listeners: tuple[PythonCalls, ...]) -> bool:
         return False
     known, others = listeners[-1]._with_others, listeners[:-1]
     if others not in known:
-        known[others] = OurProfile()
+        known[others] = OurProfile(builtins=any(each.c_functions for each in listeners))
         for listener in listeners:
             listener._parts.append(known[others])
     _state.profiler = known[others]
