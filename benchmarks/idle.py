@@ -71,7 +71,7 @@ def measure_tick():
 
 
 def measure_threads():
-    from stepscope import threads
+    from stepscope.base import threads
 
     optimizer, _ = empty_optimizer()
 

@@ -19,9 +19,9 @@ from unittest import mock
 import numpy
 from common import HERE, ask, print_machine, print_table
 
-sys.path.insert(0, str(HERE.parent / "tests"))
+sys.path.insert(0, str(HERE.parent / "tests/support"))
 from harness import Job
-from team_harness import aligned, outcomes, stop, torchrun, until_ranks
+from rank_harness import aligned, outcomes, stop, torchrun, until_ranks
 
 
 def align(folder, step_s, windows="50"):
@@ -59,40 +59,42 @@ def simulate(folder, ranks, per_node, counts):
     """Yields the operations on shared things in 10 idle seconds, and for one request."""
     from torch.distributed import TCPStore
 
-    from stepscope.agent import config_file, reporter, stack_desk, team
-    from stepscope.agent.context import Context
-    from stepscope.agent.intake import Intake
-    from stepscope.agent.ledger import Ledger
-    from stepscope.agent.publisher import Publisher
-    from stepscope.agent.runner import Runner
-    from stepscope.agent.watcher import Watcher
-    from stepscope.cluster.identity import Identity
+    from stepscope.agent import config_file, status_reporter
+    from stepscope.agent.dispatcher import Dispatcher
+    from stepscope.capture.runner import Runner
+    from stepscope.cluster import coordinator, kv_stores
+    from stepscope.runtime.context import Context
+    from stepscope.runtime.event_log import EventLog
+    from stepscope.runtime.identity import Identity
+    from stepscope.runtime.writer import ControlWriter
     from stepscope.store.control import ControlFolder
+    from stepscope.watch import stack_dumps
+    from stepscope.watch.watcher import Watcher
 
     folder.mkdir()
     store = CountingStore(TCPStore("127.0.0.1", 0, is_master=True), counts)
-    board, agents, clock = team.boards.StoreBoard(lambda: store), [], [0.0]
+    shared, agents, clock = kv_stores.DistributedStore(lambda: store), [], [0.0]
     with (
-        mock.patch.object(team, "shared_board", lambda *_: (board, True)),
+        mock.patch.object(coordinator, "shared_store", lambda *_: (shared, True)),
         # As on a network file system.
         mock.patch.object(config_file.ConfigFile, "_is_untouched", lambda _: False),
-        mock.patch.object(reporter, "monotonic", lambda: clock[0]),
-        mock.patch.object(stack_desk, "perf_counter", lambda: clock[0]),
+        mock.patch.object(status_reporter, "monotonic", lambda: clock[0]),
+        mock.patch.object(stack_dumps, "perf_counter", lambda: clock[0]),
     ):
         for rank in range(ranks):
             who = Identity(f"node{rank // per_node}", rank + 1, "job", rank, ranks, per_node)
-            context = Context(who, Ledger(), ControlFolder(folder), folder.parent, "")
-            runner, publisher = Runner(context), Publisher(context)
-            member = team.Team(context, publisher.publish_node)
+            context = Context(who, EventLog(), ControlFolder(folder), folder.parent, "")
+            runner, writer = Runner(context), ControlWriter(context)
+            member = coordinator.Coordinator(context, writer.publish_node)
             context.run = member.node.run
             watcher = Watcher(context)
             watcher.configure = lambda config: None  # Its thread touches nothing shared.
-            stacks = stack_desk.StackDesk(context, watcher, publisher)
-            intake = Intake(context, runner, member, watcher, stacks, daemon=False)
+            stacks = stack_dumps.StackDumps(context, watcher, writer)
+            dispatcher = Dispatcher(context, runner, member, watcher, stacks, daemon=False)
             agents.append(
                 (
-                    intake,
-                    reporter.Reporter(context, runner, watcher, publisher, member),
+                    dispatcher,
+                    status_reporter.StatusReporter(context, runner, watcher, writer, member),
                     runner,
                     watcher,
                 )
@@ -102,9 +104,9 @@ def simulate(folder, ranks, per_node, counts):
             counts.clear()
             for _ in range(seconds * 4):
                 clock[0] += 0.25
-                for intake, status, _, watcher in agents:
-                    watcher.book.add(numpy.ones((1, 10), int))
-                    intake.poll()
+                for dispatcher, status, _, watcher in agents:
+                    watcher.steps.add(numpy.ones((1, 10), int))
+                    dispatcher.poll()
                     status.report(None, None)
             return Counter(counts)
 

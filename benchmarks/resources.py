@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from common import HERE, print_machine, print_table
 
-sys.path.insert(0, str(HERE.parent / "tests"))
+sys.path.insert(0, str(HERE.parent / "tests/support"))
 from harness import TRAIN, Job
 
 

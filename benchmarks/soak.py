@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from common import HERE, print_machine
 
 sys.path.insert(0, str(HERE.parent / "tests"))
+sys.path.insert(0, str(HERE.parent / "tests/support"))
 from differential.comparison import compare, guarded_parent
 from differential.composition import compose
 

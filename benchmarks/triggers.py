@@ -14,7 +14,7 @@ from common import HERE, child, print_machine, print_table
 from stepscope.store.control import ControlFolder
 from stepscope.store.step_log import Reader, latest_run
 
-sys.path.insert(0, str(HERE.parent / "tests"))
+sys.path.insert(0, str(HERE.parent / "tests/watch"))
 from test_detectors import alarms_in, healthy
 
 HEALTHY, SLOW, TRIALS = 80, 15, 100

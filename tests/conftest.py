@@ -1,14 +1,15 @@
+import contextlib
 import os
 import shutil
-import subprocess
-import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import pytest
 from differential.comparison import guarded_parent
-from harness import TRAIN, Job, steps_in
+from doubles.daemons import Daemon
+from harness import TRAIN, Job, steps_in, warm_parent
 from hypothesis import settings
-from warm_start import WarmParent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,13 +29,6 @@ def private_environment(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def warm_parent():
-    parent = WarmParent()
-    yield parent
-    parent.close()
-
-
-@pytest.fixture(scope="session")
 def guarded_heap(tmp_path_factory):
     """A warm parent in whose jobs a write into a profiler's freed buffers always crashes."""
     if not shutil.which("cc"):
@@ -45,16 +39,18 @@ def guarded_heap(tmp_path_factory):
 
 
 @pytest.fixture
-def launch(tmp_path, request):
+def launch(tmp_path):
     """Starts jobs/train.py after `setup`, or another command.
 
-    Another command gets a new interpreter. So does `cold`, for tests in which the start matters.
+    It is forked from the warm parent. A launcher gets a new interpreter, and so does `cold`, for
+    tests in which the start matters.
     """
     jobs = []
 
     def start(setup="", *, command=None, folder=tmp_path, cold=False, **environ):
-        parent = None if command or cold else request.getfixturevalue("warm_parent")
-        jobs.append(Job(folder, command or [TRAIN, textwrap.dedent(setup)], environ, parent))
+        command = command or [TRAIN, textwrap.dedent(setup)]
+        parent = None if cold or command[0] == "-m" else warm_parent()
+        jobs.append(Job(folder, command, environ, parent))
         return jobs[-1]
 
     yield start
@@ -75,10 +71,10 @@ def true_losses(tmp_path_factory):
     def first(count):
         assert count > 0
         if count > len(known):
-            command = [sys.executable, TRAIN, f"pause, last_step = 0, {count + 2000}"]
-            environ = os.environ | {"STEPSCOPE_DISABLE": "1"}
-            subprocess.run(command, cwd=folder, env=environ, check=True)
-            known[:] = (folder / "losses").read_text().split()
+            command = [TRAIN, f"pause, last_step = 0, {count + 1000}"]
+            job = Job(folder, command, {"PROF_CONFIG_PATH": ""}, warm_parent())
+            assert job.wait() == 0
+            known[:] = job.losses
         return known[:count]
 
     return first
@@ -95,6 +91,21 @@ def unharmed(true_losses):
         assert job.losses == true_losses(len(job.losses))
 
     return check
+
+
+@pytest.fixture
+def daemons(monkeypatch):
+    """Starts a daemon at one of the two private addresses, whose paths must be short."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stops:
+        monkeypatch.setenv("KINETO_IPC_SOCKET_DIR", folder)
+        monkeypatch.setenv("STEPSCOPE_MSMONITOR_SOCKET", f"{folder}/dynolog.sock")
+
+        def start(name="dynolog"):
+            daemon = Daemon(Path(folder, name))
+            stops.callback(daemon.stop)
+            return daemon
+
+        yield start
 
 
 @pytest.fixture

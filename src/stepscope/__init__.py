@@ -1,8 +1,8 @@
 """Profile a running PyTorch job by dropping a JSON file, with no code change."""
 
-__version__ = "0.1.0"
+from stepscope._version import __version__ as __version__
 
-# This module loads in every armed process, so it imports nothing, not even typing.
+# This module loads in every armed process, so it imports nothing else, not even typing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from stepscope.agent.api import init, set_state, start, step

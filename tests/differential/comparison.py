@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from harness import Job
-from team_harness import free_port
+from rank_harness import free_port
 from warm_start import WarmParent
 
 HERE = Path(__file__).parent

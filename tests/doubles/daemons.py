@@ -5,6 +5,15 @@ import socket
 import struct
 import threading
 
+# What `dyno gputrace --iterations 3` hands out, for a file name.
+BY_STEPS = """ACTIVITIES_LOG_FILE={}
+PROFILE_START_ITERATION=0
+PROFILE_START_ITERATION_ROUNDUP=10
+ACTIVITIES_ITERATIONS=3
+
+PROFILE_REPORT_INPUT_SHAPES=true
+PROFILE_WITH_STACK=false"""
+
 
 def datagram(kind, payload):
     return struct.pack("Q32s", len(payload), kind) + payload

@@ -54,7 +54,8 @@ def fail_once(owner, name, *, after_working=False):
 
 
 def break_backend(stage):
-    from stepscope.backends import kineto, ranges
+    from stepscope.backends import ranges
+    from stepscope.backends.kineto import recorder
 
     if stage in ("prepare", "enable"):
         fail_once(torch._C._autograd, f"_{stage}_profiler")
@@ -63,7 +64,7 @@ def break_backend(stage):
     elif stage == "stop":
         fail_once(ranges, "end")
     else:
-        fail_once(kineto.KinetoRecorder, "export", after_working=True)
+        fail_once(recorder.KinetoRecorder, "export", after_working=True)
 
 
 def busy(count=1500):

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
 from stepscope.agent import lifecycle
-from stepscope.agent.counter import tick
-from stepscope.agent.drivers import drivers
-from stepscope.agent.guard import guarded
-from stepscope.backends.dynamo import opaque, outside_compiler
-from stepscope.boot import environment
-from stepscope.boot.stderr import say
+from stepscope.base import environment
+from stepscope.base.dynamo import opaque, outside_compiler
+from stepscope.base.guard import guarded
+from stepscope.base.stderr import say
 from stepscope.errors import StepscopeError
+from stepscope.steps.counter import tick
+from stepscope.steps.selection import selection
 
 _BY_HAND = "stepscope.step()"
 _numbered_at = 0
@@ -35,7 +35,7 @@ def init(path: str | os.PathLike[str]) -> None:
 @opaque
 def step() -> None:
     """Count one finished step. Once this is called, optimizers no longer count."""
-    if drivers.pinned is _BY_HAND or outside_compiler(take_over, _BY_HAND):
+    if selection.pinned is _BY_HAND or outside_compiler(take_over, _BY_HAND):
         tick()
 
 
@@ -43,7 +43,7 @@ def take_over(name: str) -> bool:
     """Make `name` the step source. Returns whether its first step is yet to be counted."""
     with guarded(lifecycle.switch_off):
         lifecycle.start_if_armed()
-    return drivers.pin(name, _numbered_at)
+    return selection.pin(name, _numbered_at)
 
 
 def start(config_path: str | os.PathLike[str] | None = None) -> None:
@@ -65,11 +65,11 @@ def set_state(state_step: Mapping[str, int]) -> None:
         if not isinstance(count, int) or isinstance(count, bool) or count < 0:
             raise StepscopeError(f'got {state_step!r}, expected {{"cur_step": N}} with N >= 0')
         _numbered_at = count
-        drivers.renumber(count)
+        selection.renumber(count)
         if lifecycle.agent is not None:
             lifecycle.agent.runner.renumbered()
 
 
 def _reported(function: str) -> AbstractContextManager[None]:
-    warn: Callable[[str], None] = say if lifecycle.agent is None else lifecycle.agent.ledger.warn
+    warn: Callable[[str], None] = say if lifecycle.agent is None else lifecycle.agent.event_log.warn
     return guarded(lambda why: warn(f"stepscope.{function}(): {why}"))

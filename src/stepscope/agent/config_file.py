@@ -3,13 +3,13 @@
 import os
 from time import monotonic
 
-from stepscope.agent.context import Context
-from stepscope.boot.signal_errors import ignoring
+from stepscope.base.signal_errors import ignoring
 from stepscope.config import loader, text
 from stepscope.config.model import AS_SOON_AS_POSSIBLE
 from stepscope.config.request import Request
 from stepscope.config.template import template
 from stepscope.errors import ConfigError, StepscopeError, describe
+from stepscope.runtime.context import Context
 from stepscope.store.control import CONFIG_NAME, ControlFolder
 from stepscope.store.files import Snapshot, read_snapshot, write_atomically
 
@@ -56,7 +56,7 @@ class ConfigFile:
                 self._refuse(snapshot, error)
             return None
         self._seen, self._seen_at, self._unsettled = snapshot, monotonic(), None
-        ledger = self._context.ledger
+        event_log = self._context.event_log
         try:
             config = loader.from_bytes(snapshot.content)
         except ConfigError as error:
@@ -64,10 +64,10 @@ class ConfigFile:
             if not error.settle_s:
                 self._refuse(snapshot, error)
             return None
-        ledger.config_error = None
+        event_log.config_error = None
         if at_launch and config.start_step == AS_SOON_AS_POSSIBLE and self._served(snapshot):
             why = "an earlier run served this request. Save the file again to repeat it"
-            ledger.outcome(snapshot.id, "ignored", f"nothing is captured: {why}")
+            event_log.outcome(snapshot.id, "ignored", f"nothing is captured: {why}")
             return Request(snapshot.id, config, CONFIG_NAME, 0, opens=False)
         if snapshot.content == self._template and at_launch:
             return None
@@ -98,7 +98,7 @@ class ConfigFile:
             self._folder_is_missing()
             return None
         except OSError as error:
-            self._context.ledger.warn(f"cannot read the control folder: {describe(error)}")
+            self._context.event_log.warn(f"cannot read the control folder: {describe(error)}")
             return None
         self._missing_since = None
         try:
@@ -106,17 +106,19 @@ class ConfigFile:
         except FileNotFoundError:
             return None
         except OSError as error:
-            self._context.ledger.warn(f"cannot read the config: {describe(error)}")
+            self._context.event_log.warn(f"cannot read the config: {describe(error)}")
             return None
 
     def _folder_is_missing(self) -> None:
         self._missing_since = self._missing_since or monotonic()
         if monotonic() - self._missing_since > _RECREATE_AFTER_S:
-            self._context.ledger.warn(f"the control folder {self._folder} was deleted")
+            self._context.event_log.warn(f"the control folder {self._folder} was deleted")
             with ignoring(OSError):
                 self._control.path.mkdir(parents=True, exist_ok=True)
 
     def _refuse(self, snapshot: Snapshot, error: ConfigError) -> None:
         self._unsettled = None
-        message = self._context.ledger.config_error = f"{CONFIG_NAME}: {error} Nothing was changed."
-        self._context.ledger.outcome(snapshot.id, "refused", message)
+        message = self._context.event_log.config_error = (
+            f"{CONFIG_NAME}: {error} Nothing was changed."
+        )
+        self._context.event_log.outcome(snapshot.id, "refused", message)

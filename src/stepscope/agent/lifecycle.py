@@ -9,17 +9,16 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from stepscope import boot, threads
-from stepscope.agent.counter import counter
-from stepscope.agent.drivers import drivers
-from stepscope.agent.guard import guarded
-from stepscope.backends import signals
-from stepscope.boot.environment import Mode
-from stepscope.boot.signal_errors import ignoring
-from stepscope.boot.stderr import say
+from stepscope.base import environment, signals, threads
+from stepscope.base.environment import Mode
+from stepscope.base.guard import guarded
+from stepscope.base.signal_errors import ignoring
+from stepscope.base.stderr import say
+from stepscope.steps.counter import counter
+from stepscope.steps.selection import selection
 
 if TYPE_CHECKING:
-    from stepscope.agent.service import Agent
+    from stepscope.agent.agent import Agent
 
 _IMPORT_WITHIN_S = 10.0
 
@@ -33,7 +32,7 @@ _inherited: list["Agent"] = []
 
 
 def start_if_armed() -> None:
-    if chosen := mode or boot.armed:
+    if chosen := mode or environment.armed:
         start(chosen)
 
 
@@ -43,7 +42,7 @@ def start(chosen: Mode) -> None:
         if agent is not None or _off:
             return
         _import_agent()
-        from stepscope.agent.service import Agent
+        from stepscope.agent.agent import Agent
 
         mode = chosen
         agent = Agent(chosen, forked_mid_window=_forked_mid_window)
@@ -56,7 +55,10 @@ def _import_agent() -> None:
 
     The job's thread waits. If it forked meanwhile, its child would have a lock that nobody holds.
     """
-    names = ["stepscope.agent.service", *["stepscope.backends.kineto"] * ("torch" in sys.modules)]
+    names = [
+        "stepscope.agent.agent",
+        *["stepscope.backends.kineto.recorder"] * ("torch" in sys.modules),
+    ]
 
     def load() -> None:
         with ignoring(Exception):  # The import that needs it tells why.
@@ -101,7 +103,7 @@ def _after_fork() -> None:
     global agent, _starting, _forked_mid_window
     _starting = threading.RLock()
     counter.reset()
-    drivers.reset()
+    selection.reset()
     parent, agent = agent, None
     if parent is not None:
         _inherited.append(parent)

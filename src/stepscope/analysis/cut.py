@@ -9,11 +9,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from stepscope.analysis import chrome
-from stepscope.analysis.chrome import Event, exact_time
-from stepscope.analysis.json_stream import EventStream
-from stepscope.analysis.timeline import Timeline
-from stepscope.analysis.trace import UNKNOWN
+from stepscope.analysis.model.timeline import Timeline
+from stepscope.analysis.model.trace import UNKNOWN
+from stepscope.analysis.readers import chrome
+from stepscope.analysis.readers.chrome import Event, exact_time
+from stepscope.analysis.readers.json_stream import EventStream
 from stepscope.errors import StepscopeError
 from stepscope.store.files import atomic_file
 from stepscope.store.ranks import rank_text

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from stepscope.analysis.digest import PHASES, Digest, Operator, Step
-from stepscope.analysis.result import Report
+from stepscope.analysis.model.digest import PHASES, Digest, Operator, Step
+from stepscope.analysis.report import Report
 from stepscope.errors import StepscopeError
 
 VERSION = 1

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from stepscope.analysis import stragglers
-from stepscope.analysis.spans import Array
-from stepscope.analysis.stragglers import Straggler
+from stepscope.analysis.metrics import stragglers
+from stepscope.analysis.metrics.stragglers import Straggler
+from stepscope.analysis.model.spans import Array
 from stepscope.errors import StepscopeError
 from stepscope.store import capture, step_log
 from stepscope.store.control import ControlFolder
@@ -53,9 +53,9 @@ class History(Struct):
 def find(path: Path) -> History | None:
     """Of the run that took this capture, or else of the last run with this control folder."""
     for manifest in sorted(path.glob("rank*.manifest"))[:1] if path.is_dir() else ():
-        with suppress(OSError, StepscopeError, KeyError):
-            about = read_document(manifest, capture.VERSION)
-            return read(ControlFolder(about["control"]), about["run"])
+        with suppress(OSError, StepscopeError):
+            about = read_document(manifest, capture.VERSION, capture.Manifest)
+            return read(ControlFolder(about.control), about.run)
     control = ControlFolder(path)
     run = step_log.latest_run(control) if path.is_dir() else None
     return None if run is None else read(control, run)

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from stepscope.analysis.digest import DeviceTime, Digest, Operator
-from stepscope.analysis.findings import Finding
+from stepscope.analysis.findings.rule import Finding
+from stepscope.analysis.model.digest import DeviceTime, Digest, Operator
 from stepscope.store.ranks import rank_text
 
 Row = dict[str, Any]

@@ -15,7 +15,7 @@ from sys import getprofile, setprofile
 from time import monotonic
 from typing import Any
 
-from stepscope.backends.patches import Patch, patch
+from stepscope.base.patches import Patch, patch
 
 OWN_PROFILER = "the job started its own Python profiler"
 _THREAD_STATE_WORDS = 24

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from stepscope.backends import dynamo
-from stepscope.backends.patches import Patch, patch
+from stepscope.base import dynamo
+from stepscope.base.patches import Patch, patch
 
 _MODULE_DEPTH = 2
 

@@ -2,9 +2,9 @@
 
 import os
 
-from stepscope.boot import environment, kineto_daemon
-from stepscope.boot.import_hooks import when_imported, while_imported
-from stepscope.boot.stderr import say
+from stepscope.base import environment, kineto_daemon
+from stepscope.base.import_hooks import when_imported, while_imported
+from stepscope.base.stderr import say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,12 +12,11 @@ if TYPE_CHECKING:
 
 _SAID = "_STEPSCOPE_SAID"
 _tried = False
-armed: "environment.Mode | None" = None
 
 
 def arm() -> None:
     """Wait for torch to be imported, if the environment asks for it. Safe to call again."""
-    global _tried, armed
+    global _tried
     if _tried:
         return
     _tried = True
@@ -29,12 +28,12 @@ def arm() -> None:
         if mode.folder is not None:
             # A child that starts in another folder must find the same control folder.
             os.environ[environment.CONFIG_PATH] = mode.folder
-        armed = mode
+        environment.armed = mode
         if environment.OLD_USE_DAEMON in os.environ:
             kineto_daemon.active = True
             while_imported("torch", kineto_daemon.Hidden())
         when_imported("torch.optim.optimizer", _hook_optimizers)
-        if step := os.environ.get("STEPSCOPE_STEP", "").strip():
+        if step := os.environ.get(environment.STEP, "").strip():
             _wait_for_step(step, complaints)
         else:
             when_imported("deepspeed.runtime.engine", _hook_deepspeed)
@@ -64,13 +63,13 @@ def _wait_for_step(name: str, complaints: list[str]) -> None:
 
 
 def _hook_optimizers(module: "ModuleType") -> None:
-    from stepscope.agent.optimizers import hook_optimizers
+    from stepscope.agent.hooks.optimizer import hook_optimizers
 
     hook_optimizers(module.Optimizer)
 
 
 def _hook_deepspeed(module: "ModuleType") -> None:
-    from stepscope.agent.callables import hook_deepspeed
+    from stepscope.agent.hooks.named_step import hook_deepspeed
 
     hook_deepspeed(module)
 

@@ -2,15 +2,14 @@
 
 import sys
 
-from stepscope.boot.import_hooks import when_imported
-from stepscope.boot.stderr import say
+from stepscope.base.environment import STEP
+from stepscope.base.import_hooks import when_imported
+from stepscope.base.stderr import say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
     from types import ModuleType
 
-SETTING = "STEPSCOPE_STEP"
 # They import torch, but the script's own folder is not on their path.
 _LAUNCHERS = ("torchrun", "torch.distributed.", "torch_npu_run", "accelerate", "deepspeed")
 
@@ -18,9 +17,9 @@ _LAUNCHERS = ("torchrun", "torch.distributed.", "torch_npu_run", "accelerate", "
 def why_malformed(name: str) -> str | None:
     module, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *attribute.split("."))):
-        return f"{SETTING} is {name!r}, expected package.module:Class.method or module:function."
+        return f"{STEP} is {name!r}, expected package.module:Class.method or module:function."
     if module == "__main__":
-        return f"{SETTING} cannot name the script itself. Name something that it imports and calls."
+        return f"{STEP} cannot name the script itself. Name something that it imports and calls."
     return None
 
 
@@ -28,7 +27,7 @@ def wait_for(name: str) -> None:
     module = name.partition(":")[0]
 
     def patch(found: "ModuleType") -> None:
-        from stepscope.agent.callables import hook_callable
+        from stepscope.agent.hooks.named_step import hook_callable
 
         hook_callable(found, name)
 
@@ -51,13 +50,8 @@ def _check_module(name: str, module: str, path: "list[str] | None") -> None:
     if not any(finder.find_spec(module, path) for finder in finders):
         import pkgutil
 
+        from stepscope.base.spelling import did_you_mean
+
         parent, dot, _ = module.rpartition(".")
-        report_missing(name, module, (m.name for m in pkgutil.iter_modules(path, parent + dot)))
-
-
-def report_missing(name: str, wrong: str, known: "Iterable[str]") -> None:
-    import difflib
-
-    nearest = difflib.get_close_matches(wrong, list(known), n=1, cutoff=0.5)
-    hint = f' Did you mean "{nearest[0]}"?' if nearest else ""
-    say(f'{SETTING} is {name}, but "{wrong}" is not found.{hint}')
+        known = (found.name for found in pkgutil.iter_modules(path, parent + dot))
+        say(f'{STEP} is {name}, but "{module}" is not found.{did_you_mean(module, known)}')

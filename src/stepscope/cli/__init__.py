@@ -6,10 +6,11 @@ import os
 import sys
 from importlib import import_module
 
-import stepscope
-from stepscope.boot.stderr import say
+from stepscope._version import __version__
+from stepscope.base.stderr import say
 from stepscope.errors import StepscopeError, describe
 
+_PURPOSE = "Profile a running PyTorch job by dropping a JSON file, with no code change."
 _COMMANDS = {
     "demo": "start a training script, capture it live and show the result",
     "run": "run a command with stepscope armed",
@@ -30,8 +31,8 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal has every character.
-    parser = argparse.ArgumentParser(prog="stepscope", description=stepscope.__doc__)
-    parser.add_argument("--version", action="version", version=f"stepscope {stepscope.__version__}")
+    parser = argparse.ArgumentParser(prog="stepscope", description=_PURPOSE)
+    parser.add_argument("--version", action="version", version=f"stepscope {__version__}")
     commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(

@@ -2,9 +2,9 @@ import argparse
 from pathlib import Path
 
 from stepscope.analysis import Report
-from stepscope.analysis.result import analyse_found
-from stepscope.analysis.sources import Found
-from stepscope.boot.stderr import printable, say
+from stepscope.analysis.readers.sources import Found
+from stepscope.analysis.report import analyse_found
+from stepscope.base.stderr import printable, say
 from stepscope.cli.common import (
     add_folder,
     add_json,
@@ -14,7 +14,7 @@ from stepscope.cli.common import (
     seconds,
 )
 from stepscope.cli.report import DEFAULT_JOBS
-from stepscope.client.asking import Answer, ask, wait_for_answer
+from stepscope.client.capture_request import Answer, ask, wait_for_answer
 from stepscope.config.loader import from_data
 from stepscope.errors import ConfigError, StepscopeError
 from stepscope.report.progress import progress_bar
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 def capture(control: ControlFolder, window: dict[str, object], timeout: float | None) -> Answer:
     request = ask(control, window, say)
     with progress_bar() as update:
-        return wait_for_answer(control, request, timeout, update)
+        return wait_for_answer(control, request, from_data(window), timeout, update)
 
 
 def show(answer: Answer, *, as_json: bool) -> None:

@@ -1,7 +1,7 @@
 import argparse
 import os
 
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
 from stepscope.cli.common import add_json, print_json
 from stepscope.client.explain import explain
 from stepscope.config.loader import load

@@ -1,13 +1,13 @@
 """Arguments and output that several commands share."""
 
 import argparse
-import json
 import math
 import os
 
-from stepscope.boot.environment import CONFIG_PATH, read_mode
+from stepscope.base.environment import CONFIG_PATH, read_mode
 from stepscope.errors import StepscopeError
 from stepscope.store.control import ControlFolder
+from stepscope.store.files import encode_document
 from stepscope.store.local import daemon_folder
 
 
@@ -43,7 +43,7 @@ def control_folder(arguments: argparse.Namespace) -> ControlFolder:
 
 
 def print_json(document: dict[str, object]) -> None:
-    print(json.dumps({"version": 1, **document}, indent=2))
+    print(encode_document({"version": 1, **document}, indent=2).decode())
 
 
 def positive_int(text: str) -> int:

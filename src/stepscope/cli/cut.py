@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 from stepscope.analysis.cut import cut
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
 from stepscope.cli.common import add_json, print_json
 from stepscope.errors import StepscopeError
 from stepscope.report.progress import progress_bar

@@ -1,6 +1,6 @@
 import argparse
 
-from stepscope.boot.stderr import say
+from stepscope.base.stderr import say
 from stepscope.cli.capture import capture, exit_code, show, show_summary
 from stepscope.cli.common import add_json
 from stepscope.client.launch import demo_job

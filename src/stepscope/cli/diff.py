@@ -3,7 +3,7 @@ import math
 from pathlib import Path
 
 from stepscope.analysis import compare
-from stepscope.boot.stderr import say
+from stepscope.base.stderr import say
 from stepscope.cli.common import print_json
 from stepscope.cli.report import add_reading, read
 from stepscope.report.diff_view import diff_text

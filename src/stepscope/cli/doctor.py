@@ -1,7 +1,7 @@
 import argparse
 from dataclasses import asdict
 
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
 from stepscope.cli.common import add_folder, add_json, named_folder, print_json
 from stepscope.client.diagnosis import diagnose
 

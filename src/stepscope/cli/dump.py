@@ -2,7 +2,7 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from stepscope.boot.stderr import printable, say
+from stepscope.base.stderr import printable, say
 from stepscope.cli.common import add_json, positive_int, print_json
 from stepscope.dump.converter import ENGINES, FAILED_LIST, AsyncDumpConverter
 from stepscope.dump.formats import TARGETS, parse_target

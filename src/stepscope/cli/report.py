@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 
 from stepscope.analysis import Report, analyse
-from stepscope.boot.stderr import say
+from stepscope.base.stderr import say
 from stepscope.cli.common import add_json, positive_int, print_json
 from stepscope.report import table_files
 from stepscope.report.page import page

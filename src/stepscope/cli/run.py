@@ -2,8 +2,8 @@ import argparse
 import os
 import sys
 
-from stepscope.boot.environment import CONFIG_PATH, USE_DAEMON
-from stepscope.boot.stderr import say
+from stepscope.base.environment import CONFIG_PATH, USE_DAEMON
+from stepscope.base.stderr import say
 from stepscope.client.launch import armed_environment
 from stepscope.store.control import ControlFolder
 

@@ -1,7 +1,7 @@
 import argparse
 from dataclasses import asdict
 
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
 from stepscope.cli.common import add_folder, add_json, control_folder, print_json, seconds
 from stepscope.client.stack_groups import gather
 from stepscope.report.stacks_view import stacks_text

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
-
 from stepscope.cli.common import add_folder, add_json, control_folder, print_json, seconds
 from stepscope.report import metrics
 from stepscope.report.top_view import by_run, straggler_of, top_text
@@ -38,13 +36,13 @@ def run(arguments: argparse.Namespace) -> int:
                 metrics.write_prometheus(statuses, arguments.prometheus)
             if board:
                 board.update(list(by_run(statuses)))
-            if once or (statuses and all(s["state"] in ("exited", "dead") for s in statuses)):
+            if once or (statuses and all(s.state in ("exited", "dead") for s in statuses)):
                 break
             show(statuses)
             time.sleep(arguments.interval)
     if arguments.json:
         found = {run: straggler_of(ranks) for run, ranks in by_run(statuses).items()}
-        print_json({"processes": statuses, "stragglers": msgspec.to_builtins(found)})
+        print_json({"processes": statuses, "stragglers": found})
     else:
         print(_text(statuses))
     return 0

@@ -12,10 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from stepscope.boot import environment
+from stepscope.base import environment
 from stepscope.client.explain import explain
 from stepscope.config.loader import load
-from stepscope.daemon.addresses import Endpoint, endpoints
+from stepscope.daemon.addresses import NOT_REACHED, Endpoint, endpoints
 from stepscope.errors import ConfigError
 from stepscope.report.status_view import remarks
 from stepscope.store.control import ControlFolder
@@ -25,12 +25,11 @@ from stepscope.store.status import GONE, current, read_statuses
 # In a child, since a broken torch can take its process down.
 _PROBE = """
 import json, torch
-from stepscope.backends.choose import choose
+from stepscope.backends.registry import best_available
 from stepscope.config.model import Config
-npu = hasattr(torch, "npu") and torch.npu.is_available()
-device = "NPU" if npu else "CUDA" if torch.cuda.is_available() else None
-choice = choose(Config(), device)
-print(json.dumps([torch.__version__, device or "CPU", choice.backend, choice.close]))
+backend = best_available()
+choice = backend.choose(Config())
+print(json.dumps([torch.__version__, backend.device, choice.profiler, choice.close]))
 """
 
 
@@ -86,7 +85,8 @@ def _environment(folder: str | None) -> Iterator[Check]:
     if environment.disabled(os.environ):
         yield Check("problem", "environment", f"{environment.DISABLE} is set, so all is off")
     for complaint in complaints:
-        yield Check("note" if "deprecated" in complaint else "problem", "environment", complaint)
+        harmless = complaint == environment.DEPRECATION
+        yield Check("note" if harmless else "problem", "environment", complaint)
     if mode is None and not folder and not environment.disabled(os.environ):
         yield Check(
             "problem",
@@ -102,7 +102,7 @@ def _folder(control: ControlFolder) -> Iterator[Check]:
         yield Check("problem", "control folder", f"{control.path} {fault}")
         return
     if not os.access(control.path, os.W_OK):
-        where = f"a job's status goes to {control.stand_in} on its own host"
+        where = f"a job's status goes to {control.fallback} on its own host"
         yield Check("note", "control folder", f"{control.path} is read-only, so {where}")
     if not control.config.exists():
         others = ", ".join(sorted(path.name for path in control.path.glob("*.json*")))
@@ -118,12 +118,10 @@ def _folder(control: ControlFolder) -> Iterator[Check]:
 
 
 def _daemon(control: ControlFolder) -> Iterator[Check]:
-    living = [status for status in read_statuses(control)[0] if status["state"] not in GONE]
+    living = [status for status in read_statuses(control)[0] if status.state not in GONE]
     # We only look: a poll of our own would register us, and could take a request meant for a job.
-    states = (
-        living[0]["daemons"] if living else {str(e): _presence(e) for e in endpoints(os.environ)}
-    )
-    found = any(not state.startswith("not ") for state in states.values())
+    states = living[0].daemons if living else {str(e): _presence(e) for e in endpoints(os.environ)}
+    found = any(not state.startswith(NOT_REACHED) for state in states.values())
     message = "; ".join(f"{where}: {state}" for where, state in states.items())
     remedy = (
         "" if found else ". Start it with its IPC monitor on, where this job can see its socket"
@@ -136,7 +134,7 @@ def _presence(endpoint: Endpoint) -> str:
         try:
             probe.connect(endpoint.address)  # Sends nothing.
         except OSError as error:
-            return f"not reached: {error.strerror or error}"
+            return f"{NOT_REACHED}: {error.strerror or error}"
     return "listening"
 
 
@@ -144,17 +142,17 @@ def _job(control: ControlFolder) -> Iterator[Check]:
     statuses, problems = read_statuses(control)
     statuses = current(statuses)
     yield from (Check("note", "status", problem) for problem in problems)
-    if living := [status for status in statuses if status["state"] not in GONE]:
+    if living := [status for status in statuses if status.state not in GONE]:
         first = living[0]
         yield Check(
-            "problem" if first["state"] == "off" else "ok",
+            "problem" if first.state == "off" else "ok",
             "job",
-            f"{len(living)} process(es); rank {first['rank']} is {first['state']} at step "
-            f"{first['step']}, counted by {first['driver']}",
+            f"{len(living)} process(es); rank {first.rank} is {first.state} at step "
+            f"{first.step}, counted by {first.driver}",
         )
     elif statuses:
         last = statuses[0]
-        yield Check("problem", "job", f"the last run is {last['state']}, at step {last['step']}")
+        yield Check("problem", "job", f"the last run is {last.state}, at step {last.step}")
     else:
         by_file = f"{environment.CONFIG_PATH}={control.path}"
         switch = f"{environment.USE_DAEMON}=1" if control.path == daemon_folder() else by_file

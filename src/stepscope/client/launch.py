@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from stepscope.boot.environment import CONFIG_PATH, disabled
+from stepscope.base.environment import CONFIG_PATH, disabled
 from stepscope.errors import StepscopeError
 from stepscope.store.control import ControlFolder
 from stepscope.store.status import read_statuses
@@ -44,7 +44,7 @@ def demo_job(control: ControlFolder) -> Iterator[None]:
         )
     try:
         deadline = time.monotonic() + _DEMO_START_S
-        while not any(s["pid"] == job.pid and s["step"] > 3 for s in read_statuses(control)[0]):
+        while not any(s.pid == job.pid and s.step > 3 for s in read_statuses(control)[0]):
             if job.poll() is not None or time.monotonic() > deadline:
                 raise StepscopeError(f"the demo's job did not start training; see {log}")
             time.sleep(0.1)

@@ -28,7 +28,7 @@ def gather(control: ControlFolder, timeout: float) -> list[Stacks]:
     if not statuses:
         raise StepscopeError(f"no job has stepped with {control.path}")
     # A silent rank may only be frozen.
-    living = [status for status in statuses if status["state"] not in ("exited", "dead")]
+    living = [status for status in statuses if status.state not in ("exited", "dead")]
     request = _ask(control) if living else None
     dumps: dict[tuple[str, int], Dump] = {}
     began = time.monotonic()
@@ -36,14 +36,14 @@ def gather(control: ControlFolder, timeout: float) -> list[Stacks]:
         time.sleep(0.2)
         for status in list(living):
             if dump := _answer(control, status, request, frozen=waited > _ANSWER_WITHIN_S):
-                dumps[status["run"], status["rank"]] = dump
+                dumps[status.run, status.rank] = dump
                 living.remove(status)
     for status in statuses:
-        if (key := (status["run"], status["rank"])) not in dumps:
+        if (key := (status.run, status.rank)) not in dumps:
             left = (stacks.read_dump(control, *key, kind) for kind in ("hang.json", "frozen.txt"))
             if dump := max(filter(None, left), key=lambda dump: dump["time"], default=None):
                 dumps[key] = dump
-    sizes = {status["run"]: status["world_size"] for status in statuses}
+    sizes = {status.run: status.world_size for status in statuses}
     return [
         Stacks(
             run,
@@ -64,20 +64,18 @@ def _ask(control: ControlFolder) -> str:
         (control.path / stacks.FOLDER).mkdir(exist_ok=True)
         return write(control.path)
     except OSError:
-        control.make_stand_in(stacks.FOLDER)
-        return write(control.stand_in)
+        control.make_fallback(stacks.FOLDER)
+        return write(control.fallback)
 
 
 def _answer(
     control: ControlFolder, status: Status, request: str | None, *, frozen: bool
 ) -> Dump | None:
-    dump = stacks.read_dump(control, status["run"], status["rank"], "asked.json")
+    dump = stacks.read_dump(control, status.run, status.rank, "asked.json")
     if dump is not None and dump["cause"] == request:
         return dump
-    dump = (
-        stacks.read_dump(control, status["run"], status["rank"], "frozen.txt") if frozen else None
-    )
-    return dump if dump is not None and dump["time"] >= status["updated"] else None
+    dump = stacks.read_dump(control, status.run, status.rank, "frozen.txt") if frozen else None
+    return dump if dump is not None and dump["time"] >= status.updated else None
 
 
 def _group(dumps: list[Dump]) -> list[StackGroup]:

@@ -1,7 +1,7 @@
 """The ranks of one run on one node, and the messages that every rank gets in the same order.
 
-One rank of each node, its leader, talks to the board that the whole job shares. The others read
-the node's room, a folder on local disk. So the load on anything shared grows with the nodes.
+One rank of each node, its leader, talks to the store that the whole job shares. The others read
+a folder on the node's own disk. So the load on anything shared grows with the nodes.
 """
 
 import fcntl
@@ -12,15 +12,20 @@ from collections.abc import Callable
 from time import sleep
 from typing import Any
 
-from stepscope.backoff import Backoff
-from stepscope.cluster.boards import Board, FolderBoard, StoreBoard, job_store_server
-from stepscope.cluster.identity import Identity, new_run_name, process_group
+from stepscope.base.backoff import Backoff
+from stepscope.cluster.kv_stores import (
+    DistributedStore,
+    FolderStore,
+    KeyValueStore,
+    job_store_server,
+)
 from stepscope.errors import describe
+from stepscope.runtime.identity import Identity, new_run_name, process_group
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import make_private
 
 Message = dict[str, Any]
-# After this many failures in a row, a node goes ahead by itself until the board is back.
+# After this many failures in a row, a node goes ahead by itself until the store is back.
 _PATIENCE = 3
 
 
@@ -28,27 +33,33 @@ def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
 
 
-def shared_board(identity: Identity, control: ControlFolder) -> tuple[Board, bool]:
+def shared_store(identity: Identity, control: ControlFolder) -> tuple[KeyValueStore, bool]:
     """Where the nodes meet, and whether that is also fit to carry their status."""
     if process_group() is not None:
         # A file store keeps every value that was ever set, so it is spared our heartbeats.
-        return StoreBoard(), job_store_server() is not None
-    return FolderBoard(control.path / "status/boards" / _digest(identity.job)), False
+        return DistributedStore(), job_store_server() is not None
+    return FolderStore(control.path / "status/boards" / _digest(identity.job)), False
 
 
 class Node:
     def __init__(
-        self, identity: Identity, control: ControlFolder, board: Board, warn: Callable[[str], None]
+        self,
+        identity: Identity,
+        control: ControlFolder,
+        store: KeyValueStore,
+        warn: Callable[[str], None],
     ) -> None:
         self._warn = warn
-        self._board = board
+        self._store = store
         self._backoff = Backoff()
         self.run = self._agree_on_run(identity)
         self.name = _digest(f"{identity.host} {identity.group} {control.path}")
         root = control.local_root
-        self.room = make_private(root / "runs" / f"{self.run}-{self.name}", root)
-        self._room = FolderBoard(self.room / "messages")
-        self._lock: int | None = os.open(self.room / "leader", os.O_RDWR | os.O_CREAT, 0o600)
+        self.local_folder = make_private(root / "runs" / f"{self.run}-{self.name}", root)
+        self._local = FolderStore(self.local_folder / "messages")
+        self._lock: int | None = os.open(
+            self.local_folder / "leader", os.O_RDWR | os.O_CREAT, 0o600
+        )
         self._next = {"message": 1, "local": 1}
         self._outbox: list[Message] = []
         self.leads = False
@@ -73,12 +84,12 @@ class Node:
         if lock is not None:
             os.close(lock)
 
-    def on_board(self, action: Callable[[Board], Any]) -> Any:
-        """None if the board fails, and for a while after that."""
+    def with_store(self, action: Callable[[KeyValueStore], Any]) -> Any:
+        """None if the store fails, and for a while after that."""
         if not self._backoff.due:
             return None
         try:
-            result = action(self._board)
+            result = action(self._store)
         except Exception as error:
             if not self._backoff.failures:
                 self._warn(f"cannot reach the other nodes: {describe(error)}")
@@ -90,12 +101,12 @@ class Node:
     def _agree_on_run(self, identity: Identity) -> str:
         # A store may outlive its workers. A rank that has been here before is in a new run.
         shape = f"{identity.world_size}-{identity.restart}"
-        visit = self._insist(lambda board: board.take_number(f"visits-{shape}/rank{identity.rank}"))
+        visit = self._insist(lambda store: store.take_number(f"visits-{shape}/rank{identity.rank}"))
         ours = new_run_name()
         return (visit and self._insist(lambda b: b.claim(f"run-{shape}-{visit}", ours))) or ours
 
-    def _insist(self, action: Callable[[Board], Any]) -> Any:
-        while (result := self.on_board(action)) is None and self._backoff.failures <= _PATIENCE:
+    def _insist(self, action: Callable[[KeyValueStore], Any]) -> Any:
+        while (result := self.with_store(action)) is None and self._backoff.failures <= _PATIENCE:
             sleep(self._backoff.wait_s)
         return result
 
@@ -105,7 +116,7 @@ class Node:
 
     def receive(self) -> list[Message]:
         messages = []
-        for series, fetch in (("message", self._from_board), ("local", self._from_this_node)):
+        for series, fetch in (("message", self._from_store), ("local", self._from_this_node)):
             while (text := self._fetch(f"{series}-{self._next[series]}", fetch)) is not None:
                 self._next[series] += 1
                 messages.append(json.loads(text))
@@ -113,19 +124,19 @@ class Node:
         return messages
 
     def _fetch(self, key: str, fetch: Callable[[str], str | None]) -> str | None:
-        if (text := self._room.get(key)) is not None:
+        if (text := self._local.get(key)) is not None:
             return text
-        return None if (text := fetch(key)) is None else self._room.claim(key, text)
+        return None if (text := fetch(key)) is None else self._local.claim(key, text)
 
-    def _from_board(self, key: str) -> str | None:
+    def _from_store(self, key: str) -> str | None:
         key, text = f"{self.run}/{key}", None
         if self._outbox:
-            text = self.on_board(lambda board: board.claim(key, json.dumps(self._outbox[0])))
+            text = self.with_store(lambda store: store.claim(key, json.dumps(self._outbox[0])))
         elif self.leads:
-            text = self.on_board(lambda board: board.get(key))
+            text = self.with_store(lambda store: store.get(key))
         return text
 
     def _from_this_node(self, key: str) -> str | None:
-        """A series of its own, so that the shared one has no gap when the board is back."""
+        """A series of its own, so that the shared one has no gap when the store is back."""
         alone = self._outbox and self._backoff.failures >= _PATIENCE
         return json.dumps(self._outbox[0]) if alone else None

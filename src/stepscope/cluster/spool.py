@@ -4,21 +4,21 @@ import os
 from collections import deque
 from pathlib import Path
 
-from stepscope.boot.signal_errors import ignoring
+from stepscope.base.signal_errors import ignoring
 from stepscope.store.files import write_atomically
 
 _MOST_WAITING = 300
 
 
 class Spool:
-    def __init__(self, room: Path, rank: int) -> None:
-        self._room, self._rank = room, rank
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder, self._rank = folder, rank
         self._left: deque[Path] = deque()
         self._count = 0
 
     def leave(self, lines: bytes) -> None:
         self._count += 1
-        self._left.append(self._room / f"steps-{self._count:012d}-{self._rank}")
+        self._left.append(self._folder / f"steps-{self._count:012d}-{self._rank}")
         with ignoring(OSError):
             write_atomically(self._left[-1], lines)
         if len(self._left) > _MOST_WAITING:  # The leader is stuck.
@@ -27,7 +27,7 @@ class Spool:
     def collect(self) -> bytes:
         """Whoever manages to remove a piece has it."""
         pieces = []
-        for path in sorted(self._room.glob("steps-*")):
+        for path in sorted(self._folder.glob("steps-*")):
             with ignoring(OSError):
                 content = path.read_bytes()
                 os.unlink(path)

@@ -6,10 +6,10 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from stepscope.base.spelling import did_you_mean
 from stepscope.config import text
 from stepscope.config.model import Config
 from stepscope.config.text import quote
-from stepscope.config.values import nearest
 from stepscope.errors import ConfigError, describe
 from stepscope.store.files import read_snapshot
 
@@ -72,7 +72,7 @@ def _right_key(names: list[str]) -> str:
         if name in keys:
             return f' It belongs inside "{section}".' if section else " It belongs at the top."
     here = places[".".join(parents)]
-    return nearest(name, here) or f" The keys here are: {', '.join(here)}."
+    return did_you_mean(name, here) or f" The keys here are: {', '.join(here)}."
 
 
 def _keys_by_section(model: type[BaseModel], section: str = "") -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from stepscope.config.ascend import ExperimentalConfig
+from stepscope.config.switches import SWITCHES
 from stepscope.config.triggers import Factor, Triggers
 from stepscope.config.values import (
     AS_LIST,
@@ -133,6 +134,11 @@ class Config(Section):
     @property
     def sets_the_watch(self) -> bool:
         return not self.model_fields_set.isdisjoint(_WATCH_KEYS)
+
+    @property
+    def switches(self) -> dict[str, bool]:
+        """As the profiler gets them. A light window has no operators for them to describe."""
+        return {name: self.detail == "full" and getattr(self, name) for name in SWITCHES}
 
     @property
     def period(self) -> int:

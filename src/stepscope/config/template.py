@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from stepscope.config.model import Config
+from stepscope.config.switches import SWITCHES
 
 _SHOWN = (
     "version",
@@ -12,11 +13,7 @@ _SHOWN = (
     "active",
     "prof_dir",
     "detail",
-    "record_shapes",
-    "profile_memory",
-    "with_stack",
-    "with_flops",
-    "with_modules",
+    *SWITCHES,
     "cprofile",
     "gzip",
     "analyse",

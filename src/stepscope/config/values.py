@@ -1,20 +1,14 @@
 """Field types that read `"true"`, `"5"` and any letter case, and name what they refuse."""
 
-import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from stepscope.base.spelling import did_you_mean
+
 MAX_RANK = 1_000_000
-
-
-def nearest(word: object, known: Iterable[str]) -> str:
-    """A sentence offering the nearest valid spelling, or nothing."""
-    by_folded = {name.lower(): name for name in known}
-    found = difflib.get_close_matches(str(word).strip().lower()[:100], by_folded, n=1, cutoff=0.5)
-    return f' Did you mean "{by_folded[found[0]]}"?' if found else ""
 
 
 def any_case(literal: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
@@ -25,7 +19,7 @@ def any_case(literal: Any, aliases: Mapping[str, str] | None = None) -> BeforeVa
     def match(value: object) -> str:
         if isinstance(value, str) and (name := by_folded.get(value.strip().lower())):
             return name
-        raise ValueError(f"expected one of {', '.join(names)}.{nearest(value, names)}")
+        raise ValueError(f"expected one of {', '.join(names)}.{did_you_mean(value, names)}")
 
     return BeforeValidator(match)
 
@@ -35,7 +29,7 @@ def _flag(value: object) -> object:
     words |= {"false": False, "no": False, "off": False, "0": False}
     word = str(value).strip().lower()
     if word not in words:
-        raise ValueError(f"expected true or false.{nearest(value, ['true', 'false'])}")
+        raise ValueError(f"expected true or false.{did_you_mean(value, ['true', 'false'])}")
     return words[word]
 
 

@@ -11,6 +11,8 @@ from stepscope.errors import StepscopeError
 DYNOLOG_SETTING = "STEPSCOPE_DYNOLOG_SOCKET"
 MSMONITOR_SETTING = "STEPSCOPE_MSMONITOR_SOCKET"
 UIDS_SETTING = "STEPSCOPE_DAEMON_UIDS"
+# How the state of a daemon begins in status files, unless it answers.
+NOT_REACHED = "not reached"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from time import monotonic
 
 from stepscope.daemon import wire
-from stepscope.daemon.addresses import UIDS_SETTING, Endpoint
+from stepscope.daemon.addresses import NOT_REACHED, UIDS_SETTING, Endpoint
 
 _LOST_AFTER_S = 5.0
 _MOST_PER_READ = 32
@@ -53,7 +53,7 @@ class Link:
 
     @property
     def state(self) -> str:
-        return "reached" if self.reached else f"not reached: {self._trouble}"
+        return "reached" if self.reached else f"{NOT_REACHED}: {self._trouble}"
 
     def send(self, status: wire.TraceStatus) -> None:
         try:

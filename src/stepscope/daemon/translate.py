@@ -8,6 +8,7 @@ from stepscope.config.ascend import ExperimentalConfig
 from stepscope.config.loader import from_data
 from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
 from stepscope.config.request import Request
+from stepscope.config.switches import SWITCHES
 from stepscope.config.text import quote
 from stepscope.errors import ConfigError
 
@@ -16,13 +17,9 @@ _SAME_NAME = (
     "analyse",
     "async_mode",
     "is_rank",
-    "profile_memory",
     "rank_list",
-    "record_shapes",
     "start_step",
-    "with_flops",
-    "with_modules",
-    "with_stack",
+    *SWITCHES,
 )
 _KEYS = {f"PROFILE_{key.upper()}": key for key in _SAME_NAME} | {
     "ACTIVITIES_ITERATIONS": "active",

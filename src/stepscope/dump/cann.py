@@ -10,7 +10,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from stepscope.boot.environment import unarmed
+from stepscope.base.environment import unarmed
 from stepscope.dump.saving import Outcome, read_only_file
 from stepscope.dump.sources import MAPPING, Source
 from stepscope.errors import StepscopeError, describe

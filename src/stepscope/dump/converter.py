@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from stepscope.boot.stderr import printable, say
+from stepscope.base.stderr import printable, say
 from stepscope.dump import cann, saving, sources, workers
 from stepscope.dump.formats import parse_target
 from stepscope.store.files import write_atomically

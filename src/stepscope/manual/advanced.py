@@ -6,12 +6,12 @@ import pstats
 from pathlib import Path
 from typing import Any
 
-from stepscope.backends import marks, python_hook, rivals
-from stepscope.backends.python_calls import PythonCalls
-from stepscope.boot.stderr import printable, say
-from stepscope.cluster.identity import identify
+from stepscope.backends import marks, python_hook, user_profiler
+from stepscope.backends.shared_cprofile import SharedProfile
+from stepscope.base.stderr import printable, say
 from stepscope.errors import describe
 from stepscope.manual.actions import BaseProfiler, already_started, not_started
+from stepscope.runtime.identity import identify
 
 
 class AdvancedProfiler(BaseProfiler):
@@ -32,7 +32,7 @@ class AdvancedProfiler(BaseProfiler):
             )
         self._limit = limit
         self._path = None if output_filename is None else _usable(output_filename)
-        self._actions: dict[str, PythonCalls] = {}
+        self._actions: dict[str, SharedProfile] = {}
         self._running: set[str] = set()
         self._warned = False
 
@@ -45,10 +45,10 @@ class AdvancedProfiler(BaseProfiler):
             raise already_started(action_name)
         python_hook.claim_now_and_then()
         if python_hook.traced_by_torch():
-            rivals.make_way(python_hook.OWN_PROFILER)
+            user_profiler.make_way(python_hook.OWN_PROFILER)
         self._running.add(action_name)
         if action_name not in self._actions:
-            self._actions[action_name] = PythonCalls()
+            self._actions[action_name] = SharedProfile()
         if marks.current is not None:
             marks.current.begin(self._actions[action_name], action_name)
         if not self._actions[action_name].start() and not self._warned:

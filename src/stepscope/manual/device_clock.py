@@ -3,21 +3,21 @@
 from collections import deque
 from typing import Any
 
-from stepscope.backends import devices
+from stepscope.backends.registry import current_backend
 
 
 def synchronize() -> None:
     """Not while a graph is being captured, which it would ruin."""
-    if devices.accelerator_in_use() and not devices.capturing_a_graph():
-        devices.synchronize()
+    if not (backend := current_backend()).capturing_a_graph():
+        backend.synchronize()
 
 
 def record_event() -> Any:
     """On the current stream. None where the host's clock has to do."""
-    device = devices.device_module()
-    if device is None or devices.capturing_a_graph():
+    backend = current_backend()
+    if backend.runtime is None or backend.capturing_a_graph():
         return None
-    event = device.Event(enable_timing=True)
+    event = backend.runtime.Event(enable_timing=True)
     event.record()
     return event
 

@@ -1,21 +1,22 @@
 """Profile one step, then end the process, as torch_npu's `Profile` does."""
 
 import atexit
-import difflib
 import os
 import sys
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from stepscope.agent.guard import guarded
-from stepscope.backends import rivals
-from stepscope.boot.stderr import say
+from stepscope.backends import user_profiler
+from stepscope.backends.registry import ACCELERATORS
+from stepscope.base.guard import guarded
+from stepscope.base.spelling import did_you_mean
+from stepscope.base.stderr import say
 from stepscope.errors import describe
-from stepscope.store.capture import check_room
+from stepscope.store.capture import check_writable
 
 if TYPE_CHECKING:
-    from stepscope.manual.shots import Shot
+    from stepscope.manual.one_shot_recorders import Shot
 
 _SHARED = ("record_shapes", "profile_memory", "with_stack")
 _TORCH = ("enabled", "use_cuda", "with_flops", "use_kineto", "use_cpu", "use_npu_simple")
@@ -72,7 +73,7 @@ class Profile:
                 say("another profiler is running, so Profile takes the first step after it")
             return
         with guarded(self._fail):
-            from stepscope.manual.shots import make_shot
+            from stepscope.manual.one_shot_recorders import make_shot
 
             self._shot = self._shot or make_shot(
                 self._kind, self._folder, self._use_npu, self._ascend, self._options
@@ -91,8 +92,8 @@ class Profile:
 
     def _claim(self) -> bool:
         import_module("torch")
-        rivals.watch()
-        return rivals.claim()
+        user_profiler.watch(ACCELERATORS)
+        return user_profiler.claim()
 
     def _fail(self, why: str) -> None:
         self._failure = self._failure or why
@@ -104,7 +105,7 @@ class Profile:
                 if shot is not None:
                     say(f"saved the profile to {shot.save()}")
         finally:
-            rivals.release()
+            user_profiler.release()
         if self._failure:
             say(f"Profile failed: {self._failure}")
 
@@ -128,9 +129,8 @@ def _check(start_step: object, kind: object, keywords: dict[str, Any]) -> None:
     known = sorted({k for name, some in _KEYWORDS.items() if kind in (None, name) for k in some})
     for keyword in keywords:
         if keyword not in known:
-            nearest = difflib.get_close_matches(keyword, known, 1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes {', '.join(known)}."
-            raise ValueError(f"profile_type {kind!r} takes no keyword {keyword!r}. {hint}")
+            hint = did_you_mean(keyword, known) or f" It takes {', '.join(known)}."
+            raise ValueError(f"profile_type {kind!r} takes no keyword {keyword!r}.{hint}")
     if kind == "ASCEND_PROFILER":
         try:
             import_module("torch_npu.profiler")
@@ -143,7 +143,7 @@ def _usable(save_path: str | os.PathLike[str]) -> Path:
         if not os.fspath(save_path).strip():
             raise ValueError("it is empty")
         folder = Path(save_path).expanduser().absolute()
-        check_room(folder, None)
+        check_writable(folder, None)
     except (OSError, TypeError, ValueError) as error:
         raise ValueError(f"save_path {str(save_path)!r} is unusable: {describe(error)}") from None
     return folder

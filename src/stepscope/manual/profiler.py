@@ -3,10 +3,10 @@
 from time import perf_counter
 
 from stepscope.backends import marks
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
+from stepscope.base.units import duration
 from stepscope.manual.actions import BaseProfiler, already_started, not_started
 from stepscope.manual.durations import BATCH, ActionStats, Durations
-from stepscope.units import duration
 
 
 class Profiler(BaseProfiler):

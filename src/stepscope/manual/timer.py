@@ -3,7 +3,7 @@
 from time import perf_counter
 from typing import Any, Literal, overload
 
-from stepscope.backends import devices, marks
+from stepscope.backends import marks, registry
 from stepscope.manual import device_clock
 
 Mode = Literal["sync", "events", "host"]
@@ -17,7 +17,7 @@ class Timer:
     def __init__(self, name: str, mode: Mode) -> None:
         self.name = name
         # None keeps a timer that has no device to wait for on its shortest path.
-        self._mode = mode if mode != "host" and devices.accelerator_possible() else None
+        self._mode = mode if mode != "host" and registry.accelerator_possible() else None
         self._began: float | None = None
         self._total = 0.0
         self._count = 0

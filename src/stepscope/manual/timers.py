@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal, Protocol, get_args, overload
 
-from stepscope.cluster.identity import process_group
 from stepscope.manual.timer import Mode, Timer
+from stepscope.runtime.identity import process_group
 
 Names = Iterable[str] | None
 _SECONDS_IN = {"min": 60.0, "s": 1.0, "ms": 1e-3}

@@ -1,9 +1,9 @@
 """`stepscope diff` for the terminal."""
 
 from stepscope.analysis.diff import Change, Diff
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
+from stepscope.base.units import duration_us, shortened
 from stepscope.report.text import table
-from stepscope.units import duration_us, shortened
 
 
 def diff_text(diff: Diff, top: int = 10) -> str:

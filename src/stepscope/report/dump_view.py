@@ -1,6 +1,6 @@
 """An inspection of dumps for the terminal, with the verdict last, where a long list leaves it."""
 
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
 from stepscope.dump.inspection import Inspection, TensorSummary
 from stepscope.report.text import table
 

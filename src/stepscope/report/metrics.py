@@ -27,13 +27,13 @@ def write_prometheus(statuses: list[Status], path: Path) -> None:
         for name, (text, labels) in _GAUGES.items()
     }
     for status in statuses:
-        who = status["run"], status["rank"]
-        gauges["up"].labels(*who).set(status["state"] not in GONE)
-        gauges["step"].labels(*who).set(status["step"])
-        if recent := status["recent"]:
-            for column, time in recent["median"].items():
+        who = status.run, status.rank
+        gauges["up"].labels(*who).set(status.state not in GONE)
+        gauges["step"].labels(*who).set(status.step)
+        if recent := status.recent:
+            for column, time in recent.median.items():
                 gauges["step_seconds"].labels(*who, column.removesuffix("_us")).set(time / 1e6)
-            for place, used in (("host", recent["host_bytes"]), ("device", recent["device_bytes"])):
+            for place, used in (("host", recent.host_bytes), ("device", recent.device_bytes)):
                 if used is not None:
                     gauges["memory_bytes"].labels(*who, place).set(used)
     for run, ranks in by_run(statuses).items():

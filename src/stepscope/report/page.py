@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from stepscope.analysis import flame, merging
-from stepscope.analysis.digest import PHASES, Digest
-from stepscope.analysis.merging import MeanOperator
-from stepscope.analysis.result import Report
+from stepscope.analysis.metrics import flame, means
+from stepscope.analysis.metrics.means import MeanOperator
+from stepscope.analysis.model.digest import PHASES, Digest
+from stepscope.analysis.report import Report
 from stepscope.report.summary import scope, verdict_without_findings
 
 # These bound the page's size for any number of ranks and steps.
@@ -75,8 +75,8 @@ def _view(label: str, digests: list[Digest]) -> dict[str, Any]:
     return {
         "label": label,
         "flame": flame.mean([digest.flame for digest in digests]),
-        "operators": _rows(merging.mean_operators(digests, lambda digest: digest.operators)),
-        "kernels": _rows(merging.mean_operators(digests, lambda digest: digest.kernels)),
+        "operators": _rows(means.mean_operators(digests, lambda digest: digest.operators)),
+        "kernels": _rows(means.mean_operators(digests, lambda digest: digest.kernels)),
         "memory": hungriest.memory,
         "memory_rank": hungriest.rank,
     }

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import time
 
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
 from stepscope.store.ranks import named_ranks, rank_text
 from stepscope.store.stacks import StackGroup
 

@@ -5,11 +5,11 @@ from itertools import groupby
 from pathlib import Path
 from statistics import median
 
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
+from stepscope.base.units import duration
 from stepscope.report.text import table
 from stepscope.store.ranks import named_ranks
 from stepscope.store.status import Status
-from stepscope.units import duration
 
 _MOST_ROWS = 8
 _MOST_REMARKS = 8
@@ -18,7 +18,7 @@ _MOST_REMARKS = 8
 def status_text(
     folder: Path, statuses: list[Status], problems: list[str], *, every_rank: bool = False
 ) -> str:
-    parts = [_run_text(list(run), every_rank) for _, run in groupby(statuses, lambda s: s["run"])]
+    parts = [_run_text(list(run), every_rank) for _, run in groupby(statuses, lambda s: s.run)]
     if not parts:
         parts = [
             f"No job has stepped with {folder} yet. To find out why: stepscope doctor {folder}"
@@ -30,29 +30,27 @@ def _run_text(statuses: list[Status], every_rank: bool) -> str:
     first = statuses[0]
     ranks_by_state = defaultdict(list)
     for status in statuses:
-        ranks_by_state[status["state"]].append(status["rank"])
-    if absent := set(range(first["world_size"])) - {status["rank"] for status in statuses}:
+        ranks_by_state[status.state].append(status.rank)
+    if absent := set(range(first.world_size)) - {status.rank for status in statuses}:
         ranks_by_state["not seen"] = sorted(absent)
     by_size = sorted(ranks_by_state.items(), key=lambda item: len(item[1]))
     states = "; ".join(f"{state}: {named_ranks(ranks)}" for state, ranks in by_size)
     shown = outliers_first(statuses)[: None if every_rank else _MOST_ROWS]
     rows = [
         (
-            s["rank"],
-            s["host"],
-            s["pid"],
-            s["state"],
-            s["step"]
-            if s["global_step"] in (None, s["step"])
-            else f"{s['step']} (global {s['global_step']})",
-            duration(s["step_time_s"]),
-            s["driver"] or "-",
+            s.rank,
+            s.host,
+            s.pid,
+            s.state,
+            s.step if s.global_step in (None, s.step) else f"{s.step} (global {s.global_step})",
+            duration(s.step_time_s),
+            s.driver or "-",
         )
         for s in shown
     ]
     header = ("rank", "host", "pid", "state", "step", "step time", "steps counted by")
     lines = [
-        printable(f"Job {first['job']}, run {first['run']}. {states.capitalize()}."),
+        printable(f"Job {first.job}, run {first.run}. {states.capitalize()}."),
         table(header, rows, left=(1, 3, 6)),
     ]
     if len(shown) < len(statuses):
@@ -62,16 +60,16 @@ def _run_text(statuses: list[Status], every_rank: bool) -> str:
 
 
 def outliers_first(statuses: list[Status]) -> list[Status]:
-    states = Counter(status["state"] for status in statuses)
-    typical_step = median(status["step"] for status in statuses)
-    typical_time = median([s["step_time_s"] for s in statuses if s["step_time_s"]] or [1.0])
+    states = Counter(status.state for status in statuses)
+    typical_step = median(status.step for status in statuses)
+    typical_time = median([s.step_time_s for s in statuses if s.step_time_s] or [1.0])
 
     def ordinariness(status: Status) -> tuple[int, int, int, int]:
-        slower = abs((status["step_time_s"] or typical_time) / typical_time - 1)
+        slower = abs((status.step_time_s or typical_time) / typical_time - 1)
         # Ranks write their status a few seconds apart.
-        behind_s = (typical_step - status["step"]) * typical_time
+        behind_s = (typical_step - status.step) * typical_time
         oddness = max(int(slower / 0.1), int(behind_s / 10))
-        return states[status["state"]], -oddness, -len(status["warnings"]), status["rank"]
+        return states[status.state], -oddness, -len(status.warnings), status.rank
 
     return sorted(statuses, key=ordinariness)
 
@@ -80,19 +78,19 @@ def remarks(statuses: list[Status]) -> list[str]:
     """Errors, warnings and the latest news, with the ranks that share each; the rarest first."""
     ranks_by_remark = defaultdict(list)
     for status in statuses:
-        said = [f"warning: {warning}" for warning in status["warnings"]]
-        if status["config_error"]:
-            said.append(f"refused: {status['config_error']}")
-        for outcome in status["outcomes"][-1:]:
-            message, trace = outcome["message"], outcome["trace"]
+        said = [f"warning: {warning}" for warning in status.warnings]
+        if status.config_error:
+            said.append(f"refused: {status.config_error}")
+        for outcome in status.outcomes[-1:]:
+            message, trace = outcome.message, outcome.trace
             if trace and len(statuses) > 1:
                 message = message.replace(trace, str(Path(trace).parent))
-            if message != status["config_error"]:
+            if message != status.config_error:
                 said.append(f"last request: {message}")
-        said += [f"{where}: {state}" for where, state in status["daemons"].items()]
-        if close := status["close"]:
-            said.append(f"{status['backend']}, {close['path']} close: {close['reason']}")
+        said += [f"{where}: {state}" for where, state in status.daemons.items()]
+        if close := status.close:
+            said.append(f"{status.backend}, {close['path']} close: {close['reason']}")
         for remark in said:
-            ranks_by_remark[remark].append(status["rank"])
+            ranks_by_remark[remark].append(status.rank)
     by_rarity = sorted(ranks_by_remark.items(), key=lambda item: len(item[1]))
     return [f"{named_ranks(ranks)}: {remark}" for remark, ranks in by_rarity]

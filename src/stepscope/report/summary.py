@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from stepscope.analysis.caveats import about_the_cut, cut_hides_the_answer
-from stepscope.analysis.digest import PHASES, Digest
-from stepscope.analysis.findings import Finding
+from stepscope.analysis.findings.caveats import about_the_cut, cut_hides_the_answer
+from stepscope.analysis.findings.rule import Finding
 from stepscope.analysis.history import History
-from stepscope.analysis.merging import MeanOperator
-from stepscope.analysis.result import Report
-from stepscope.boot.stderr import printable
+from stepscope.analysis.metrics.means import MeanOperator
+from stepscope.analysis.model.digest import PHASES, Digest
+from stepscope.analysis.report import Report
+from stepscope.base.stderr import printable
+from stepscope.base.units import duration_us, shortened, size
 from stepscope.report.text import SHARES, shares, sparkline, table
 from stepscope.store.ranks import named_ranks, rank_text
-from stepscope.units import duration_us, shortened, size
 
 _MOST_RANKS = 8
 _BAR_WIDTH = 30

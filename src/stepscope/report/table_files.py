@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from stepscope.analysis.tables import Row
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
 from stepscope.report.extras import require
 from stepscope.store.files import atomic_file, write_atomically
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from stepscope.boot.stderr import printable
+from stepscope.base.stderr import printable
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: Sequence[int]) -> str:

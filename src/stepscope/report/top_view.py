@@ -3,25 +3,26 @@
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from stepscope.analysis import findings, stragglers
-from stepscope.analysis.stragglers import Straggler
-from stepscope.boot.stderr import printable
+from stepscope.analysis.findings.straggler import about_straggler
+from stepscope.analysis.metrics import stragglers
+from stepscope.analysis.metrics.stragglers import Straggler
+from stepscope.base.stderr import printable
+from stepscope.base.units import duration_us, size
 from stepscope.report.status_view import outliers_first
 from stepscope.report.summary import finding_text
 from stepscope.report.text import SHARES, shares, sparkline, table
 from stepscope.store.status import Status
-from stepscope.units import duration_us, size
 
 _MOST_EVENTS = 5
 
 
 def by_run(statuses: list[Status]) -> dict[str, list[Status]]:
-    return {run: list(ranks) for run, ranks in groupby(statuses, lambda status: status["run"])}
+    return {run: list(ranks) for run, ranks in groupby(statuses, lambda status: status.run)}
 
 
 def straggler_of(statuses: Sequence[Status]) -> Straggler | None:
     medians: Mapping[int, Mapping[str, int]] = {
-        status["rank"]: status["recent"]["median"] for status in statuses if status["recent"]
+        status.rank: status.recent.median for status in statuses if status.recent
     }
     return stragglers.from_medians(medians)
 
@@ -36,27 +37,27 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
     suspect = None if straggler is None else straggler.rank
     shown = statuses
     if len(statuses) > most_rows:
-        shown = sorted(outliers_first(statuses), key=lambda s: s["rank"] != suspect)[:most_rows]
+        shown = sorted(outliers_first(statuses), key=lambda s: s.rank != suspect)[:most_rows]
     header = ("rank", "state", "step", "last steps", "median", *SHARES, "host", "device")
-    lines = [printable(f"Job {statuses[0]['job']}, run {statuses[0]['run']}")]
-    lines += [] if straggler is None else [finding_text(findings.about_straggler(straggler))]
+    lines = [printable(f"Job {statuses[0].job}, run {statuses[0].run}")]
+    lines += [] if straggler is None else [finding_text(about_straggler(straggler))]
     lines.append(table(header, [_row(status, len(header)) for status in shown], left=(1, 3)))
     if len(shown) < len(statuses):
         lines.append(f"... and {len(statuses) - len(shown)} more, nearer to the typical")
-    events = [(s["rank"], s["recent"]["events"]) for s in shown if s["recent"]]
+    events = [(s.rank, s.recent.events) for s in shown if s.recent]
     said = [f"rank {rank}, {each[-n]}" for n in (1, 2, 3) for rank, each in events if each[n - 1 :]]
     return "\n".join([*lines, *map(printable, said[:_MOST_EVENTS])])
 
 
 def _row(status: Status, width: int) -> tuple[object, ...]:
-    start, recent = (status["rank"], status["state"], status["step"]), status["recent"]
+    start, recent = (status.rank, status.state, status.step), status.recent
     if recent is None:
         return (*start, "no record: is the watch off?", *["-"] * (width - 4))
     return (
         *start,
-        sparkline(recent["wall_us"][-24:]),
-        duration_us(recent["median"]["wall_us"]),
-        *shares(recent["median"]),
-        size(recent["host_bytes"]),
-        size(recent["device_bytes"]),
+        sparkline(recent.wall_us[-24:]),
+        duration_us(recent.median["wall_us"]),
+        *shares(recent.median),
+        size(recent.host_bytes),
+        size(recent.device_bytes),
     )

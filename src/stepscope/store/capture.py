@@ -9,18 +9,28 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
+
+from msgspec import Struct
 
 from stepscope.errors import StepscopeError
-from stepscope.store.files import atomic_file, hidden_sibling, size_of, write_atomically
+from stepscope.store.files import (
+    atomic_file,
+    encode_document,
+    hidden_sibling,
+    size_of,
+    write_atomically,
+)
 
 VERSION = 1
-ROLL_CALL = "capture.manifest"
+CAPTURE_MANIFEST = "capture.manifest"
 CAPTURE_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-step\d+(-\d+)?")
 _CHUNK_BYTES = 1 << 20
 
 
-class Manifest(TypedDict):
+class Manifest(Struct):
+    """What one rank recorded."""
+
     version: int
     capture: str
     request: str
@@ -50,6 +60,22 @@ class Manifest(TypedDict):
     cprofile: str | None
     warnings: list[str]
     versions: dict[str, str]
+    # By collector.
+    files: dict[str, list[str]] = {}
+
+
+class CaptureManifest(Struct):
+    """Which ranks are in a capture. Ranks are written as in `0,2-5`."""
+
+    version: int
+    capture: str
+    world_size: int
+    complete: bool
+    saved: str
+    # By the reason.
+    late_or_partial: dict[str, str]
+    missing: dict[str, str]
+    not_selected: str
 
 
 def capture_name(run: str, step: int) -> str:
@@ -86,10 +112,10 @@ def claim_name(trace: Path) -> Path:
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
-    write_atomically(path, json.dumps(manifest, indent=2).encode(), replace=False)
+    write_atomically(path, encode_document(manifest, indent=2), replace=False)
 
 
-def check_room(prof_dir: Path, cap_mb: float | None) -> None:
+def check_writable(prof_dir: Path, cap_mb: float | None) -> None:
     """Raise unless another capture may be written here."""
     prof_dir.mkdir(parents=True, exist_ok=True)
     probe = hidden_sibling(prof_dir / "probe")

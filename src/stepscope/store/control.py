@@ -1,18 +1,25 @@
 """The control folder: the config that the user writes, and the logs and status that we write."""
 
 import hashlib
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import Struct
+
 from stepscope.errors import StepscopeError
-from stepscope.store.files import read_document, write_atomically
+from stepscope.store.files import encode_document, read_document, write_atomically
 from stepscope.store.local import local_root, make_private
 
 CONFIG_NAME = "profiler_config.json"
 _SERVED = "status/served"
 _SERVED_VERSION = 1
+
+
+class _Served(Struct):
+    version: int
+    request: str
+    run: str
 
 
 class ControlFolder:
@@ -22,14 +29,14 @@ class ControlFolder:
         self.local_root = local_root()
         # Takes the logs and status while the folder cannot, as a ConfigMap never can.
         name = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]
-        self.stand_in = self.local_root / f"control-{name}"
+        self.fallback = self.local_root / f"control-{name}"
 
     @property
     def homes(self) -> tuple[Path, Path]:
-        return self.path, self.stand_in
+        return self.path, self.fallback
 
-    def make_stand_in(self, part: str) -> Path:
-        return make_private(self.stand_in / part, self.local_root)
+    def make_fallback(self, part: str) -> Path:
+        return make_private(self.fallback / part, self.local_root)
 
     def create(self) -> None:
         if self.path.parent == self.local_root:
@@ -44,12 +51,11 @@ class ControlFolder:
         """The run that has served this saving of the config, if any."""
         for home in self.homes:
             with suppress(OSError, StepscopeError):
-                served = read_document(home / _SERVED, _SERVED_VERSION)
-                if served.get("request") == request_id:
-                    return str(served.get("run"))
+                served = read_document(home / _SERVED, _SERVED_VERSION, _Served)
+                if served.request == request_id:
+                    return served.run
         return None
 
 
 def mark_served(home: Path, request_id: str, run: str) -> None:
-    served = {"version": _SERVED_VERSION, "request": request_id, "run": run}
-    write_atomically(home / _SERVED, json.dumps(served).encode())
+    write_atomically(home / _SERVED, encode_document(_Served(_SERVED_VERSION, request_id, run)))

@@ -8,10 +8,13 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+import msgspec
 
 from stepscope.errors import StepscopeError
 
+T = TypeVar("T")
 _MAX_DOCUMENT_BYTES = 64 << 20
 NO_WAIT = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
@@ -88,7 +91,12 @@ def append(path: Path, content: bytes) -> int:
         os.close(descriptor)
 
 
-def read_document(path: Path, newest_version: int) -> Any:
+def encode_document(document: Any, *, indent: int | None = None) -> bytes:
+    # msgspec's own encoder refuses a path that is not Unicode.
+    return json.dumps(msgspec.to_builtins(document), indent=indent).encode()
+
+
+def read_document(path: Path, newest_version: int, kind: type[T]) -> T:
     """One of our versioned JSON files."""
     try:
         document = json.loads(read_snapshot(path, _MAX_DOCUMENT_BYTES).content)
@@ -97,7 +105,10 @@ def read_document(path: Path, newest_version: int) -> Any:
         raise StepscopeError(f"{path} is damaged, or is not a file of stepscope's.") from None
     if too_new:
         raise StepscopeError(f"{path} has format version {document['version']}. Upgrade stepscope.")
-    return document
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise StepscopeError(f"{path} is damaged ({error}).") from None
 
 
 def size_of(path: Path) -> int:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from stepscope.errors import StepscopeError
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document, read_snapshot
 
@@ -16,7 +15,8 @@ REQUEST = f"{FOLDER}/request"
 _OUR_CODE = str(Path(__file__).parents[1]) + os.sep
 _FROZEN_HEADER = re.compile(r"stepscope stacks (\d+), training thread (0x[0-9a-f]+)")
 _THREAD = re.compile(r"^(?:Current t|T)hread (0x[0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
-_OUR_THREAD = re.compile(r"/stepscope/(threads|agent/service|agent/watcher)\.py.*in _run\n")
+# The last two are the files of earlier releases, whose stored stacks name them.
+_OUR_THREAD = re.compile(r"/stepscope/(base/threads|agent/service|agent/watcher)\.py.*in _run\n")
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -67,10 +67,7 @@ def read_dump(control: ControlFolder, run: str, rank: int, kind: str) -> Dump | 
         with suppress(OSError):
             if kind == "frozen.txt":
                 return _read_frozen(path, rank)
-            dump: Dump = read_document(path, VERSION)
-            if not Dump.__required_keys__ <= dump.keys():
-                raise StepscopeError(f"{path} is not a file of stacks.")
-            return dump
+            return read_document(path, VERSION, Dump)
     return None
 
 

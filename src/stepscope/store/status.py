@@ -5,7 +5,10 @@ import socket
 import time
 from functools import cache
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
 
 from stepscope.errors import StepscopeError, describe
 from stepscope.store.control import ControlFolder
@@ -22,7 +25,7 @@ Kind = Literal[
 FINAL_KINDS = ("saved", "ignored", "refused", "dropped", "failed")
 
 
-class Outcome(TypedDict):
+class Outcome(Struct):
     """One thing that happened to a request."""
 
     time: float
@@ -35,7 +38,7 @@ class Outcome(TypedDict):
     flaw: str | None
 
 
-class Recent(TypedDict):
+class Recent(Struct):
     """The watch's last steps."""
 
     wall_us: list[int]
@@ -46,7 +49,7 @@ class Recent(TypedDict):
     events: list[str]
 
 
-class Status(TypedDict):
+class Status(Struct):
     version: int
     updated: float
     host: str
@@ -71,6 +74,11 @@ class Status(TypedDict):
     warnings: list[str]
 
 
+class NodeFile(Struct):
+    version: int
+    processes: list[Status]
+
+
 def process_start(pid: int) -> str | None:
     """What tells a living process from a later one with its pid. None if it is not running."""
     try:
@@ -86,11 +94,11 @@ def _pid_namespace() -> int:
 
 
 def read_file(path: Path) -> list[Status]:
-    document = read_document(path, VERSION)
-    found: list[Status] = document.get("processes", [document])
-    if not all(isinstance(one, dict) and Status.__required_keys__ <= one.keys() for one in found):
-        raise StepscopeError(f"{path} is not a status file.")
-    return found
+    document = read_document(path, VERSION, dict[str, Any])
+    try:
+        return msgspec.convert(document.get("processes", [document]), list[Status])
+    except msgspec.ValidationError as error:
+        raise StepscopeError(f"{path} is not a status file ({error}).") from None
 
 
 def read_statuses(control: ControlFolder, *patterns: str) -> tuple[list[Status], list[str]]:
@@ -105,32 +113,32 @@ def read_statuses(control: ControlFolder, *patterns: str) -> tuple[list[Status],
             problems.append(describe(error))
             continue
         for status in found:
-            key = status["run"], status["rank"], f"{status['host']} {status['pid']}"
+            key = status.run, status.rank, f"{status.host} {status.pid}"
             if key not in newest or _recency(newest[key]) <= _recency(status):
                 newest[key] = status
     for status in newest.values():
-        status["state"] = true_state(status)
+        status.state = true_state(status)
     return [newest[key] for key in sorted(newest)], problems
 
 
 def _recency(status: Status) -> tuple[bool, float]:
-    return status["state"] == "exited", status["updated"]
+    return status.state == "exited", status.updated
 
 
 def true_state(status: Status) -> str:
     """A process cannot write that it is dead, or that it has stopped writing."""
-    if status["state"] in GONE:
-        return status["state"]
-    start = status["process_start"] or ""
-    here = start and status["host"] == socket.gethostname()
-    if here and start.startswith(f"{_pid_namespace()}:") and process_start(status["pid"]) != start:
+    if status.state in GONE:
+        return status.state
+    start = status.process_start or ""
+    here = start and status.host == socket.gethostname()
+    if here and start.startswith(f"{_pid_namespace()}:") and process_start(status.pid) != start:
         return "dead"
-    return "silent" if time.time() - status["updated"] > SILENT_AFTER_S else status["state"]
+    return "silent" if time.time() - status.updated > SILENT_AFTER_S else status.state
 
 
 def current(statuses: list[Status]) -> list[Status]:
     """The runs that still have a living process, or else the run that ended last."""
-    runs = {status["run"] for status in statuses if status["state"] not in GONE}
+    runs = {status.run for status in statuses if status.state not in GONE}
     if statuses and not runs:
-        runs = {max(statuses, key=lambda status: status["updated"])["run"]}
-    return [status for status in statuses if status["run"] in runs]
+        runs = {max(statuses, key=lambda status: status.updated).run}
+    return [status for status in statuses if status.run in runs]

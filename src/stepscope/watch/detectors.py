@@ -4,7 +4,7 @@ from collections import deque
 from math import exp, log
 from statistics import median
 
-from stepscope.units import duration_us, size
+from stepscope.base.units import duration_us, size
 
 _JUDGED = 10
 _FEWEST_KNOWN = 20

@@ -5,7 +5,7 @@ import sys
 import threading
 from types import FrameType
 
-from stepscope import threads
+from stepscope.base import threads
 from stepscope.store.stacks import ThreadStack, frame_text
 
 _DEEPEST = 100

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from stepscope.backends import machine_code, signals
-from stepscope.backends.machine_code import Call, address_of, libc
-from stepscope.threads import Thread
+from stepscope.base import machine_code, signals
+from stepscope.base.machine_code import Call, address_of, libc
+from stepscope.base.threads import Thread
 
 _NAPS = 4
 _MOST_BYTES = 1 << 20

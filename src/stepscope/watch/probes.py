@@ -8,10 +8,9 @@ from threading import get_ident
 from time import perf_counter, thread_time
 from typing import Any
 
-from stepscope.backends import dynamo
-from stepscope.backends.patches import Patch, patch
-from stepscope.watch import gc_timing
-from stepscope.watch.meter import RECORD, SLOTS, meter
+from stepscope.base import dynamo, gc_timing
+from stepscope.base.patches import Patch, patch
+from stepscope.steps.meter import RECORD, SLOTS, meter
 
 
 def install(undo: ExitStack) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.watch.meter import RECORD, SLOTS, meter
+from stepscope.steps.meter import RECORD, SLOTS, meter
 
 Steps = NDArray[np.int64]
 _FIELDS = RECORD.size // 8

@@ -1,0 +1,1 @@
+"""The hooks that count a job's steps."""

@@ -1,0 +1,99 @@
+"""Step sources other than an optimizer: the callable in `STEPSCOPE_STEP`, or a framework's own."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from stepscope.agent.api import take_over
+from stepscope.backends import user_profiler
+from stepscope.backends.registry import ACCELERATORS
+from stepscope.base import dynamo
+from stepscope.base.environment import STEP
+from stepscope.base.spelling import did_you_mean
+from stepscope.base.stderr import say
+from stepscope.steps.counter import counter, tick
+from stepscope.steps.selection import selection
+
+
+class _Calls(threading.local):
+    depth = 0
+
+
+def hook_callable(module: ModuleType, name: str) -> None:
+    attribute = name.partition(":")[2]
+    target: object = module
+    for part in attribute.split("."):
+        if not hasattr(target, part):
+            say(f'{STEP} is {name}, but "{part}" is not found.{did_you_mean(part, dir(target))}')
+            return
+        target = getattr(target, part)
+    if inspect.isroutine(target):
+        _patch(module, attribute, name)
+    else:
+        say(f"{STEP} is {name}, which is not a function or a method.")
+
+
+def hook_deepspeed(module: ModuleType) -> None:
+    """ZeRO calls its optimizer once for each parameter group, and some stages never do."""
+    _patch(module, "DeepSpeedEngine._take_model_step", "DeepSpeedEngine.step", "global_steps")
+
+
+def _patch(module: ModuleType, attribute: str, name: str, global_step: str = "") -> None:
+    owner, last, original = wrapt.resolve_path(module, attribute)
+    if isinstance(original, staticmethod | classmethod):
+        replacement: Any = type(original)(_counting(original.__func__, name, global_step))
+    else:
+        replacement = _counting(original, name, global_step)
+    wrapt.apply_patch(owner, last, replacement)
+    user_profiler.watch(ACCELERATORS)
+
+
+def _counting(function: Callable[..., Any], name: str, global_step: str) -> Callable[..., Any]:
+    """A plain closure: torch.compile would look straight through wrapt's own wrapper."""
+    calls = _Calls()
+
+    def begin(args: tuple[Any, ...]) -> bool:
+        is_new = take_over(name)
+        if global_step:
+            selection.global_offset = getattr(args[0], global_step, counter.count) - counter.count
+        return is_new
+
+    @dynamo.never_compiled
+    def counts(args: tuple[Any, ...]) -> bool:
+        return selection.pinned is name or (
+            not selection.pinned and dynamo.outside_compiler(begin, args)
+        )
+
+    @dynamo.opaque
+    def call(*args: Any, **kwargs: Any) -> Any:
+        counted = not calls.depth and counts(args)
+        calls.depth += 1
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            calls.depth -= 1
+        if counted:
+            tick()
+        return result
+
+    @dynamo.never_compiled
+    @functools.wraps(function)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        if dynamo.is_tracing() and dynamo.must_stay_one_graph():
+            return function(*args, **kwargs)
+        return call(*args, **kwargs)
+
+    @functools.wraps(function)
+    async def async_step(*args: Any, **kwargs: Any) -> Any:
+        counted = counts(args)
+        result = await function(*args, **kwargs)
+        if counted:
+            tick()
+        return result
+
+    return async_step if inspect.iscoroutinefunction(function) else step

@@ -1,0 +1,178 @@
+"""The step source for jobs with an optimizer."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from time import perf_counter
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from stepscope.agent import lifecycle
+from stepscope.backends import user_profiler
+from stepscope.backends.backend import inside_backward
+from stepscope.backends.registry import ACCELERATORS
+from stepscope.base import dynamo
+from stepscope.base.guard import guarded
+from stepscope.base.import_hooks import when_imported
+from stepscope.base.stderr import say
+from stepscope.steps import global_step
+from stepscope.steps.counter import counter, tick
+from stepscope.steps.meter import meter
+from stepscope.steps.selection import Candidate, selection
+
+_MARK = "_stepscope_hook"
+_WRAPS = "_stepscope_wraps"
+
+
+class _StepHook:
+    """All that the wrapper of one class's `step` refers to.
+
+    cloudpickle copies a script's class with its wrapper, and would copy the agent along. It gets
+    None for this, and the copy of the wrapper only calls the method.
+    """
+
+    def __init__(self) -> None:
+        self.dynamo, self.meter, self.clock, self.stepped = dynamo, meter, perf_counter, _stepped
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+_hooks: dict["weakref.ref[Any]", _StepHook] = {}
+
+
+def hook_optimizers(base: type) -> None:
+    name = "_patch_step_function" if hasattr(base, "_patch_step_function") else "_hook_for_profile"
+    wrapt.wrap_function_wrapper(base, name, _created)
+    when_imported("torch._dynamo", _survive_dynamo_patch)
+    user_profiler.watch(ACCELERATORS)
+
+
+@dynamo.opaque
+def _created(wrapped: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
+    result = wrapped(*args, **kwargs)
+    dynamo.outside_compiler(_register, optimizer)
+    return result
+
+
+def _register(optimizer: Any) -> None:
+    kind = type(optimizer)
+    with guarded(lambda why: say(f"cannot count the steps of {kind.__name__}: {why}")):
+        selection.register(optimizer, getattr(kind.step, _MARK, None) or _wrap_step(kind))
+
+
+def _wrap_step(kind: Any) -> _StepHook:
+    # The callback runs no bytecode, unlike that of a WeakKeyDictionary.
+    hook = _hooks.setdefault(weakref.ref(kind, _hooks.pop), _StepHook())
+    inner = kind.step
+    # The copy of a wrapper of ours is taken off, or they would pile up.
+    inner = getattr(inner, _WRAPS, {}).get(inner, inner)
+
+    # A plain closure: wrapt's own wrapper would cost three times as much on every step.
+    # It uses no global name, so that a pickle of it needs nothing of ours.
+    @functools.wraps(inner)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        if hook is None:
+            return inner(*args, **kwargs)
+        tracing = hook.dynamo.is_tracing()
+        began = 0.0 if tracing or not hook.meter.on else hook.clock()
+        result = inner(*args, **kwargs)
+        if not (tracing and hook.dynamo.is_tracing() and hook.dynamo.must_stay_one_graph()):
+            hook.stepped(args[0], hook, began)
+        return result
+
+    # Whoever peels off torch's own wrapper expects to find the optimizer's method under it.
+    if getattr(inner, "hooked", False):
+        step.__wrapped__ = getattr(inner, "__wrapped__", inner)
+    vars(step).update({_MARK: hook, _WRAPS: {step: inner}})
+    kind.step = step
+    return hook
+
+
+def _survive_dynamo_patch(module: ModuleType) -> None:
+    """In torch 2.1, the first `torch.compile` peels the wrappers off every optimizer."""
+
+    def rewrap(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        for kind in [reference() for reference in list(_hooks)]:
+            if kind is not None and not hasattr(kind.step, _MARK):
+                _wrap_step(kind)
+        return result
+
+    if sys.modules["torch"].__version__ < (2, 3):
+        wrapt.wrap_function_wrapper(module.eval_frame, "TorchPatcher.patch", rewrap)
+
+
+@dynamo.opaque
+def _stepped(optimizer: Any, wrapper: object, began: float) -> None:
+    if meter.on:
+        # A closure's forward and backward, and an inner optimizer, have moved the mark.
+        now, mark = perf_counter(), meter.mark
+        meter.optimizer_s += now - (began if began > mark else mark)
+        meter.mark = now
+    if id(optimizer) == selection.driver_id and wrapper is selection.driver_wrapper:
+        tick()
+        return
+    candidate = None if selection.pinned else selection.find(optimizer)
+    if candidate is None or candidate.wrapper is not wrapper:
+        return
+    if candidate is selection.driver:
+        _AfterBackward.due = True
+    elif selection.should_take_over(candidate) and dynamo.outside_compiler(
+        _adopt, candidate, optimizer
+    ):
+        tick()
+
+
+def _adopt(candidate: Candidate, optimizer: Any) -> bool:
+    with guarded(lifecycle.switch_off):
+        if outer := _enclosing_optimizer(optimizer):
+            # Such as ZeroRedundancyOptimizer, whose step ends only after its inner optimizer's.
+            outer.priority = max(outer.priority, candidate.priority + 0.5)
+            candidate.streak = 0
+            return False
+        lifecycle.start_if_armed()
+        is_new = selection.adopt(candidate, optimizer)
+        taken = global_step.steps_taken(optimizer)
+        selection.global_offset = None if taken is None else taken - counter.count - is_new
+        if inside_backward():
+            selection.driver_id = 0
+            _AfterBackward.install()
+        return is_new
+    return False
+
+
+def _enclosing_optimizer(optimizer: Any) -> Candidate | None:
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_globals is globals() and frame.f_code.co_name == "step":
+            outer = next(iter(frame.f_locals.get("args", ())), optimizer)
+            if outer is not optimizer:
+                return selection.find(outer)
+        frame = frame.f_back
+    return None
+
+
+class _AfterBackward:
+    """An optimizer that steps inside backward ticks when backward returns."""
+
+    due = False
+    installed = False
+
+    @classmethod
+    def install(cls) -> None:
+        if not cls.installed:
+            cls.installed = True
+            wrapt.wrap_function_wrapper("torch.autograd", "backward", cls._backward)
+
+    @staticmethod
+    @dynamo.opaque
+    def _backward(wrapped: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        if _AfterBackward.due and not dynamo.outside_compiler(inside_backward):
+            _AfterBackward.due = False
+            tick()
+        return result

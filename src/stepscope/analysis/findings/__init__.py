@@ -1,0 +1,1 @@
+"""What is slow, how we know, and what to do. One module for each kind of finding."""

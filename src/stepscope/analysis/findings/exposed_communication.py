@@ -1,0 +1,33 @@
+from stepscope.analysis.findings.rule import Measurements, Rule
+from stepscope.analysis.metrics.stragglers import Straggler
+from stepscope.analysis.model import vocabulary
+from stepscope.analysis.model.digest import Digest, Symptom
+from stepscope.analysis.model.trace import Kind
+
+
+class ExposedCommunication(Rule):
+    kind = "exposed_communication"
+    smallest_share = 0.15
+    summary = "Communication is not hidden behind compute"
+    evidence = "{lost} a step goes to {culprits} with no compute beside it"
+    remedy = (
+        "Overlap it (bucket size, prefetching, async collectives), send less (bf16 gradients, "
+        "accumulation under no_sync), or check the network."
+    )
+
+    def measure(self, measured: Measurements) -> Symptom | None:
+        trace, waits = measured.timeline.trace, measured.phases["communication"]
+        if measured.device is None:
+            return measured.of_events(
+                trace.host, trace.named(trace.host, vocabulary.COLLECTIVE), waits
+            )
+        collectives = trace.of_kind(trace.device, Kind.COMMUNICATION)
+        return measured.of_events(trace.device, collectives, waits)
+
+    def lost_us(self, digest: Digest, symptom: Symptom, straggler: Straggler | None) -> float:
+        """Waiting for a straggler looks like communication, but no network would cure it."""
+        return symptom.lost_us - (straggler.delay_us * len(digest.steps) if straggler else 0)
+
+    def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:
+        # With no operators or kernels we cannot see the compute beside it.
+        return share >= self.smallest_share and (digest.has_operators or digest.device is not None)

@@ -1,0 +1,15 @@
+from stepscope.analysis.findings.rule import Measurements, Rule
+from stepscope.analysis.model.digest import Symptom
+
+
+class GarbageCollection(Rule):
+    kind = "garbage_collection"
+    smallest_share = 0.05
+    summary = "Python's garbage collector pauses training"
+    evidence = "{count} collection(s) a step take {lost}"
+    remedy = (
+        "Call gc.freeze() after set-up, or gc.disable() and collect at the same step on all ranks."
+    )
+
+    def measure(self, measured: Measurements) -> Symptom | None:
+        return measured.of_spans(measured.timeline.trace.collections)

@@ -1,0 +1,34 @@
+"""The one finding that compares ranks, and so needs no measure of its own."""
+
+from stepscope.analysis.findings.garbage_collection import GarbageCollection
+from stepscope.analysis.findings.rule import Finding
+from stepscope.analysis.metrics.stragglers import Straggler
+from stepscope.base.units import duration_us
+
+_REMEDIES = {
+    "data_loading": "Look at that rank's storage, its DataLoader workers and its shard.",
+    "garbage_collection": GarbageCollection.remedy,
+    "other": "Look for work that only that rank does, such as logging or saving, and at its host.",
+}
+
+
+def about_straggler(straggler: Straggler) -> Finding:
+    phase = "no known phase" if straggler.phase == "other" else straggler.phase.replace("_", " ")
+    last, steps = straggler.steps_last, straggler.steps
+    how_often = f"It is last in {last} of {steps} steps. " if steps else ""
+    return Finding(
+        kind="straggler",
+        summary=f"The other ranks wait for rank {straggler.rank}, which is slow in {phase}",
+        evidence=(
+            f"{how_often}The others wait "
+            f"{duration_us(straggler.delay_us)} a step, and it spends "
+            f"{duration_us(straggler.phase_delay_us)} more than they do in {phase}."
+        ),
+        remedy=_REMEDIES.get(
+            straggler.phase,
+            "Check that rank's device for throttling, its host for other load, and whether its "
+            "batches are larger.",
+        ),
+        share=straggler.share,
+        ranks=[straggler.rank],
+    )

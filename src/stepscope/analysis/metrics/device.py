@@ -1,0 +1,103 @@
+"""What the device did, and why it did nothing."""
+
+from functools import cached_property
+
+import numpy as np
+
+from stepscope.analysis.metrics.phases import Phases
+from stepscope.analysis.model import vocabulary
+from stepscope.analysis.model.digest import DeviceTime, micro
+from stepscope.analysis.model.spans import Array, Spans
+from stepscope.analysis.model.timeline import Timeline
+from stepscope.analysis.model.trace import UNKNOWN, Kind
+
+# The device is often still finishing as a blocking call returns.
+_SYNC_SLACK_NS = 20_000
+
+
+class Device:
+    def __init__(self, timeline: Timeline, host: Phases) -> None:
+        trace, events = timeline.trace, timeline.device
+        self._timeline, self._events = timeline, events
+        self._computes = trace.of_kind(events, Kind.COMPUTE, Kind.AI_CPU)
+        self._compute = events.spans(self._computes)
+        self._all_communication = events.spans(trace.of_kind(events, Kind.COMMUNICATION))
+        self._communication = self._all_communication - self._compute
+        self._busy = events.spans()
+        self._memory = self._busy - self._compute - self._communication
+        self.idle_causes = self._explain_idle(host)
+
+    @cached_property
+    def is_sync(self) -> Array:
+        """The host's calls that wait for the device."""
+        trace, host = self._timeline.trace, self._timeline.host
+        copies = self._events.launch[trace.named(self._events, vocabulary.BLOCKING_COPY)]
+        waits = trace.named(host, vocabulary.SYNC, Kind.RUNTIME)
+        calls = np.flatnonzero(trace.of_kind(host, Kind.RUNTIME))
+        waits[calls[np.isin(host.start[calls], copies)]] = True
+        return np.asarray(waits & self._timeline.on_training_track)
+
+    def _explain_idle(self, host: Phases) -> dict[str, Spans]:
+        """A gap is the host's until it launches what ends the gap, and the queue's after that."""
+        events, busy = self._events, self._busy
+        if not busy:
+            return {}
+        opening = min(busy.start[0], self._timeline.steps.start[0])
+        gaps = Spans(np.append(opening, busy.end[:-1]), busy.start)
+        launch = events.launch[np.searchsorted(events.start, gaps.end)]
+        known = launch != UNKNOWN
+        launched = np.clip(launch, gaps.start, gaps.end)
+        late = Spans.of(gaps.start[known], launched[known])
+        sync_ends = self._timeline.host.end[self.is_sync]
+        drained = Spans.of(sync_ends - 1, sync_ends + _SYNC_SLACK_NS).within(late) > 0
+        causes = {}
+        for cause, spans in (
+            ("data_loading", host["data_loading"]),
+            ("garbage_collection", self._timeline.trace.collections),
+            ("host_sync", Spans(late.start[drained], late.end[drained])),
+            ("host_busy", late),
+        ):
+            causes[cause] = late & spans
+            late -= spans
+        return causes | {"queued": Spans.of(launched[known], gaps.end[known])}
+
+    def overall(self) -> DeviceTime:
+        """From the first device event to the last."""
+        return self.within(Spans(self._events.start[:1], self._events.end.max(keepdims=True)))[0]
+
+    def within(self, windows: Spans) -> list[DeviceTime]:
+        events = self._events
+        kinds = (self._compute, self._communication, self._memory, self._all_communication)
+        compute, exposed, memory, communication = (spans.within(windows) for spans in kinds)
+        span = windows.end - windows.start
+        idle = span - compute - exposed - memory
+        causes = {cause: spans.within(windows) for cause, spans in self.idle_causes.items()}
+        causes["unknown"] = idle - sum(causes.values())
+        first, last = (np.searchsorted(events.start, edge) for edge in (windows.start, windows.end))
+        times = []
+        for i in range(len(windows)):
+            ours = events.take(slice(first[i], last[i]))
+            lengths = (ours.end - ours.start)[self._computes[first[i] : last[i]]]
+            delays = np.maximum(ours.start - ours.launch_end, 0)[ours.launch != UNKNOWN]
+            hidden = 100 * (1 - exposed[i] / communication[i]) if communication[i] else None
+            times.append(
+                DeviceTime(
+                    span_us=micro(span[i]),
+                    compute_us=micro(compute[i]),
+                    communication_us=micro(exposed[i]),
+                    memory_us=micro(memory[i]),
+                    idle_us=micro(idle[i]),
+                    comm_overlap_pct=None if hidden is None else round(float(hidden), 2),
+                    idle_causes_us={cause: micro(ns[i]) for cause, ns in causes.items() if ns[i]},
+                    kernels=len(lengths),
+                    median_kernel_us=_quantile(lengths, 0.5),
+                    median_launch_delay_us=_quantile(delays, 0.5),
+                    p95_launch_delay_us=_quantile(delays, 0.95),
+                )
+            )
+        return times
+
+
+def _quantile(values: Array, share: float) -> float | None:
+    index = int(share * len(values))
+    return micro(np.partition(values, index)[index]) if len(values) else None

@@ -1,0 +1,86 @@
+"""The call tree, with calls of the same path added up."""
+
+import re
+
+import numpy as np
+
+from stepscope.analysis.model import nesting
+from stepscope.analysis.model.digest import Flame, micro
+from stepscope.analysis.model.nesting import NOBODY
+from stepscope.analysis.model.spans import Array
+from stepscope.analysis.model.timeline import Timeline
+from stepscope.analysis.model.trace import Events, Numbering
+
+_DEEPEST = 48
+_MOST_NODES = 1500
+_SMALLEST_SHARE = 0.002
+# Frames that only pass a call on, and would make the graph three times as deep.
+_PLUMBING = re.compile(
+    r"^<built-in|^(.*/)?(torch|stepscope|wrapt)/|^<frozen|^(runpy|contextlib)\.py"
+)
+
+
+def build(timeline: Timeline) -> Flame:
+    trace = timeline.trace
+    events, parent = timeline.host, timeline.parent
+    shown = ~timeline.is_step
+    if len(frames := trace.frames.take(~trace.named(trace.frames, _PLUMBING))):
+        frames = frames.take(np.isin(frames.track, timeline.training_tracks))
+        events = _merged(events, shown, frames)
+        parent, shown = nesting.parents(events), np.ones(len(events), bool)
+    elif not len(events):
+        events = timeline.device
+        parent, shown = np.full(len(events), NOBODY), np.ones(len(events), bool)
+    above = np.where(parent == NOBODY, NOBODY, nesting.nearest(parent, shown)[parent])
+    rows = np.flatnonzero(shown & (above == NOBODY))
+    root = Flame("all", micro((events.end[rows] - events.start[rows]).sum(dtype=float)), [])
+    nodes, node_of = [root], np.full(len(events) + 1, NOBODY, np.int16)
+    node_of[NOBODY] = 0
+    for _ in range(_DEEPEST):
+        if not len(rows):
+            break
+        path = node_of[above[rows]].astype(np.int64) * len(trace.names) + events.name[rows]
+        paths, which = np.unique(path, return_inverse=True)
+        totals = np.bincount(which, events.end[rows] - events.start[rows]) / 1000
+        numbers = np.full(len(paths), NOBODY)
+        for index in np.argsort(-totals)[: _MOST_NODES - len(nodes)].tolist():
+            if totals[index] < _SMALLEST_SHARE * root.total_us:
+                break
+            owner, name = divmod(int(paths[index]), len(trace.names))
+            numbers[index] = len(nodes)
+            nodes.append(Flame(trace.text(name)[:200], round(float(totals[index]), 1), []))
+            nodes[owner].children.append(nodes[-1])
+        node_of[rows] = numbers[which]
+        grows = np.zeros(len(events) + 1, bool)
+        grows[rows[node_of[rows] != NOBODY]] = True
+        rows = np.flatnonzero(grows[above] & shown)
+    return root
+
+
+def _merged(host: Events, shown: Array, frames: Events) -> Events:
+    start, end, name, track = (
+        np.append(getattr(host, column)[shown], getattr(frames, column))
+        for column in ("start", "end", "name", "track")
+    )
+    order = nesting.in_call_order(track, start, end)
+    for column in (start, end, name, track):
+        column[:] = column[order]
+    return Events(start, end, name, track)
+
+
+def mean(flames: list[Flame]) -> Flame:
+    """Of several ranks."""
+
+    def merge(same: list[Flame]) -> Flame:
+        places = Numbering()
+        groups: list[list[Flame]] = []
+        for child in (child for flame in same for child in flame.children):
+            if places[child.name] == len(groups):
+                groups.append([])
+            groups[places[child.name]].append(child)
+        children = sorted(map(merge, groups), key=lambda child: -child.total_us)
+        total = round(sum(flame.total_us for flame in same) / len(flames), 1)
+        return Flame(same[0].name, total, [c for c in children if c.total_us >= smallest])
+
+    smallest = _SMALLEST_SHARE * sum(flame.total_us for flame in flames) / len(flames)
+    return merge(flames)

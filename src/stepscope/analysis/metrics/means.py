@@ -1,0 +1,79 @@
+"""Figures for a mean step on a mean rank."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+import numpy as np
+from msgspec import Struct
+
+from stepscope.analysis.metrics import stragglers
+from stepscope.analysis.model.digest import PHASES, Digest, Operator
+
+
+class MeanOperator(Struct):
+    name: str
+    kind: str
+    calls_per_step: float
+    self_us_per_step: float
+    total_us_per_step: float
+    # Those with the most self time.
+    shapes: str
+    source: str
+
+
+def mean_operators(
+    digests: list[Digest], of: Callable[[Digest], list[Operator]]
+) -> list[MeanOperator]:
+    sums: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    shapes: dict[str, Counter[str]] = defaultdict(Counter)
+    sources: dict[str, Counter[str]] = defaultdict(Counter)
+    for digest in digests:
+        weight = 1 / len(digest.steps) / len(digests)
+        for operator in of(digest):
+            figures = sums[operator.name, operator.kind]
+            figures[0] += operator.count * weight
+            figures[1] += operator.self_us * weight
+            figures[2] += operator.total_us * weight
+            for parts, tally in ((operator.shapes, shapes), (operator.sources, sources)):
+                for part in parts:
+                    tally[operator.name][part.name] += round(part.self_us)
+
+    def top(tally: Counter[str]) -> str:
+        return tally.most_common(1)[0][0] if tally else ""
+
+    merged = [
+        MeanOperator(
+            name,
+            kind,
+            round(n, 3),
+            round(own, 3),
+            round(total, 3),
+            top(shapes[name]),
+            top(sources[name]),
+        )
+        for (name, kind), (n, own, total) in sums.items()
+    ]
+    return sorted(merged, key=lambda operator: -operator.self_us_per_step)
+
+
+def mean_phases(digests: list[Digest]) -> dict[str, float]:
+    return {
+        phase: round(sum(d.phase_us(phase) / len(d.steps) for d in digests) / len(digests), 3)
+        for phase in (PHASES if digests else ())
+    }
+
+
+def straggler(digests: list[Digest]) -> stragglers.Straggler | None:
+    """From the steps that every rank recorded."""
+    ranks = [digest.rank for digest in digests]
+    if len(ranks) < 2 or len(set(ranks)) < len(ranks):
+        return None
+    by_number = [{step.step: step for step in digest.steps} for digest in digests]
+    common = [number for number in by_number[0] if all(number in each for each in by_number)]
+    steps = [[each[number] for number in common] for each in by_number]
+    work = {
+        phase: np.array([[step.phases_us.get(phase, 0) for step in row] for row in steps])
+        for phase in PHASES
+        if phase != "communication"
+    }
+    return stragglers.find(ranks, np.array([[s.duration_us for s in row] for row in steps]), work)

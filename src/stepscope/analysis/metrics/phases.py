@@ -1,0 +1,112 @@
+"""Splits time into data loading, forward, backward, optimizer, communication and the rest."""
+
+import numpy as np
+
+from stepscope.analysis.model import vocabulary
+from stepscope.analysis.model.digest import PHASES
+from stepscope.analysis.model.spans import Array, Spans
+from stepscope.analysis.model.timeline import Timeline
+from stepscope.analysis.model.trace import Kind
+
+Phases = dict[str, Spans]
+
+
+def on_host(timeline: Timeline) -> Phases:
+    """What the training thread was doing. No moment is in two phases."""
+    trace, host, ours = timeline.trace, timeline.host, timeline.on_training_track
+    data = host.spans(trace.named(host, vocabulary.DATA, Kind.RANGE) & ours)
+    optimizer = timeline.ranges(vocabulary.OPTIMIZER)
+    backward = timeline.ranges(vocabulary.BACKWARD)
+    backward |= host.spans(trace.named(host, vocabulary.AUTOGRAD))
+    forward = timeline.ranges(vocabulary.FORWARD)
+    forward |= trace.frames.spans(trace.named(trace.frames, vocabulary.MODULE_FRAME))
+
+    calls = host.spans(timeline.is_outer_call & ours) - data - backward - forward
+    # An optimizer that is given a closure runs the whole pass inside its own range.
+    closures = _last_before(optimizer, backward)
+    optimizer -= closures
+    calls -= optimizer
+    forward |= calls & _leads_to_backward(timeline, data, backward)
+    borders = Spans.of(timeline.steps.start, timeline.steps.start + 1) | data | optimizer
+    backward = _bridged(backward, borders | (forward - backward))
+    forward = _bridged(forward, borders | backward)
+
+    collectives = host.spans(trace.named(host, vocabulary.COLLECTIVE))
+    if collectives:
+        collectives -= host.spans(trace.named(host, vocabulary.ARITHMETIC, Kind.OPERATOR) & ours)
+        collectives -= timeline.ranges(vocabulary.FORWARD) if _is_light(timeline) else Spans.of()
+    return _first_claim_wins(
+        [
+            ("data_loading", data),
+            ("communication", collectives),
+            ("optimizer", optimizer),
+            ("backward", backward),
+            ("forward", forward),
+        ],
+        timeline,
+    )
+
+
+def on_critical_path(timeline: Timeline, host: Phases) -> Phases:
+    """A busy device counts for the phase that launched its work, and an idle one for the host's.
+
+    So data loading that hides behind the device's work costs nothing, as is true.
+    """
+    device = timeline.device
+    if not len(device):
+        return host
+    works = timeline.trace.of_kind(device, Kind.COMPUTE, Kind.AI_CPU)
+    copies = timeline.trace.of_kind(device, Kind.MEMORY)
+    launched_in = {phase: spans.holds(device.launch) for phase, spans in host.items()}
+    claims = [(phase, device.spans(works & mine)) for phase, mine in launched_in.items()]
+    claims += [("other", device.spans(works)), ("communication", device.spans(~works & ~copies))]
+    claims += [(phase, device.spans(copies & mine)) for phase, mine in launched_in.items()]
+    return _first_claim_wins([*claims, *host.items()], timeline)
+
+
+def _first_claim_wins(claims: list[tuple[str, Spans]], timeline: Timeline) -> Phases:
+    phases, free = dict.fromkeys(PHASES, Spans.of()), timeline.in_steps
+    for phase, spans in claims:
+        phases[phase] |= spans & free
+        free -= spans
+    phases["other"] |= free
+    return phases
+
+
+def _is_light(timeline: Timeline) -> bool:
+    return not timeline.is_operator.any()
+
+
+def _last_before(windows: Spans, inner: Spans) -> Spans:
+    """Each window that holds some of `inner`, from its start to the end of the last of those."""
+    return Spans.of(windows.start, _last_end_in(windows, inner))
+
+
+def _last_end_in(windows: Spans, inner: Spans) -> Array:
+    """A window that has none gets its own start."""
+    if not inner:
+        return windows.start
+    last = np.searchsorted(inner.end, windows.end, "right") - 1
+    return np.where(
+        (last >= 0) & (inner.start[last] >= windows.start), inner.end[last], windows.start
+    )
+
+
+def _leads_to_backward(timeline: Timeline, data: Spans, backward: Spans) -> Spans:
+    """Where an operator in no phase counts as forward: after the batch, and before backward."""
+    steps = timeline.steps
+    if not backward:
+        return timeline.in_steps
+    begin = steps.start
+    if data:
+        first_backward = np.append(backward.start, 0)[np.searchsorted(backward.start, begin)]
+        first_batch = np.append(data.end, 0)[np.searchsorted(data.start, begin)]
+        begin = np.where((first_batch > 0) & (first_batch < first_backward), first_batch, begin)
+    return Spans.of(begin, _last_end_in(steps, backward))
+
+
+def _bridged(spans: Spans, others: Spans) -> Spans:
+    """With the gaps in which nothing else happens: Python runs there, between two operators."""
+    gaps = Spans(spans.end[:-1], spans.start[1:])
+    quiet = others.within(gaps) == 0
+    return spans | Spans(gaps.start[quiet], gaps.end[quiet])

@@ -1,0 +1,82 @@
+"""Which rank the others wait for. In synchronous training all show the same step time."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from msgspec import Struct
+
+from stepscope.analysis.model.spans import Array
+
+_SMALLEST_SHARE = 0.15
+_IN_MOST_STEPS = 0.6
+_WATCHED = {
+    "garbage_collection": "gc_us",
+    "data_loading": "data_us",
+    "optimizer": "optimizer_us",
+    "forward": "forward_us",
+    "backward": "backward_cpu_us",
+}
+
+
+class Straggler(Struct):
+    rank: int
+    phase: str
+    # In a typical step: how much longer it works than the others, and how much of that in `phase`.
+    delay_us: float
+    phase_delay_us: float
+    share: float
+    # Known only from traces.
+    steps_last: int | None = None
+    steps: int | None = None
+
+
+def find(ranks: list[int], step_us: Array, work_us: Mapping[str, Array]) -> Straggler | None:
+    """Each array has a row for each rank and a column for each step. Waiting is not work."""
+    if len(ranks) < 2 or not step_us.size:
+        return None
+    work = np.sum(list(work_us.values()), axis=0)
+    times_last = np.bincount(work.argmax(axis=0), minlength=len(ranks))
+    suspect, typical_step = int(times_last.argmax()), float(np.median(step_us))
+
+    def excess(times: Array) -> float:
+        return float(np.median(times[suspect] - np.median(np.delete(times, suspect, 0), axis=0)))
+
+    # The others must really have waited: ranks that never meet may just differ in speed.
+    delay = min(excess(work), -excess(step_us - work))
+    steps = step_us.shape[1]
+    if times_last[suspect] < _IN_MOST_STEPS * steps or delay <= _SMALLEST_SHARE * typical_step:
+        return None
+    by_phase = {phase: excess(times) for phase, times in work_us.items()}
+    phase = max(by_phase, key=by_phase.__getitem__)
+    return Straggler(
+        rank=ranks[suspect],
+        phase=phase,
+        delay_us=round(delay, 1),
+        phase_delay_us=round(by_phase[phase], 1),
+        share=round(delay / typical_step, 4),
+        steps_last=int(times_last[suspect]),
+        steps=steps,
+    )
+
+
+def from_medians(medians: Mapping[int, Mapping[str, int]]) -> Straggler | None:
+    """From the watch, which cannot tell waiting from work: the others wait in some later phase.
+
+    So the straggler is the rank that stands out in the earliest phase. In backward, where all
+    ranks end together, only CPU time can stand out.
+    """
+    if len(medians) < 2:
+        return None
+    ranks = list(medians)
+    walls = np.array([medians[rank]["wall_us"] for rank in ranks], float)
+    step = float(np.median(walls))
+    found = []
+    for phase, column in _WATCHED.items():
+        times = np.array([medians[rank][column] for rank in ranks], float)
+        suspect = int(times.argmax())
+        delay = float(times[suspect] - np.median(np.delete(times, suspect)))
+        in_lockstep = walls[suspect] - np.median(np.delete(walls, suspect)) < delay / 2
+        if in_lockstep and delay > _SMALLEST_SHARE * step > 0:
+            found.append(Straggler(ranks[suspect], phase, delay, delay, round(delay / step, 4)))
+    largest = max((straggler.delay_us for straggler in found), default=0)
+    return next((straggler for straggler in found if straggler.delay_us >= 0.7 * largest), None)

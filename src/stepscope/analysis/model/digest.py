@@ -1,0 +1,135 @@
+"""All that a report needs of one rank's trace. Stored beside the trace as `rank<R>.digest`.
+
+Times are microseconds.
+"""
+
+from msgspec import Struct
+
+VERSION = 1
+PHASES = ("data_loading", "forward", "backward", "optimizer", "communication", "other")
+_MEASURED_UNLESS_STATED = (
+    "data_loading",
+    "host_sync",
+    "launch_bound",
+    "exposed_communication",
+    "garbage_collection",
+    "recompilation",
+    "unfused_optimizer",
+    "ai_cpu",
+    "format_conversion",
+)
+
+
+class DeviceTime(Struct):
+    """The four kinds add up to the span: compute wins over communication, and that over memory."""
+
+    span_us: float
+    compute_us: float
+    communication_us: float
+    memory_us: float
+    idle_us: float
+    comm_overlap_pct: float | None
+    idle_causes_us: dict[str, float]
+    kernels: int
+    median_kernel_us: float | None
+    median_launch_delay_us: float | None
+    p95_launch_delay_us: float | None
+
+
+class Step(Struct):
+    # None where the trace marks no steps, and is taken as one.
+    step: int | None
+    duration_us: float
+    phases_us: dict[str, float]
+    device: DeviceTime | None
+    peak_memory_bytes: int | None
+
+
+class UnfinishedStep(Struct):
+    """The step in which a window was cut."""
+
+    step: int
+    duration_us: float
+    # The innermost range or operator that took over half of it.
+    mostly_in: str | None
+
+
+class Part(Struct):
+    """A shape's or a source line's part of an operator's self time."""
+
+    name: str
+    count: int
+    self_us: float
+
+
+class Operator(Struct):
+    """An operator, a range or a kernel, over the whole trace."""
+
+    name: str
+    kind: str
+    count: int
+    self_us: float
+    total_us: float
+    # Its self time in each step, up to the first hundred.
+    self_by_step_us: list[float]
+    shapes: list[Part]
+    sources: list[Part]
+
+
+class Holder(Struct):
+    name: str
+    bytes: int
+
+
+class Memory(Struct):
+    device: str
+    peak_bytes: int
+    step: int | None
+    holders: list[Holder]
+
+
+class Symptom(Struct):
+    """Time within the steps that may deserve a finding."""
+
+    lost_us: float
+    count: int
+    culprits: list[str]
+
+
+class Flame(Struct, array_like=True):
+    name: str
+    total_us: float
+    children: list["Flame"]
+
+
+class Digest(Struct):
+    version: int
+    rank: int
+    source: str
+    source_bytes: int
+    has_operators: bool
+    steps: list[Step]
+    device: DeviceTime | None
+    operators: list[Operator]
+    kernels: list[Operator]
+    memory: list[Memory]
+    symptoms: dict[str, Symptom]
+    flame: Flame
+    notes: list[str]
+    # How long a step took before the window, where the agent could tell.
+    usual_step_us: float | None = None
+    host_events: int = 0
+    unfinished_step: UnfinishedStep | None = None
+    # The kinds of finding that were looked for. `symptoms` has only those with any time.
+    measured: tuple[str, ...] = _MEASURED_UNLESS_STATED
+
+    @property
+    def steps_us(self) -> float:
+        return sum(step.duration_us for step in self.steps)
+
+    def phase_us(self, phase: str) -> float:
+        return sum(step.phases_us.get(phase, 0) for step in self.steps)
+
+
+def micro(nanoseconds: float) -> float:
+    return round(float(nanoseconds) / 1000, 3)

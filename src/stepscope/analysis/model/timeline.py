@@ -1,0 +1,91 @@
+"""A trace with its steps and its call tree, which every part of the analysis builds on."""
+
+import re
+from functools import cached_property
+
+import numpy as np
+
+from stepscope.analysis.model import nesting, vocabulary
+from stepscope.analysis.model.digest import UnfinishedStep, micro
+from stepscope.analysis.model.spans import Array, Spans
+from stepscope.analysis.model.trace import UNKNOWN, Kind, Trace
+
+
+def _take_unfinished_step(trace: Trace) -> UnfinishedStep | None:
+    """Of a window that was cut in mid-step. Its events go, unless there is no other step."""
+    is_step = trace.named(trace.host, vocabulary.STEP, Kind.RANGE)
+    marks = trace.host.take(is_step)
+    if not trace.ours.get("partial") or trace.ours.get("steps") != len(marks) - 1 or not len(marks):
+        return None
+    last = int(marks.start.argmax())
+    began, length = marks.start[last], marks.end[last] - marks.start[last]
+    inside = trace.host.take((trace.host.start >= began) & ~is_step)
+    long = inside.take(inside.end - inside.start > length / 2)
+    if len(marks) > 1:
+        trace.host = trace.host.take(trace.host.start < began)
+        trace.frames = trace.frames.take(trace.frames.start < began)
+        launched = np.where(trace.device.launch == UNKNOWN, trace.device.start, trace.device.launch)
+        trace.device = trace.device.take(launched < began)
+    return UnfinishedStep(
+        step=int(trace.text(marks.name[last]).partition("#")[2]),
+        duration_us=micro(length),
+        mostly_in=trace.text(long.name[long.start.argmax()]) if len(long) else None,
+    )
+
+
+class Timeline:
+    def __init__(self, trace: Trace) -> None:
+        self.unfinished = _take_unfinished_step(trace)
+        self.trace, self.host, self.device = trace, trace.host, trace.device
+        self.parent = nesting.parents(trace.host)
+        self.is_operator = trace.of_kind(trace.host, Kind.OPERATOR)
+        self.is_step = trace.named(trace.host, vocabulary.STEP, Kind.RANGE)
+        numbers, start, end = zip(*self._find_steps(), strict=True)
+        self.step_numbers: tuple[int | None, ...] = numbers
+        # One span for each step, so they may touch.
+        self.steps = Spans(np.array(start), np.minimum(end, [*start[1:], end[-1]]))
+        self.in_steps = Spans.of(start, end)
+
+    def _find_steps(self) -> list[tuple[int | None, int, int]]:
+        trace, marks = self.trace, self.host.take(self.is_step)
+        numbers = [int(trace.text(name).partition("#")[2]) for name in marks.name]
+        found = [*zip(numbers, marks.start.tolist(), marks.end.tolist(), strict=True), *trace.steps]
+        steps: list[tuple[int | None, int, int]] = [*sorted(found, key=lambda step: step[1])]
+        # A profiler that is stopped just after `step()` leaves an empty last step.
+        began = self.host.start[~self.is_step]
+        empty = len(marks) > 1 and len(began) and not (began >= steps[-1][1]).any()
+        if empty and steps[-1][2] - steps[-1][1] < (steps[0][2] - steps[0][1]) / 10:
+            steps.pop()
+        if steps:
+            return steps
+        whole = [events for events in (self.host, self.device) if len(events)]
+        return [(None, min(e.start.min() for e in whole), max(e.end.max() for e in whole))]
+
+    def ranges(self, pattern: re.Pattern[str]) -> Spans:
+        return self.host.spans(self.trace.named(self.host, pattern, Kind.RANGE))
+
+    def lost(self, spans: Spans) -> int:
+        return (spans & self.in_steps).total
+
+    @cached_property
+    def training_tracks(self) -> Array:
+        """The threads that step and that run backward, or else all."""
+        drives = self.is_step | self.trace.named(self.host, vocabulary.OPTIMIZER_STEP)
+        if not drives.any():
+            return np.unique(self.host.track)
+        drives |= self.trace.named(self.host, vocabulary.AUTOGRAD)
+        return np.flatnonzero(np.bincount(self.host.track[drives]))
+
+    @cached_property
+    def on_training_track(self) -> Array:
+        return np.isin(self.host.track, self.training_tracks)
+
+    @cached_property
+    def is_outer_call(self) -> Array:
+        """The operators that the program, or autograd, called itself."""
+        is_call = self.is_operator & ~self.trace.named(self.host, vocabulary.AUTOGRAD)
+        return nesting.outermost(self.parent, is_call)
+
+    @cached_property
+    def outer_call(self) -> Array:
+        return nesting.nearest(self.parent, self.is_outer_call)

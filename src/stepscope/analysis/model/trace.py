@@ -1,0 +1,131 @@
+"""One rank's trace as columns, whichever profiler wrote it. Times are whole nanoseconds."""
+
+import re
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from stepscope.analysis.model.spans import Array, Spans
+
+T = TypeVar("T", bound="Columns")
+UNKNOWN = -1
+
+
+class Kind(IntEnum):
+    IGNORED = 0
+    # On the host.
+    OPERATOR = 1
+    RANGE = 2
+    RUNTIME = 3
+    FRAME = 4
+    COLLECTION = 5
+    # On the device.
+    COMPUTE = 6
+    AI_CPU = 7
+    COMMUNICATION = 8
+    MEMORY = 9
+    # Only while reading.
+    ALLOCATION = 10
+    PROCESS_NAME = 11
+    BY_PROCESS = 12
+    LAUNCH_FLOW = 13
+    KERNEL_FLOW = 14
+
+
+@dataclass
+class Columns:
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+    def take(self: T, rows: Any) -> T:
+        return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+
+def _empty() -> Any:
+    return field(default_factory=lambda: np.zeros(0, np.int64))
+
+
+@dataclass
+class Events(Columns):
+    start: Array = _empty()
+    end: Array = _empty()
+    name: Array = _empty()
+    # A thread or a stream.
+    track: Array = _empty()
+    shape: Array = _empty()
+
+    def spans(self, rows: Any = slice(None)) -> Spans:
+        return Spans.of(self.start[rows], self.end[rows])
+
+
+@dataclass
+class DeviceEvents(Events):
+    # When the host's call for it began and ended, or UNKNOWN.
+    launch: Array = _empty()
+    launch_end: Array = _empty()
+
+
+@dataclass
+class Allocations(Columns):
+    time: Array = _empty()
+    # Negative when freed.
+    size: Array = _empty()
+    address: Array = _empty()
+    total: Array = _empty()
+    device: Array = _empty()
+
+
+class Numbering(dict[Any, int]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: Any) -> int:
+        number = self[key] = len(self)
+        return number
+
+
+@dataclass
+class Trace:
+    names: list[tuple[str, Kind]]
+    shapes: list[str]
+    # Both are in the order of `nesting.in_call_order`.
+    host: Events = field(default_factory=Events)
+    frames: Events = field(default_factory=Events)
+    device: DeviceEvents = field(default_factory=DeviceEvents)
+    allocations: Allocations = field(default_factory=Allocations)
+    collections: Spans = field(default_factory=Spans.of)
+    # For a source that gives its steps no ranges: their numbers, starts and ends.
+    steps: list[tuple[int, int, int]] = field(default_factory=list)
+    header: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def _kinds(self) -> Array:
+        return np.array([kind for _, kind in self.names], np.uint8)
+
+    def text(self, name: Any) -> str:
+        return self.names[int(name)][0]
+
+    def of_kind(self, events: Events, *kinds: Kind) -> Array:
+        return np.asarray(np.isin(self._kinds, kinds)[events.name])
+
+    def named(self, events: Events, pattern: re.Pattern[str], *kinds: Kind) -> Array:
+        """Which events have a name in which the pattern is found, and one of the kinds, if any."""
+        hits = [(not kinds or k in kinds) and bool(pattern.search(t)) for t, k in self.names]
+        return np.asarray(np.array(hits, bool)[events.name])
+
+    @property
+    def ours(self) -> dict[str, Any]:
+        """What stepscope wrote into the header, if it took this trace."""
+        ours = self.header.get("stepscope")
+        return ours if isinstance(ours, dict) else {}
+
+
+def nanoseconds(text: str) -> int:
+    """From microseconds with more digits than a float holds."""
+    whole, _, fraction = text.strip().partition(".")
+    if whole.isdecimal() and (fraction.isdecimal() or not fraction):
+        return int(whole + fraction[:3].ljust(3, "0"))
+    return round(float(text) * 1000)

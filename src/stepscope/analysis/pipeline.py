@@ -1,0 +1,93 @@
+"""From one source to its digest."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from stepscope.analysis.findings import registry
+from stepscope.analysis.findings.rule import Measurements
+from stepscope.analysis.metrics import flame, memory, operators, phases
+from stepscope.analysis.metrics.device import Device
+from stepscope.analysis.metrics.source_lines import SourceLines
+from stepscope.analysis.model.digest import VERSION, Digest, Step, micro
+from stepscope.analysis.model.timeline import Timeline
+from stepscope.analysis.model.trace import Trace
+from stepscope.analysis.readers.json_stream import Progress
+from stepscope.analysis.readers.sources import digest_path, rank_from_name
+from stepscope.analysis.readers.traces import read
+from stepscope.errors import StepscopeError
+from stepscope.store.files import read_document, write_atomically
+
+
+def digest_of(source: Path, on_progress: Progress = lambda share: None) -> Digest:
+    """Uses the stored digest where it is of this very trace, and has every finding's measure."""
+    stored = digest_path(source)
+    if stored == source:
+        return _load(source)
+    if stored is not None:
+        with suppress(OSError, StepscopeError):
+            digest = _load(stored)
+            same_trace = (digest.source, digest.source_bytes) == (source.name, _size(source))
+            if same_trace and not registry.unmeasured(digest):
+                return digest
+    return _digest(read(source, on_progress), source)
+
+
+def store_digest(source: Path) -> None:
+    """What `"analyse": true` runs, in a child of the rank that took the trace."""
+    if (path := digest_path(source)) is not None:
+        write_atomically(path, msgspec.json.encode(digest_of(source)))
+
+
+def _load(path: Path) -> Digest:
+    digest = read_document(path, VERSION, Digest)
+    if not digest.steps:
+        raise StepscopeError("it is a digest with no steps")
+    return digest
+
+
+def _size(source: Path) -> int:
+    return 0 if source.is_dir() else source.stat().st_size
+
+
+def _digest(trace: Trace, source: Path) -> Digest:
+    timeline = Timeline(trace)
+    host_phases = phases.on_host(timeline)
+    true_phases = phases.on_critical_path(timeline, host_phases)
+    device = Device(timeline, host_phases) if len(trace.device) else None
+    lines = SourceLines(timeline)
+    windows = timeline.steps
+    split = {phase: spans.within(windows) for phase, spans in true_phases.items()}
+    on_device = None if device is None else device.within(windows)
+    peaks = memory.peak_by_step(timeline)
+    distributed, usual_s = trace.header.get("distributedInfo"), trace.ours.get("usual_step_s")
+    rank = distributed.get("rank") if isinstance(distributed, dict) else None
+    return Digest(
+        version=VERSION,
+        rank=rank if isinstance(rank, int) and 0 <= rank < 2**31 else rank_from_name(source),
+        source=source.name.encode(errors="replace").decode(),
+        source_bytes=_size(source),
+        has_operators=bool(timeline.is_operator.any()),
+        steps=[
+            Step(
+                step=number,
+                duration_us=micro(windows.end[i] - windows.start[i]),
+                phases_us={phase: micro(times[i]) for phase, times in split.items()},
+                device=None if on_device is None else on_device[i],
+                peak_memory_bytes=peaks[i],
+            )
+            for i, number in enumerate(timeline.step_numbers)
+        ],
+        device=None if device is None else device.overall(),
+        operators=operators.on_host(timeline, lines),
+        kernels=operators.on_device(timeline, lines),
+        memory=memory.peaks(timeline, host_phases),
+        symptoms=registry.measure(Measurements(timeline, true_phases, device, lines)),
+        measured=tuple(rule.kind for rule in registry.RULES),
+        flame=flame.build(timeline),
+        notes=trace.notes,
+        usual_step_us=usual_s * 1e6 if isinstance(usual_s, float) else None,
+        host_events=len(trace.host) + len(trace.frames),
+        unfinished_step=timeline.unfinished,
+    )

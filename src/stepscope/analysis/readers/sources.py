@@ -1,0 +1,84 @@
+"""Finds the traces in a file or a folder."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stepscope.errors import StepscopeError
+from stepscope.store import capture
+from stepscope.store.files import read_document
+
+ASCEND_OUTPUT = "ASCEND_PROFILER_OUTPUT"
+_TRACE_NAME = re.compile(r"\.json(\.gz)?$|^kernel_details.*\.csv$", re.IGNORECASE)
+_OUR_NAME = re.compile(r"rank(\d+)(\.pt\.trace\.json|\.digest$|_.*_ascend_pt$)")
+_NO_TRACES = ("status", "log", "steps", "stacks")
+
+
+@dataclass
+class Found:
+    folder: Path
+    # Trace files, Ascend result folders, and digests whose traces are elsewhere.
+    sources: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def find(path: Path) -> Found:
+    if not path.is_dir():
+        path.stat()
+        return Found(path, [path])
+    found = Found(path, _walk(path))
+    captures = {s.parent for s in found.sources if capture.CAPTURE_NAME.fullmatch(s.parent.name)}
+    if len(captures) > 1:
+        newest = max(captures, key=lambda folder: (folder.stat().st_mtime, folder.name))
+        found.sources = [source for source in found.sources if source.parent == newest]
+        found.notes.append(f"This is the newest of {len(captures)} captures in {path}.")
+        captures = {newest}
+    for folder in captures:
+        found.folder = folder if all(s.parent == folder for s in found.sources) else path
+        found.notes += _absences(folder)
+    return found
+
+
+def _walk(top: Path) -> list[Path]:
+    sources = []
+    for where, folders, files in os.walk(top):
+        here = Path(where)
+        if ASCEND_OUTPUT in (here.name, *folders) or here.name.endswith("_ascend_pt"):
+            sources.append(here)
+            folders.clear()
+            continue
+        folders[:] = sorted(f for f in folders if f[0] != "." and f not in _NO_TRACES)
+        sources += [
+            here / name for name in sorted(files) if name[0] != "." and _TRACE_NAME.search(name)
+        ]
+    digested = {digest_path(source) for source in sources}
+    alone = [d for d in sorted(top.glob("rank*.digest")) if d not in digested]
+    return sources + alone
+
+
+def digest_path(source: Path) -> Path | None:
+    """Only a trace in a capture of ours has one."""
+    match = _OUR_NAME.match(source.name)
+    return None if match is None else source.with_name(f"rank{match[1]}.digest")
+
+
+def rank_from_name(source: Path) -> int:
+    """For a trace that does not say."""
+    if source.is_dir():
+        result = source.parent if source.name == ASCEND_OUTPUT else source
+        source = next(result.glob("profiler_info_[0-9]*.json"), result)
+    match = re.search(r"(?:rank|profiler_info)[-_]?(\d{1,9})", source.name, re.IGNORECASE)
+    return int(match[1]) if match else 0
+
+
+def _absences(folder: Path) -> list[str]:
+    with suppress(OSError, StepscopeError):
+        path = folder / capture.CAPTURE_MANIFEST
+        manifest = read_document(path, capture.VERSION, capture.CaptureManifest)
+        notes = [
+            f"No trace from rank(s) {ranks}: {why}." for why, ranks in manifest.missing.items()
+        ]
+        return notes + [f"Rank(s) {r}: {why}." for why, r in manifest.late_or_partial.items()]
+    return []

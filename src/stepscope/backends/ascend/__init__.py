@@ -1,0 +1,1 @@
+"""Ascend NPU, through torch_npu."""

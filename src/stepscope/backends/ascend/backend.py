@@ -1,0 +1,54 @@
+"""How an Ascend job is detected, recorded and parsed."""
+
+from __future__ import annotations
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stepscope.backends.backend import Backend
+from stepscope.backends.recorder import Choice, Recorder
+from stepscope.errors import StepscopeError
+
+if TYPE_CHECKING:
+    from stepscope.config.model import Config
+
+_PARSE = "from torch_npu.profiler.profiler import analyse; analyse(path)"
+
+
+class AscendBackend(Backend):
+    device = "NPU"
+    runtime_name = "torch_npu.npu"
+    packages = ("torch", "torch_npu")
+    python_tracer_switches = ("with_stack", "with_modules")
+    writes_while_recording = True
+    user_profiler_calls = (
+        "torch_npu.profiler.profiler_interface",
+        "_ProfInterface.init_trace",
+        "_ProfInterface.finalize_trace",
+    )
+
+    def installed(self) -> bool:
+        return "torch_npu" in sys.modules or find_spec("torch_npu") is not None
+
+    def choose(self, config: Config) -> Choice:
+        activities, notes = self._activities(config)
+        if config.gzip:
+            notes.append("gzip is ignored on Ascend, whose result is a folder")
+        reason = "torch_npu stops only on the thread that started it"
+        return Choice("ascend", activities, "stock", reason, tuple(notes))
+
+    def recorder(self, choice: Choice, config: Config, staging: Path) -> Recorder:
+        from stepscope.backends.ascend.recorder import AscendRecorder
+
+        return AscendRecorder(self, choice, config, staging)
+
+    def postprocess(self, trace: Path, config: Config) -> bool:
+        from stepscope.base.child_process import run_python
+
+        said = run_python(_PARSE, trace)
+        # torch_npu prints its errors and carries on.
+        if not any(trace.glob("ASCEND_PROFILER_OUTPUT/*")):
+            raise StepscopeError(said or "torch_npu wrote nothing")
+        return "text" in config.experimental_config.export_type

@@ -1,0 +1,118 @@
+"""All that stepscope knows of one kind of device. Nothing here imports torch or initialises one."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepscope.backends.recorder import Choice, Recorder
+from stepscope.base.signal_errors import ignoring
+
+if TYPE_CHECKING:  # The timers use back ends, and should not load pydantic.
+    from stepscope.config.model import Config
+
+
+def inside_backward() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch._C._current_graph_task_id() != -1
+
+
+class Backend(ABC):
+    # Its name among a window's activities. In lower case, it is torch's device type.
+    device: str
+    # The module that stands to it as `torch.cuda` does to CUDA.
+    runtime_name = ""
+    # Manifests give their versions.
+    packages: tuple[str, ...] = ("torch",)
+    # The switches with which its profiler takes Python's profile hook on every thread.
+    python_tracer_switches: tuple[str, ...] = ("with_stack",)
+    writes_while_recording = False
+    # For a profiler that is not torch's: a module, and the calls in it that start and stop one.
+    user_profiler_calls: tuple[str, str, str] | None = None
+
+    # Detect.
+
+    @property
+    def runtime(self) -> Any:
+        """None on the CPU, and until the job has imported it."""
+        return sys.modules.get(self.runtime_name)
+
+    def in_use(self) -> bool:
+        initialised = getattr(self.runtime, "is_initialized", None)
+        return initialised is not None and bool(initialised())
+
+    def available(self) -> bool:
+        """For `doctor`, since asking may load a driver."""
+        return self.runtime is not None and bool(self.runtime.is_available())
+
+    def installed(self) -> bool:
+        """After torch's import: false only where this process can never come to use it."""
+        return self.runtime is not None
+
+    # Synchronise.
+
+    def synchronize(self) -> None:
+        if self.runtime is not None:
+            self.runtime.synchronize()
+
+    def capturing_a_graph(self) -> bool:
+        capturing = getattr(self.runtime, "is_current_stream_capturing", None)
+        return capturing is not None and bool(capturing())
+
+    def unsafe_to_switch(self) -> bool:
+        """Whether starting or stopping a profiler on this thread, right now, could harm the job.
+
+        Autograd restores the thread's profiler state after each node, and a device
+        synchronisation ruins a graph that is being captured.
+        """
+        return inside_backward() or self.capturing_a_graph()
+
+    def memory_gauge(self) -> Callable[[], int | None]:
+        """Reads the allocator's count for this thread's device, from any thread, with no sync."""
+        if (runtime := self.runtime) is None:
+            return lambda: None
+        index = runtime.current_device()
+
+        def allocated() -> int | None:
+            with ignoring(AssertionError, AttributeError, KeyError, RuntimeError, TypeError):
+                stats = runtime.memory_stats_as_nested_dict(index)
+                return int(stats["allocated_bytes"]["all"]["current"])
+            return None
+
+        return allocated
+
+    # Record.
+
+    @abstractmethod
+    def choose(self, config: Config) -> Choice:
+        """How it would record such a window."""
+
+    @abstractmethod
+    def recorder(self, choice: Choice, config: Config, staging: Path) -> Recorder:
+        """For one window, whose trace goes into the local folder `staging`."""
+
+    def python_tracing(self, config: Config) -> list[str]:
+        """The switches that are set and take Python's profile hook."""
+        return [name for name in self.python_tracer_switches if config.switches[name]]
+
+    def _activities(self, config: Config) -> tuple[tuple[str, ...], list[str]]:
+        """Those that are recorded, and notes on what is asked for in vain."""
+        asked = set(config.activities)
+        wants_device = not asked or bool(asked - {"CPU"})
+        device = [self.device] if self.device != "CPU" and wants_device else []
+        cpu = ["CPU"] if not asked or "CPU" in asked or not device else []
+        activities, notes = (*cpu, *device), []
+        if missing := " or ".join(sorted(asked - set(activities))):
+            notes.append(f"this job uses no {missing}; recording {' and '.join(activities)}")
+        if unused := [n for n, on in config.switches.items() if getattr(config, n) and not on]:
+            notes.append(f"a light window has no operators, so it ignores {', '.join(unused)}")
+        return activities, notes
+
+    # Post-process.
+
+    def postprocess(self, trace: Path, config: Config) -> bool:
+        """Off the training thread. Returns whether `report` can read the result."""
+        return True

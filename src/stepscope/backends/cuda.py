@@ -1,0 +1,36 @@
+"""CUDA, and ROCm, which torch presents as CUDA."""
+
+import os
+import sys
+
+from stepscope.backends.kineto.backend import KinetoBackend
+
+
+class CudaBackend(KinetoBackend):
+    device = "CUDA"
+    runtime_name = "torch.cuda"
+    why_no_device_events = (
+        "CUPTI may be missing, lack permission, or be held by another tool such as Nsight or DCGM"
+    )
+
+    def installed(self) -> bool:
+        version = sys.modules["torch"].version
+        return bool(version.cuda or version.hip)
+
+    def devices_in_use(self) -> list[int]:
+        """The current device may be one that the job never touched, and using it would claim it."""
+        has_context = sys.modules["torch"]._C._cuda_hasPrimaryContext
+        return [index for index in range(self.runtime.device_count()) if has_context(index)]
+
+    def synchronize(self) -> None:
+        for index in self.devices_in_use():
+            self.runtime.synchronize(index)
+
+    def before_recording(self) -> None:
+        """Before CUDA 12.6, CUPTI's teardown crashes CUDA graphs. The user's own setting wins."""
+        inductor = sys.modules.get("torch._inductor.config")
+        release = sys.modules["torch"].version.cuda or "99.0"
+        version = tuple(int(part) for part in release.split(".")[:2])
+        if inductor is not None and inductor.triton.cudagraphs and version < (12, 6):
+            os.environ.setdefault("DISABLE_CUPTI_LAZY_REINIT", "1")
+            os.environ.setdefault("TEARDOWN_CUPTI", "0")

@@ -1,0 +1,1 @@
+"""Recording through Kineto, the profiler that lies under `torch.profiler`."""

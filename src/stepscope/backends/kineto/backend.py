@@ -1,0 +1,74 @@
+"""What the devices that Kineto records have in common."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from time import monotonic, sleep
+from typing import TYPE_CHECKING, Literal
+
+from stepscope.backends.backend import Backend
+from stepscope.backends.recorder import Choice, Recorder
+
+if TYPE_CHECKING:
+    from stepscope.config.model import Config
+
+CLOSE_SETTING = "STEPSCOPE_CLOSE"
+
+
+class KinetoBackend(Backend):
+    why_no_device_events = "This build of torch may be unable to trace the device"
+
+    def choose(self, config: Config) -> Choice:
+        activities, notes = self._activities(config)
+        if ignored := ", ".join(config.experimental_config.changed()):
+            notes.append(f"this job uses no NPU, so these options are ignored: {ignored}")
+        path, reason = self._close_path(config, on_device=activities != ("CPU",))
+        return Choice("kineto", activities, path, reason, tuple(notes))
+
+    def recorder(self, choice: Choice, config: Config, staging: Path) -> Recorder:
+        from stepscope.backends.kineto.recorder import KinetoRecorder
+
+        return KinetoRecorder(self, choice, config, staging)
+
+    def before_recording(self) -> None:
+        """On the training thread, before a window that records the device."""
+
+    def devices_in_use(self) -> list[int]:
+        return [self.runtime.current_device()]
+
+    def wait_for_streams(self, limit_s: float) -> bool:
+        """Whether this thread's streams finish their work in time.
+
+        To synchronise would wait for every stream, and so for ever on a receive that a pipeline
+        has posted ahead.
+        """
+        deadline = monotonic() + limit_s
+        for stream in map(self.runtime.current_stream, self.devices_in_use()):
+            while not stream.query():
+                if monotonic() > deadline:
+                    return False
+                sleep(0.0002)
+        return True
+
+    def _close_path(
+        self, config: Config, *, on_device: bool
+    ) -> tuple[Literal["fast", "stock"], str]:
+        from stepscope.backends.libtorch import fast_close
+
+        setting, source = str(config.close), '"close"'
+        if setting == "auto":
+            setting, source = os.environ.get(CLOSE_SETTING, "").strip().lower(), CLOSE_SETTING
+        if setting == "stock":
+            return "stock", f"{source} asks for it"
+        if setting not in ("", "auto", "fast"):
+            return "stock", f"{source} is {setting!r}, expected auto, fast or stock"
+        if unavailable := fast_close.why_unavailable():
+            return "stock", unavailable
+        if setting == "fast":
+            return "fast", f"{source} asks for it"
+        if unproved := fast_close.why_unproved():
+            return "stock", unproved
+        if on_device:
+            return "stock", f"the fast close has not been proved on {self.device}"
+        return "fast", "proved on this torch version and device"

@@ -1,0 +1,55 @@
+"""From environment variables to a mode."""
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+CONFIG_PATH = "PROF_CONFIG_PATH"
+USE_DAEMON = "MSMONITOR_USE_DAEMON"
+OLD_USE_DAEMON = "KINETO_USE_DAEMON"
+SWITCHES = (CONFIG_PATH, USE_DAEMON, OLD_USE_DAEMON)
+DISABLE = "STEPSCOPE_DISABLE"
+STEP = "STEPSCOPE_STEP"
+DEPRECATION = f"{OLD_USE_DAEMON} is deprecated. Set {USE_DAEMON}=1 instead."
+
+
+class Mode:
+    """File mode with its control folder, or daemon mode where `folder` is None."""
+
+    def __init__(self, folder: str | None) -> None:
+        # Resolved once, since the job may change folder.
+        self.cwd = os.getcwd()
+        self.folder = None if folder is None else os.path.abspath(os.path.expanduser(folder))
+
+
+# Set at start-up, if the environment asks for a mode.
+armed: Mode | None = None
+
+
+def disabled(environ: "Mapping[str, str]") -> bool:
+    return environ.get(DISABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def read_mode(environ: "Mapping[str, str]") -> tuple[Mode | None, list[str]]:
+    """The mode that the variables ask for, if any, and what is wrong with them."""
+    if disabled(environ):
+        return None, []
+    complaints = []
+    if environ.get(OLD_USE_DAEMON):
+        complaints.append(DEPRECATION)
+    if folder := environ.get(CONFIG_PATH, "").strip():
+        return Mode(folder), complaints
+    name = USE_DAEMON if environ.get(USE_DAEMON) else OLD_USE_DAEMON
+    value = environ.get(name, "").strip()
+    if value == "1":
+        return Mode(None), complaints
+    if value not in ("", "0"):
+        complaints.append(f"{name} is {value!r}, expected 1 or 0. The job runs unprofiled.")
+    return None, complaints
+
+
+def unarmed(environ: "Mapping[str, str]") -> dict[str, str]:
+    """For a helper process, in which neither we nor torch_npu should wake."""
+    return {name: value for name, value in environ.items() if name not in SWITCHES}

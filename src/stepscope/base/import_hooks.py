@@ -1,0 +1,96 @@
+"""Run a function once the job has imported a module.
+
+wrapt has such hooks, but importing it would cost every armed process, torch or not, many times
+the start-up of Python itself.
+"""
+
+import sys
+
+from stepscope.base.signal_errors import is_the_jobs
+from stepscope.base.stderr import say
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from contextlib import AbstractContextManager
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    Hook = Callable[[ModuleType], object]
+
+_waiting: "dict[str, list[Hook]]" = {}
+_around: "dict[str, AbstractContextManager[None]]" = {}
+
+
+def when_imported(name: str, hook: "Hook") -> None:
+    """Call `hook(module)` after the import of `name`, or now if that has happened."""
+    if name in sys.modules:
+        _call(hook, sys.modules[name])
+        return
+    _waiting.setdefault(name, []).append(hook)
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+
+
+def while_imported(name: str, context: "AbstractContextManager[None]") -> None:
+    """Run the import of `name` inside `context`."""
+    _around[name] = context
+    when_imported(name, lambda module: None)
+
+
+def _call(hook: "Hook", module: "ModuleType") -> None:
+    try:
+        hook(module)
+    except Exception as error:
+        if is_the_jobs(error):
+            raise
+        say(f"cannot hook {module.__name__} ({type(error).__name__}: {error}); that part is off.")
+
+
+class _Loader:
+    """Stands in for the real loader until the module runs, and leaves no trace on it."""
+
+    def __init__(self, spec: "ModuleSpec") -> None:
+        self._spec = spec
+        self._real: Any = spec.loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._real, name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        self._spec.loader = module.__loader__ = self._real
+        if self._spec.name in _around:
+            with _around[self._spec.name]:
+                self._real.exec_module(module)
+        else:
+            self._real.exec_module(module)
+        for hook in _waiting.pop(self._spec.name, ()):
+            # A lazy package, such as transformers, puts another object in its own place.
+            _call(hook, sys.modules.get(self._spec.name, module))
+
+
+class _Finder:
+    def __init__(self) -> None:
+        # Other hooks of this kind ask every finder in turn, including this one.
+        self._searching: set[str] = set()
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in _waiting or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            for finder in list(sys.meta_path):
+                spec = (
+                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                )
+                if spec is not None:
+                    if hasattr(spec.loader, "exec_module"):
+                        spec.loader = _Loader(spec)  # type: ignore[assignment]
+                    return spec
+            return None
+        finally:
+            self._searching.discard(name)
+
+
+_FINDER = _Finder()

@@ -1,0 +1,1 @@
+"""What a window records beside the trace."""

@@ -1,0 +1,60 @@
+"""The collectors, and those of one window. One that fails costs the window only its own part."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from stepscope.base.guard import guarded
+from stepscope.capture.collectors.collector import Collector
+from stepscope.capture.collectors.cprofile import CProfileCollector
+from stepscope.capture.collectors.garbage_collection import GcCollector
+from stepscope.config.model import Config
+
+# They start in this order, and stop in the reverse.
+COLLECTORS: list[Callable[[Config], Collector]] = [
+    GcCollector,
+    CProfileCollector,
+]
+
+
+class Collectors:
+    def __init__(self, config: Config) -> None:
+        self._all = [make(config) for make in COLLECTORS]
+        self.take_python_hook = any(collector.takes_python_hook for collector in self._all)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for collector in self._all for warning in dict.fromkeys(collector.warnings)]
+
+    def start(self) -> None:
+        for collector in self._all:
+            with _noting_failure(collector):
+                collector.start()
+
+    def stop(self) -> None:
+        for collector in reversed(self._all):
+            with _noting_failure(collector):
+                collector.stop()
+
+    def save(self, stem: Path) -> dict[str, list[str]]:
+        """The names of the files, by collector."""
+        files = {}
+        for collector in self._all:
+            with _noting_failure(collector):
+                if saved := collector.save(stem):
+                    files[collector.name] = [path.name for path in saved]
+        return files
+
+    def trace_header(self) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        for collector in self._all:
+            with _noting_failure(collector):
+                entries |= collector.trace_header()
+        return entries
+
+
+def _noting_failure(collector: Collector) -> AbstractContextManager[None]:
+    return guarded(
+        lambda why: collector.warnings.append(f"the {collector.name} collector failed: {why}")
+    )

@@ -1,0 +1,18 @@
+"""What `"analyse": true` does with a saved trace."""
+
+from pathlib import Path
+
+from stepscope.backends.backend import Backend
+from stepscope.base.child_process import run_python
+from stepscope.config.model import Config
+
+_DIGEST = """\
+from pathlib import Path
+from stepscope.analysis.pipeline import store_digest
+store_digest(Path(path))
+"""
+
+
+def run(backend: Backend, trace: Path, config: Config) -> None:
+    if backend.postprocess(trace, config):
+        run_python(_DIGEST, trace)

@@ -1,0 +1,265 @@
+"""Feeds the state machine, and carries out its actions."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from stepscope.backends import user_profiler
+from stepscope.backends.libtorch import exit_handlers
+from stepscope.backends.registry import current_backend
+from stepscope.base.guard import guarded
+from stepscope.capture import state_machine
+from stepscope.capture.window import Window
+from stepscope.config.request import Request
+from stepscope.errors import StepscopeError
+from stepscope.runtime.context import Context
+from stepscope.steps.counter import counter
+from stepscope.store.control import CONFIG_NAME
+
+# A window that is asked for at an exact step is worth this long a wait for the one before it.
+_GRACE_S = 0.5
+_MAKE_WAY_S = 30.0
+_DEVICE_WAIT_S = 5.0
+_MOST_STALLED = 4
+_USER_PROFILER = "the job's own profiler is running"
+_INTERRUPTED = "the job was interrupted"
+_WRITING = "the last window is still being written"
+
+
+class _ThreadExit:
+    """Kept in a thread's local storage, it runs on that thread as the thread ends."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        if os.getpid() == self._pid:  # A fork frees it too, in a child that has no such thread.
+            self._callback()
+
+
+class Runner:
+    def __init__(self, context: Context, *, blocked: str | None = None) -> None:
+        self._context = context
+        self._blocked = blocked
+        self._state = state_machine.State()
+        # Held only around the pure machine, so the training thread never waits on I/O for it.
+        self._lock = threading.RLock()
+        # Held by whoever starts, marks or stops a window.
+        self._turn = threading.RLock()
+        self._acting = False
+        # It was stopped in mid-step, and has left something on the training thread.
+        self._cut_window: Window | None = None
+        self._local = threading.local()
+        self._forgotten = False
+        self._window: Window | None = None
+        self._windows: list[Window] = []
+        self.windows_opened = 0
+
+    # On any thread.
+
+    def submit(self, request: Request) -> None:
+        rank = self._context.identity.rank
+        self._apply(lambda state: state_machine.on_request(state, counter.count, request, rank))
+
+    def renumbered(self) -> None:
+        self._apply(lambda state: state_machine.on_renumber(state, counter.count))
+
+    def drop_pending(self, why: str, *, loud: bool, of: Request | None = None) -> None:
+        def drop(state: state_machine.State) -> state_machine.Result:
+            if of is None or (state.pending is not None and state.pending.request is of):
+                return state_machine.drop_pending(state, why, loud=loud)
+            return state, []
+
+        self._apply(drop)
+
+    @property
+    def unfinished(self) -> list[Window]:
+        return [window for window in self._windows if not window.done.is_set()]
+
+    @property
+    def state(self) -> state_machine.State:
+        return self._state
+
+    @property
+    def phase(self) -> str:
+        state = self._state
+        if state.open is not None:
+            return "warm-up" if state.open.warmup_left else "recording"
+        if self._writing():
+            return "writing"
+        return "waiting" if state.pending is not None else "idle"
+
+    def _writing(self) -> list[Window]:
+        return [w for w in self._windows if not w.delivered.is_set() and not w.delivery.stalled()]
+
+    def make_way(self, reason: str) -> None:
+        """The job needs something that a window holds."""
+        self.cut(reason, wait_s=_DEVICE_WAIT_S)
+        if (window := self._window) is not None and window.owner is not threading.current_thread():
+            deadline = monotonic() + _MAKE_WAY_S
+            while not window.stopped and monotonic() < deadline:
+                window.profiler_free.wait(0.01)
+        if window is not None and not window.stopped:
+            window.fail(f"{reason}, and the profiler could not be stopped there")
+        for closing in self._windows:
+            if closing.stopped:
+                closing.profiler_free.wait(10 * _MAKE_WAY_S)
+
+    def cut(self, reason: str, *, wait_s: float = 0.0) -> None:
+        """End the open window now, or else with its step. `wait_s` is for a busy device."""
+        with self._turn:
+            if (window := self._window) is not None:
+                window.ask_to_end(reason)
+                self._cut(window, window.cut_reason or reason, wait_s)
+
+    def _cut(self, window: Window, reason: str, wait_s: float = 0.0) -> None:
+        with self._turn:
+            if window is not self._window or self._forgotten or not window.recorder.can_cut(wait_s):
+                return
+            self._cut_window = window
+            self._apply(partial(state_machine.cut, reason=reason))
+            # The machine may have moved on already, if this has interrupted our own step.
+            self._stop(state_machine.Stop(window.steps_recorded, reason=reason))
+
+    # On the training thread.
+
+    def on_step(self) -> None:
+        if not current_backend().unsafe_to_switch():
+            self._take_turn(self._step)
+
+    def open_now(self, request: Request) -> None:
+        if self._window is not None:
+            raise StepscopeError("a window is already open")
+        self.submit(request)
+        if not current_backend().unsafe_to_switch():
+            self._take_turn(partial(self._open_if_due, counter.count, exact=True))
+
+    def forget(self) -> bool:
+        """In the child of a fork. Returns whether the parent was using the profiler."""
+        self._forgotten = True
+        if self.windows_opened:
+            atexit.register(exit_handlers.cancel_torchs)
+        for window in self.unfinished:
+            window.forget()
+        return any(not window.profiler_free.is_set() for window in self._windows)
+
+    def _take_turn(self, act: Callable[[], None]) -> None:
+        with self._turn:
+            if self._acting:
+                return
+            try:
+                self._acting = True
+                act()
+            except BaseException:
+                # Such as Ctrl-C between two of our calls. The job may catch it and train on.
+                self.cut(_INTERRUPTED, wait_s=_DEVICE_WAIT_S)
+                if self._window is None:
+                    self._apply(partial(state_machine.cut, reason=_INTERRUPTED))
+                raise
+            finally:
+                self._acting = False
+
+    def _step(self) -> None:
+        step, window, cut = counter.count, self._window, self._cut_window
+        if cut is not None:
+            self._cut_window = None
+            self._apply(lambda state: (state, []))  # The next steps need not wake us for it.
+            cut.leave_thread()
+        if window is not None and window.owner is not threading.current_thread():
+            self.cut("the job's steps moved to another thread")
+            return
+        if window is not None and self._state.open is None:
+            self._stop(state_machine.Stop(window.steps_recorded, reason=_INTERRUPTED))
+        elif window is not None:
+            reason, time_is_up = window.cut_reason, window.time_is_up
+            self._apply(
+                lambda state: state_machine.advance(state, step, reason, time_is_up=time_is_up)
+            )
+        self._open_if_due(step)
+
+    def _open_if_due(self, step: int, *, exact: bool = False) -> None:
+        state = self._state
+        if state.pending is None or not state_machine.is_due(state, step):
+            return
+        if exact or state.pending.start == step:
+            for window in self._writing():
+                window.delivered.wait(_GRACE_S)
+        if why := self._blocked or self._too_many_stalled():
+            self.drop_pending(why, loud=True)
+            return
+        obstacle = (
+            _USER_PROFILER if user_profiler.running() else _WRITING if self._writing() else None
+        )
+        self._apply(lambda state: state_machine.try_open(state, step, obstacle))
+
+    def _too_many_stalled(self) -> str | None:
+        stalled = sum(bool(window.delivery.stalled()) for window in self.unfinished)
+        return f"{stalled} traces still wait for a folder" if stalled >= _MOST_STALLED else None
+
+    def _apply(self, change: Callable[[state_machine.State], state_machine.Result]) -> None:
+        with self._lock:
+            self._state, actions = change(self._state)
+            counter.wake_at = 0 if self._cut_window else state_machine.wake_step(self._state)
+        for action in actions:
+            if isinstance(action, state_machine.Note):
+                self._context.event_log.outcome(
+                    action.request.id, action.kind, action.message, loud=action.loud
+                )
+            elif isinstance(action, state_machine.Stop):
+                self._stop(action)
+            else:
+                with guarded(partial(self._failed, action)):
+                    self._drive(action)
+
+    def _drive(
+        self, action: state_machine.Prepare | state_machine.Record | state_machine.Mark
+    ) -> None:
+        if isinstance(action, state_machine.Prepare):
+            self._open(action)
+        if (window := self._window) is None:
+            return
+        drive = {state_machine.Prepare: window.prepare, state_machine.Record: window.record}
+        try:
+            drive.get(type(action), window.mark)(action.step)
+        finally:
+            if window.profiler_free.is_set():
+                window.undo_late_start()
+
+    def _open(self, opening: state_machine.Prepare) -> None:
+        event_log, request = self._context.event_log, opening.request
+        late = f", not {opening.planned} as planned" if opening.step != opening.planned else ""
+        if request.origin == CONFIG_NAME:
+            event_log.last_opened = request.id
+        event_log.outcome(request.id, "opened", f"the window opens at step {opening.step}{late}")
+        on_full = partial(self.drop_pending, loud=True, of=request)
+        window = Window(opening, self._context, self._cut, on_full)
+        self._windows, self._window = [*self.unfinished, window], window
+        self.windows_opened += 1
+        if user_profiler.running():  # A signal's handler has started it since we looked.
+            self.cut(user_profiler.OWN_PROFILER)
+        if window.owner is not threading.main_thread() and not hasattr(self._local, "exit"):
+            self._local.exit = _ThreadExit(partial(self._thread_ended, window.owner))
+
+    def _thread_ended(self, thread: threading.Thread) -> None:
+        if self._window is not None and self._window.owner is thread:
+            with guarded(self._context.event_log.warn):
+                self.cut("the training thread ended", wait_s=_DEVICE_WAIT_S)
+
+    def _stop(self, stop: state_machine.Stop) -> None:
+        if (window := self._window) is not None:
+            window.stop(stop, between_steps=window is not self._cut_window)
+            self._window = None
+
+    def _failed(
+        self, action: state_machine.Prepare | state_machine.Record | state_machine.Mark, why: str
+    ) -> None:
+        why = f"the profiler failed at step {action.step}: {why}"
+        if self._window is not None:
+            self._window.fail(why)
+        elif isinstance(action, state_machine.Prepare):
+            self._context.event_log.outcome(action.request.id, "failed", f"no trace: {why}")
+        self._apply(partial(state_machine.cut, reason=why))

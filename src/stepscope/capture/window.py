@@ -1,0 +1,244 @@
+"""One window, and the thread that watches its budget, closes it and delivers its trace."""
+
+import ctypes
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from time import monotonic
+
+from stepscope.backends import python_hook, user_profiler
+from stepscope.backends.backend import Backend
+from stepscope.backends.recorder import Export
+from stepscope.backends.registry import current_backend
+from stepscope.base import threads
+from stepscope.base.guard import guarded
+from stepscope.base.signal_errors import ignoring
+from stepscope.base.threads import Flag
+from stepscope.capture import limits
+from stepscope.capture.collectors.registry import Collectors
+from stepscope.capture.delivery import Delivery
+from stepscope.capture.state_machine import Prepare, Stop
+from stepscope.config.model import Config
+from stepscope.runtime.context import Context
+from stepscope.steps.counter import counter
+from stepscope.store.local import make_private
+
+_WATCH_EVERY_S = 0.05
+# A window that has to end gets this long to do so with a whole step.
+_CUT_AFTER_S = 0.5
+_NO_STEP = "the training thread does not answer with a step"
+
+
+class Window:
+    def __init__(
+        self,
+        opening: Prepare,
+        context: Context,
+        cut: Callable[["Window", str], None],
+        on_full: Callable[[str], None],
+    ) -> None:
+        self._backend = backend = current_backend()
+        config, hook_notes = _leave_python_hook(opening.request.config, backend)
+        self.request = replace(opening.request, config=config)
+        self.owner = threading.current_thread()
+        self._collectors = Collectors(config)
+        opening = replace(opening, request=self.request)
+        self.delivery = Delivery(opening, context, backend, self._collectors)
+        # Set by any thread, through `ask_to_end`.
+        self.cut_reason: str | None = None
+        self.profiler_free = Flag()
+        self.delivered = Flag()
+        self.done = Flag()
+        self._context = context
+        self._cut = cut
+        self._on_full = on_full
+        self._stopped = Flag()
+        self._failure: str | None = None
+        self._stop = Stop(0, began=False)
+        # An exception of the job's may interrupt the opening anywhere.
+        self._has_thread = self._records = False
+        self.steps_recorded = 0
+        self._ends_at = float("inf")
+        self._growth = limits.Growth(context.step_times.step_time)
+        # They stay until the profiler is free.
+        self._patches = ExitStack()
+
+        choice = backend.choose(config)
+        self.choice = context.event_log.choice = replace(choice, notes=(*choice.notes, *hook_notes))
+        name = f"{context.identity.name}-{time.time_ns()}"
+        self._staging = context.control.local_root / "staging" / name
+        self.recorder = backend.recorder(self.choice, config, self._staging)
+        for note in self.choice.notes:
+            context.event_log.warn(note, loud=False)
+        self._profiled = context.profiled_steps.begin(opening.step)
+
+    # On the training thread.
+
+    def prepare(self, step: int) -> None:
+        threads.Thread("stepscope-window", self._run)
+        self._has_thread = True
+        config = self.request.config
+        if self._backend.writes_while_recording:
+            self._make_staging()
+        if self._collectors.take_python_hook or self._backend.python_tracing(config):
+            python_hook.yield_to_the_job(self._patches, user_profiler.make_way)
+        user_profiler.yield_to_tensor_swaps(self._patches)
+        self.recorder.prepare(step + config.warmup)
+
+    def record(self, step: int) -> None:
+        self._growth.step_ended()
+        self.delivery.first_step = step
+        if self.request.duration_s is not None:
+            self._ends_at = monotonic() + self.request.duration_s
+        self.recorder.record(step)
+        self._records = True
+        self._collectors.start()
+
+    def mark(self, step: int) -> None:
+        self._growth.step_ended()
+        self.steps_recorded += 1
+        self.recorder.mark(step)
+
+    def undo_late_start(self) -> None:
+        """A signal's handler has stopped it, and what that had interrupted has gone on since."""
+        self._patches.close()
+        self._collectors.stop()
+        self.recorder.stop(between_steps=False)
+        self.recorder.export(keep=False)
+
+    def leave_thread(self) -> None:
+        self._collectors.stop()
+        self.recorder.leave_thread()
+
+    # On the training thread, or on one where the recorder `can_cut`.
+
+    def stop(self, stop: Stop, *, between_steps: bool) -> None:
+        if self.stopped:
+            return
+        self._stop = stop
+        began = time.perf_counter()
+        self._collectors.stop()
+        with guarded(lambda why: self.fail(f"stopping the profiler failed: {why}")):
+            self.recorder.stop(between_steps=between_steps)
+        self.delivery.pause_s = time.perf_counter() - began
+        self._stopped.set()
+        if not self._has_thread:
+            self.delivery.report_failure(f"no trace: the window ended as it opened: {stop.reason}")
+            self.profiler_free.set()
+            self._end()
+
+    def forget(self) -> None:
+        """Leave the profiler unfinished: in the child of a fork, or at exit."""
+        self._patches.close()
+        if not self.stopped:
+            self._collectors.stop()
+            self.recorder.forget()
+
+    # On any thread.
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped.is_set()
+
+    @property
+    def time_is_up(self) -> bool:
+        return monotonic() >= self._ends_at
+
+    def fail(self, why: str) -> None:
+        self._failure = self._failure or why
+
+    def ask_to_end(self, reason: str) -> None:
+        """The first reason stands, and none is ever taken back."""
+        self.cut_reason = self.cut_reason or reason
+
+    # On the window's own thread.
+
+    def _run(self) -> None:
+        try:
+            with guarded(
+                lambda why: self._context.event_log.warn(f"no limits on the window: {why}")
+            ):
+                self._watch()
+            self._stopped.wait()
+            self._close()
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        self._profiled.last = counter.count + 1
+        self._clear_staging()
+        self.delivered.set()
+        self.done.set()
+
+    def _clear_staging(self) -> None:
+        """Before the outcome is reported, since an exit waits no longer than that."""
+        if not self.delivery.keeps_staging:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _watch(self) -> None:
+        budget = limits.Budget(
+            self.request.config,
+            self._context.identity.local_size,
+            lambda: self.recorder.bytes_to_close(self._growth.bytes()),
+        )
+        asked_at = None
+        while not self._stopped.wait(_WATCH_EVERY_S):
+            python_hook.leave_trace()
+            if why := self.cut_reason or budget.out_of_memory() or budget.out_of_time():
+                self.ask_to_end(why)
+                asked_at = asked_at or monotonic()
+                if monotonic() - asked_at > _CUT_AFTER_S:
+                    self._cut(self, f"{self.cut_reason}, and {_NO_STEP}")
+
+    def _close(self) -> None:
+        export = None
+        with guarded(lambda why: self.fail(f"no local folder for the trace: {why}")):
+            self._make_staging()
+        try:
+            with guarded(lambda why: self.fail(f"exporting the trace failed: {why}")):
+                keep = self._records and not self._failure
+                export = self.recorder.export(keep=keep)
+        finally:
+            self._patches.close()
+            self.profiler_free.set()
+        _return_freed_memory()
+        self._profiled.last = counter.count + 1  # The delivery may never end.
+        if export is not None:
+            self._deliver(export)
+        elif not self.delivery.reported:
+            when = "as it opened" if self._stop.began else "in its warm-up"
+            why = self._failure or f"the window ended {when}: {self._stop.reason}"
+            self._clear_staging()
+            self.delivery.report_failure(f"no trace: {why}")
+
+    def _deliver(self, export: Export) -> None:
+        with guarded(self.delivery.report_failure):
+            try:
+                self.delivery.copy(export, self.choice, self._stop)
+            finally:
+                self._clear_staging()
+            if why := self.delivery.why_unwritable():
+                self._on_full(why)
+            self.delivered.set()
+            self.delivery.analyse_and_report()
+
+    def _make_staging(self) -> None:
+        make_private(self._staging, self._context.control.local_root)
+
+
+def _leave_python_hook(config: Config, backend: Backend) -> tuple[Config, list[str]]:
+    """Without the switches that would take the hook from the job, and with a note for each."""
+    switches = backend.python_tracing(config)
+    if not switches or not python_hook.in_use():
+        return config, []
+    notes = [f"{name} is ignored: the job's own Python profiler is running" for name in switches]
+    return config.model_copy(update=dict.fromkeys(switches, False)), notes
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the hundreds of megabytes that the close has just freed."""
+    with ignoring(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)

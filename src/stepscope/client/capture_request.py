@@ -1,0 +1,141 @@
+"""Ask a running job for a window, and wait for its answer."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepscope.config import loader, text
+from stepscope.config.model import Config
+from stepscope.config.template import template
+from stepscope.errors import ConfigError
+from stepscope.store.control import ControlFolder
+from stepscope.store.files import read_snapshot, write_atomically
+from stepscope.store.ranks import named_ranks
+from stepscope.store.status import FINAL_KINDS, GONE, Outcome, Status, read_statuses
+
+_NO_ANSWER_S = 15.0
+_ONE_WINDOW = ("warmup", "repeat", "every")
+_SHARE_DONE = {"waiting": 0.2, "warm-up": 0.4, "recording": 0.5, "writing": 0.8}
+
+
+@dataclass
+class Answer:
+    traces: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def ask(control: ControlFolder, window: dict[str, Any], tell: Callable[[str], None]) -> str:
+    """Write `window` over the config's other keys, such as prof_dir. Returns the request's id."""
+    control.create()
+    kept = {k: v for k, v in _old_settings(control, tell).items() if k not in _ONE_WINDOW}
+    write_atomically(control.config, _as_bytes({"version": 1} | kept | window))
+    return read_snapshot(control.config, text.MAX_BYTES).id
+
+
+def _as_bytes(settings: dict[str, Any]) -> bytes:
+    return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def _old_settings(control: ControlFolder, tell: Callable[[str], None]) -> dict[str, Any]:
+    try:
+        old = read_snapshot(control.config, text.MAX_BYTES).content
+    except FileNotFoundError:
+        return {}
+    if old == template() or not old.strip():
+        return {}
+    try:
+        settings = loader.from_bytes(old).as_given()
+    except ConfigError as error:
+        raise ConfigError(f"{control.config}: {error} Fix or remove the file first.") from None
+    if old != _as_bytes(json.loads(json.dumps(text.parse(old)))):
+        backup = control.config.with_suffix(f".{time.strftime('%Y%m%d-%H%M%S')}.bak")
+        write_atomically(backup, old)
+        tell(f"your own wording of the config is kept as {backup}")
+    return settings
+
+
+def wait_for_answer(
+    control: ControlFolder,
+    request: str,
+    config: Config,
+    timeout: float | None,
+    on_progress: Callable[[float, str], None],
+) -> Answer:
+    began = time.monotonic()
+    seen_alive: set[tuple[str, int]] = set()
+    while True:
+        waited = time.monotonic() - began
+        statuses = read_statuses(control)[0]
+        seen_alive |= {(s.host, s.pid) for s in statuses if s.state not in GONE}
+        concerned = [s for s in statuses if (s.host, s.pid) in seen_alive or _last(s, request)]
+        waiting = [s for s in concerned if _still_to_answer(s, request, waited)]
+        # One rank of a node reads the file for all, and what it refuses goes no further.
+        if refusers := [s for s in concerned if (o := _last(s, request)) and o.kind == "refused"]:
+            return _collect(refusers, request, config)
+        timed_out = timeout is not None and waited > timeout
+        if concerned and (timed_out or not waiting):
+            return _collect(concerned, request, config)
+        if not concerned and (timed_out or waited > _NO_ANSWER_S):
+            problem = (
+                f"no running job watches {control.path}. The request stays in the file for the "
+                f"next job. To find out why, run: stepscope doctor {control.path}"
+            )
+            return Answer(problems=[problem])
+        if waiting:
+            done = sum(_SHARE_DONE.get(s.state, 0) for s in waiting) + len(concerned) - len(waiting)
+            on_progress(done / len(concerned), _doing(waiting[0], request))
+        else:
+            on_progress(0, "looking for the job")
+        time.sleep(0.1 + len(statuses) / 1000)
+
+
+def _last(status: Status, request: str) -> Outcome | None:
+    return next((o for o in reversed(status.outcomes) if o.request == request), None)
+
+
+def _still_to_answer(status: Status, request: str, waited: float) -> bool:
+    if status.state in (*GONE, "off"):
+        return False
+    outcome = _last(status, request)
+    if outcome is None:
+        return waited < _NO_ANSWER_S or status.state != "idle"
+    return outcome.kind not in FINAL_KINDS
+
+
+def _doing(status: Status, request: str) -> str:
+    outcome = _last(status, request)
+    if outcome is not None and outcome.kind != "opened":
+        return f"{outcome.message} (now at step {status.step})"
+    return f"{status.state} at step {status.step}"
+
+
+def _collect(statuses: list[Status], request: str, config: Config) -> Answer:
+    answer = Answer()
+    ranks_by_problem = defaultdict(list)
+    for status in statuses:
+        outcome = _last(status, request)
+        if outcome is not None and outcome.trace:
+            answer.traces.append(outcome.trace)
+            if outcome.flaw:
+                ranks_by_problem[outcome.flaw].append(status.rank)
+        elif outcome is None or outcome.kind not in FINAL_KINDS:
+            ranks_by_problem[_why_no_answer(status, outcome)].append(status.rank)
+        elif outcome.kind != "ignored" or config.selects(status.rank):
+            ranks_by_problem[outcome.message].append(status.rank)
+    answer.problems = [f"{named_ranks(ranks)}: {why}" for why, ranks in ranks_by_problem.items()]
+    if not answer.traces and not answer.problems:
+        answer.problems.append(f"the job has only {named_ranks(s.rank for s in statuses)}")
+    return answer
+
+
+def _why_no_answer(status: Status, outcome: Outcome | None) -> str:
+    if status.state in GONE:
+        return f"no trace: the process is {status.state}"
+    if status.state == "off":
+        return status.warnings[-1]
+    if outcome is None:
+        return "it has not read the request. Did another edit replace it?"
+    return f"no trace yet; it is {status.state} at step {status.step}: {outcome.message}"

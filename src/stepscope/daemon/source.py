@@ -1,0 +1,102 @@
+"""Turns what the daemon hands out into requests, on the control thread."""
+
+import os
+import time
+from collections.abc import Callable
+from time import monotonic
+
+from stepscope.capture import state_machine
+from stepscope.config.model import AS_SOON_AS_POSSIBLE
+from stepscope.config.request import Request
+from stepscope.daemon import addresses, wire
+from stepscope.daemon.link import Link
+from stepscope.daemon.translate import Order, translate
+from stepscope.errors import ConfigError
+from stepscope.runtime.context import Context
+from stepscope.steps.counter import counter
+
+_ASK_EVERY_S = 0.9
+
+
+class DaemonSource:
+    def __init__(self, context: Context, align: Callable[[str], int]) -> None:
+        self._event_log = context.event_log
+        self._align = align
+        trusted = addresses.trusted_uids(os.environ)
+        device = context.identity.rank % context.identity.local_size
+        self._links = [
+            Link(endpoint, trusted, device, self._event_log.warn)
+            for endpoint in addresses.endpoints(os.environ)
+        ]
+        self._asked_at = -_ASK_EVERY_S
+        self._held: tuple[Order, str] | None = None
+        self.states: dict[str, str] = {}
+
+    def poll(self, state: state_machine.State) -> Request | None:
+        for link in self._links:
+            for text in link.receive():
+                self._take(text, link)
+        if monotonic() - self._asked_at >= _ASK_EVERY_S:
+            self._asked_at = monotonic()
+            for link in self._links:
+                link.send(_trace_status(state))
+        states = {str(link.endpoint): link.state for link in self._links}
+        for where, now in states.items():
+            if now != self.states.get(where):
+                self._event_log.log(f"{where}: {now}")
+        self.states = states
+        return self._release()
+
+    def _take(self, text: str, link: Link) -> None:
+        try:
+            order = translate(text, os.getpid())
+        except ConfigError as error:
+            self._event_log.outcome(
+                "daemon", "refused", f"the daemon's request is refused: {error}"
+            )
+            return
+        # Until November 2025, msMonitor listened at dynolog's address.
+        link.wants_status |= order.from_msmonitor
+        for note in order.notes:
+            self._event_log.warn(f"{order.request.origin}: {note}")
+        self._drop_held("a newer request replaced it")
+        self._held = order, text
+        if (wait := order.not_before - time.time()) > 0:
+            self._event_log.outcome(
+                order.request.id, "delayed", f"its start time is in {wait:.0f} s"
+            )
+
+    def _release(self) -> Request | None:
+        if self._held is None or time.time() < self._held[0].not_before:
+            return None
+        (order, text), self._held = self._held, None
+        if order.request.start_step != AS_SOON_AS_POSSIBLE:
+            return order.request
+        start = self._align(text)
+        if start == AS_SOON_AS_POSSIBLE and order.multiple == 1:
+            return order.request
+        return order.request.at(
+            -(-max(start, counter.count + 2) // order.multiple) * order.multiple
+        )
+
+    def _drop_held(self, why: str) -> None:
+        if self._held is not None:
+            self._event_log.outcome(self._held[0].request.id, "dropped", f"no window opens: {why}")
+            self._held = None
+
+    def close(self) -> None:
+        self._drop_held("the job ended")
+        for link in self._links:
+            link.close()
+
+
+def _trace_status(state: state_machine.State) -> wire.TraceStatus:
+    step = counter.count
+    if state.open is not None:
+        config = state.open.request.config
+        start = step - state.open.recorded - (config.warmup - state.open.warmup_left)
+        return wire.TraceStatus(1, step, start, start + config.warmup + config.active)
+    if state.pending is not None:
+        config, start = state.pending.request.config, max(state.pending.start, step)
+        return wire.TraceStatus(2, step, start, start + config.warmup + config.active)
+    return wire.TraceStatus(0, step)

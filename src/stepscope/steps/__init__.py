@@ -1,0 +1,1 @@
+"""The step count, which optimizer it follows, and how long steps take."""

@@ -1,0 +1,52 @@
+"""From the watch's alarms to requests, with a cool-down and a cap. On the control thread."""
+
+from time import monotonic
+
+from stepscope.config.loader import from_data
+from stepscope.config.model import AS_SOON_AS_POSSIBLE
+from stepscope.config.request import Request
+from stepscope.runtime.context import Context
+from stepscope.watch.watcher import Watcher
+
+_NOT_FOR_TRIGGERS = ("repeat", "every", "is_rank", "rank_list")
+
+
+class AutoCapture:
+    def __init__(self, context: Context, watcher: Watcher) -> None:
+        self._context = context
+        self._watcher = watcher
+        self._taken = 0
+        self._taken_at = float("-inf")
+
+    def poll(self) -> Request | None:
+        if not self._watcher.alarms:
+            return None
+        alarm, config = self._watcher.alarms.popleft(), self._watcher.config
+        why_not = self._why_not()
+        message = f"{alarm.kind.replace('_', ' ')}: {alarm.message}"
+        message += f" (no capture: {why_not})" if why_not else ""
+        self._watcher.steps.note("trigger", alarm.step, message, trigger=alarm.kind)
+        self._context.event_log.log(f"at step {alarm.step}, {message}", "WARNING")
+        if why_not:
+            return None
+        options = {k: v for k, v in config.as_given().items() if k not in _NOT_FOR_TRIGGERS}
+        # Ranks that notice the same thing come to the same id, and so to one capture.
+        return Request(
+            f"trigger-{self._taken + 1}",
+            from_data(options | {"start_step": AS_SOON_AS_POSSIBLE}),
+            "trigger",
+            AS_SOON_AS_POSSIBLE,
+            trigger=alarm._asdict() | {"rank": self._context.identity.rank},
+        )
+
+    def count(self) -> None:
+        """A triggered request has arrived, from this rank or another."""
+        self._taken, self._taken_at = self._taken + 1, monotonic()
+
+    def _why_not(self) -> str | None:
+        triggers = self._watcher.config.triggers
+        if self._taken >= triggers.max_captures:
+            return f"max_captures is {triggers.max_captures}"
+        if monotonic() - self._taken_at < triggers.cooldown_s:
+            return "within cooldown_s of the last"
+        return None

@@ -1,0 +1,121 @@
+"""Writes this rank's stacks when it hangs or is asked, on the control thread."""
+
+import json
+import os
+import time
+from pathlib import Path
+from time import perf_counter
+
+from stepscope.base.signal_errors import ignoring
+from stepscope.runtime.context import Context
+from stepscope.runtime.writer import ControlWriter
+from stepscope.steps.counter import counter
+from stepscope.steps.meter import meter
+from stepscope.store import stacks
+from stepscope.store.files import read_snapshot, write_atomically
+from stepscope.watch.frames import all_stacks
+from stepscope.watch.watcher import Watcher
+
+_LOOK_EVERY_S = 1.9
+_LEADER_MAY_BE_STUCK_S = 5.0
+_MOST_FROZEN_BYTES = 1 << 20
+
+
+class StackDumps:
+    def __init__(self, context: Context, watcher: Watcher, writer: ControlWriter) -> None:
+        self._context = context
+        self._watcher = watcher
+        self._writer = writer
+        self._requests = [str(home / stacks.REQUEST) for home in context.control.homes]
+        self._answered = self._read_request()
+        self._looked_at = perf_counter()
+        self._hung_at: int | None = None
+        self._frozen: Path | None = None
+        self._tried_frozen = False
+        self._freezes = 0
+
+    def poll(self, *, leads: bool) -> str | None:
+        """Returns the id of a new request, which the other ranks should hear of."""
+        now, config = perf_counter(), self._watcher.config
+        quiet_s = now - counter.ticked_at if counter.ticked_at else 0
+        if config.watch and quiet_s > config.hang_s and self._hung_at != counter.count:
+            self._report_hang(config.hang_s)
+        if config.watch and not self._tried_frozen:
+            self._tried_frozen = True
+            self._writer.write(stacks.FOLDER, self._open_frozen)
+        if now - self._looked_at < _LOOK_EVERY_S:
+            return None
+        self._looked_at = now
+        self._notice_freeze()
+        usual_s = (self._watcher.steps.usual_us or 0) / 1e6
+        stalled = quiet_s > _LEADER_MAY_BE_STUCK_S + 2 * usual_s
+        request = self._read_request() if leads or stalled else None
+        return request if request is not None and self.answer(request) else None
+
+    def answer(self, request: str) -> bool:
+        is_new, self._answered = request != self._answered, request
+        if is_new:
+            self._write("asked.json", request)
+        return is_new
+
+    def close(self) -> None:
+        """After the watch has stopped."""
+        if self._frozen is not None:
+            with ignoring(OSError):
+                if self._frozen.read_bytes().count(b"\n") == 1:
+                    self._frozen.unlink()
+
+    def _read_request(self) -> str | None:
+        for path in self._requests:
+            if os.access(path, os.R_OK):
+                with ignoring(OSError):
+                    return read_snapshot(path, 1000).id
+        return None
+
+    def _report_hang(self, hang_s: float) -> None:
+        first, self._hung_at = self._hung_at is None, counter.count
+        self._write("hang.json", "hang")
+        self._watcher.steps.note("hang", counter.count, f"no step for {hang_s:g} s")
+        self._context.event_log.warn(
+            f"no step for {hang_s:g} s, at step {counter.count}. To see where each rank is, run: "
+            f"stepscope stacks {self._context.control.path}",
+            loud=first,
+        )
+
+    def _name(self, kind: str) -> str:
+        return stacks.file_name(self._context.run, self._context.identity.rank, kind)
+
+    def _write(self, kind: str, cause: str) -> None:
+        dump = stacks.Dump(
+            version=stacks.VERSION,
+            rank=self._context.identity.rank,
+            time=time.time(),
+            step=counter.count,
+            cause=cause,
+            threads=all_stacks(meter.thread),
+        )
+        content = json.dumps(dump, indent=1).encode()
+        self._writer.write(
+            stacks.FOLDER, lambda home: write_atomically(home / self._name(kind), content)
+        )
+
+    def _open_frozen(self, home: Path) -> None:
+        path = home / self._name("frozen.txt")
+        write_atomically(path, stacks.frozen_header(meter.thread))
+        # Nothing will close or flush it when it matters.
+        descriptor = os.open(path, os.O_WRONLY | os.O_DSYNC)
+        os.lseek(descriptor, 0, os.SEEK_END)
+        self._watcher.frozen_file, self._frozen = descriptor, path
+
+    def _notice_freeze(self) -> None:
+        descriptor = self._watcher.frozen_file
+        if descriptor is None or self._freezes == self._watcher.freezes:
+            return
+        self._freezes = self._watcher.freezes
+        message = f"native code held the GIL for seconds; the stacks are in {self._frozen}"
+        self._watcher.steps.note("hang", counter.count, message)
+        self._context.event_log.warn(message, loud=False)
+        with ignoring(OSError):
+            if os.lseek(descriptor, 0, os.SEEK_CUR) > _MOST_FROZEN_BYTES:
+                os.ftruncate(descriptor, len(stacks.frozen_header(meter.thread)))
+                os.lseek(descriptor, 0, os.SEEK_END)

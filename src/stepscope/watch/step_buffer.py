@@ -1,0 +1,62 @@
+"""The steps that the watch has seen: recent ones for the status, and all for the step log."""
+
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from stepscope.store import step_log
+from stepscope.store.status import Recent
+from stepscope.watch.ring import Steps
+
+_RECENT = 40
+_FEWEST_USUAL = 5
+_MOST_UNWRITTEN = 300
+
+
+class StepBuffer:
+    """Written on the watch's thread, and read on the control thread."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._latest: list[list[int]] = []
+        self.usual_us: int | None = None
+        self.memory: dict[str, int | None] = {"host_bytes": None, "device_bytes": None}
+        self.events: deque[str] = deque(maxlen=3)
+        # Bounded, for a control folder that does not answer.
+        self._unwritten: deque[Steps | dict[str, Any]] = deque(maxlen=_MOST_UNWRITTEN)
+
+    def add(self, steps: Steps) -> None:
+        self._unwritten.append(steps)
+        self._latest = (self._latest + steps[-_RECENT:].tolist())[-_RECENT:]
+        if len(plain := [row[1] for row in self._latest if not row[-1]]) >= _FEWEST_USUAL:
+            self.usual_us = sorted(plain)[len(plain) // 2]
+
+    def note(self, kind: str, step: int, message: str, **more: Any) -> None:
+        self.events.append(f"step {step}: {message}")
+        line = {"kind": kind, "time": time.time(), "step": step, "message": message}
+        self._unwritten.append(line | more)
+
+    def recent(self) -> Recent | None:
+        if not (latest := self._latest):
+            return None
+        plain = [row for row in latest if not row[-1]] or latest
+        times = list(zip(*plain, strict=True))[1:-1]
+        return Recent(
+            wall_us=[row[1] for row in latest],
+            median={n: sorted(t)[len(t) // 2] for n, t in zip(step_log.TIMES, times, strict=True)},
+            host_bytes=self.memory["host_bytes"],
+            device_bytes=self.memory["device_bytes"],
+            events=list(self.events),
+        )
+
+    def take_lines(self) -> bytes:
+        taken = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+        lines = [item for item in taken if isinstance(item, dict)]
+        if batches := [item for item in taken if not isinstance(item, dict)]:
+            columns = dict(zip(step_log.COLUMNS, np.concatenate(batches).T.tolist(), strict=True))
+            lines.insert(
+                0, {"kind": "steps", "time": round(time.time(), 3), **self.memory, **columns}
+            )
+        return b"".join(step_log.encode({"rank": self._rank} | line) for line in lines)

@@ -1,0 +1,130 @@
+"""Things that do not answer, and errors that pass."""
+
+import os
+import signal
+import time
+
+from harness import steps_in, write_config
+from rank_harness import aligned, forked_ranks, free_port, living, outcomes, stop, until_ranks
+from watch_harness import HOLD_THE_GIL, lines
+
+BLOCK_THE_STACKS_FILE = """
+reader, full = os.pipe()
+os.write(full, bytes(65536))
+for name in os.listdir("/proc/self/fd"):
+    if os.path.realpath(f"/proc/self/fd/{name}").endswith("frozen.txt"):
+        os.dup2(full, int(name))
+        blocked = True
+"""
+
+
+def watched(launch, tmp_path):
+    write_config(tmp_path / "control", {"hang_s": 1})
+    job = launch(HOLD_THE_GIL).started()
+    job.until(lambda: any(job.control.glob("stacks/*.frozen.txt")) and len(job.losses) > 100)
+    return job
+
+
+def test_a_stacks_file_that_blocks_holds_up_nothing(launch, tmp_path, unharmed):
+    job = watched(launch, tmp_path)
+    job.do(BLOCK_THE_STACKS_FILE + "hold_the_gil(3)")
+    steps = len(job.losses)
+    job.until(lambda: len(job.losses) > steps + 150, timeout=20)
+    assert job.value("blocked")
+    unharmed(job)
+
+
+def test_a_suspension_is_not_taken_for_a_held_gil(launch, tmp_path):
+    job = watched(launch, tmp_path)
+    os.kill(job.process.pid, signal.SIGSTOP)
+    time.sleep(3)
+    os.kill(job.process.pid, signal.SIGCONT)
+    steps = len(job.losses)
+    job.until(lambda: len(job.losses) > steps + 250)
+    assert "GIL" not in job.log
+    job.do("hold_the_gil(3)")
+    job.until(lambda: any("held the GIL" in line["message"] for line in lines(job, "hang")))
+
+
+def test_passing_errors_switch_nothing_off(launch, unharmed):
+    job = launch().started()
+    job.do("""
+        import faults
+        from stepscope.agent import dispatcher, status_reporter
+        from stepscope.watch import watcher
+        faults.fail_once(dispatcher.Dispatcher, "_offer")
+        faults.fail_once(status_reporter.StatusReporter, "_status")
+        faults.fail_once(watcher.Watcher, "_turn")
+    """)
+    assert steps_in(job.capture())
+    for name in ("_offer", "_status", "_turn"):
+        job.until(lambda name=name: job.output.count(f"planted in {name}") == 1)
+    step = job.value("step")
+    job.until(lambda: any(line["step"][-1] > step for line in lines(job, "steps")))
+    unharmed(job)
+
+
+def test_a_control_folder_that_cannot_be_made_at_first(launch, tmp_path, unharmed):
+    (tmp_path / "control").touch()
+    job = launch()
+    job.until(lambda: "is not a folder" in job.output)
+    (tmp_path / "control").unlink()
+    unharmed(job.started())
+
+
+def test_a_rank_that_is_stuck_in_the_store_stays_in_sight(launch, tmp_path):
+    setup = """
+        def between_steps():
+            if rank == 0 and os.path.exists("stuck"):
+                open("waiting", "w").close()
+                torch.distributed.distributed_c10d._get_default_store().wait(["never"])
+    """
+    job = until_ranks(launch(command=forked_ranks(2, setup=setup)), 2)
+    (tmp_path / "stuck").touch()
+    job.until((tmp_path / "waiting").exists)
+    since = time.time()
+    job.until(lambda: min(status["updated"] for status in living(job)) > since + 4, timeout=20)
+
+
+def test_nodes_meet_again_after_an_error_in_the_store(launch, tmp_path):
+    setup = """
+        import faults
+        from stepscope.cluster.kv_stores import DistributedStore
+        os.environ["GROUP_RANK"] = str(rank)
+        os.environ["STEPSCOPE_LOCAL_DIR"] += f"/node{rank}"
+        from stepscope.base import environment
+        environment.armed.folder += "-elsewhere" * rank
+        def between_steps():
+            if step == 20:
+                faults.fail_once(DistributedStore, "get")
+    """
+    job = until_ranks(launch(command=forked_ranks(2, setup=setup)), 2)
+    job.until(lambda: "cannot reach the other nodes" in job.log)
+    aligned(outcomes(job, job.ask(active=2), 2), 2)
+    stop(job)
+
+
+SERVER = """
+server = torch.distributed.TCPStore("127.0.0.1", {}, is_master=True)
+time.sleep(200)
+"""
+
+
+def test_a_store_that_answers_only_as_the_interpreter_ends(launch, tmp_path):
+    port = free_port()
+    server = launch(SERVER.format(port), folder=tmp_path / "server", STEPSCOPE_DISABLE=1)
+    setup = f"""
+        store = torch.distributed.TCPStore("127.0.0.1", {port})
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        torch.distributed.get_world_size = lambda *_: 2
+        class Last:
+            def __del__(self, kill=os.kill, sleep=time.sleep):
+                kill({server.process.pid}, {int(signal.SIGCONT)})
+                sleep(1)
+        sys.last = Last()
+    """
+    job = launch(setup).started()
+    os.kill(server.process.pid, signal.SIGSTOP)
+    job.until(lambda: "cannot reach the other nodes: it does not answer" in job.log)
+    assert steps_in(job.capture())
+    job.finish()

@@ -1,0 +1,279 @@
+"""Jobs that end, hang or grow inside a window."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from close_paths import BOTH_PATHS, NEEDS_FAST
+from harness import cli, manifest_of, names, steps_in, write_config
+
+from stepscope.analysis import analyse
+from stepscope.capture.limits import free_bytes
+
+ENDINGS = {
+    "exception": ("1 / 0", 1, "ZeroDivisionError"),
+    "exit": ("sys.exit(3)", 3, ""),
+    "ctrl-c": ("os.kill(os.getpid(), 2) or time.sleep(9)", -signal.SIGINT, "KeyboardInterrupt"),
+    "normal": ("globals().update(last_step=0)", 0, ""),
+}
+
+
+@pytest.mark.parametrize("phase", ["recording", "writing"])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_an_ending_keeps_its_code_and_saves_the_window(
+    launch, tmp_path, true_losses, ending, phase
+):
+    action, code, traceback = ENDINGS[ending]
+    write_config(tmp_path / "control", {"start_step": 2, "active": 3, "with_stack": True})
+    job = launch(
+        f"""
+        import faults, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ending = faults.once_in({phase!r}, lambda: {action})
+        between_steps = lambda: step >= 4 and ending()
+        """,
+        cold=ending == "normal",
+        STEPSCOPE_CLOSE="stock" if ending == "exit" else "auto",
+    )
+    assert job.wait() == code and traceback in job.output
+    (trace,) = job.traces()
+    manifest = manifest_of(trace)
+    assert (manifest["partial"], manifest["steps"]) == (
+        (True, 2) if phase == "recording" else (False, 3)
+    )
+    assert steps_in(trace) == [2, 3, 4]
+    assert job.status()["state"] == "exited" and job.losses == true_losses(len(job.losses))
+    assert not list(Path(os.environ["STEPSCOPE_LOCAL_DIR"]).glob("*/staging/*"))
+
+
+@BOTH_PATHS
+def test_an_ending_in_the_warmup(launch, tmp_path, close):
+    write_config(tmp_path / "control", {"start_step": 2, "warmup": 50})
+    job = launch("last_step = 5", STEPSCOPE_CLOSE=close)
+    assert job.wait() == 0 and not job.traces()
+    assert "the window ended in its warm-up: the job ended" in job.output
+
+
+LONG_CLOSE = """
+import ctypes, faults, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+libc = ctypes.CDLL(None)
+libc.strdup.restype = ctypes.c_void_p
+libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"their exit handler")), None)
+def between_steps():
+    if step == 2:
+        faults.busy(150_000)
+    if step == last_step:
+        open("ended", "w").close()
+        sys.exit(5)
+"""
+
+
+@NEEDS_FAST
+@pytest.mark.parametrize("stop", ["limit", "no wait", "ctrl-c"])
+@pytest.mark.parametrize("phase", ["recording", "writing"])
+def test_an_exit_does_not_wait_for_a_long_close(launch, tmp_path, phase, stop):
+    config = {"start_step": 2, "active": 3, "with_stack": True, "record_shapes": True}
+    write_config(tmp_path / "control", config | {"max_memory_mb": 10**5, "close": "fast"})
+    wait = {"limit": 0.2, "no wait": 0, "ctrl-c": 60}[stop]
+    last_step = 4 if phase == "recording" else 5
+    job = launch(f"last_step = {last_step}" + LONG_CLOSE, STEPSCOPE_EXIT_WAIT=wait)
+    job.until((tmp_path / "ended").exists)
+    ended = time.monotonic()
+    if stop == "ctrl-c":
+        time.sleep(0.2)
+        os.kill(job.process.pid, signal.SIGINT)
+    assert job.wait() == 5 and "their exit handler" in job.output
+    # The whole close would take several times as long.
+    assert time.monotonic() - ended < 4 and not job.traces()
+    assert ("interrupted" if stop == "ctrl-c" else f"{wait} s (STEPSCOPE_EXIT_WAIT)") in job.output
+    assert "Traceback" not in job.output
+
+
+@NEEDS_FAST
+def test_training_advances_during_a_close(launch):
+    job = launch(STEPSCOPE_CLOSE="fast").started()
+    job.do("""
+        import faults
+        from stepscope.backends.libtorch import fast_close
+        library, steps_taken = fast_close._library(), {}
+        def counting(name, call):
+            def counted(*arguments):
+                before, result = step, call(*arguments)
+                steps_taken[name] = step - before
+                return result
+            return counted
+        for name in ("finalize", "save", "destroy"):
+            setattr(library, name, counting(name, getattr(library, name)))
+        pause, between_steps = 0.001, faults.once_in("recording", lambda: faults.busy(30_000), 0)
+    """)
+    job.capture(active=2, record_shapes=True)
+    steps_taken = job.value("steps_taken")
+    assert len(steps_taken) == 3 and min(steps_taken.values()) > 3, steps_taken
+
+
+@pytest.mark.parametrize("options", [{}, {"with_stack": True, "profile_memory": True}])
+def test_the_jobs_activations_do_not_count_against_the_budget(launch, options):
+    job = launch("""
+        def between_steps():
+            activations = torch.ones(2**26)
+            time.sleep(0.2)
+    """).started()
+    job.until(lambda: len(job.losses) > 3)
+    assert not manifest_of(job.capture(active=3, max_memory_mb=500, **options))["partial"]
+
+
+def test_python_calls_with_no_operator_and_no_step_count_against_the_budget(launch):
+    job = launch("""
+        import faults
+        def spin():
+            while faults.phase() == "recording":
+                pass
+        between_steps = faults.once_in("recording", spin, 0)
+    """).started()
+    trace = job.capture(active=9, with_stack=True, max_memory_mb=20)
+    assert "max_memory_mb" in manifest_of(trace)["reason"]
+
+
+def test_signal_handlers_stay_the_jobs_own(launch, unharmed):
+    job = launch("""
+        import signal
+        def alarm(*_):
+            raise TimeoutError("the job's own")
+        signal.signal(signal.SIGUSR1, alarm)
+        handlers = lambda: [str(signal.getsignal(number)) for number in range(1, 32)]
+        before = handlers()
+    """).started()
+    job.capture()
+    assert job.value("handlers() == before")
+
+    # The handler's error reaches the job even when the signal lands in our code.
+    job.do("""
+        from stepscope.backends import ranges
+        begin, plain_step = ranges.begin, train_step
+        def interrupted(name):
+            ranges.begin = begin
+            signal.raise_signal(signal.SIGUSR1)
+        ranges.begin = interrupted
+        def train_step():
+            try:
+                plain_step()
+            except TimeoutError as error:
+                print("caught", error, flush=True)
+    """)
+    assert "interrupted" in job.outcome(job.ask(active=5))["message"]
+    assert "caught the job's own" in job.output
+    unharmed(job)
+
+
+@pytest.mark.parametrize("phase", ["recording", "writing"])
+def test_sigkill_leaves_nothing_half_done(launch, phase):
+    job = launch("import faults; between_steps = lambda: faults.busy(5000)").started()
+    process, whole = psutil.Process(job.process.pid), job.capture(active=10)
+    job.ask(active=10**6 if phase == "recording" else 10)
+    job.until_state(phase)
+    assert not process.children(recursive=True)
+    assert not [
+        m.path for m in process.memory_maps() if "/dev/shm" in m.path and "KMP" not in m.path
+    ]
+    job.process.kill()
+    job.wait()
+    # The close may have finished before the kill.
+    assert job.traces() == [whole] or phase == "writing"
+    assert {len(steps_in(trace)) for trace in job.traces()} == {10}
+    assert "Dead: rank 0" in cli("status", job.control).stdout
+
+
+@BOTH_PATHS
+def test_budgets_end_a_window_early(launch, unharmed, close):
+    job = launch("import faults; between_steps = faults.busy", STEPSCOPE_CLOSE=close).started()
+    for limit in ("max_memory_mb", 100), ("max_window_s", 0.3):
+        outcome = job.outcome(job.ask(active=10**6, **dict([limit])))
+        assert limit[0] in manifest_of(outcome["trace"])["reason"] and limit[0] in job.log
+
+    # Such as an evaluation loop, in which no step comes to end the window.
+    job.do("""
+        def evaluate():
+            while faults.phase() == "recording":
+                faults.busy(10)
+                time.sleep(0.001)
+        between_steps = faults.once_in("recording", evaluate)
+    """)
+    assert manifest_of(job.capture(active=9, max_memory_mb=50))["partial"]
+    unharmed(job)
+
+
+@BOTH_PATHS
+def test_the_trace_of_a_job_that_hangs_is_saved(launch, unharmed, close):
+    job = launch("import faults; os.mkfifo('stuck')", STEPSCOPE_CLOSE=close).started()
+    job.do("""
+        def hang():
+            with torch.profiler.record_function("the culprit"):
+                open("stuck").close()
+        between_steps = faults.once_in("recording", hang)
+    """)
+    trace = job.capture(active=9, max_window_s=0.5, with_stack=True)
+    assert "does not answer" in manifest_of(trace)["reason"]
+    assert "the culprit" in names(trace, "user_annotation")
+    open(job.folder / "stuck", "w").close()
+    unharmed(job)
+    assert len(job.traces()) == 2
+
+
+def test_a_job_that_exits_while_a_daemon_thread_trains(launch, tmp_path):
+    write_config(tmp_path / "control", {"start_step": 1, "active": 99})
+    setup = """
+        import threading
+        parked = threading.Event()
+        between_steps = lambda: step == 5 and (parked.set() or time.sleep(99))
+        threading.Thread(target=loop, daemon=True).start()
+        parked.wait()
+        # The exit falls into the middle of a check of the budget, which must not undo it.
+        from stepscope.capture.limits import Budget
+        checking = threading.Event()
+        Budget.out_of_memory = lambda _: checking.set() or time.sleep(1)
+        checking.wait()
+        sys.exit(4)
+    """
+    job = launch(setup)
+    assert job.wait() == 4
+    assert [manifest_of(trace)["steps"] for trace in job.traces()] == [4]
+
+
+def test_free_memory_is_the_least_of_the_host_and_its_control_groups(tmp_path):
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return free_bytes(tmp_path / "proc", tmp_path / "cg")
+
+    assert write({"proc/meminfo": "MemAvailable: 9 kB\n"}) == 9216
+    version_2 = {"max": "5000", "current": "3000", "stat": "inactive_file 500"}
+    files = {f"cg/job/memory.{name}": text for name, text in version_2.items()}
+    assert (
+        write(files | {"proc/self/cgroup": "0::/job/task", "cg/job/task/memory.max": "max"}) == 2500
+    )
+    version_1 = {"limit_in_bytes": "900", "usage_in_bytes": "100", "stat": "total_inactive_file 1"}
+    files = {f"cg/memory/memory.{name}": text for name, text in version_1.items()}
+    assert write(files | {"proc/self/cgroup": "4:cpu:/\n3:memory:/docker/1"}) == 801
+
+
+@pytest.mark.parametrize("whole_steps", [0, 2])
+def test_the_report_on_a_window_that_was_cut_in_a_stall(launch, tmp_path, whole_steps):
+    write_config(tmp_path / "control", {"start_step": 3, "active": 9, "max_window_s": 1})
+    job = launch(f"""
+        last_step = 9
+        def between_steps():
+            with torch.profiler.record_function("fetch"):
+                time.sleep(3 * (step == 3 + {whole_steps}))
+    """)
+    assert job.wait() == 0
+    (trace,) = job.traces()
+    report = analyse(trace)
+    cut = report.ranks[0].unfinished_step
+    assert (cut.step, cut.mostly_in) == (3 + whole_steps, "fetch") and 1e6 < cut.duration_us < 3e6
+    assert [o.calls_per_step for o in report.operators if o.name == "fetch"] == [1]
+    assert "Inconclusive. On rank 0 the window was cut" in cli("report", trace).stdout

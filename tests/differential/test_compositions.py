@@ -1,0 +1,63 @@
+"""A quick slice of the differential test. `benchmarks/soak.py` is the long form."""
+
+import pytest
+
+from differential.comparison import compare
+from differential.composition import Composition, compose
+
+BACK_TO_BACK = {"active": 2, "repeat": 8}
+# Each has a range that is open at one close and ends while a later profiler runs.
+STALE_RANGES = {
+    "compiled step": {"compile": "step"},
+    "task on another thread": {"traits": ("jit_task",)},
+    "ranges around many steps": {"traits": ("long_ranges",)},
+}
+
+
+def same(composition, tmp_path, guarded_heap, windows):
+    armed, differences = compare(composition, tmp_path, guarded_heap)
+    assert differences == [] and armed.saved >= windows
+    return armed
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_composed_job_ends_the_same(tmp_path, guarded_heap, seed):
+    same(compose(seed), tmp_path, guarded_heap, windows=4)
+
+
+@pytest.mark.parametrize("close", ["auto", "stock"])
+@pytest.mark.parametrize("case", STALE_RANGES)
+def test_a_range_that_ends_in_a_later_window(tmp_path, guarded_heap, case, close):
+    requests = {3: BACK_TO_BACK | {"close": close, "profile_memory": True}}
+    same(Composition(requests, 22, **STALE_RANGES[case]), tmp_path, guarded_heap, windows=6)
+
+
+def test_a_range_of_the_jobs_profiler_that_ends_in_our_window(tmp_path, guarded_heap):
+    events = {2: "own_profiler_with_an_open_range"}
+    same(Composition({3: BACK_TO_BACK}, 10, events), tmp_path, guarded_heap, windows=2)
+
+
+@pytest.mark.parametrize("config", [{"start_step": 10**6}, BACK_TO_BACK | {"repeat": 0}])
+def test_no_signal_is_lost(tmp_path, guarded_heap, config):
+    composition = Composition({1: config}, 8, dict.fromkeys((4, 5, 6), "signals"))
+    armed = same(composition, tmp_path, guarded_heap, windows="repeat" in config)
+    assert armed.output[0].count("signals lost 0") == 3
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        "own_profiler_on_a_thread",
+        "own_profiler_in_backward",
+        "legacy_profiler",
+        "own_cprofile",
+        "own_profile_hook",
+        "swap_tensors",
+        "pickle_optimizer",
+        "fork",
+    ],
+)
+def test_the_jobs_own_tools_work_in_and_between_windows(tmp_path, guarded_heap, event):
+    config = {"active": 3, "repeat": 4, "with_stack": True, "record_shapes": True}
+    composition = Composition({3: config}, 20, dict.fromkeys((2, 7, 12), event))
+    same(composition, tmp_path, guarded_heap, windows=3)

@@ -1,0 +1,10 @@
+import json
+
+from stepscope.store.control import ControlFolder
+from stepscope.store.status import read_statuses
+
+
+def test_a_status_file_with_a_wrong_type_is_named(job):
+    (job.control / "status/other.json").write_text(json.dumps(job.status() | {"rank": "one"}))
+    statuses, problems = read_statuses(ControlFolder(job.control))
+    assert len(statuses) == 1 and "other.json" in problems[0] and "rank" in problems[0]

@@ -1,0 +1,19 @@
+"""Reads a job's step log."""
+
+from stepscope.store import step_log
+from stepscope.store.control import ControlFolder
+
+HOLD_THE_GIL = """
+def hold_the_gil(seconds):
+    __import__("ctypes").PyDLL(None).sleep(seconds)
+"""
+
+
+def lines(job, kind):
+    control = ControlFolder(job.control)
+    run = step_log.latest_run(control)
+    return [line for line in step_log.Reader(control, run).new_lines() if line["kind"] == kind]
+
+
+def column(job, name):
+    return [value for line in lines(job, "steps") for value in line[name]]

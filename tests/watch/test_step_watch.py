@@ -1,0 +1,191 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import psutil
+import pytest
+from harness import TESTS, cli, manifest_of, steps_in, write_config
+from prometheus_client.parser import text_string_to_metric_families
+from rank_harness import aligned, forked_ranks, living, outcomes, stop, until_ranks
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from watch_harness import HOLD_THE_GIL, column, lines
+
+
+def configured(launch, tmp_path, setup="", command=None, **config):
+    write_config(tmp_path / "control", config)
+    return launch(setup, command=command)
+
+
+def past_step(job, step):
+    job.until(lambda: min([s["step"] for s in job.statuses()] or [0]) > step, f"step {step}")
+    return job
+
+
+def test_each_part_of_a_step_is_recorded_and_survives_a_kill(launch, browser, tmp_path):
+    job = launch("""
+        import gc
+        class Slow(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                while True:
+                    yield time.sleep(0.03) or 0
+        batches = iter(torch.utils.data.DataLoader(Slow(), generator=torch.Generator()))
+        optimizer.register_step_pre_hook(lambda *_: time.sleep(0.02))
+        def between_steps():
+            next(batches)
+            if step == 20:
+                gc.collect()
+            if step == 40:
+                save_checkpoint()
+        def save_checkpoint():
+            time.sleep(1.5)
+    """)
+    job.started().until(lambda: lines(job, "slow_step") and 45 in column(job, "step"))
+    assert psutil.Process(job.process.pid).net_connections() == []
+    job.kill()
+    steps = column(job, "step")
+    assert steps == list(range(1, len(steps) + 1))
+    for name, least in (("data_us", 30_000), ("optimizer_us", 20_000), ("forward_us", 10_000)):
+        assert least <= sorted(column(job, name))[len(steps) // 2] < 2 * least
+    collections = column(job, "gc_us")
+    assert steps[collections.index(max(collections))] == 20
+    assert 0 < sum(column(job, "cpu_us")) < sum(column(job, "wall_us")) / 2
+    assert lines(job, "steps")[-1]["host_bytes"] > 50 << 20
+    (slow,) = [line for line in lines(job, "slow_step") if line["step"] == 40]
+    assert slow["places"][0]["share"] > 0.8 and "save_checkpoint" in slow["places"][0]["frames"][-1]
+
+    done = cli("report", job.control, "--html", tmp_path / "report.html")
+    assert done.returncode == 0 and "in save_checkpoint" in done.stdout
+    page = browser(tmp_path / "report.html")
+    assert page.find_elements("css selector", "#history polyline")
+    assert "Step 40" in page.find_element("css selector", "#history").text
+
+
+def test_the_log_is_capped_and_one_key_turns_the_watch_off(launch, tmp_path, unharmed):
+    setup = "import gc; pause = 0.002; plain = torch.autograd.backward"
+    job = configured(launch, tmp_path, setup, step_log_mb=0.02).started()
+    job.until(lambda: column(job, "step")[:1] > [1], "the oldest steps to go")
+    assert len(list(job.control.glob("steps/*"))) == 2
+    hooked = "[torch.autograd.backward is not plain, len(gc.callbacks)]"
+    is_hooked, callbacks = job.value(hooked)
+    job.outcome(write_config(job.control, {"watch": False}))
+    assert is_hooked and job.value(hooked) == [False, callbacks - 1]
+    assert job.status()["recent"] is None and "left out" not in job.output
+    unharmed(job)
+
+
+def test_a_slowdown_is_captured_once_and_spares_the_users_window(launch, tmp_path, browser):
+    job = launch("pause = 0.04").started()
+    config = {"start_step": 10**6, "active": 2, "record_shapes": True}
+    triggers = {"slowdown": 2, "cooldown_s": 0, "max_captures": 1}
+    users = write_config(job.control, config | {"triggers": triggers})
+    past_step(job, 70)
+    onset = job.value("globals().update(pause=0.2) or step")
+    trace = job.trace("trigger-1")
+    manifest = manifest_of(trace)
+    assert manifest["trigger"]["kind"] == "slowdown" and manifest["config"]["record_shapes"]
+    assert onset < manifest["trigger"]["step"] < onset + 10 and len(steps_in(trace)) == 2
+    job.until_state("waiting")
+    assert [o["kind"] for o in job.status()["outcomes"] if o["request"] == users] == ["accepted"]
+
+    job.do("pause = 0.03")
+    past_step(job, job.value("step") + 100).do("pause = 0.2")
+    job.until(lambda: len(lines(job, "trigger")) == 2)
+    assert "max_captures is 1" in lines(job, "trigger")[1]["message"] and len(job.traces()) == 1
+    cli("report", trace.parent, "--html", tmp_path / "report.html")
+    assert len(browser(tmp_path / "report.html").find_elements("css selector", ".mark")) == 2
+
+
+def test_our_own_window_does_not_fire(launch, tmp_path):
+    setup = (
+        "import faults; between_steps = lambda: time.sleep(0.15 * (faults.phase() == 'recording'))"
+    )
+    job = configured(launch, tmp_path, setup, start_step=60, active=20, triggers={"slowdown": 4})
+    past_step(job, 120).finish()
+    profiled = dict(zip(column(job, "step"), column(job, "profiled"), strict=True))
+    assert lines(job, "trigger") == [] and [profiled[n] for n in (59, 60, 79)] == [0, 1, 1]
+
+
+def test_a_leak_is_captured(launch, tmp_path):
+    setup = "kept = []; between_steps = lambda: kept.append(b'x' * 200_000)"
+    job = configured(launch, tmp_path, setup, triggers={"memory_growth": 1.1}).started()
+    assert "host memory has grown" in manifest_of(job.trace("trigger-1"))["trigger"]["message"]
+
+
+def test_a_hang_writes_stacks_also_under_the_gil(launch, tmp_path, unharmed):
+    job = configured(launch, tmp_path, HOLD_THE_GIL, hang_s=1.5).started()
+    job.do("def stuck(): time.sleep(2.5)\nstuck()")
+    assert "stuck" in next(job.control.glob("stacks/*.hang.json")).read_text()
+    assert "no step for 1.5 s" in job.output
+    job.do("hold_the_gil(8)", wait=False)
+    job.until(lambda: "hold_the_gil" in next(job.control.glob("stacks/*.frozen.txt")).read_text())
+    shown = cli("stacks", job.control).stdout
+    assert "holding the GIL" in shown and shown.splitlines()[-1].split()[0] == "hold_the_gil"
+    unharmed(job)
+
+
+def test_the_jobs_own_fault_timer_is_left_alone(launch, tmp_path):
+    setup = "import faulthandler; faulthandler.dump_traceback_later(6, exit=True)"
+    job = configured(launch, tmp_path, setup, hang_s=1)
+    assert job.wait() == 1 and "Timeout (0:00:06)" in job.output
+
+
+def test_ranks_share_one_trigger_and_the_odd_stack_comes_first(launch, tmp_path):
+    setup = """
+        pause = 0.04
+        def between_steps():
+            time.sleep(0.2 * (rank == 1 and os.path.exists("slow")))
+            while rank == 2 and os.path.exists("hang"):
+                wait_for_a_lock()
+        def wait_for_a_lock():
+            time.sleep(0.5)
+    """
+    command = forked_ranks(3, setup=setup)
+    job = configured(launch, tmp_path, command=command, active=2, triggers={"slowdown": 3})
+    past_step(until_ranks(job, 3), 60)
+    (tmp_path / "slow").touch()
+    aligned(outcomes(job, "trigger-1", 3), 2)
+    (tmp_path / "hang").touch()
+    groups = json.loads(cli("stacks", job.control, "--json").stdout)["runs"][0]["groups"]
+    if len(groups) != 2:  # The others had yet to reach their collective.
+        groups = json.loads(cli("stacks", job.control, "--json").stdout)["runs"][0]["groups"]
+    assert [group["ranks"] for group in groups] == [[2], [0, 1]]
+    assert "wait_for_a_lock" in groups[0]["frames"][-1]
+    (tmp_path / "hang").unlink()
+    stop(job)
+    assert len(job.traces()) == 3
+    for rank in range(3):
+        steps = sorted(
+            s for line in lines(job, "steps") if line["rank"] == rank for s in line["step"]
+        )
+        assert steps == list(range(1, job.statuses()[rank]["step"]))
+
+
+@pytest.mark.parametrize(
+    ("fault", "phase"), [("data", "data_loading"), ("forward", "forward"), ("backward", "backward")]
+)
+def test_top_names_the_straggler_of_four_and_its_phase(launch, tmp_path, fault, phase):
+    job = launch(command=forked_ranks(4, script=TESTS / "jobs/planted.py", setup=fault), ROWS=16)
+    until_ranks(job, 4).until(lambda: all(s["recent"] and s["step"] > 20 for s in living(job)))
+    shown = cli("top", job.control, "--once", "--prometheus", tmp_path / "job.prom").stdout
+    assert f"wait for rank 3, which is slow in {phase.replace('_', ' ')}" in shown
+    families = text_string_to_metric_families((tmp_path / "job.prom").read_text())
+    (delay,) = next(f for f in families if f.name == "stepscope_straggler_delay_seconds").samples
+    assert (delay.labels["rank"], delay.labels["phase"]) == ("3", phase) and delay.value > 0.1
+
+
+def test_top_is_live_and_feeds_tensorboard_until_the_job_ends(job, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "stepscope", "top", job.control, "--interval", "0.5"]
+    command += ["--tensorboard", tmp_path / "board"]
+    top = subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm"})
+    shown = b""
+    while shown.count("▅".encode()) < 30:
+        shown += os.read(ours, 4096)
+    job.finish()
+    assert top.wait(30) == 0
+    board = EventAccumulator(str(next(tmp_path.glob("board/*/rank0")))).Reload()
+    scalars = board.Scalars("step_ms/wall")
+    assert [scalar.step for scalar in scalars] == column(job, "step")
+    assert scalars[3].value == pytest.approx(column(job, "wall_us")[3] / 1000)
