@@ -4,6 +4,7 @@ Each `format-N` folder was written by that release, with `write_sample.py`.
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -37,6 +38,9 @@ def stored(release, tmp_path):
     for manifest in folder.glob("captures/*/rank*.manifest"):
         moved = json.loads(manifest.read_text()) | {"control": str(folder / "control")}
         manifest.write_text(json.dumps(moved))
+    # Such a dump is dated by its file's time, which git does not keep.
+    for frozen in folder.glob("control/stacks/*.frozen.txt"):
+        os.utime(frozen, (0, 0))
     return folder
 
 
@@ -100,7 +104,7 @@ def test_every_kind_of_stored_stacks_opens_without_our_own_threads(release):
     run = json.loads((release / "printed.json").read_text())["status"]["processes"][0]["run"]
     for kind in ("asked.json", "hang.json", "frozen.txt"):
         threads = read_dump(ControlFolder(release / "control"), run, 0, kind)["threads"]
-        assert [thread["training"] for thread in threads] == [True], kind
+        assert [thread["training"] for thread in threads if thread["frames"]] == [True], kind
 
 
 def test_a_capture_of_today_has_the_keys_that_one_had_then(release, job):

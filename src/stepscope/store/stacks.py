@@ -15,8 +15,8 @@ REQUEST = f"{FOLDER}/request"
 _OUR_CODE = str(Path(__file__).parents[1]) + os.sep
 _FROZEN_HEADER = re.compile(r"stepscope stacks (\d+), training thread (0x[0-9a-f]+)")
 _THREAD = re.compile(r"^(?:Current t|T)hread (0x[0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
-# The last two are the files of earlier releases, whose stored stacks name them.
-_OUR_THREAD = re.compile(r"/stepscope/(base/threads|agent/service|agent/watcher)\.py.*in _run\n")
+# Its outermost frame is ours. In stacks that earlier releases stored, `threading` lies around that.
+_OUR_THREAD = re.compile(r"/stepscope/(base|agent|backends)/.*\n(.*/threading\.py.*\n)*\Z")
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 

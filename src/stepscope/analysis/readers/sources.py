@@ -13,6 +13,7 @@ from stepscope.store.files import read_document
 ASCEND_OUTPUT = "ASCEND_PROFILER_OUTPUT"
 _TRACE_NAME = re.compile(r"\.json(\.gz)?$|^kernel_details.*\.csv$", re.IGNORECASE)
 _OUR_NAME = re.compile(r"rank(\d+)(\.pt\.trace\.json|\.digest$|_.*_ascend_pt$)")
+_OUR_DIGEST = re.compile(r"rank\d+\.digest")
 _NO_TRACES = ("status", "log", "steps", "stacks")
 
 
@@ -42,7 +43,7 @@ def find(path: Path) -> Found:
 
 
 def _walk(top: Path) -> list[Path]:
-    sources = []
+    sources, digests = [], []
     for where, folders, files in os.walk(top):
         here = Path(where)
         if ASCEND_OUTPUT in (here.name, *folders) or here.name.endswith("_ascend_pt"):
@@ -53,9 +54,9 @@ def _walk(top: Path) -> list[Path]:
         sources += [
             here / name for name in sorted(files) if name[0] != "." and _TRACE_NAME.search(name)
         ]
+        digests += [here / name for name in sorted(files) if _OUR_DIGEST.fullmatch(name)]
     digested = {digest_path(source) for source in sources}
-    alone = [d for d in sorted(top.glob("rank*.digest")) if d not in digested]
-    return sources + alone
+    return sources + [digest for digest in digests if digest not in digested]
 
 
 def digest_path(source: Path) -> Path | None:
