@@ -17,7 +17,7 @@ from common import HERE, print_machine, print_table
 
 from stepscope import AsyncDumpConverter
 
-sys.path.append(str(HERE.parent / "tests"))
+sys.path.append(str(HERE.parent / "tests/support"))
 from dumps import tensor, vendor_converter, write
 
 ROUNDS = 9
