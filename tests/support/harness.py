@@ -220,7 +220,7 @@ class Job:
         self.until(lambda: self.status()["state"] == state, f"the state {state}")
 
     def ask(self, **config):
-        return write_config(self.control, {"start_step": -1} | config)
+        return write_config(self.control, {"start_step": -1, "sample_s": 0} | config)
 
     def outcome(self, request, kinds=FINAL_KINDS):
         def find():

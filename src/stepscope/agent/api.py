@@ -10,6 +10,7 @@ from stepscope.base.dynamo import opaque, outside_compiler
 from stepscope.base.guard import guarded
 from stepscope.base.stderr import say
 from stepscope.errors import StepscopeError
+from stepscope.sampling import worker_hook
 from stepscope.steps.counter import tick
 from stepscope.steps.selection import selection
 
@@ -27,6 +28,7 @@ def init(path: str | os.PathLike[str]) -> None:
         asked = environment.Mode(os.fspath(path))
         lifecycle.start_if_armed()
         lifecycle.start(asked)
+        worker_hook.install()
         if lifecycle.mode is not None and lifecycle.mode.folder != asked.folder:
             where = lifecycle.mode.folder or "the daemon"
             raise StepscopeError(f"requests already come from {where}, so {path} is not watched")

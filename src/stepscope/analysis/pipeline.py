@@ -7,14 +7,26 @@ import msgspec
 
 from stepscope.analysis.findings import registry
 from stepscope.analysis.findings.rule import Measurements
-from stepscope.analysis.metrics import flame, memory, operators, phases
+from stepscope.analysis.metrics import (
+    cores,
+    flame,
+    memory,
+    operators,
+    phases,
+    sampled_flame,
+    unusual_steps,
+)
 from stepscope.analysis.metrics.device import Device
+from stepscope.analysis.metrics.owners import grouped
+from stepscope.analysis.metrics.sampled import SampledTrace, outside_the_model
 from stepscope.analysis.metrics.source_lines import SourceLines
-from stepscope.analysis.model.digest import VERSION, Digest, Step, micro
+from stepscope.analysis.model.digest import VERSION, Digest, Sampled, Step, micro
+from stepscope.analysis.model.profile import total_us
 from stepscope.analysis.model.timeline import Timeline
 from stepscope.analysis.model.trace import Trace
 from stepscope.analysis.readers.json_stream import Progress
-from stepscope.analysis.readers.sources import digest_path, rank_from_name
+from stepscope.analysis.readers.sources import digest_path, rank_from_name, samples_path
+from stepscope.analysis.readers.stack_samples import read_profile
 from stepscope.analysis.readers.traces import read
 from stepscope.errors import StepscopeError
 from stepscope.store.files import read_document, write_atomically
@@ -52,8 +64,9 @@ def _size(source: Path) -> int:
 
 
 def _digest(trace: Trace, source: Path) -> Digest:
-    timeline = Timeline(trace)
-    host_phases = phases.on_host(timeline)
+    timeline, profile = Timeline(trace), read_profile(samples_path(source), trace.notes)
+    host_phases = phases.on_host(timeline, outside_the_model(trace, profile))
+    sampled = None if profile is None else SampledTrace(profile, timeline, host_phases)
     true_phases = phases.on_critical_path(timeline, host_phases)
     device = Device(timeline, host_phases) if len(trace.device) else None
     lines = SourceLines(timeline)
@@ -63,31 +76,48 @@ def _digest(trace: Trace, source: Path) -> Digest:
     peaks = memory.peak_by_step(timeline)
     distributed, usual_s = trace.header.get("distributedInfo"), trace.ours.get("usual_step_s")
     rank = distributed.get("rank") if isinstance(distributed, dict) else None
+    steps = [
+        Step(
+            step=number,
+            duration_us=micro(windows.end[i] - windows.start[i]),
+            phases_us={phase: micro(times[i]) for phase, times in split.items()},
+            device=None if on_device is None else on_device[i],
+            peak_memory_bytes=peaks[i],
+        )
+        for i, number in enumerate(timeline.step_numbers)
+    ]
+    trace.notes += unusual_steps.set_apart(steps, sampled)
     return Digest(
         version=VERSION,
         rank=rank if isinstance(rank, int) and 0 <= rank < 2**31 else rank_from_name(source),
         source=source.name.encode(errors="replace").decode(),
         source_bytes=_size(source),
         has_operators=bool(timeline.is_operator.any()),
-        steps=[
-            Step(
-                step=number,
-                duration_us=micro(windows.end[i] - windows.start[i]),
-                phases_us={phase: micro(times[i]) for phase, times in split.items()},
-                device=None if on_device is None else on_device[i],
-                peak_memory_bytes=peaks[i],
-            )
-            for i, number in enumerate(timeline.step_numbers)
-        ],
+        steps=steps,
         device=None if device is None else device.overall(),
         operators=operators.on_host(timeline, lines),
         kernels=operators.on_device(timeline, lines),
         memory=memory.peaks(timeline, host_phases),
-        symptoms=registry.measure(Measurements(timeline, true_phases, device, lines)),
-        measured=tuple(rule.kind for rule in registry.RULES),
+        symptoms=registry.measure(Measurements(timeline, true_phases, device, lines, sampled)),
+        measured=registry.names(),
         flame=flame.build(timeline),
         notes=trace.notes,
         usual_step_us=usual_s * 1e6 if isinstance(usual_s, float) else None,
         host_events=len(trace.host) + len(trace.frames),
         unfinished_step=timeline.unfinished,
+        sampled=None if sampled is None else _summed_up(sampled),
+    )
+
+
+def _summed_up(sampled: SampledTrace) -> Sampled:
+    profile = sampled.profile
+    by_activity = grouped(profile.samples, lambda sample: sample.activity.name.lower())
+    return Sampled(
+        count=len(profile.samples),
+        steps=profile.steps,
+        step_us=round(profile.step_us, 1),
+        activities_us={name: round(total_us(same), 1) for name, same in by_activity.items()},
+        states_us=cores.states_us(profile),
+        causes=registry.causes(sampled),
+        flame=sampled_flame.build(profile),
     )

@@ -49,6 +49,8 @@ class Report(Struct):
         document: dict[str, Any] = msgspec.to_builtins(self)
         for rank in document["ranks"]:
             del rank["version"], rank["flame"], rank["measured"]
+            if rank["sampled"] is not None:
+                del rank["sampled"]["flame"], rank["sampled"]["causes"]
         return document
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:

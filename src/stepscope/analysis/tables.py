@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 def flatten(digests: list[Digest], findings: list[Finding]) -> dict[str, list[Row]]:
     return {
-        "findings": [asdict(f) | {"ranks": rank_text(f.ranks)} for f in findings],
+        "findings": list(map(_finding, findings)),
         "ranks": [
             {"rank": d.rank, "source": d.source, "steps": len(d.steps), **_device(d.device)}
             for d in digests
@@ -35,6 +35,14 @@ def flatten(digests: list[Digest], findings: list[Finding]) -> dict[str, list[Ro
             for peak in d.memory
             for holder in peak.holders
         ],
+    }
+
+
+def _finding(finding: Finding) -> Row:
+    return asdict(finding) | {
+        "ranks": rank_text(finding.ranks),
+        "where": "; ".join(map(str, finding.where)),
+        "call_path": " > ".join(finding.call_path),
     }
 
 

@@ -3,22 +3,20 @@
 import cProfile
 import ctypes
 import functools
-import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import accumulate, chain, repeat, takewhile
 
 # By name, so that these stay the real ones while `sys` is patched.
 from sys import getprofile, setprofile
 from time import monotonic
 from typing import Any
 
+from stepscope.base import thread_states
 from stepscope.base.patches import Patch, patch
 
 OWN_PROFILER = "the job started its own Python profiler"
-_THREAD_STATE_WORDS = 24
 _CLAIM_LASTS_S = 60.0
 _claimed_until = 0.0
 _set_on_all_threads = getattr(threading, "setprofile_all_threads", None)
@@ -94,21 +92,14 @@ def yield_to_the_job(undo: ExitStack, make_way: Callable[[str], None]) -> None:
         patch(undo, threading, "setprofile_all_threads", wrap_start)
 
 
-def _api(name: str) -> Any:
-    function = ctypes.pythonapi[name]
-    function.restype = ctypes.c_void_p
-    return function
-
-
 @functools.cache
 def _hook_offset() -> int:
     """Where a PyThreadState keeps its profile function: two words before that one's argument."""
-    words = (ctypes.c_size_t * _THREAD_STATE_WORDS).from_address(_api("PyThreadState_Get")())
     marker: Any = slice  # Takes a hook's three arguments, and does nothing.
     before = getprofile()
     setprofile(marker)
     try:
-        return (list(words).index(id(marker)) - 2) * ctypes.sizeof(ctypes.c_size_t)
+        return thread_states.offset_of(id(marker)) - 2 * thread_states.WORD
     finally:
         setprofile(before)
 
@@ -118,21 +109,6 @@ def hook_of(thread_state: int) -> ctypes.c_size_t:
     return ctypes.c_size_t.from_address(thread_state + _hook_offset())
 
 
-def thread_states() -> list[int]:
-    """The main thread's comes last."""
-    return list(_each_thread_state())
-
-
-def _each_thread_state() -> Iterator[int]:
-    """To go through it runs no bytecode, so no thread can end meanwhile."""
-    first, following = _api("PyInterpreterState_ThreadHead"), _api("PyThreadState_Next")
-    first.argtypes, following.argtypes = [ctypes.c_void_p], [ctypes.c_void_p] * 2
-    heads = map(first, [_api("PyInterpreterState_Get")()])
-    # `accumulate` passes the last state and a dummy, which C ignores.
-    return takewhile(bool, accumulate(chain(heads, repeat(None)), following))
-
-
 def _any_thread_has_one() -> bool:
     """Python shows a thread only its own."""
-    places = map(operator.add, _each_thread_state(), repeat(_hook_offset()))
-    return any(map(ctypes.c_size_t.from_address, places))
+    return any(thread_states.words_at(_hook_offset()))

@@ -33,6 +33,7 @@ def arm() -> None:
             kineto_daemon.active = True
             while_imported("torch", kineto_daemon.Hidden())
         when_imported("torch.optim.optimizer", _hook_optimizers)
+        when_imported("torch.utils.data._utils.worker", _hook_workers)
         if step := os.environ.get(environment.STEP, "").strip():
             _wait_for_step(step, complaints)
         else:
@@ -66,6 +67,12 @@ def _hook_optimizers(module: "ModuleType") -> None:
     from stepscope.agent.hooks.optimizer import hook_optimizers
 
     hook_optimizers(module.Optimizer)
+
+
+def _hook_workers(module: "ModuleType") -> None:
+    from stepscope.sampling import worker_hook
+
+    worker_hook.install()
 
 
 def _hook_deepspeed(module: "ModuleType") -> None:

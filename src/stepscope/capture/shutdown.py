@@ -65,6 +65,8 @@ def park_stuck_threads() -> None:
 
 def _wait(runner: Runner, began: float, limit: float) -> None:
     runner.drop_pending("the job ended", loud=False)
+    for window in runner.unfinished:
+        window.hurried = True
     runner.cut("the job ended", wait_s=min(limit, _STOP_WITHIN_S))
     for window in runner.unfinished:
         while _worth_waiting(window, monotonic() - began, limit):

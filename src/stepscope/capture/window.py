@@ -29,6 +29,8 @@ from stepscope.store.local import make_private
 _WATCH_EVERY_S = 0.05
 # A window that has to end gets this long to do so with a whole step.
 _CUT_AFTER_S = 0.5
+_CLEAR_OF_THE_NEXT_S = 2.0
+_SHORT_STEP_S = 0.001
 _NO_STEP = "the training thread does not answer with a step"
 
 
@@ -49,6 +51,7 @@ class Window:
         self.delivery = Delivery(opening, context, backend, self._collectors)
         # Set by any thread, through `ask_to_end`.
         self.cut_reason: str | None = None
+        self.hurried = False
         self.profiler_free = Flag()
         self.delivered = Flag()
         self.done = Flag()
@@ -62,6 +65,7 @@ class Window:
         self._has_thread = self._records = False
         self.steps_recorded = 0
         self._ends_at = float("inf")
+        self._step_s = context.step_times.fastest_step_time or _SHORT_STEP_S
         self._growth = limits.Growth(context.step_times.step_time)
         # They stay until the profiler is free.
         self._patches = ExitStack()
@@ -133,8 +137,8 @@ class Window:
     def forget(self) -> None:
         """Leave the profiler unfinished: in the child of a fork, or at exit."""
         self._patches.close()
+        self._collectors.forget()
         if not self.stopped:
-            self._collectors.stop()
             self.recorder.forget()
 
     # On any thread.
@@ -205,6 +209,7 @@ class Window:
             self._patches.close()
             self.profiler_free.set()
         _return_freed_memory()
+        self._collectors.after_close(lambda: export is not None and self._may_go_on())
         self._profiled.last = counter.count + 1  # The delivery may never end.
         if export is not None:
             self._deliver(export)
@@ -213,6 +218,15 @@ class Window:
             why = self._failure or f"the window ended {when}: {self._stop.reason}"
             self._clear_staging()
             self.delivery.report_failure(f"no trace: {why}")
+
+    def _may_go_on(self) -> bool:
+        """Not after a cut, nor when that would hold up the job's exit or the next window."""
+        steps_to_next = counter.wake_at - counter.count
+        return (
+            self._stop.reason is None
+            and not self.hurried
+            and steps_to_next * self._step_s > _CLEAR_OF_THE_NEXT_S
+        )
 
     def _deliver(self, export: Export) -> None:
         with guarded(self.delivery.report_failure):

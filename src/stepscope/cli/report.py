@@ -8,6 +8,7 @@ from stepscope.cli.common import add_json, positive_int, print_json
 from stepscope.report import table_files
 from stepscope.report.page import page
 from stepscope.report.progress import progress_bar
+from stepscope.report.speedscope import speedscope
 from stepscope.report.summary import summary
 from stepscope.store.files import write_atomically
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--html", type=Path, metavar="FILE", help="also write a self-contained page")
     option("--csv", type=Path, metavar="DIR", help="also write the tables as CSV")
     option("--parquet", type=Path, metavar="DIR", help="also write the tables as Parquet")
+    option("--speedscope", type=Path, metavar="FILE", help="also write the stack samples")
     add_reading(parser)
 
 
@@ -48,6 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.html:
         arguments.html.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(arguments.html, page(report))
+    if arguments.speedscope:
+        arguments.speedscope.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(arguments.speedscope, speedscope(arguments.path))
     if arguments.csv:
         table_files.write_csv(report.tables(), arguments.csv)
     if arguments.parquet:
@@ -56,6 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
         print_json(report.to_dict())
     else:
         print(summary(report, arguments.top), flush=True)
-    for written in filter(None, (arguments.html, arguments.csv, arguments.parquet)):
+    for written in filter(
+        None, (arguments.html, arguments.speedscope, arguments.csv, arguments.parquet)
+    ):
         say(f"wrote {written}")
     return 0

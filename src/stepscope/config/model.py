@@ -73,6 +73,9 @@ class Config(Section):
     with_flops: Flag = Field(False, description="Estimate floating-point operations.")
     with_modules: Flag = Field(False, description="Record the module hierarchy.")
     cprofile: Flag = Field(False, description="Also save a cProfile of the recorded steps.")
+    sample_s: Annotated[float, Field(ge=0, le=3600), AS_NUMBER] = Field(
+        4, description="After a shorter window, go on sampling Python stacks for this long."
+    )
     metadata: dict[str, Any] = Field({}, description="Entries copied into the trace.")
     experimental_config: ExperimentalConfig = ExperimentalConfig()
 

@@ -40,8 +40,10 @@ def page(report: Report) -> bytes:
 def _report_data(report: Report) -> dict[str, Any]:
     digests = report.ranks
     most_steps = max(_MOST_CELLS // (len(digests) or 1), 1)
-    suspect = report.straggler and report.straggler.rank
-    detailed = sorted(digests, key=lambda digest: digest.rank != suspect)[:_RANKS_IN_DETAIL]
+    suspects = [finding.ranks[0] for finding in report.findings]
+    suspects = [report.straggler.rank, *suspects] if report.straggler else suspects
+    by_blame = sorted(digests, key=lambda digest: [*suspects, digest.rank].index(digest.rank))
+    detailed = by_blame[:_RANKS_IN_DETAIL]
     views = [_view("Mean of all ranks", digests)] if len(digests) > 1 else []
     notes = [f"Only the first {most_steps} steps of each rank are drawn."]
     return {
@@ -58,7 +60,7 @@ def _report_data(report: Report) -> dict[str, Any]:
             {
                 "rank": digest.rank,
                 "device": digest.device,
-                "phases": [round(digest.phase_us(phase) / len(digest.steps)) for phase in PHASES],
+                "phases": [round(digest.mean_us(phase)) for phase in PHASES],
                 "steps": [
                     [step.step, *(round(step.phases_us.get(phase, 0)) for phase in PHASES)]
                     for step in digest.steps[:most_steps]
@@ -71,10 +73,13 @@ def _report_data(report: Report) -> dict[str, Any]:
 
 
 def _view(label: str, digests: list[Digest]) -> dict[str, Any]:
+    sampled = [digest.sampled.flame for digest in digests if digest.sampled]
     hungriest = max(digests, key=lambda d: d.memory[0].peak_bytes if d.memory else -1)
     return {
         "label": label,
+        "rank": digests[0].rank if len(digests) == 1 else None,
         "flame": flame.mean([digest.flame for digest in digests]),
+        "sampled_flame": flame.mean(sampled) if sampled else None,
         "operators": _rows(means.mean_operators(digests, lambda digest: digest.operators)),
         "kernels": _rows(means.mean_operators(digests, lambda digest: digest.kernels)),
         "memory": hungriest.memory,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stepscope.analysis.findings.caveats import about_the_cut, cut_hides_the_answer
 from stepscope.analysis.findings.rule import Finding
+from stepscope.analysis.findings.sample_rule import has_enough_samples
 from stepscope.analysis.history import History
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.model.digest import PHASES, Digest
@@ -30,6 +31,7 @@ def _sections(report: Report, top: int) -> Iterator[str]:
         yield printable(verdict_without_findings(report))
     yield "\n".join(printable(f"Not read: {problem}") for problem in report.problems[:_MOST_RANKS])
     yield _phases(report)
+    yield _sampled(report.ranks)
     yield _ranks(report)
     yield _devices(report.ranks)
     operators = [operator for operator in report.operators if operator.kind != "range"]
@@ -51,7 +53,15 @@ def verdict_without_findings(report: Report) -> str:
     share = report.phases_us[largest] / (report.step_us or 1)
     part = "outside any known phase" if largest == "other" else f"in {_words(largest)}"
     step = duration_us(report.step_us)
-    return f"No known fault stands out. A step takes {step}, {share:.0%} of it {part}."
+    if all(map(has_enough_samples, report.ranks)):
+        return f"No known fault stands out. A step takes {step}, {share:.0%} of it {part}."
+    missing = (
+        "too few stack samples" if any(d.sampled for d in report.ranks) else "no stack samples"
+    )
+    return (
+        f"No known fault stands out. A step takes {step}, {share:.0%} of it {part}. There are "
+        f"{missing} to rule out slow Python code; a default `stepscope capture` takes them."
+    )
 
 
 def scope(report: Report) -> str:
@@ -69,6 +79,7 @@ def finding_text(finding: Finding) -> str:
         f"{finding.summary}: {finding.share:.{0 if finding.share >= 0.01 else 1}%} of the step.",
         f"  Evidence: {finding.evidence}",
         f"  Remedy: {finding.remedy}",
+        *[f"  Called as: {' > '.join(finding.call_path)}"] * (len(finding.call_path) > 1),
     )
     return "\n".join(map(printable, lines))
 
@@ -92,6 +103,24 @@ def _phases(report: Report) -> str:
     return table(header, rows, left=(0, 3))
 
 
+def _sampled(digests: list[Digest]) -> str:
+    """For the rank that waits least for the others."""
+    digest = min(digests, key=lambda digest: digest.mean_us("communication"))
+    if (sampled := digest.sampled) is None or not has_enough_samples(digest):
+        return ""
+
+    def parts(times_us: dict[str, float]) -> str:
+        largest = sorted(times_us.items(), key=lambda part: -part[1])
+        shares = [(_words(name), us / sampled.step_us) for name, us in largest]
+        return ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.01)
+
+    return (
+        f"By {sampled.count} stack samples of {sampled.steps} steps on rank {digest.rank}, a step "
+        f"takes {duration_us(sampled.step_us)}:\n  {parts(sampled.activities_us)}\n"
+        f"  {parts(sampled.states_us)}"
+    )
+
+
 def _notable(digests: list[Digest]) -> list[Digest]:
     """Those that wait least for the others."""
     by_wait = sorted(digests, key=lambda d: d.phase_us("communication") / len(d.steps))
@@ -102,7 +131,7 @@ def _ranks(report: Report) -> str:
     if len(report.ranks) < 2:
         return ""
     rows = [
-        (d.rank, *(duration_us(t / len(d.steps)) for t in (d.steps_us, *map(d.phase_us, PHASES))))
+        (d.rank, *(duration_us(d.mean_us(phase)) for phase in (None, *PHASES)))
         for d in _notable(report.ranks)
     ]
     more = len(report.ranks) - len(rows)

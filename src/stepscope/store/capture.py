@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import Struct
 
 from stepscope.errors import StepscopeError
+from stepscope.store import samples
 from stepscope.store.files import (
     atomic_file,
     encode_document,
@@ -100,11 +101,12 @@ def claim_folder(prof_dir: Path, name: str, rank: int) -> Path:
 def claim_name(trace: Path) -> Path:
     """Free a name that the daemon's CLI has promised. Returns the path for its manifest.
 
-    An earlier trace of that name moves aside, with its manifest, to NAME.1 or the next number.
+    An earlier trace of that name moves aside, with its other files, to NAME.1 or the next number.
     """
     trace.parent.mkdir(parents=True, exist_ok=True)
     manifest = trace.with_name(f"{trace.name}.manifest")
-    taken = [path for path in (trace, manifest) if os.path.lexists(path)]
+    sampled = trace.with_name(f"{trace.name}{samples.SUFFIX}")
+    taken = [path for path in (trace, manifest, sampled) if os.path.lexists(path)]
     number = next(n for n in count(1) if not any(os.path.lexists(f"{p}.{n}") for p in taken))
     for path in taken:
         os.rename(path, f"{path}.{number}")

@@ -1,18 +1,17 @@
 """Python stacks of this process's threads, outermost call first."""
 
-import gc
-import sys
 import threading
 from types import FrameType
 
 from stepscope.base import threads
+from stepscope.base.thread_states import current_frames
 from stepscope.store.stacks import ThreadStack, frame_text
 
 _DEEPEST = 100
 
 
 def stack_of(thread: int) -> tuple[str, ...]:
-    return _stack(_current_frames().get(thread))
+    return _stack(current_frames().get(thread))
 
 
 def all_stacks(training_thread: int) -> list[ThreadStack]:
@@ -24,20 +23,9 @@ def all_stacks(training_thread: int) -> list[ThreadStack]:
             training=ident == training_thread,
             frames=list(_stack(frame)),
         )
-        for ident, frame in _current_frames().items()
+        for ident, frame in current_frames().items()
         if ident not in ours
     ]
-
-
-def _current_frames() -> dict[int, FrameType]:
-    # Python 3.11 could deadlock if a collection began inside this call.
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
 
 
 def _stack(frame: FrameType | None) -> tuple[str, ...]:

@@ -6,11 +6,12 @@ from stepscope.analysis.model.digest import Symptom
 class DataLoading(Rule):
     kind = "data_loading"
     smallest_share = 0.10
+    yields_to_samples = True
     summary = "Training waits for data"
     evidence = "{lost} a step goes to fetching {count} batch(es), with nothing else to do"
     remedy = (
-        "Raise the DataLoader's num_workers and prefetch_factor, set persistent_workers and "
-        "pin_memory, and move decoding out of the loop or the data to faster storage."
+        "If cores are free, raise the DataLoader's num_workers. Move decoding out of the loop, or "
+        "the data to faster storage. A capture with stack samples names the function."
     )
 
     def measure(self, measured: Measurements) -> Symptom | None:

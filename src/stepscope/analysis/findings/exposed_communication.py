@@ -1,5 +1,4 @@
 from stepscope.analysis.findings.rule import Measurements, Rule
-from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import Digest, Symptom
 from stepscope.analysis.model.trace import Kind
@@ -24,9 +23,12 @@ class ExposedCommunication(Rule):
         collectives = trace.of_kind(trace.device, Kind.COMMUNICATION)
         return measured.of_events(trace.device, collectives, waits)
 
-    def lost_us(self, digest: Digest, symptom: Symptom, straggler: Straggler | None) -> float:
-        """Waiting for a straggler looks like communication, but no network would cure it."""
-        return symptom.lost_us - (straggler.delay_us * len(digest.steps) if straggler else 0)
+    def lost_us(self, digest: Digest, symptom: Symptom, slowest: Digest | None) -> float:
+        """Waiting for a straggler looks like communication. The straggler's own is the real one."""
+        if slowest is None:
+            return symptom.lost_us
+        real_us = slowest.phase_us("communication") / len(slowest.steps) * len(digest.steps)
+        return min(symptom.lost_us, real_us)
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:
         # With no operators or kernels we cannot see the compute beside it.

@@ -5,10 +5,12 @@ from stepscope.analysis.model.digest import Symptom
 class GarbageCollection(Rule):
     kind = "garbage_collection"
     smallest_share = 0.05
+    yields_to_samples = True
     summary = "Python's garbage collector pauses training"
     evidence = "{count} collection(s) a step take {lost}"
     remedy = (
-        "Call gc.freeze() after set-up, or gc.disable() and collect at the same step on all ranks."
+        "Call gc.collect() less often if the loop does. Call gc.freeze() after set-up, or "
+        "gc.disable() and collect at the same step on all ranks."
     )
 
     def measure(self, measured: Measurements) -> Symptom | None:

@@ -2,13 +2,13 @@ from collections import Counter
 
 import numpy as np
 
-from stepscope.analysis.findings.rule import MOST_CULPRITS, Measurements, Rule
+from stepscope.analysis.findings.rule import MOST_CULPRITS, IdleDeviceRule, Measurements
 from stepscope.analysis.model.digest import Symptom, micro
 from stepscope.analysis.model.nesting import NOBODY
 from stepscope.analysis.model.spans import Spans
 
 
-class HostSync(Rule):
+class HostSync(IdleDeviceRule):
     kind = "host_sync"
     smallest_share = 0.05
     summary = "Host-device syncs drain the device"
@@ -33,4 +33,5 @@ class HostSync(Rule):
                 trace.text(call) + ("" if frame == NOBODY else f" in {trace.text(frame)}")
                 for (call, frame), _ in culprits.most_common(MOST_CULPRITS)
             ],
+            measured.places_in(host.spans(rows)),
         )

@@ -1,4 +1,4 @@
-from stepscope.analysis.findings.rule import Measurements, Rule
+from stepscope.analysis.findings.rule import IdleDeviceRule, Measurements
 from stepscope.analysis.model.digest import Digest, Symptom
 from stepscope.analysis.model.spans import Spans
 from stepscope.base.units import duration_us
@@ -6,7 +6,7 @@ from stepscope.base.units import duration_us
 _TINY_KERNEL_US = 25
 
 
-class LaunchBound(Rule):
+class LaunchBound(IdleDeviceRule):
     kind = "launch_bound"
     smallest_share = 0.20
     summary = "The host cannot launch tiny kernels fast enough"

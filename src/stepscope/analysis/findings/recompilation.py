@@ -6,6 +6,7 @@ from stepscope.analysis.model.digest import Symptom
 class Recompilation(Rule):
     kind = "recompilation"
     smallest_share = 0.02
+    yields_to_samples = True
     summary = "torch.compile compiles during training"
     evidence = "{count} compilation(s) a step take {lost}"
     remedy = (

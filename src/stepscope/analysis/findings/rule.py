@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from stepscope.analysis.metrics.device import Device
 from stepscope.analysis.metrics.phases import Phases
+from stepscope.analysis.metrics.sampled import SampledTrace
 from stepscope.analysis.metrics.source_lines import SourceLines
-from stepscope.analysis.metrics.stragglers import Straggler
-from stepscope.analysis.model.digest import Digest, Symptom, micro
+from stepscope.analysis.model.digest import Digest, Place, Symptom, micro
 from stepscope.analysis.model.spans import Array, Spans
 from stepscope.analysis.model.timeline import Timeline
 from stepscope.analysis.model.trace import Events
@@ -26,7 +26,13 @@ class Finding(Struct):
     remedy: str
     # Of the step, on the ranks that have it.
     share: float
+    # Those at fault, not those that wait for them.
     ranks: list[int]
+    # The place to change comes first.
+    where: list[Place] = []
+    # What a step would gain with the cause gone.
+    saving_us: float | None = None
+    call_path: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,10 @@ class Measurements:
     phases: Phases
     device: Device | None
     lines: SourceLines
+    sampled: SampledTrace | None
+
+    def places_in(self, spans: Spans) -> list[Place]:
+        return [] if self.sampled is None else self.sampled.places_in(spans)
 
     def of_events(self, events: Events, chosen: Array, lost: Spans | None = None) -> Symptom:
         """The time that is lost is that of the chosen events, unless it is given."""
@@ -48,7 +58,8 @@ class Measurements:
         return Symptom(micro(lost_ns), len(ours), names)
 
     def of_spans(self, spans: Spans) -> Symptom:
-        return Symptom(micro(self.timeline.lost(spans)), len(spans & self.timeline.in_steps), [])
+        count = len(spans & self.timeline.in_steps)
+        return Symptom(micro(self.timeline.lost(spans)), count, [], self.places_in(spans))
 
 
 class Rule(ABC):
@@ -59,12 +70,15 @@ class Rule(ABC):
     # May use {lost} and {count}, which are for one step, and {culprits}.
     evidence: str
     remedy: str
+    # True if a rule on the stack samples judges the same thing, from more steps.
+    yields_to_samples = False
 
     @abstractmethod
     def measure(self, measured: Measurements) -> Symptom | None:
         """From the trace. The result is stored in the digest, and the rest works from that."""
 
-    def lost_us(self, digest: Digest, symptom: Symptom, straggler: Straggler | None) -> float:
+    def lost_us(self, digest: Digest, symptom: Symptom, slowest: Digest | None) -> float:
+        """`slowest` is the rank that the others wait for, if there is one."""
         return symptom.lost_us
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:
@@ -79,6 +93,19 @@ class Rule(ABC):
             "count": f"{each_step:.0f}" if each_step >= 10 else f"{each_step:.2g}",
             "culprits": ", ".join(shortened(name, 100) for name in symptom.culprits),
         }
+
+
+class IdleDeviceRule(Rule):
+    """For a device that waits for the host."""
+
+    def lost_us(self, digest: Digest, symptom: Symptom, slowest: Digest | None) -> float:
+        """Less what the samples explain better, and what the profiler itself has added."""
+        if (sampled := digest.sampled) is None:
+            return symptom.lost_us
+        explained_us = sum(cause.saving_us or 0 for cause in sampled.causes)
+        idle_us = sum(step.device.idle_us for step in digest.steps if step.device)
+        added_us = max(digest.mean_us() - sampled.step_us, 0)
+        return min(symptom.lost_us, idle_us - (explained_us + added_us) * len(digest.steps))
 
 
 class KernelRule(Rule):

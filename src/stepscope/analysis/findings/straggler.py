@@ -3,6 +3,7 @@
 from stepscope.analysis.findings.garbage_collection import GarbageCollection
 from stepscope.analysis.findings.rule import Finding
 from stepscope.analysis.metrics.stragglers import Straggler
+from stepscope.analysis.model.digest import Digest
 from stepscope.base.units import duration_us
 
 _REMEDIES = {
@@ -12,7 +13,9 @@ _REMEDIES = {
 }
 
 
-def about_straggler(straggler: Straggler) -> Finding:
+def about_straggler(straggler: Straggler, slowest: Digest | None = None) -> Finding:
+    causes = slowest.sampled.causes if slowest and slowest.sampled else []
+    cause = next((c for c in causes if (c.saving_us or 0) > straggler.delay_us / 2), None)
     phase = "no known phase" if straggler.phase == "other" else straggler.phase.replace("_", " ")
     last, steps = straggler.steps_last, straggler.steps
     how_often = f"It is last in {last} of {steps} steps. " if steps else ""
@@ -24,11 +27,16 @@ def about_straggler(straggler: Straggler) -> Finding:
             f"{duration_us(straggler.delay_us)} a step, and it spends "
             f"{duration_us(straggler.phase_delay_us)} more than they do in {phase}."
         ),
-        remedy=_REMEDIES.get(
+        remedy=cause.remedy
+        if cause
+        else _REMEDIES.get(
             straggler.phase,
             "Check that rank's device for throttling, its host for other load, and whether its "
             "batches are larger.",
         ),
         share=straggler.share,
         ranks=[straggler.rank],
+        where=cause.where if cause else [],
+        saving_us=straggler.delay_us,
+        call_path=cause.call_path if cause else [],
     )

@@ -1,4 +1,5 @@
 from stepscope.analysis.findings.rule import Measurements, Rule
+from stepscope.analysis.findings.sample_rule import has_enough_samples
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import Digest, Symptom, micro
 
@@ -27,4 +28,6 @@ class UnfusedOptimizer(Rule):
         return Symptom(micro(optimizer.total), len(calls), sorted(names))
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:
+        if digest.device is None and has_enough_samples(digest):
+            return False  # Recording slows small operators most, and the samples are free of that.
         return share >= self.smallest_share and symptom.count >= _MANY_UPDATES * len(digest.steps)

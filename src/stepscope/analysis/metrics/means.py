@@ -58,7 +58,7 @@ def mean_operators(
 
 def mean_phases(digests: list[Digest]) -> dict[str, float]:
     return {
-        phase: round(sum(d.phase_us(phase) / len(d.steps) for d in digests) / len(digests), 3)
+        phase: round(sum(d.mean_us(phase) for d in digests) / len(digests), 3)
         for phase in (PHASES if digests else ())
     }
 

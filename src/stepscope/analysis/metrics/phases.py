@@ -11,8 +11,11 @@ from stepscope.analysis.model.trace import Kind
 Phases = dict[str, Spans]
 
 
-def on_host(timeline: Timeline) -> Phases:
-    """What the training thread was doing. No moment is in two phases."""
+def on_host(timeline: Timeline, outside_the_model: Array) -> Phases:
+    """What the training thread was doing. No moment is in two phases.
+
+    Takes the moments at which a stack sample found it in other code than the model.
+    """
     trace, host, ours = timeline.trace, timeline.host, timeline.on_training_track
     data = host.spans(trace.named(host, vocabulary.DATA, Kind.RANGE) & ours)
     optimizer = timeline.ranges(vocabulary.OPTIMIZER)
@@ -26,10 +29,14 @@ def on_host(timeline: Timeline) -> Phases:
     closures = _last_before(optimizer, backward)
     optimizer -= closures
     calls -= optimizer
+    if len(trace.differentiated):
+        calls &= _of_the_model(timeline)
     forward |= calls & _leads_to_backward(timeline, data, backward)
     borders = Spans.of(timeline.steps.start, timeline.steps.start + 1) | data | optimizer
     backward = _bridged(backward, borders | (forward - backward))
-    forward = _bridged(forward, borders | backward)
+    between_operators = _bridged(forward, borders | backward) - forward
+    sampled = Spans.of(outside_the_model, outside_the_model + 1).within(between_operators) > 0
+    forward |= Spans(between_operators.start[~sampled], between_operators.end[~sampled])
 
     collectives = host.spans(trace.named(host, vocabulary.COLLECTIVE))
     if collectives:
@@ -71,6 +78,17 @@ def _first_claim_wins(claims: list[tuple[str, Spans]], timeline: Timeline) -> Ph
         free -= spans
     phases["other"] |= free
     return phases
+
+
+def _of_the_model(timeline: Timeline) -> Spans:
+    """The calls that have a backward, and layers. Not those that make a batch or a metric."""
+    trace, host = timeline.trace, timeline.host
+    calls = host.take(timeline.is_outer_call & timeline.on_training_track)
+    starts = np.sort(trace.differentiated)
+    has_backward = np.searchsorted(starts, calls.start) < np.searchsorted(
+        starts, calls.end, "right"
+    )
+    return calls.spans(has_backward | trace.named(calls, vocabulary.LAYER))
 
 
 def _is_light(timeline: Timeline) -> bool:

@@ -43,6 +43,8 @@ class Step(Struct):
     phases_us: dict[str, float]
     device: DeviceTime | None
     peak_memory_bytes: int | None
+    # It did something that the others did not, such as an evaluation. Means leave it out.
+    set_apart: bool = False
 
 
 class UnfinishedStep(Struct):
@@ -88,18 +90,55 @@ class Memory(Struct):
     holders: list[Holder]
 
 
+class Place(Struct, frozen=True):
+    function: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.function} ({self.file}:{self.line})"
+
+
+class Cause(Struct):
+    """What the samples of one rank show to be slow."""
+
+    kind: str
+    summary: str
+    evidence: str
+    remedy: str
+    share: float
+    saving_us: float | None
+    where: list[Place]
+    call_path: list[str]
+
+
 class Symptom(Struct):
     """Time within the steps that may deserve a finding."""
 
     lost_us: float
     count: int
     culprits: list[str]
+    where: list[Place] = []
 
 
 class Flame(Struct, array_like=True):
     name: str
     total_us: float
     children: list["Flame"]
+
+
+class Sampled(Struct):
+    """What the stack samples add to the trace."""
+
+    count: int
+    steps: int
+    # A mean step, less the profiler's own cost where that can be told, and its parts by activity.
+    step_us: float
+    activities_us: dict[str, float]
+    # The training thread: running, blocked, waiting for a core, and waiting for the GIL.
+    states_us: dict[str, float]
+    causes: list[Cause]
+    flame: Flame
 
 
 class Digest(Struct):
@@ -122,6 +161,7 @@ class Digest(Struct):
     unfinished_step: UnfinishedStep | None = None
     # The kinds of finding that were looked for. `symptoms` has only those with any time.
     measured: tuple[str, ...] = _MEASURED_UNLESS_STATED
+    sampled: Sampled | None = None
 
     @property
     def steps_us(self) -> float:
@@ -129,6 +169,12 @@ class Digest(Struct):
 
     def phase_us(self, phase: str) -> float:
         return sum(step.phases_us.get(phase, 0) for step in self.steps)
+
+    def mean_us(self, phase: str | None = None) -> float:
+        """Of an ordinary step, or of one of its phases."""
+        steps = [step for step in self.steps if not step.set_apart]
+        times = (s.duration_us if phase is None else s.phases_us.get(phase, 0) for s in steps)
+        return sum(times) / len(steps)
 
 
 def micro(nanoseconds: float) -> float:

@@ -31,8 +31,9 @@ class Kind(IntEnum):
     ALLOCATION = 10
     PROCESS_NAME = 11
     BY_PROCESS = 12
-    LAUNCH_FLOW = 13
-    KERNEL_FLOW = 14
+    BACKWARD_FLOW = 13
+    LAUNCH_FLOW = 14
+    KERNEL_FLOW = 15
 
 
 @dataclass
@@ -96,6 +97,8 @@ class Trace:
     device: DeviceEvents = field(default_factory=DeviceEvents)
     allocations: Allocations = field(default_factory=Allocations)
     collections: Spans = field(default_factory=Spans.of)
+    # The starts of the operators whose backward ran, where the trace links the two.
+    differentiated: Array = _empty()
     # For a source that gives its steps no ranges: their numbers, starts and ends.
     steps: list[tuple[int, int, int]] = field(default_factory=list)
     header: dict[str, Any] = field(default_factory=dict)
@@ -115,6 +118,12 @@ class Trace:
         """Which events have a name in which the pattern is found, and one of the kinds, if any."""
         hits = [(not kinds or k in kinds) and bool(pattern.search(t)) for t, k in self.names]
         return np.asarray(np.array(hits, bool)[events.name])
+
+    @property
+    def base_ns(self) -> int:
+        """When its clock was at 0, since the epoch."""
+        base = self.header.get("baseTimeNanoseconds")
+        return base if isinstance(base, int) and 0 <= base < 2**63 else 0
 
     @property
     def ours(self) -> dict[str, Any]:

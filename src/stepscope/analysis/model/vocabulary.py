@@ -29,6 +29,11 @@ MODULE_FRAME = re.compile(r"^nn\.Module: ")
 COLLECTIVE = re.compile(
     r"^(nccl|gloo|hccl|mpi):[^:]|^c10d::|^_c10d_functional::|^record_param_comms"
 )
+# They are the model's also where it is frozen.
+LAYER = re.compile(
+    r"^aten::(linear|matmul|[ab]?(dd)?b?mm|conv(olution|\dd|_transpose\dd)|embedding|einsum|lstm|gru"
+    r"|\w*attention\w*|\w*(layer|batch|group|rms)_norm|_transformer\w+)$|^CompiledFunction$"
+)
 ARITHMETIC = re.compile(r"^(aten|npu|mkl|mkldnn)::|^(cpp|triton)_")
 
 SYNC = re.compile(
@@ -39,6 +44,7 @@ BLOCKING_COPY = re.compile(r"^Memcpy DtoH.*Pageable")
 COMPILATION = re.compile(r"\(dynamo_timed\)$|^_?compile\.compile_inner|^entire_frame_compile")
 FUSED = re.compile(r"_fused_|_foreach_|multi_tensor|npu_apply_|[Ff]used")
 FORMAT_CONVERSION = re.compile(r"TransData|trans_data", re.IGNORECASE)
+NAN_CHECK = re.compile(r"^aten::(isnan|_is_any_true|any|is_nonzero|item)$")
 COLLECTION = re.compile(r"^(Python )?GC$")
 
 _DEVICE_COLLECTIVE = re.compile(r"^(void )?(nccl|rccl|msccl).*Kernel|^hcom_|^hccl", re.IGNORECASE)

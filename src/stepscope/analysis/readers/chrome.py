@@ -96,7 +96,7 @@ def read(path: Path, on_progress: Progress) -> Trace:
 def _our_collections(trace: Trace) -> Spans:
     with suppress(KeyError, TypeError, ValueError, OverflowError):
         since_epoch = np.array(trace.ours["collections_ns"], np.int64).reshape(-1, 2)
-        return Spans.of(*(since_epoch - int(trace.header.get("baseTimeNanoseconds", 0))).T)
+        return Spans.of(*(since_epoch - trace.base_ns).T)
     return Spans.of()
 
 
@@ -178,6 +178,7 @@ class _Reader:
             frames=ordered(rows_of(Kind.FRAME)),
             device=DeviceEvents(**vars(events(on_device)), launch=launch, launch_end=launch_end),
             allocations=allocations.take(np.argsort(allocations.time, kind="stable")),
+            differentiated=start[rows_of(Kind.BACKWARD_FLOW)],
             collections=Spans.of(start[collections], end[collections]),
         )
 

@@ -74,6 +74,8 @@ def _kind(phase: str, category: str, name: str) -> Kind:
         if vocabulary.COLLECTION.match(name):
             return Kind.COLLECTION
         return Kind.RANGE if kind is Kind.OPERATOR and vocabulary.KNOWN_RANGE.match(name) else kind
+    if category == "fwdbwd" and phase == "s":
+        return Kind.BACKWARD_FLOW
     if category == "async_npu":
         return Kind.LAUNCH_FLOW if phase == "s" else Kind.KERNEL_FLOW
     if name == "[memory]":

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stepscope.errors import StepscopeError
-from stepscope.store import capture
+from stepscope.store import capture, samples
 from stepscope.store.files import read_document
 
 ASCEND_OUTPUT = "ASCEND_PROFILER_OUTPUT"
@@ -63,6 +63,12 @@ def digest_path(source: Path) -> Path | None:
     """Only a trace in a capture of ours has one."""
     match = _OUR_NAME.match(source.name)
     return None if match is None else source.with_name(f"rank{match[1]}.digest")
+
+
+def samples_path(source: Path) -> Path:
+    """Where they would be. A trace that a daemon has named has them under its own name."""
+    digest = digest_path(source)
+    return digest.with_suffix(samples.SUFFIX) if digest else Path(f"{source}{samples.SUFFIX}")
 
 
 def rank_from_name(source: Path) -> int:

@@ -15,6 +15,7 @@ import torch
 
 from stepscope.backends import python_hook
 from stepscope.base import machine_code
+from stepscope.base.thread_states import each_thread_state
 
 _HASH_SLOT = 59  # Py_tp_hash
 _HASH_OFFSET = 15 * ctypes.sizeof(ctypes.c_size_t)
@@ -51,7 +52,7 @@ class CallFilter:
 
     def __init__(self) -> None:
         self._needed = torch.__version__ < (2, 13)
-        self._thread = python_hook.thread_states()[-1]
+        self._thread = [*each_thread_state()][-1]
         self._hook = python_hook.hook_of(self._thread)
         self._routine, self._target = _filter()
 
@@ -64,6 +65,6 @@ class CallFilter:
         """With the tracer, which torch's stop would not recognise behind it."""
         self._needed = False
         # From Python 3.12 it has gone already, with the hooks of all threads.
-        alive = self._thread in python_hook.thread_states()
+        alive = self._thread in each_thread_state()
         if sys.version_info < (3, 12) and alive and self._hook.value == self._routine:
             ctypes.pythonapi._PyEval_SetProfile(ctypes.c_void_p(self._thread), None, None)

@@ -1,5 +1,6 @@
 """What a window needs from a collector."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,13 @@ class Collector:
 
     def stop(self) -> None:
         """On any thread, whether or not it has started. After a cut it comes again."""
+
+    def after_close(self, wanted: Callable[[], bool]) -> None:
+        """Off the training thread, once the profiler is free. It may go on while `wanted`."""
+
+    def forget(self) -> None:
+        """It will not be saved: in the child of a fork, or at exit."""
+        self.stop()
 
     def save(self, stem: Path) -> list[Path]:
         """Off the training thread: write `stem` with suffixes of its own, and return the files."""

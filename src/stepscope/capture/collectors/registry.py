@@ -9,11 +9,13 @@ from stepscope.base.guard import guarded
 from stepscope.capture.collectors.collector import Collector
 from stepscope.capture.collectors.cprofile import CProfileCollector
 from stepscope.capture.collectors.garbage_collection import GcCollector
+from stepscope.capture.collectors.stack_samples import StackSamples
 from stepscope.config.model import Config
 
 # They start in this order, and stop in the reverse.
 COLLECTORS: list[Callable[[Config], Collector]] = [
     GcCollector,
+    StackSamples,
     CProfileCollector,
 ]
 
@@ -36,6 +38,16 @@ class Collectors:
         for collector in reversed(self._all):
             with _noting_failure(collector):
                 collector.stop()
+
+    def after_close(self, wanted: Callable[[], bool]) -> None:
+        for collector in self._all:
+            with _noting_failure(collector):
+                collector.after_close(wanted)
+
+    def forget(self) -> None:
+        for collector in reversed(self._all):
+            with _noting_failure(collector):
+                collector.forget()
 
     def save(self, stem: Path) -> dict[str, list[str]]:
         """The names of the files, by collector."""

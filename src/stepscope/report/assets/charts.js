@@ -42,7 +42,7 @@ function heatMap(columns, rows) {
 // Each node is [name, time, children]. A click zooms in, and a click on an ancestor out again.
 function flameGraph(root) {
   const graph = el("div", { class: "flame" });
-  const hue = (name) => (name.includes(".py(") || name.startsWith("nn.") ? 190 : name.includes("::") ? 20 : 110) +
+  const hue = (name) => (/\.py[()]/.test(name) || name.startsWith("nn.") ? 190 : name.includes("::") ? 20 : 110) +
     ([...name].reduce((hash, c) => (hash * 31 + c.codePointAt(0)) % 997, 0) % 30);
 
   function zoom(focus) {
@@ -73,6 +73,14 @@ function flameGraph(root) {
     graph.style.height = `${20 * deepest}px`;
     graph.replaceChildren(...frames);
   }
+
+  const paths = (path) => [path, ...path.at(-1)[2].flatMap((child) => paths([...path, child]))];
+  graph.zoomTo = (name) => {
+    const found = paths([root]).filter((path) => path.at(-1)[0] === name);
+    const largest = found.sort((a, b) => b.at(-1)[1] - a.at(-1)[1])[0];
+    zoom(largest ?? [root]);
+    if (largest) graph.children[largest.length - 1].classList.add("chosen");
+  };
 
   zoom([root]);
   return graph;

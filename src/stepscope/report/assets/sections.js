@@ -1,11 +1,24 @@
 function findings(report) {
   const finding = (f) => el("div", { class: "finding" },
     el("div", { class: "share", title: "Share of the step" }, percent(f.share)),
-    el("div", {}, el("h3", {}, f.summary), el("p", {}, f.evidence), el("p", { class: "faint" }, f.remedy)));
+    el("div", {}, el("h3", {}, f.summary), el("p", {}, f.evidence), el("p", { class: "faint" }, f.remedy),
+      f.where.length > 0 && el("p", {}, f.where.map((place) => el("a",
+        { class: "place", href: "#samples", onclick: () => showInSamples(report, f, place) },
+        `${place.function} (${place.file}:${place.line})`)))));
   return section("findings", "What is slow",
     report.findings.length ? report.findings.map(finding) : el("p", {}, report.verdict),
     report.problems.map((problem) => el("p", { class: "problem" }, `Not read: ${problem}`)),
     report.notes.map((note) => el("p", { class: "faint" }, `Note: ${note}`)));
+}
+
+// In the view of a rank at fault if there is one, since the mean of all may be too thin to show it.
+function showInSamples(report, finding, place) {
+  const menu = document.querySelector("#details > select");
+  if (menu) {
+    menu.selectedIndex = Math.max(report.views.findIndex((view) => finding.ranks.includes(view.rank)), 0);
+    menu.dispatchEvent(new Event("change"));
+  }
+  document.querySelector("#samples .flame")?.zoomTo(`${place.function} (${place.file})`);
 }
 
 function stepTime(report) {
@@ -52,7 +65,8 @@ function details(view) {
     `Peak memory on ${peak.device} of rank ${view.memory_rank}: ${size(peak.peak_bytes)}`,
     sortableTable([["Held by"], ["Size", size]], peak.holders.map((h) => [h.name, h.bytes])));
   return [
-    section("flame", "Flame graph", flameGraph(view.flame)),
+    view.sampled_flame && section("samples", "Flame graph of Python stacks, a step", flameGraph(view.sampled_flame)),
+    section("flame", "Flame graph of the trace", flameGraph(view.flame)),
     operators("operators", "Operators and ranges", view.operators),
     operators("kernels", "Kernels", view.kernels),
     view.memory.map(memory),

@@ -1,0 +1,56 @@
+"""How many cores the job may use, and how many of them are taken."""
+
+from stepscope.analysis.model.profile import Profile, share_in
+from stepscope.store.samples import State
+
+
+def usable(profile: Profile) -> float:
+    settings = profile.settings
+    return min(settings.cores, settings.quota_cores or settings.cores)
+
+
+def seconds(profile: Profile) -> float:
+    return (profile.plain_period.end_ns - profile.plain_period.start_ns) / 1e9
+
+
+def busy(profile: Profile) -> float:
+    """By anyone. Under a quota, others' use of the host's other cores does not count."""
+    cpu = profile.plain_period.cpu
+    ours = cpu.process / seconds(profile) + of_the_workers(profile)
+    everyone = ours if cpu.cores_busy is None else cpu.cores_busy / seconds(profile)
+    return min(max(ours, everyone - (profile.settings.cores - usable(profile))), usable(profile))
+
+
+def of_the_workers(profile: Profile) -> float:
+    """The cores that they use or wait for."""
+    period = profile.plain_period
+    at_work = (
+        s for s in profile.workers if s.runs and period.start_ns <= s.time_ns < period.end_ns
+    )
+    return sum(sample.us for sample in at_work) / 1e6 / seconds(profile)
+
+
+def free(profile: Profile) -> float:
+    """For this rank, once its training thread no longer waits."""
+    running = profile.plain_period.cpu.running
+    to_come = 0 if running is None else max(1 - running / seconds(profile), 0)
+    return max((usable(profile) - busy(profile)) / profile.settings.local_ranks - to_come, 0)
+
+
+def states_us(profile: Profile) -> dict[str, float]:
+    """A sample cannot tell running from waiting for a core, so the kernel's totals do."""
+    cpu = profile.plain_period.cpu
+    waiting = (cpu.waiting or 0) / ((cpu.waiting or 0) + (cpu.running or 0) or 1)
+    ready = share_in(profile.samples, State.PYTHON, State.NATIVE)
+    shares = {
+        "running": ready * (1 - waiting),
+        "waiting_for_a_core": ready * waiting,
+        "waiting_for_the_gil": share_in(profile.samples, State.WAITING_FOR_GIL),
+        "blocked": share_in(profile.samples, State.BLOCKED),
+        "unknown": share_in(profile.samples, State.UNKNOWN),
+    }
+    return {name: round(share * profile.step_us, 1) for name, share in shares.items()}
+
+
+def told(profile: Profile) -> str:
+    return f"{busy(profile):.1f} of {usable(profile):g} core(s) are busy, and training needs one"

@@ -1,0 +1,137 @@
+"""Samples of the Python stacks: of the traced steps, and of a few seconds after them."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from time import monotonic, time_ns
+
+from stepscope.backends import python_hook
+from stepscope.backends.registry import current_backend
+from stepscope.base import gc_timing, threads
+from stepscope.base.guard import guarded
+from stepscope.base.thread_states import callers
+from stepscope.capture.collectors.collector import Collector
+from stepscope.config.model import Config
+from stepscope.runtime.identity import identify
+from stepscope.sampling import cpu_use, settings, stacks, workers
+from stepscope.sampling.loaders import Loaders
+from stepscope.sampling.sampler import Sampler
+from stepscope.steps.counter import counter
+from stepscope.store import samples
+from stepscope.store.files import encode_document, write_atomically
+
+_PERIOD_S = 0.01
+_SHORTEST_COLLECTION_NS = 1_000_000
+# A step that is running when the time is up gets this many times as long again.
+_PATIENCE = 2
+
+
+class StackSamples(Collector):
+    name = "samples"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._sampler = Sampler(threading.get_ident(), _PERIOD_S)
+        self._native_id = threading.get_native_id()
+        self._settings = settings.of_the_training_thread(
+            current_backend().device, identify(os.environ).local_size
+        )
+        self._loaders = Loaders()
+        self._loop: list[samples.Frame] = []
+        self._periods: list[samples.Period] = []
+        self._workers: list[samples.Process] = []
+        self._collections_ns: deque[tuple[int, int]] = deque(maxlen=10_000)
+        self._undo = ExitStack()
+        self._thread: threads.Thread | None = None
+        self._stopped_at: int | None = None
+
+    def start(self) -> None:
+        if self._stopped_at is not None:  # By a signal's handler, as the window opened.
+            return
+        self._loop = [stacks.describe(frame, frame.f_lasti) for frame in callers(sys._getframe())]
+        first_step = counter.count
+
+        def sample() -> None:
+            with guarded(lambda why: self.warnings.append(f"no stack samples: {why}")):
+                self._sample(first_step, lambda: self._stopped_at is None, traced=True)
+
+        self._thread = threads.Thread("stepscope-sampler", sample)
+
+    def stop(self) -> None:
+        if self._stopped_at is None:
+            self._stopped_at = counter.count
+
+    def forget(self) -> None:
+        self.stop()
+        if self._thread is not None and not self._thread.is_alive():
+            self._undo.close()
+
+    def after_close(self, wanted: Callable[[], bool]) -> None:
+        """Short steps give too few samples, and a profiler that closes takes a core."""
+        if self._thread is not None:
+            self._thread.join()
+        length_s = self._config.sample_s
+        if (
+            not self._periods
+            or self._periods[0].end_ns - self._periods[0].start_ns >= length_s * 1e9
+        ):
+            return
+        ends_at, last_step = monotonic() + length_s, counter.count
+
+        def go_on() -> bool:
+            nonlocal last_step
+            if (over_s := monotonic() - ends_at) < 0:
+                last_step = counter.count
+            return wanted() and counter.count == last_step and over_s < _PATIENCE * length_s
+
+        if wanted():
+            self._sample(counter.count, go_on, traced=False)
+
+    def _sample(self, first_step: int, go_on: Callable[[], bool], *, traced: bool) -> None:
+        python_hook.leave_trace()
+        modes = self._settings.debug_modes
+
+        def look_and_go_on() -> bool:
+            if settings.detects_anomalies() and samples.ANOMALY_DETECTION not in modes:
+                modes.append(samples.ANOMALY_DETECTION)
+            return go_on()
+
+        request = workers.Request()
+        with guarded(lambda why: request.problems.append(why)):
+            request.open()
+        try:
+            with self._undo:
+                self._loaders.watch(self._undo)
+                gc_timing.keep_spans(self._undo, self._collections_ns, _SHORTEST_COLLECTION_NS)
+                cpu, began_ns = cpu_use.so_far(self._native_id), time_ns()
+                self._sampler.run(self._undo, look_and_go_on)
+                ended_ns, cpu = time_ns(), cpu_use.since(cpu, self._native_id)
+            steps = max((self._stopped_at or 0) - first_step, 0) if traced else None
+            self._periods.append(samples.Period(traced, began_ns, ended_ns, first_step, steps, cpu))
+        finally:
+            self._workers += request.close()
+        if any(loader.num_workers for loader in self._loaders.seen.values()):
+            self.warnings += [
+                f"no samples of DataLoader workers: {why}" for why in request.problems
+            ]
+
+    def save(self, stem: Path) -> list[Path]:
+        if not self._periods:
+            return []
+        settings.complete(self._settings)
+        document = samples.Samples(
+            version=samples.VERSION,
+            job=self._sampler.process,
+            loop=self._loop[::-1],
+            periods=self._periods,
+            collections_ns=list(self._collections_ns),
+            workers=self._workers,
+            loaders=list(self._loaders.seen.values()),
+            settings=self._settings,
+        )
+        write_atomically(path := Path(f"{stem}{samples.SUFFIX}"), encode_document(document))
+        return [path]

@@ -1,0 +1,1 @@
+"""Samples Python stacks, in the job and in its DataLoader workers."""

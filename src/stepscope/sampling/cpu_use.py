@@ -1,0 +1,60 @@
+"""The cores that the process may use, and how they were used."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import astuple
+
+from stepscope.base.signal_errors import ignoring
+from stepscope.store.samples import CpuUse
+
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+# Of a line in /proc/stat: user, nice, system, irq and softirq.
+_BUSY_FIELDS = (1, 2, 3, 6, 7)
+
+
+def so_far(native_id: int) -> CpuUse:
+    running = waiting = busy = None
+    with ignoring(OSError, ValueError):
+        fields = (_PROC / f"self/task/{native_id}/schedstat").read_text().split()
+        running, waiting = (int(field) / 1e9 for field in fields[:2])
+    with ignoring(OSError, ValueError, IndexError):
+        ours = {f"cpu{core}" for core in os.sched_getaffinity(native_id)}
+        rows = map(str.split, (_PROC / "stat").read_text().splitlines())
+        ticks = [int(row[field]) for row in rows if row[0] in ours for field in _BUSY_FIELDS]
+        busy = sum(ticks) / os.sysconf("SC_CLK_TCK")
+    return CpuUse(time.process_time(), running, waiting, busy, limit()[1])
+
+
+def since(earlier: CpuUse, native_id: int) -> CpuUse:
+    pairs = zip(astuple(earlier), astuple(so_far(native_id)), strict=True)
+    process, *rest = (None if None in (old, new) else round(new - old, 6) for old, new in pairs)
+    return CpuUse(process or 0, *rest)
+
+
+def limit(proc: Path = _PROC, cgroups: Path = _CGROUPS) -> tuple[float | None, float | None]:
+    """The tightest quota of our control groups in cores, and the seconds it has throttled them."""
+    limits = []
+    for folder in _groups(proc, cgroups):
+        with ignoring(OSError, ValueError, KeyError):
+            stat = dict(map(str.split, (folder / "cpu.stat").read_text().splitlines()))
+            if (folder / "cpu.max").exists():
+                quota, period = map(int, (folder / "cpu.max").read_text().split())
+                throttled = int(stat["throttled_usec"]) / 1e6
+            else:
+                names = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+                quota, period = (int((folder / name).read_text()) for name in names)
+                throttled = int(stat["throttled_time"]) / 1e9
+            limits += [(quota / period, throttled)] if quota > 0 else []
+    return min(limits) if limits else (None, None)
+
+
+def _groups(proc: Path, cgroups: Path) -> Iterator[Path]:
+    with ignoring(OSError):
+        for line in (proc / "self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                root, group = cgroups / "cpu" if controllers else cgroups, Path(name.lstrip("/"))
+                yield from (root / folder for folder in (group, *group.parents))

@@ -1,0 +1,94 @@
+"""Takes the samples of one process."""
+
+import os
+import random
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from time import monotonic_ns, thread_time_ns, time_ns
+
+from stepscope.base import threads
+from stepscope.base.thread_states import current_frames
+from stepscope.sampling.stacks import StackTable
+from stepscope.sampling.wakeup import Wakeup
+from stepscope.steps.counter import counter
+from stepscope.store.samples import Process, Thread
+
+# The period grows so that we take at most this share of a core, and a long window stays small.
+_MOST_CPU = 0.02
+_SAMPLES_AT_FULL_RATE = 2000
+_MOST_STACKS = 50_000
+
+
+class Sampler:
+    def __init__(self, main_thread: int, period_s: float) -> None:
+        self.process = Process(os.getpid())
+        self._main = main_thread
+        self._shortest_ns = int(period_s * 1e9)
+        self._stacks = StackTable(self.process)
+        self._threads: dict[int, Thread] = {}
+        self._idents: set[int] = set()
+        self._sampled_ns = 0
+        self._random = random.Random()
+
+    def run(self, undo: ExitStack, go_on: Callable[[], bool]) -> None:
+        """On a thread of ours, for as long as `go_on`, which is asked after each sample.
+
+        Time is cut into slots, with a sample at a random moment in each: a fixed period would fall
+        into step with the loop. A late sample stands for all the moments that passed while native
+        code held the GIL.
+        """
+        wakeup, self._idents = Wakeup(undo), set()
+        self._find_threads(wakeup, set(current_frames()))
+        period, slot, cost = self._shortest_ns, monotonic_ns(), 0.0
+        due = slot + self._random.randrange(period)
+        while go_on() and len(self.process.stacks) < _MOST_STACKS:
+            cpu_ns = thread_time_ns()
+            wakeup.sleep(due - monotonic_ns())
+            step, now, to_epoch = counter.count, monotonic_ns(), time_ns() - monotonic_ns()
+            seen = self._look(wakeup)
+            while due <= now:
+                self._add(due + to_epoch, period, step, seen)
+                slot += period
+                longer = max(cost / _MOST_CPU, self._sampled_ns / _SAMPLES_AT_FULL_RATE)
+                period = max(self._shortest_ns, int(longer))
+                due = slot + self._random.randrange(period)
+            cost += (thread_time_ns() - cpu_ns - cost) / 50
+
+    def _look(self, wakeup: Wakeup) -> list[tuple[Thread, int, int]]:
+        frames = current_frames()
+        if frames.keys() != self._idents:
+            self._find_threads(wakeup, set(frames))
+        return [
+            (thread, self._stacks.number(frames[ident]), int(wakeup.state_of(ident)))
+            for ident, thread in self._threads.items()
+        ]
+
+    def _find_threads(self, wakeup: Wakeup, idents: set[int]) -> None:
+        known = {thread.ident: thread for thread in threading.enumerate()}
+        ours = {thread.ident for thread in threads.running()}
+        listed = {thread.name: thread for thread in self.process.threads}
+        self._idents, self._threads, native_ids = idents, {}, {}
+        for ident in sorted(idents - ours, key=lambda ident: ident != self._main):
+            thread = known.get(ident)
+            name = f"{thread.name} ({thread.native_id})" if thread else f"thread {ident:#x}"
+            if name not in listed:
+                self.process.threads.append(
+                    listed.setdefault(name, Thread(name, ident == self._main))
+                )
+            self._threads[ident] = listed[name]
+            if thread is not None and thread.native_id is not None:
+                native_ids[ident] = thread.native_id
+        wakeup.observe(native_ids)
+
+    def _add(self, at_ns: int, period: int, step: int, seen: list[tuple[Thread, int, int]]) -> None:
+        process = self.process
+        sample = len(process.time_ns)
+        process.time_ns.append(at_ns)
+        process.weight_us.append(period // 1000)
+        process.step.append(step)
+        self._sampled_ns += period
+        for thread, stack, state in seen:
+            thread.sample.append(sample)
+            thread.stack.append(stack)
+            thread.state.append(state)

@@ -1,0 +1,72 @@
+"""The settings of the job that make a remedy specific."""
+
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+from stepscope.base.signal_errors import ignoring
+from stepscope.sampling import cpu_use
+from stepscope.steps.selection import selection
+from stepscope.store.samples import Settings
+
+_DEBUG_VARIABLES = {
+    "CUDA_LAUNCH_BLOCKING": "1",
+    "ASCEND_LAUNCH_BLOCKING": "1",
+    "TORCH_DISTRIBUTED_DEBUG": "DETAIL",
+    "TORCHDYNAMO_DISABLE": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+_PROCESSOR_FLAGS = {
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "float16": {"avx512_fp16", "amx_fp16", "asimdhp"},
+}
+
+
+def of_the_training_thread(device: str, local_ranks: int) -> Settings:
+    torch = sys.modules.get("torch")
+    modes = [
+        f"{n}={on}" for n, on in _DEBUG_VARIABLES.items() if os.environ.get(n, "").upper() == on
+    ]
+    switches = {
+        "a debugger or a coverage tool (sys.settrace)": sys.gettrace() is not None,
+        "tracemalloc": "tracemalloc" in sys.modules and sys.modules["tracemalloc"].is_tracing(),
+        "torch.use_deterministic_algorithms(True)": torch
+        and torch.are_deterministic_algorithms_enabled(),
+        "torch.backends.mkldnn.enabled = False": torch and not torch._C._get_mkldnn_enabled(),
+    }
+    return Settings(
+        device=device,
+        torch_threads=1 if torch is None else torch.get_num_threads(),
+        cores=len(os.sched_getaffinity(0)),
+        quota_cores=None,
+        local_ranks=local_ranks,
+        dtypes={},
+        native_dtypes=[],
+        debug_modes=modes + [name for name, on in switches.items() if on],
+    )
+
+
+def detects_anomalies() -> bool:
+    """A job may have it on for only a part of each step, so this is asked with every sample."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.is_anomaly_enabled()
+
+
+def complete(settings: Settings) -> None:
+    """With what takes longer to find out, off the training thread."""
+    settings.quota_cores = cpu_use.limit()[0]
+    with ignoring(OSError), Path("/proc/cpuinfo").open() as file:
+        flags = set(file.read(8192).split())
+        settings.native_dtypes = [
+            name for name, any_of in _PROCESSOR_FLAGS.items() if any_of & flags
+        ]
+    optimizer = selection.driver and selection.driver.reference()
+    if optimizer is not None:
+        sizes: Counter[str] = Counter()
+        # So that no tensor subclass of the job's runs any code.
+        with sys.modules["torch"]._C.DisableTorchFunction():
+            for group in list(vars(optimizer).get("param_groups", ())):
+                for tensor in list(group["params"]):
+                    sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+        settings.dtypes = dict(sizes)

@@ -1,0 +1,90 @@
+"""The samples of DataLoader workers, and their way to the parent.
+
+A worker may be ended at any moment, so it appends what is new to its file ten times a second.
+"""
+
+import json
+import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from stepscope.base.signal_errors import ignoring
+from stepscope.sampling import wakeup
+from stepscope.sampling.request_folder import request_folder
+from stepscope.sampling.sampler import Sampler
+from stepscope.store.files import append
+from stepscope.store.local import make_private
+from stepscope.store.samples import Process
+
+_PERIOD_S = 0.02
+_WRITE_EVERY_S = 0.1
+_COLUMNS = ("frames", "stacks", "time_ns", "weight_us")
+_THREAD_COLUMNS = ("sample", "stack", "state")
+
+
+def sample_into(folder: str, fetching_thread: int) -> None:
+    """In a worker, until the folder is gone."""
+    sampler = Sampler(fetching_thread, _PERIOD_S)
+    journal = _Journal(Path(folder, f"{os.getpid()}-{os.urandom(4).hex()}.jsonl"), sampler.process)
+    os.register_at_fork(after_in_child=wakeup.restore_interval)
+    with ExitStack() as undo:
+        sampler.run(undo, journal.write)
+
+
+class _Journal:
+    def __init__(self, path: Path, process: Process) -> None:
+        self._path, self._process = path, process
+        self._written = dict.fromkeys(_COLUMNS + _THREAD_COLUMNS, 0)
+        self._write_at = monotonic() + _WRITE_EVERY_S
+
+    def write(self) -> bool:
+        """Returns whether more is wanted."""
+        if monotonic() < self._write_at or not self._process.threads:
+            return True
+        self._write_at, new = monotonic() + _WRITE_EVERY_S, {}
+        for name, written in self._written.items():
+            column = getattr(self._process if name in _COLUMNS else self._process.threads[0], name)
+            new[name], self._written[name] = column[written:], len(column)
+        try:
+            append(self._path, json.dumps(msgspec.to_builtins(new)).encode() + b"\n")
+        except FileNotFoundError:
+            return False
+        return True
+
+
+class Request:
+    """In the parent. Its workers sample for as long as this is open."""
+
+    def __init__(self) -> None:
+        self._folder = Path(request_folder(os.getpid()))
+        self.problems: list[str] = []
+
+    def open(self) -> None:
+        make_private(self._folder, self._folder.parent)
+
+    def close(self) -> list[Process]:
+        taken = self._folder.with_suffix(".taken")
+        try:
+            self._folder.rename(taken)
+            self.problems += [path.read_text() for path in taken.glob("*.failed")]
+            return [_read(path) for path in sorted(taken.glob("*.jsonl"))]
+        except FileNotFoundError:
+            return []
+        finally:
+            shutil.rmtree(taken, ignore_errors=True)
+
+
+def _read(path: Path) -> Process:
+    whole: dict[str, list[Any]] = {name: [] for name in _COLUMNS + _THREAD_COLUMNS}
+    with ignoring(ValueError):  # The last line may be torn.
+        for line in path.read_bytes().splitlines():
+            for name, values in json.loads(line).items():
+                whole[name] += values
+    thread = {"name": "worker", "main": True} | {name: whole.pop(name) for name in _THREAD_COLUMNS}
+    pid = int(path.name.partition("-")[0])
+    return msgspec.convert({"pid": pid, "threads": [thread], **whole}, Process)

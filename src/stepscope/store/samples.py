@@ -1,0 +1,142 @@
+"""`rank<R>.samples`: a window's stack samples, and the facts that explain them."""
+
+from enum import IntEnum
+from pathlib import Path
+
+from msgspec import Struct
+
+from stepscope.errors import StepscopeError
+from stepscope.store.files import read_document
+
+VERSION = 1
+SUFFIX = ".samples"
+ANOMALY_DETECTION = "torch.autograd.set_detect_anomaly(True)"
+
+
+class State(IntEnum):
+    UNKNOWN = 0
+    # It holds the GIL.
+    PYTHON = 1
+    # On a core or waiting for one, with no GIL: in an operator, or in other native code.
+    NATIVE = 2
+    # Asleep in the kernel: for a file, a socket, a lock or a timer.
+    BLOCKED = 3
+    WAITING_FOR_GIL = 4
+
+
+class Frame(Struct, array_like=True, frozen=True):
+    function: str
+    file: str
+    line: int
+    module: str
+
+
+class Thread(Struct):
+    name: str
+    # The training thread, or the one that fetches in a worker.
+    main: bool
+    # An entry for each sample that found this thread. The first two are indices.
+    sample: list[int] = []
+    stack: list[int] = []
+    state: list[int] = []
+
+
+class Process(Struct):
+    pid: int
+    frames: list[Frame] = []
+    # Indices of frames, the outermost first.
+    stacks: list[list[int]] = []
+    # An entry for each sample: its time since the epoch, the time that it stands for, and the step.
+    time_ns: list[int] = []
+    weight_us: list[int] = []
+    step: list[int] = []
+    threads: list[Thread] = []
+
+
+class CpuUse(Struct):
+    """Seconds within a period. None where the system does not tell."""
+
+    process: float
+    # Of the training thread: on a core, and ready but waiting for one.
+    running: float | None
+    waiting: float | None
+    # The busy time of the cores that the process may use, whoever used them.
+    cores_busy: float | None
+    throttled: float | None
+
+
+class Period(Struct):
+    """The traced steps, or the plain ones that were sampled after the trace had closed."""
+
+    traced: bool
+    start_ns: int
+    end_ns: int
+    first_step: int
+    # The whole ones, of a traced period.
+    steps: int | None
+    cpu: CpuUse
+
+
+class Loader(Struct):
+    dataset: str
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory: bool
+    batches: int = 0
+    pids: list[int] = []
+    # The wait for the first batch of each epoch.
+    first_waits_ns: list[tuple[int, int]] = []
+
+
+class Settings(Struct):
+    device: str
+    torch_threads: int
+    # By the affinity mask, and by the control group's quota.
+    cores: int
+    quota_cores: float | None
+    local_ranks: int
+    # The optimizer's parameters: how many values there are of each dtype.
+    dtypes: dict[str, int]
+    # Half-precision dtypes that this processor has instructions for.
+    native_dtypes: list[str]
+    debug_modes: list[str]
+
+
+class Samples(Struct):
+    version: int
+    job: Process
+    # The stack from which the step was counted, and so the training loop.
+    loop: list[Frame]
+    periods: list[Period]
+    collections_ns: list[tuple[int, int]]
+    workers: list[Process]
+    loaders: list[Loader]
+    settings: Settings
+
+
+def read(path: Path) -> Samples:
+    samples = read_document(path, VERSION, Samples)
+    periods = samples.periods and all(period.end_ns > period.start_ns for period in samples.periods)
+    if not periods or not all(map(_is_whole, (samples.job, *samples.workers))):
+        raise StepscopeError(f"{path} is damaged.")
+    return samples
+
+
+def _is_whole(process: Process) -> bool:
+    def within(indices: list[int], count: int) -> bool:
+        return all(0 <= index < count for index in indices)
+
+    count = len(process.time_ns)
+    return (
+        len(process.weight_us) == count
+        and len(process.step) in (0, count)
+        and all(within(stack, len(process.frames)) for stack in process.stacks)
+        and all(
+            len(thread.sample) == len(thread.stack) == len(thread.state)
+            and within(thread.sample, count)
+            and within(thread.stack, len(process.stacks))
+            and within(thread.state, len(State))
+            for thread in process.threads
+        )
+    )
