@@ -4,12 +4,15 @@ import ctypes
 import gc
 import operator
 import sys
+from collections import deque
 from collections.abc import Iterator
 from functools import cache
-from itertools import accumulate, chain, repeat, takewhile
+from itertools import accumulate, chain, compress, repeat, starmap, takewhile
 from threading import get_ident
 from types import FrameType
 from typing import Any
+
+from stepscope.errors import StepscopeError
 
 WORD = ctypes.sizeof(ctypes.c_size_t)
 _THREAD_STATE_WORDS = 24
@@ -51,23 +54,33 @@ def idents_by_state() -> dict[int, int]:
     return dict(zip(each_thread_state(), idents, strict=False))
 
 
-def current_frames() -> dict[int, FrameType]:
-    """By thread. A frame that is kept holds its locals, and so the job's tensors."""
-    if sys.version_info >= (3, 11) and sys.version_info < (3, 12):
-        # It could deadlock if a collection began inside the call. No bytecode runs from the look
-        # at the collector until it is as it was, so the job cannot switch it in between.
-        calls = map(_AROUND_THE_COLLECTOR.__getitem__, map(operator.call, [gc.isenabled]))
-        frames: dict[int, FrameType] = [*map(operator.call, chain.from_iterable(calls))][1]
-        return frames
-    return sys._current_frames()
+def current_stacks() -> dict[int, list[FrameType]]:
+    """By thread, the innermost frame first. A frame that is kept holds the job's tensors.
 
-
-_AROUND_THE_COLLECTOR: dict[bool, tuple[Any, ...]] = {
-    True: (gc.disable, sys._current_frames, gc.enable),
-    False: (int, sys._current_frames),
-}
-
-
-def callers(frame: FrameType) -> Iterator[FrameType]:
-    """It and all that called it. To go through them runs no bytecode, so they stand still."""
-    return takewhile(bool, accumulate(repeat("f_back"), getattr, initial=frame))
+    Python makes frame objects on demand. If that set off a collection, and a finaliser let go of
+    the GIL, the other thread would leave the frame half made, and the process would crash. So the
+    collector is off meanwhile, and no bytecode runs until it is as the job had it.
+    """
+    if sys.version_info[:3] == (3, 11, 0):
+        raise StepscopeError(
+            "Python 3.11.0 can crash when a thread's frames are read; 3.11.1 does not"
+        )
+    was_on: list[bool] = []
+    innermost: dict[int, FrameType] = {}
+    stacks: list[Any] = []
+    firsts = zip(chain.from_iterable(map(dict.values, [innermost])), strict=False)
+    walks = map(accumulate, map(chain, firsts, repeat(repeat("f_back"))), repeat(getattr))
+    work: Iterator[Any] = chain(
+        map(was_on.append, starmap(gc.isenabled, [()])),
+        starmap(gc.disable, [()]),
+        map(innermost.update, starmap(sys._current_frames, [()])),
+        map(stacks.append, map(list, map(takewhile, repeat(bool), walks))),
+        starmap(gc.enable, compress([()], was_on)),
+    )
+    try:
+        deque(work, maxlen=0)
+    except BaseException:
+        if was_on == [True]:
+            gc.enable()
+        raise
+    return dict(zip(innermost, stacks, strict=True))

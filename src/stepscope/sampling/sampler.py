@@ -5,18 +5,20 @@ import random
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from time import monotonic_ns, thread_time_ns, time_ns
+from time import monotonic_ns, time_ns
 
 from stepscope.base import threads
-from stepscope.base.thread_states import current_frames
+from stepscope.base.thread_states import current_stacks
 from stepscope.sampling.stacks import StackTable
 from stepscope.sampling.wakeup import Wakeup
 from stepscope.steps.counter import counter
 from stepscope.store.samples import Process, Thread
 
-# The period grows so that we take at most this share of a core, and a long window stays small.
-_MOST_CPU = 0.02
+JOB_PERIOD_S, WORKER_PERIOD_S = 0.01, 0.02
+# The period grows so that we hold the GIL at most for this share, and a long window stays small.
+_MOST_GIL = 0.015
 _SAMPLES_AT_FULL_RATE = 2000
+_USUAL_COST_NS = 100_000
 _MOST_STACKS = 50_000
 
 
@@ -39,24 +41,24 @@ class Sampler:
         code held the GIL.
         """
         wakeup, self._idents = Wakeup(undo), set()
-        self._find_threads(wakeup, set(current_frames()))
+        self._find_threads(wakeup, set(current_stacks()))
         period, slot, cost = self._shortest_ns, monotonic_ns(), 0.0
         due = slot + self._random.randrange(period)
         while go_on() and len(self.process.stacks) < _MOST_STACKS:
-            cpu_ns = thread_time_ns()
             wakeup.sleep(due - monotonic_ns())
             step, now, to_epoch = counter.count, monotonic_ns(), time_ns() - monotonic_ns()
             seen = self._look(wakeup)
             while due <= now:
                 self._add(due + to_epoch, period, step, seen)
                 slot += period
-                longer = max(cost / _MOST_CPU, self._sampled_ns / _SAMPLES_AT_FULL_RATE)
+                longer = max(cost / _MOST_GIL, self._sampled_ns / _SAMPLES_AT_FULL_RATE)
                 period = max(self._shortest_ns, int(longer))
                 due = slot + self._random.randrange(period)
-            cost += (thread_time_ns() - cpu_ns - cost) / 50
+            # Bounded, since we may have lost the GIL or the core meanwhile.
+            cost += (min(monotonic_ns() - now, 2 * cost + _USUAL_COST_NS) - cost) / 20
 
     def _look(self, wakeup: Wakeup) -> list[tuple[Thread, int, int]]:
-        frames = current_frames()
+        frames = current_stacks()
         if frames.keys() != self._idents:
             self._find_threads(wakeup, set(frames))
         return [

@@ -4,7 +4,6 @@ from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
-from stepscope.base.thread_states import callers
 from stepscope.store.samples import Frame, Process
 
 _DEEPEST = 400
@@ -22,8 +21,8 @@ class StackTable:
         self._frames: dict[tuple[int, int], tuple[int, CodeType]] = {}
         self._numbers: dict[Frame, int] = {}
 
-    def number(self, innermost: FrameType) -> int:
-        frames = list(callers(innermost))
+    def number(self, frames: list[FrameType]) -> int:
+        """The innermost comes first."""
         if len(frames) > _DEEPEST:
             del frames[_DEEPEST // 2 : -_DEEPEST // 2]
         key = (*map(_INSTRUCTION, frames), *map(id, map(_CODE, frames)))

@@ -55,6 +55,7 @@ def _parts() -> tuple[_Gil, _Memory, Callable[[Any], None]]:
     routine = machine_code.executable(machine_code.instructions().follow_calls)
     memory = machine_code.permanent(_Memory)
     memory.urgent = _URGENT
+    os.register_at_fork(after_in_child=restore_interval)
     return _find_gil(), memory, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(routine)
 
 

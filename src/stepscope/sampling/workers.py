@@ -14,14 +14,11 @@ from typing import Any
 import msgspec
 
 from stepscope.base.signal_errors import ignoring
-from stepscope.sampling import wakeup
 from stepscope.sampling.request_folder import request_folder
-from stepscope.sampling.sampler import Sampler
-from stepscope.store.files import append
+from stepscope.sampling.sampler import WORKER_PERIOD_S, Sampler
 from stepscope.store.local import make_private
 from stepscope.store.samples import Process
 
-_PERIOD_S = 0.02
 _WRITE_EVERY_S = 0.1
 _COLUMNS = ("frames", "stacks", "time_ns", "weight_us")
 _THREAD_COLUMNS = ("sample", "stack", "state")
@@ -29,10 +26,10 @@ _THREAD_COLUMNS = ("sample", "stack", "state")
 
 def sample_into(folder: str, fetching_thread: int) -> None:
     """In a worker, until the folder is gone."""
-    sampler = Sampler(fetching_thread, _PERIOD_S)
+    sampler = Sampler(fetching_thread, WORKER_PERIOD_S)
     journal = _Journal(Path(folder, f"{os.getpid()}-{os.urandom(4).hex()}.jsonl"), sampler.process)
-    os.register_at_fork(after_in_child=wakeup.restore_interval)
-    with ExitStack() as undo:
+    with ExitStack() as undo, ignoring(FileNotFoundError):
+        journal.create()
         sampler.run(undo, journal.write)
 
 
@@ -42,18 +39,20 @@ class _Journal:
         self._written = dict.fromkeys(_COLUMNS + _THREAD_COLUMNS, 0)
         self._write_at = monotonic() + _WRITE_EVERY_S
 
+    def create(self) -> None:
+        self._path.touch()
+
     def write(self) -> bool:
-        """Returns whether more is wanted."""
+        """Raises FileNotFoundError once the parent has taken the file, even if it asks again."""
         if monotonic() < self._write_at or not self._process.threads:
             return True
         self._write_at, new = monotonic() + _WRITE_EVERY_S, {}
         for name, written in self._written.items():
             column = getattr(self._process if name in _COLUMNS else self._process.threads[0], name)
             new[name], self._written[name] = column[written:], len(column)
-        try:
-            append(self._path, json.dumps(msgspec.to_builtins(new)).encode() + b"\n")
-        except FileNotFoundError:
-            return False
+        with self._path.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(json.dumps(msgspec.to_builtins(new)).encode() + b"\n")
         return True
 
 

@@ -1,17 +1,18 @@
 """Python stacks of this process's threads, outermost call first."""
 
 import threading
+from itertools import islice
 from types import FrameType
 
 from stepscope.base import threads
-from stepscope.base.thread_states import current_frames
+from stepscope.base.thread_states import current_stacks
 from stepscope.store.stacks import ThreadStack, frame_text
 
 _DEEPEST = 100
 
 
 def stack_of(thread: int) -> tuple[str, ...]:
-    return _stack(current_frames().get(thread))
+    return _stack(current_stacks().get(thread, []))
 
 
 def all_stacks(training_thread: int) -> list[ThreadStack]:
@@ -21,18 +22,13 @@ def all_stacks(training_thread: int) -> list[ThreadStack]:
         ThreadStack(
             name=names.get(ident, f"thread {ident:#x}"),
             training=ident == training_thread,
-            frames=list(_stack(frame)),
+            frames=list(_stack(frames)),
         )
-        for ident, frame in current_frames().items()
+        for ident, frames in current_stacks().items()
         if ident not in ours
     ]
 
 
-def _stack(frame: FrameType | None) -> tuple[str, ...]:
-    lines: list[str] = []
-    while frame is not None and len(lines) < _DEEPEST:
-        code = frame.f_code
-        if text := frame_text(code.co_filename, frame.f_lineno, code.co_name):
-            lines.append(text)
-        frame = frame.f_back
-    return tuple(reversed(lines))
+def _stack(frames: list[FrameType]) -> tuple[str, ...]:
+    lines = (frame_text(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames)
+    return tuple(islice(filter(None, lines), _DEEPEST))[::-1]

@@ -8,23 +8,22 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from time import monotonic, time_ns
+from traceback import walk_stack
 
 from stepscope.backends import python_hook
 from stepscope.backends.registry import current_backend
 from stepscope.base import gc_timing, threads
 from stepscope.base.guard import guarded
-from stepscope.base.thread_states import callers
 from stepscope.capture.collectors.collector import Collector
 from stepscope.config.model import Config
 from stepscope.runtime.identity import identify
 from stepscope.sampling import cpu_use, settings, stacks, workers
 from stepscope.sampling.loaders import Loaders
-from stepscope.sampling.sampler import Sampler
+from stepscope.sampling.sampler import JOB_PERIOD_S, Sampler
 from stepscope.steps.counter import counter
 from stepscope.store import samples
 from stepscope.store.files import encode_document, write_atomically
 
-_PERIOD_S = 0.01
 _SHORTEST_COLLECTION_NS = 1_000_000
 # A step that is running when the time is up gets this many times as long again.
 _PATIENCE = 2
@@ -35,7 +34,7 @@ class StackSamples(Collector):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._sampler = Sampler(threading.get_ident(), _PERIOD_S)
+        self._sampler = Sampler(threading.get_ident(), JOB_PERIOD_S)
         self._native_id = threading.get_native_id()
         self._settings = settings.of_the_training_thread(
             current_backend().device, identify(os.environ).local_size
@@ -52,7 +51,9 @@ class StackSamples(Collector):
     def start(self) -> None:
         if self._stopped_at is not None:  # By a signal's handler, as the window opened.
             return
-        self._loop = [stacks.describe(frame, frame.f_lasti) for frame in callers(sys._getframe())]
+        self._loop = [
+            stacks.describe(frame, frame.f_lasti) for frame, _ in walk_stack(sys._getframe())
+        ]
         first_step = counter.count
 
         def sample() -> None:
