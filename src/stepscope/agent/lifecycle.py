@@ -1,7 +1,6 @@
 """The process's one agent: made at the first step, forgotten at a fork, finished at exit."""
 
 import atexit
-import os
 import sys
 import threading
 from contextlib import suppress
@@ -111,7 +110,4 @@ def _after_fork() -> None:
             _forked_mid_window |= parent.forget()
 
 
-# With signals held back, since Python discards what their handlers would raise there.
-_block_signals, _unblock_signals = signals.mask_calls()
-for _hook in (_block_signals, _after_fork, _unblock_signals):
-    os.register_at_fork(after_in_child=_hook)
+signals.after_fork_in_child(_after_fork)

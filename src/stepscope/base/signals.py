@@ -1,6 +1,7 @@
 """Signals at the level of the C library, where Python runs no handler of the job's."""
 
 import ctypes
+import os
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -37,6 +38,13 @@ def mask_calls() -> tuple[Callable[[], None], Callable[[], None]]:
         partial(libc.pthread_sigmask, int(signal.SIG_BLOCK), every, usual),
         partial(libc.pthread_sigmask, int(signal.SIG_SETMASK), usual, None),
     )
+
+
+def after_fork_in_child(call: Callable[[], None]) -> None:
+    """With signals held back, since Python discards what their handlers would raise there."""
+    block, unblock = mask_calls()
+    for hook in (block, call, unblock):
+        os.register_at_fork(after_in_child=hook)
 
 
 def find_spare() -> int:

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from stepscope.base import machine_code, thread_states
+from stepscope.base import machine_code, signals, thread_states
 from stepscope.base.machine_code import Call, address_of, libc
 from stepscope.base.patches import Patch, patch
 from stepscope.base.signal_errors import ignoring
@@ -55,7 +55,7 @@ def _parts() -> tuple[_Gil, _Memory, Callable[[Any], None]]:
     routine = machine_code.executable(machine_code.instructions().follow_calls)
     memory = machine_code.permanent(_Memory)
     memory.urgent = _URGENT
-    os.register_at_fork(after_in_child=restore_interval)
+    signals.after_fork_in_child(_restore_interval)
     return _find_gil(), memory, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(routine)
 
 
@@ -73,7 +73,7 @@ def _find_gil() -> _Gil:
     raise StepscopeError("this build of Python has no GIL of a known layout")
 
 
-def restore_interval() -> None:
+def _restore_interval() -> None:
     """Also for the child of a fork that came while we were asking for the GIL."""
     if _parts.cache_info().currsize:
         gil, memory, _ = _parts()
@@ -99,7 +99,7 @@ class Wakeup:
         self._slots: dict[int, int] = {}
         self._idents: dict[int, int] = {}
         self._holder: int | None = None
-        undo.callback(restore_interval)
+        undo.callback(_restore_interval)
         undo.callback(self._close_all_but, [])
         patch(undo, sys, "getswitchinterval", _as_the_job_set_it)
         libc.prctl(_PR_SET_TIMERSLACK, 1000, 0, 0, 0)  # Or the request takes 50 us longer.
