@@ -64,7 +64,7 @@ def transformer_step(layers=24):
 
 def ask(folder, **config):
     temporary = Path(folder, "next.json")
-    temporary.write_text(json.dumps({"start_step": -1} | config))
+    temporary.write_text(json.dumps({"start_step": -1, "sample_s": 0} | config))
     temporary.replace(Path(folder, "profiler_config.json"))
 
 

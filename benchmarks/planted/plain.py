@@ -82,7 +82,7 @@ def blocking_logger():
 
 
 def histograms(step, model, *_):
-    return [np.histogram(p.detach().numpy(), 64) for p in list(model.parameters()) * 4]
+    return [np.histogram(p.detach().numpy(), 64, (-3, 3)) for p in list(model.parameters()) * 4]
 
 
 @case("histograms")

@@ -13,6 +13,7 @@ TRAITS = {
     "jit_task": 0.3,
     "long_ranges": 0.4,
     "training_thread": 0.1,
+    "persistent_workers": 0.2,
 }
 EVENTS = (
     "fork",
@@ -28,6 +29,7 @@ EVENTS = (
     "pickle_optimizer",
     "signals",
     "evaluation",
+    "interpreter_settings",
 )
 ENDINGS = ("normal", "exception", "exit", "sigterm", "ctrl-c")
 _SWITCHES = ("record_shapes", "with_stack", "profile_memory", "with_flops", "cprofile")
@@ -57,6 +59,7 @@ def compose(seed, device="cpu"):
             "warmup": chance.choice([0, 0, 1]),
             "active": chance.randint(1, 3),
             "repeat": chance.randint(2, 5),
+            "sample_s": chance.choice([0, 0.05, 4]),
         }
         config |= chance.choice([{}, {}, {"max_window_s": 0.05}, {"max_memory_mb": 1}])
         requests[step] = config

@@ -3,6 +3,7 @@
 import contextlib
 import cProfile
 import ctypes
+import gc
 import hashlib
 import json
 import os
@@ -52,6 +53,17 @@ class Descent(torch.optim.SGD):
     """A class of the script's own, which cloudpickle copies whole."""
 
 
+class Noise:
+    """From the worker's own generators, which sampling must not draw from."""
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return torch.rand(()) + random.random()
+
+
 class Model(torch.nn.Sequential):
     def forward(self, x):
         for index, layer in enumerate(self):
@@ -83,6 +95,10 @@ class Training:
             self.step = torch.compile(self.step, backend="eager")
         self.unit = torch.jit.CompilationUnit(TASK) if "jit_task" in plan.traits else None
         self.task, self.ranges = None, contextlib.ExitStack()
+        options = {"generator": torch.Generator(), "multiprocessing_context": "fork"}
+        self.loader = torch.utils.data.DataLoader(
+            Noise(), num_workers=1, persistent_workers=True, **options
+        )
 
     def step(self, batches, averages):
         self.optimizer.zero_grad()
@@ -104,6 +120,8 @@ class Training:
             self.ranges.enter_context(torch.profiler.record_function("epoch"))
             handle = torch.ops.profiler._record_function_enter_new("private", None)
             self.ranges.callback(torch.ops.profiler._record_function_exit._RecordFunction, handle)
+        if "persistent_workers" in plan.traits:
+            tell("batches", digest(*self.loader))
         count = 3 if "accumulation" in plan.traits else 1
         self.averages = self.step(torch.randn(count, 8, 32).to(plan.device).unbind(), self.averages)
 
@@ -183,6 +201,17 @@ class Training:
         copy = cloudpickle.dumps(Descent)
         tell("small", len(copy) < 20_000, cloudpickle.loads(copy) is Descent)
         self.optimizer.load_state_dict(self.optimizer.state_dict())
+
+    def interpreter_settings(self):
+        """The sampler changes both, each for an instant."""
+        wrong = 0
+        for interval in [0.001, 0.02, 0.005] * 100:
+            sys.setswitchinterval(interval)
+            (gc.enable if interval == 0.005 else gc.disable)()
+            sum(range(10_000))
+            wrong += abs(sys.getswitchinterval() - interval) > 1e-5
+            wrong += gc.isenabled() != (interval == 0.005)
+        tell("settings changed", wrong)
 
     def evaluation(self):
         for _ in range(70):

@@ -5,7 +5,7 @@ import pytest
 from differential.comparison import compare
 from differential.composition import Composition, compose
 
-BACK_TO_BACK = {"active": 2, "repeat": 8}
+BACK_TO_BACK = {"active": 2, "repeat": 8, "sample_s": 0.05}
 # Each has a range that is open at one close and ends while a later profiler runs.
 STALE_RANGES = {
     "compiled step": {"compile": "step"},
@@ -55,6 +55,7 @@ def test_no_signal_is_lost(tmp_path, guarded_heap, config):
         "swap_tensors",
         "pickle_optimizer",
         "fork",
+        "interpreter_settings",
     ],
 )
 def test_the_jobs_own_tools_work_in_and_between_windows(tmp_path, guarded_heap, event):

@@ -23,6 +23,20 @@ def past_step(job, step):
     return job
 
 
+@pytest.mark.parametrize(
+    ("setup", "large", "small"),
+    [
+        ("between_steps = wait", "loop_us", "forward_us"),
+        ("model[1].forward = lambda x: wait() or x", "forward_us", "loop_us"),
+    ],
+)
+def test_forward_is_the_time_in_the_model(launch, setup, large, small):
+    job = launch(f"pause, wait = 0, lambda: time.sleep(0.04)\n{setup}").started()
+    job.until(lambda: job.status()["step"] > 80)
+    median = job.status()["recent"]["median"]
+    assert median[large] > 0.75 * median["wall_us"] and median[small] < 0.2 * median["wall_us"]
+
+
 def test_each_part_of_a_step_is_recorded_and_survives_a_kill(launch, browser, tmp_path):
     job = launch("""
         import gc
@@ -46,8 +60,8 @@ def test_each_part_of_a_step_is_recorded_and_survives_a_kill(launch, browser, tm
     job.kill()
     steps = column(job, "step")
     assert steps == list(range(1, len(steps) + 1))
-    for name, least in (("data_us", 30_000), ("optimizer_us", 20_000), ("forward_us", 10_000)):
-        assert least <= sorted(column(job, name))[len(steps) // 2] < 2 * least
+    for name, least in (("data_us", 30_000), ("optimizer_us", 20_000), ("loop_us", 6_000)):
+        assert least <= sorted(column(job, name))[len(steps) // 2] < max(2 * least, 20_000)
     collections = column(job, "gc_us")
     assert steps[collections.index(max(collections))] == 20
     assert 0 < sum(column(job, "cpu_us")) < sum(column(job, "wall_us")) / 2

@@ -15,6 +15,7 @@ from typing import Any
 from stepscope.errors import StepscopeError
 
 WORD = ctypes.sizeof(ctypes.c_size_t)
+FRAMES_CAN_BE_READ = sys.version_info[:3] != (3, 11, 0)
 _THREAD_STATE_WORDS = 24
 
 
@@ -61,7 +62,7 @@ def current_stacks() -> dict[int, list[FrameType]]:
     the GIL, the other thread would leave the frame half made, and the process would crash. So the
     collector is off meanwhile, and no bytecode runs until it is as the job had it.
     """
-    if sys.version_info[:3] == (3, 11, 0):
+    if not FRAMES_CAN_BE_READ:
         raise StepscopeError(
             "Python 3.11.0 can crash when a thread's frames are read; 3.11.1 does not"
         )

@@ -20,6 +20,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: Sequ
 
 SHARES = {
     "data": "data_us",
+    "loop": "loop_us",
     "fwd": "forward_us",
     "bwd": "backward_us",
     "opt": "optimizer_us",
@@ -30,7 +31,8 @@ SHARES = {
 
 def shares(median_us: Mapping[str, int]) -> list[str]:
     """Of a step in the watch's record, in the order of SHARES."""
-    return [f"{median_us[column] / (median_us['wall_us'] or 1):.0%}" for column in SHARES.values()]
+    wall_us = median_us["wall_us"] or 1
+    return [f"{median_us.get(column, 0) / wall_us:.0%}" for column in SHARES.values()]
 
 
 def sparkline(values: Sequence[float]) -> str:

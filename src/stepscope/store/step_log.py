@@ -23,6 +23,7 @@ COLUMNS = (
     "gc_us",
     "cpu_us",
     "backward_cpu_us",
+    "loop_us",
     "profiled",
 )
 TIMES = COLUMNS[1:-1]
@@ -70,7 +71,7 @@ class Reader:
                 try:
                     line = json.loads(text)
                     too_new = line["version"] > VERSION
-                    whole = _is_whole(line)
+                    whole = _is_whole(_with_every_column(line))
                 except (ValueError, KeyError, TypeError, RecursionError):
                     continue
                 if too_new:
@@ -78,6 +79,13 @@ class Reader:
                 self._offsets[key] = offset
                 if whole:
                     yield line
+
+
+def _with_every_column(line: Line) -> Line:
+    """In older logs, the loop's own time is part of `forward_us`."""
+    if line.get("kind") == "steps":
+        line.setdefault("loop_us", [0] * len(line.get("step", ())))
+    return line
 
 
 def _is_whole(line: Line) -> bool:

@@ -15,7 +15,7 @@ class RingReader:
     def __init__(self) -> None:
         self._next = meter.written
 
-    def new_steps(self) -> Steps | None:
+    def new_steps(self, model_share: float) -> Steps | None:
         """A row for each step since the last call, with `step_log.COLUMNS` but the last."""
         written = meter.written
         first = max(self._next, written - SLOTS + _MARGIN)
@@ -30,4 +30,9 @@ class RingReader:
         steps[:, 0] = totals[1:, 0] - 1
         steps[:, 3] -= steps[:, 2]
         # The CPU clock is another one when the steps move to another thread.
-        return np.maximum(steps, 0, out=steps)
+        np.maximum(steps, 0, out=steps)
+        _, wall, data, before, backward, optimizer, *_ = steps.T
+        untimed = np.maximum(wall - data - backward - optimizer, before)
+        loop = before - np.minimum(before, (model_share * untimed).astype(np.int64))
+        steps[:, 3] -= loop
+        return np.column_stack((steps, loop))

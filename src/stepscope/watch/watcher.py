@@ -13,6 +13,7 @@ from stepscope.base.backoff import Backoff
 from stepscope.base.guard import guarded
 from stepscope.base.host_memory import resident_bytes
 from stepscope.base.signal_errors import ignoring
+from stepscope.base.thread_states import FRAMES_CAN_BE_READ
 from stepscope.base.threads import Thread
 from stepscope.base.units import duration_us
 from stepscope.config.model import Config
@@ -20,6 +21,7 @@ from stepscope.runtime.context import Context
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import SLOTS, meter
 from stepscope.watch import gil_watchdog, probes
+from stepscope.watch.model_share import ModelShare
 from stepscope.watch.overrun import Overrun
 from stepscope.watch.ring import RingReader, Steps
 from stepscope.watch.step_buffer import StepBuffer
@@ -53,6 +55,7 @@ class Watcher:
         self._detectors = Alarms(self.config.triggers)
         self._probes = ExitStack()
         self._ring = RingReader()
+        self._model = ModelShare()
         self._overruns: deque[Overrun] = deque(maxlen=16)
         self._read_at = self._memory_at = 0.0
         self._read_up_to = 0
@@ -130,10 +133,10 @@ class Watcher:
             self._read()
         longest = min(_SHORTEST_OVERRUN_S if eager else _LONGEST_SLEEP_S, frozen_after / 4)
         step, due_in = counter.count, counter.ticked_at + self._limit_s() - now
-        if due_in > 0 or not meter.written:
-            return min(abs(due_in), longest)
-        if self._context.profiled_steps.covers(step):
+        if not FRAMES_CAN_BE_READ or self._context.profiled_steps.covers(step):
             return longest
+        if due_in > 0 or not meter.written:
+            return min(abs(due_in), longest, self._model.look(usual_us))
         if not self._overruns or self._overruns[-1].step != step:
             self._read()
             self._overruns.append(Overrun(step))
@@ -147,7 +150,7 @@ class Watcher:
 
     def _read(self) -> None:
         self._read_at, self._read_up_to = perf_counter(), meter.written
-        if (times := self._ring.new_steps()) is None:
+        if (times := self._ring.new_steps(self._model.share)) is None:
             return
         profiled = self._context.profiled_steps.among(times[:, 0])
         plain = times[~profiled] if profiled.any() else times

@@ -10,11 +10,12 @@ from stepscope.analysis.model.spans import Array
 _SMALLEST_SHARE = 0.15
 _IN_MOST_STEPS = 0.6
 _WATCHED = {
-    "garbage_collection": "gc_us",
-    "data_loading": "data_us",
-    "optimizer": "optimizer_us",
-    "forward": "forward_us",
-    "backward": "backward_cpu_us",
+    "garbage_collection": ["gc_us"],
+    "data_loading": ["data_us"],
+    "optimizer": ["optimizer_us"],
+    # Their sum is measured, but the split is an estimate.
+    "forward": ["forward_us", "loop_us"],
+    "backward": ["backward_cpu_us"],
 }
 
 
@@ -71,12 +72,19 @@ def from_medians(medians: Mapping[int, Mapping[str, int]]) -> Straggler | None:
     walls = np.array([medians[rank]["wall_us"] for rank in ranks], float)
     step = float(np.median(walls))
     found = []
-    for phase, column in _WATCHED.items():
-        times = np.array([medians[rank][column] for rank in ranks], float)
-        suspect = int(times.argmax())
-        delay = float(times[suspect] - np.median(np.delete(times, suspect)))
-        in_lockstep = walls[suspect] - np.median(np.delete(walls, suspect)) < delay / 2
-        if in_lockstep and delay > _SMALLEST_SHARE * step > 0:
-            found.append(Straggler(ranks[suspect], phase, delay, delay, round(delay / step, 4)))
+
+    def times(*columns: str) -> Array:
+        return np.array([sum(medians[rank].get(c, 0) for c in columns) for rank in ranks], float)
+
+    def excess(each: Array, suspect: int) -> float:
+        return float(each[suspect] - np.median(np.delete(each, suspect)))
+
+    for phase, columns in _WATCHED.items():
+        suspect = int(times(*columns).argmax())
+        delay = excess(times(*columns), suspect)
+        if excess(walls, suspect) < delay / 2 and delay > _SMALLEST_SHARE * step > 0:
+            in_the_loop = phase == "forward" and excess(times("loop_us"), suspect) > delay / 2
+            named = "other" if in_the_loop else phase
+            found.append(Straggler(ranks[suspect], named, delay, delay, round(delay / step, 4)))
     largest = max((straggler.delay_us for straggler in found), default=0)
     return next((straggler for straggler in found if straggler.delay_us >= 0.7 * largest), None)

@@ -1,0 +1,189 @@
+"""What the samples hold, in real jobs and their workers."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from harness import cli, warm_python
+
+from stepscope.analysis import analyse
+from stepscope.analysis.model.profile import Profile, threads_of
+from stepscope.sampling import cpu_use
+from stepscope.sampling.request_folder import request_folder
+from stepscope.store import samples
+from stepscope.store.samples import State
+
+LOADER_JOB = """
+import sys, time, torch
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        time.sleep(0.03)
+        return torch.ones(4)
+
+if __name__ == "__main__":
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for rows in torch.utils.data.DataLoader(Rows(), num_workers=1, multiprocessing_context=%r):
+        model(rows).sum().backward()
+        optimizer.step()
+"""
+
+
+def stored(trace):
+    return samples.read(trace.parent / "rank0.samples")
+
+
+def states_in(thread, function):
+    return Counter(s.state for s in thread if any(f.function == function for f in s.stack))
+
+
+@pytest.mark.parametrize("detail", ["full", "light"])
+def test_a_short_function_between_operators_gets_its_true_share(launch, detail):
+    job = launch("""
+        pause, square, spent = 0, torch.ones(400, 400), []
+        def short():
+            began = time.perf_counter()
+            while time.perf_counter() < began + 0.002:
+                pass
+            spent.append((time.time_ns(), time.perf_counter() - began))
+        def between_steps():
+            short()
+            square @ square @ square
+    """).started()
+    found = stored(job.capture(active=2, detail=detail, sample_s=4))
+    profile, period = Profile(found), found.periods[-1]
+    true_s = sum(s for at, s in job.value("spent") if period.start_ns < at < period.end_ns)
+    share = states_in(profile.samples, "short").total() / len(profile.samples)
+    # Four hundred samples, and three standard errors.
+    assert share == pytest.approx(true_s * 1e9 / (period.end_ns - period.start_ns), abs=0.08)
+    assert share > 0.05 and job.value("sys.getswitchinterval()") == 0.005
+
+
+def test_python_native_code_and_sleep_are_told_apart_on_every_thread(launch):
+    job = launch("""
+        import threading
+        square = torch.ones(900, 900)
+        def python(): sum(n for n in range(400_000))
+        def native(): square @ square
+        def asleep(): time.sleep(0.02)
+        def between_steps(): python(), native(), asleep()
+        threading.Thread(target=time.sleep, args=[999], name="idle", daemon=True).start()
+    """).started()
+    profile = Profile(stored(job.capture(active=2, sample_s=1.5)))
+    expected = {"python": State.PYTHON, "native": State.NATIVE, "asleep": State.BLOCKED}
+    for function, state in expected.items():
+        assert states_in(profile.samples, function).most_common(1)[0][0] is state
+    ((name, idle),) = profile.other_threads.items()
+    assert name.startswith("idle") and {s.state for s in idle} == {State.BLOCKED}
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_running_worker_is_sampled_in_each_window_and_only_then(launch, tmp_path, start):
+    (script := tmp_path / "loads.py").write_text(LOADER_JOB % start)
+    job = launch(command=[script], cold=True).started()
+    for _ in range(2):
+        trace = job.capture(active=20, sample_s=1.5)
+        found = stored(trace)
+        times = [at for worker in found.workers for at in worker.time_ns]
+        assert len(set(times)) == len(times) > 30 and min(times) > found.periods[0].start_ns - 1e8
+        (first,) = {worker.pid for worker in found.workers}
+        assert [(each.dataset, each.pids) for each in found.loaders] == [("Rows", [first])]
+        finding = analyse(trace).findings[0]
+        assert str(finding.where[0]) == "Rows.__getitem__ (loads.py:9)"
+        assert "num_workers from 1" in finding.remedy and "pin_memory" not in finding.remedy
+    assert not Path(request_folder(job.process.pid)).exists()
+    tasks = Path(f"/proc/{first}/task")
+    job.until(lambda: not any("stepscope" in p.read_text() for p in tasks.glob("*/comm")))
+
+
+def test_no_frame_is_kept_and_so_no_tensor(launch):
+    job = launch("""
+        import weakref
+        kept = []
+        def uses():
+            local = torch.ones(1)
+            time.sleep(0.02)
+            return weakref.ref(local)
+        def between_steps():
+            kept.append(uses())
+    """).started()
+    job.ask(active=10**6, detail="light")
+    job.until_state("recording")
+    job.do("kept.clear()")
+    job.until(lambda: job.value("len(kept)") > 20)
+    assert job.value("[ref() is None for ref in kept[:15]]") == [True] * 15
+
+
+def test_reading_frames_sets_off_no_collection():
+    """A finaliser would let the other thread go on, and leave its frames half made."""
+    code = """
+        import gc, threading, time
+        from stepscope.base import thread_states
+        def deep(n): return deep(n - 1) if n else time.sleep(99)
+        threading.Thread(target=deep, args=[300], daemon=True).start()
+        time.sleep(0.2)
+        collections = []
+        gc.callbacks.append(lambda *_: collections.append(1))
+        gc.collect(); collections.clear(); gc.set_threshold(100)
+        depth = max(map(len, thread_states.current_stacks().values()))
+        print(depth > 300, len(collections) <= 2, gc.isenabled())
+    """
+    assert warm_python(code).stdout.split() == ["True"] * 3
+
+
+def test_speedscope_gets_every_sample(job, tmp_path):
+    trace = job.capture(active=30)
+    assert cli("report", trace.parent, "--speedscope", tmp_path / "out.json").returncode == 0
+    exported = json.loads((tmp_path / "out.json").read_text())
+    ((_, _, taken),) = threads_of(stored(trace).job)
+    (profile,) = exported["profiles"]
+    assert len(profile["samples"]) == len(profile["weights"]) == len(taken) > 10
+    leaves = Counter(exported["shared"]["frames"][s[-1]]["name"] for s in profile["samples"])
+    assert leaves.most_common(1)[0][0].startswith("loop:")
+
+
+@pytest.mark.parametrize("damage", [lambda t: t[:200], lambda t: t.replace("[0,", "[99999,")])
+def test_damaged_samples_cost_only_themselves(job, damage):
+    trace = job.capture(active=30)
+    path = trace.parent / "rank0.samples"
+    path.write_text(damage(json.dumps(json.loads(path.read_text()))))
+    report = analyse(trace)
+    assert len(report.ranks[0].steps) == 30 and report.ranks[0].sampled is None
+    assert any("stack samples are left out" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        (
+            "0::/pod/job",
+            {
+                "pod/cpu.max": "150000 100000",
+                "pod/cpu.stat": "usage_usec 9\nthrottled_usec 2000000",
+                "pod/job/cpu.max": "max 100000",
+                "pod/job/cpu.stat": "throttled_usec 0",
+            },
+            (1.5, 2.0),
+        ),
+        (
+            "4:memory:/other\n3:cpu,cpuacct:/not/mounted/here",
+            {
+                "cpu/cpu.cfs_quota_us": "50000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "cpu/cpu.stat": "throttled_time 3000000000",
+            },
+            (0.5, 3.0),
+        ),
+        ("0::/", {"cpu.stat": "usage_usec 9"}, (None, None)),
+    ],
+)
+def test_the_tightest_cpu_quota_is_found(tmp_path, membership, files, expected):
+    for name, text in {**files, "self/cgroup": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_use.limit(tmp_path, tmp_path) == expected
