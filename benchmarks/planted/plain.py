@@ -27,11 +27,11 @@ from torchvision import transforms
 
 
 def train(batches=None, model=None, after=None, optimizer=torch.optim.SGD):
-    model = model or TextModel()
+    model = TextModel() if model is None else model
     optimizer = optimizer(model.parameters(), lr=1e-4)
     step = 0
     while True:
-        for batch in batches or [tokens()]:
+        for batch in [tokens()] if batches is None else batches:
             with each_step(model):
                 if isinstance(batch, torch.Tensor):
                     output = model(batch)

@@ -16,7 +16,7 @@ def train(collator=collate, callbacks=(), **options):
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 512}
     model = BertForMaskedLM(BertConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes))
     usual = {"save_strategy": "no", "report_to": [], "use_cpu": True, "max_steps": 10**6}
-    arguments = TrainingArguments("output", **usual | options)
+    arguments = TrainingArguments("results", **usual | options)
     data = {"train_dataset": Cached(), "eval_dataset": Cached(320)}
     Trainer(model, arguments, data_collator=collator, callbacks=list(callbacks), **data).train()
 
