@@ -226,3 +226,12 @@ def test_the_call_tree_is_recovered(tree):
     visit(tree, -1)
     start, end, parent = np.array(rows).T
     assert nesting.parents(Events(start, end, track=start * 0)).tolist() == parent.tolist()
+
+
+def test_launches_whose_kernels_were_dropped_get_a_note(tmp_path):
+    pairs = [traces.launch("gemm", at, at + 5, 10) for at in range(1000, 3000, 20)]
+    events = [traces.step(0, 1000, 2000), *(launch for launch, _ in pairs)]
+    whole = traces.write(tmp_path / "a.json", [*events, *(kernel for _, kernel in pairs)])
+    short = traces.write(tmp_path / "b.json", [*events, *(kernel for _, kernel in pairs[:60])])
+    assert analyse(whole).notes == []
+    assert "40 of 100 launches have no kernel" in analyse(short).notes[0]

@@ -3,7 +3,18 @@
 import json
 
 import pytest
-from harness import TESTS, manifest_of, on_npu, vendor_wheel, warm_python
+from harness import (
+    TESTS,
+    cli,
+    manifest_of,
+    on_npu,
+    shared_data,
+    steps_in,
+    vendor_wheel,
+    warm_python,
+)
+
+from stepscope.analysis.readers import sources
 
 EVERY_OPTION = {
     "profiler_level": "Level1",
@@ -82,22 +93,90 @@ def test_a_script_that_calls_dynamic_profile_itself_gets_one_window(launch):
 def test_light_windows_missing_device_events_and_the_end_of_the_job(launch):
     job = launch(on_npu("2.13.0") + "npu_native.device_events = False").started()
     assert "no device events" in manifest_of(job.capture(detail="light"))["warnings"][0]
-    assert {"Forward#Sequential", "Backward"} <= {text for _, _, text in native_calls(job)}
+    phases = {"Forward#Sequential", "Backward", "Optimizer.step#Adam.step"}
+    assert phases <= {text for _, _, text in native_calls(job)}
     request = job.ask(active=10**6)
     job.outcome(request, ["opened"])
     job.finish()
     assert manifest_of(job.trace(request))["partial"]
 
 
+def with_a_parser(launch, version, **environ):
+    """A job whose children can import that wheel too."""
+    setup = f"sys.path.append({str(TESTS / 'doubles/npu_parser')!r})"
+    wheel = vendor_wheel(f"torch_npu-{version}")
+    return launch(on_npu(version) + setup, NPU_WHEEL=wheel, **environ).started()
+
+
 @pytest.mark.parametrize("async_mode", [False, True])
-def test_the_analysis_runs_in_a_child_and_its_failure_loses_nothing(launch, tmp_path, async_mode):
-    # The child imports the real wheel, whose analysis needs the CANN toolkit and says so.
-    wheel = str(vendor_wheel("torch_npu-2.13.0"))
-    job = launch(on_npu("2.13.0") + f"sys.path.append({wheel!r})").started()
-    result = job.capture(analyse=True, async_mode=async_mode)
-    job.until(lambda: "the analysis failed" in job.log)
-    assert (job.log.index(" saved: ") < job.log.index("the analysis failed")) == async_mode
+def test_a_failed_parse_gives_the_vendors_reason_and_loses_nothing(launch, async_mode):
+    job = with_a_parser(launch, "2.13.0")
+    request = job.ask(analyse=True, async_mode=async_mode)
+    result = job.trace(request)
+    job.until(lambda: "'msprof' command not found" in job.log)
+    assert ("not parsed" in (job.outcome(request)["flaw"] or "")) != async_mode
     assert any(result.glob("PROF_*/device_0/data/*"))
+
+
+@pytest.mark.parametrize(
+    ("version", "folder", "umask"),
+    [("2.13.0", "plain", 0o022), ("2.7.1", "me@corp/lr=1e-3,a+b", 0o002)],
+)
+def test_capture_ends_with_a_report(launch, tmp_path, monkeypatch, version, folder, umask):
+    """Older wheels refuse such a path, and folders that others may write to."""
+    monkeypatch.setenv("STEPSCOPE_LOCAL_DIR", str(tmp_path / folder / "local"))
+    parsed = shared_data("ascend-results/text-level1/rank0_ascend_pt/ASCEND_PROFILER_OUTPUT")
+    job = with_a_parser(launch, version, NPU_PARSED=parsed)
+    job.do(f"os.umask({umask})")
+    job.outcome(job.ask(start_step=0, prof_dir=folder))
+    done = cli("capture", job.control, "--steps", 1)
+    assert done.returncode == 0 and "torch_npu is parsing" in done.stderr, done.stderr
+    assert "hcom_allReduce" in done.stdout
+    (result,) = tmp_path.rglob("*_ascend_pt")
+    assert result.parents[1] == tmp_path / folder
+    assert (result / "ASCEND_PROFILER_OUTPUT/trace_view.json").exists()
+
+
+@pytest.mark.parametrize("version", ["2.1.0.post8", "2.13.0"])
+def test_a_profiler_that_the_job_built_earlier_keeps_its_folder(launch, version):
+    setup = """
+api = torch_npu.profiler
+theirs = api.profile(
+    schedule=api.schedule(wait=0, warmup=0, active=1, repeat=1, skip_first=1),
+    on_trace_ready=api.tensorboard_trace_handler("theirs", analyse_flag=False),
+)
+theirs.start()
+"""
+    job = launch(on_npu(version) + setup).started()
+    job.capture()
+    job.do("theirs.step(); theirs.step(); theirs.stop()")
+    assert any(job.folder.glob("theirs/*_ascend_pt/PROF_*"))
+
+
+def test_a_cut_in_the_warm_up_does_not_spoil_the_next_window(launch):
+    job = launch(on_npu("2.13.0")).started()
+    assert job.outcome(job.ask(warmup=10**6, max_window_s=0.2))["kind"] == "failed"
+    assert any(job.capture().glob("PROF_*/device_0"))
+    assert "Incorrect schedule" not in job.output
+
+
+def test_the_arguments_of_operators_are_delivered(launch):
+    job = launch(on_npu("2.13.0")).started()
+    result = job.capture(experimental_config={"record_op_args": True})
+    assert (result.with_name(f"{result.name}_op_args") / "Add.json").exists()
+    assert sources.find(result.parent).sources == [result]
+
+
+@pytest.mark.parametrize("variable", ["PROFILING_MODE", "PROFILER_SAMPLECONFIG"])
+def test_under_msprof_the_failure_names_the_cause(launch, variable):
+    job = launch(on_npu("2.13.0"), **{variable: "dynamic"}).started()
+    assert variable in job.outcome(job.ask())["message"]
+
+
+def test_a_cpu_window_after_transfer_to_npu(launch):
+    overwrite = "torch.profiler.ProfilerActivity.CPU = torch_npu.profiler.ProfilerActivity.CPU"
+    job = launch(on_npu("2.13.0").replace("torch_npu.npu._lazy_init()", overwrite)).started()
+    assert len(steps_in(job.capture(active=2))) == 2
 
 
 def test_a_receive_that_is_posted_ahead_holds_up_neither_the_step_nor_the_exit(launch):

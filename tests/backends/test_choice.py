@@ -1,10 +1,11 @@
 """CUDA's decisions, with the device doubled. tests/backends/test_cuda.py runs on a real one."""
 
+import os
 from pathlib import Path
 
 import pytest
-import torch  # noqa: F401 - the choice depends on the torch that the job has loaded
-from harness import shared_data
+import torch
+from harness import manifest_of, shared_data
 
 from stepscope.backends.cuda import CudaBackend
 from stepscope.backends.libtorch import fast_close
@@ -57,3 +58,63 @@ def test_a_cuda_trace_with_no_device_events_draws_a_warning(tmp_path, name, warn
     assert bool(checked(tmp_path, content).warnings) == warned
     with pytest.raises(StepscopeError, match="could not write the whole trace"):
         checked(tmp_path, content[:1000])
+
+
+def test_cupti_is_not_torn_down_under_old_cuda_graphs_whatever_was_set(monkeypatch):
+    from torch._inductor import config
+
+    monkeypatch.setattr(config.triton, "cudagraphs", True)
+    monkeypatch.setattr(torch.version, "cuda", "12.4")
+    monkeypatch.setenv("TEARDOWN_CUPTI", "1")
+    monkeypatch.setenv("DISABLE_CUPTI_LAZY_REINIT", "0")
+    CUDA.before_recording()
+    assert (os.environ["TEARDOWN_CUPTI"], os.environ["DISABLE_CUPTI_LAZY_REINIT"]) == ("0", "1")
+
+
+# Kineto's toggle ends with a wait for the whole device.
+TOGGLE = """
+import async_device as device
+device.install()
+toggles = []
+def toggle(on, activities):
+    toggles.append([on, [activity.name for activity in activities]])
+    device.synchronize()
+torch._C._autograd._toggle_collection_dynamic = toggle
+"""
+
+
+def test_the_fast_close_stops_the_devices_recording_with_the_last_step(launch):
+    job = launch(TOGGLE).started()
+    job.capture(close="stock")
+    assert job.value("toggles") == []
+    job.capture(close="fast")
+    assert job.value("toggles") == [[False, ["CUDA"]]]
+
+
+def test_the_fast_close_does_not_wait_for_a_stream_that_is_stuck(launch):
+    stuck = "torch.cuda.synchronize = device.synchronize = lambda *_: time.sleep(99)"
+    job = launch(TOGGLE + stuck).started()
+    warnings = manifest_of(job.capture(close="fast"))["warnings"]
+    assert job.value("toggles") == [] and "kernels of later steps" in warnings[0]
+    job.finish()
+
+
+def test_kinetos_full_buffers_draw_a_warning(launch):
+    job = launch(TOGGLE + "torch._C._autograd._is_kineto_stopped = lambda: True").started()
+    assert "buffers were full" in manifest_of(job.capture())["warnings"][0]
+
+
+def test_another_accelerator_is_not_taken_for_a_cpu(launch):
+    job = launch("""
+        import async_device as device, types
+        runtime = types.ModuleType("toy")
+        runtime.is_initialized = runtime.is_available = lambda: True
+        runtime.current_device, runtime.current_stream = lambda: 0, lambda *_: device.Stream()
+        torch.utils.rename_privateuse1_backend("toy")
+        torch._register_device_module("toy", runtime)
+        optimizer._accelerator_graph_capture_health_check = lambda: None
+        torch.Tensor.backward = lambda loss: None  # The engine would look for its C++ hooks.
+    """).started()
+    manifest = manifest_of(job.capture())
+    assert job.status()["device"] == "TOY" and manifest["activities"] == ["CPU", "TOY"]
+    assert "no device events" in manifest["warnings"][0]

@@ -163,12 +163,15 @@ def test_two_jobs_share_a_folder_and_outlive_a_leader_and_a_late_rank(launch, tm
 
 def test_ranks_that_each_hear_from_the_daemon_start_together(launch, daemons):
     daemon = daemons()
-    job = launch(command=forked_ranks(2), PROF_CONFIG_PATH="", MSMONITOR_USE_DAEMON=1)
+    # Each rank asks the daemon at another moment, as it would in a real job.
+    apart = "import stepscope.daemon.source as s; s._ASK_EVERY_S = 0.5 + 0.1 * rank"
+    job = launch(command=forked_ranks(4, setup=apart), PROF_CONFIG_PATH="", MSMONITOR_USE_DAEMON=1)
     job.control = daemon_folder()
-    until_ranks(job, 2).until(lambda: all(s["step_time_s"] for s in job.statuses()))
+    until_ranks(job, 4).until(lambda: all(s["step_time_s"] for s in job.statuses()))
     daemon.hand_to_all(BY_STEPS.format("t.json").replace("ROUNDUP=10", "ROUNDUP=1"))
-    job.until(lambda: len(list(job.folder.glob("t_*.json"))) == 2)
+    job.until(lambda: len(list(job.folder.glob("t_*.json"))) == 3)
     assert len({tuple(steps_in(trace)) for trace in job.folder.glob("t_*.json")}) == 1
+    job.until(lambda: "3 of the 4 ranks" in job.log and "--process-limit 4" in job.log)
     stop(job)
 
 

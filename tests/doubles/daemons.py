@@ -32,8 +32,9 @@ class Daemon:
     def hand_out(self, config):
         self.answers.append(datagram(b"req", config.encode()))
 
-    def hand_to_all(self, config):
-        self.for_all = datagram(b"req", config.encode())
+    def hand_to_all(self, config, process_limit=3):
+        """As `dyno` does, to at most so many processes, each with a trace id of its own."""
+        self.for_all, self.process_limit = config, process_limit
 
     def messages(self, kind):
         return [message for message in self.heard if message[8:40].rstrip(b"\0") == kind]
@@ -47,9 +48,11 @@ class Daemon:
                     self.send(datagram(b"ctxt", struct.pack("i", 1)))
                 elif message[8:11] == b"req":
                     answers, self.answers = self.answers, []
-                    if self.for_all and self.client not in self.served:
+                    is_new = self.for_all and self.client not in self.served
+                    if is_new and len(self.served) < self.process_limit:
                         self.served.add(self.client)
-                        answers.append(self.for_all)
+                        own = f"{self.for_all}\nREQUEST_TRACE_ID={abs(hash(self.client))}"
+                        answers.append(datagram(b"req", own.encode()))
                     for answer in answers or [datagram(b"req", b"")]:
                         self.send(answer)
             except OSError:

@@ -59,20 +59,50 @@ def _logged(name, result=None):
     return call
 
 
-def _finalize():
-    folder = next(Path(args[0]) for name, _, args in reversed(calls) if name == "init")
-    raw = folder / "PROF_000001_0" / ("device_0" if device_events else "host") / "data"
-    raw.mkdir(parents=True)
-    (raw / "stars_soc.data.0.slice_0").write_bytes(b"\0" * 64)
+class Manager:
+    """ProfilerMgr. Only a stop frees what a warm-up or a start has set up."""
+
+    folder = None
+    # The folder that the CANN config and the writer threads were made for.
+    set_up_for = None
+
+    @classmethod
+    def init(cls, path, activities):
+        cls.folder = Path(path)
+
+    @classmethod
+    def warmup(cls, config, activities):
+        cls.set_up_for = cls.set_up_for or cls.folder
+        if any(activity.name == "CPU" for activity in activities):
+            (cls.folder / "FRAMEWORK").mkdir(exist_ok=True)
+
+    @classmethod
+    def start(cls, config, activities):
+        cls.warmup(config, activities)
+        if vars(config.args[-1]).get("record_op_args"):
+            (arguments := Path(f"{cls.folder}_op_args")).mkdir()
+            (arguments / "Add.json").write_text("{}")
+
+    @classmethod
+    def stop(cls):
+        cls.written_to, cls.set_up_for = cls.set_up_for, None
+
+    @classmethod
+    def finalize(cls):
+        if cls.set_up_for is None:
+            side = "device_0" if device_events else "host"
+            (raw := cls.written_to / "PROF_000001_20260101000000000_A" / side / "data").mkdir(
+                parents=True
+            )
+            (raw / "stars_soc.data.0.slice_0").write_bytes(b"\0" * 64)
 
 
 def _profiler_module():
     module = Native("torch_npu._C._profiler")
     module.ProfilerActivity = enum.Enum("ProfilerActivity", "CPU NPU")
     module._supported_npu_activities = lambda: set(module.ProfilerActivity)
-    for name in ("init", "warmup", "start", "stop"):
-        setattr(module, f"_{name}_profiler", _logged(name))
-    module._finalize_profiler = _logged("finalize", _finalize)
+    for name in ("init", "warmup", "start", "stop", "finalize"):
+        setattr(module, f"_{name}_profiler", _logged(name, getattr(Manager, name)))
     module._get_syscnt_enable = lambda: False
     module._get_monotonic = lambda: 1
     return module

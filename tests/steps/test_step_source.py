@@ -10,7 +10,7 @@ STEPS = {
     "idle_deep_copy": 5,
     "loaded_state": 5,
     "scheduled": 5,
-    "scaled": 2,
+    "scaled": 3,
     "subclass": 4,
     "failing_step": 1,
     "gan": 12,

@@ -45,7 +45,8 @@ class Dispatcher:
         self._file = ConfigFile(context)
         self._auto = AutoCapture(context, watcher)
         align = (lambda text: AS_SOON_AS_POSSIBLE) if coordinator is None else coordinator.align
-        self.daemon = DaemonSource(context, align) if daemon else None
+        asked_since = (lambda time: 0) if coordinator is None else coordinator.asked_since
+        self.daemon = DaemonSource(context, align, asked_since) if daemon else None
         self._at_launch = True
         # Both are kept until they are dealt with, so that an error loses nothing.
         self._from_file: Request | None = None

@@ -3,6 +3,7 @@
 import time
 from time import monotonic
 
+from stepscope.backends.registry import current_backend
 from stepscope.capture.runner import Runner
 from stepscope.cluster.coordinator import Coordinator
 from stepscope.runtime.context import Context
@@ -98,4 +99,5 @@ class StatusReporter:
             config_error=event_log.config_error,
             outcomes=list(event_log.outcomes),
             warnings=list(event_log.warnings),
+            device=current_backend().device,
         )

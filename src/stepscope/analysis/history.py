@@ -1,7 +1,7 @@
 """What the step log of a run says."""
 
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,9 +64,15 @@ def find(path: Path) -> History | None:
 def read(control: ControlFolder, run: str) -> History | None:
     columns: dict[int, list[array[int]]] = defaultdict(lambda: [array("q") for _ in COLUMNS])
     memory = defaultdict(list)
+    on_device: dict[int, deque[tuple[int, ...]]] = defaultdict(lambda: deque(maxlen=_RECENT))
     events: dict[tuple[int, str], Event] = {}
     for line in step_log.Reader(control, run).new_lines():
         rank = line["rank"]
+        if line["kind"] == "device_steps":
+            with suppress(TypeError, OverflowError):
+                lists = [array("q", line[name]) for name in step_log.DEVICE_COLUMNS]
+                on_device[rank].extend(zip(*lists, strict=True))
+            continue
         if line["kind"] != "steps":
             event = Event(line["kind"], line["step"], [], line["message"], line.get("places", []))
             events.setdefault((event.step, event.kind), event).ranks.append(rank)
@@ -85,6 +91,8 @@ def read(control: ControlFolder, run: str) -> History | None:
         _rank(rank, np.array(columns.pop(rank)), sorted(memory[rank], key=lambda m: m[0]), points)
         for rank in sorted(columns)
     ]
+    for each in ranks:
+        each.median_us |= step_log.device_medians(on_device[each.rank])
     # Slow steps may be many, and must not crowd out the rest.
     kept = sorted(events.values(), key=lambda e: (e.kind != "slow_step", e.step))[-_MOST_EVENTS:]
     return History(

@@ -30,6 +30,8 @@ class Backend(ABC):
     # The switches with which its profiler takes Python's profile hook on every thread.
     python_tracer_switches: tuple[str, ...] = ("with_stack",)
     writes_while_recording = False
+    # What must parse its result before `report` can read it, if anything.
+    parser: str | None = None
     # For a profiler that is not torch's: a module, and the calls in it that start and stop one.
     user_profiler_calls: tuple[str, str, str] | None = None
 

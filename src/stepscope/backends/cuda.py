@@ -27,10 +27,9 @@ class CudaBackend(KinetoBackend):
             self.runtime.synchronize(index)
 
     def before_recording(self) -> None:
-        """Before CUDA 12.6, CUPTI's teardown crashes CUDA graphs. The user's own setting wins."""
+        """Before CUDA 12.6, CUPTI's teardown crashes CUDA graphs. As torch does."""
         inductor = sys.modules.get("torch._inductor.config")
         release = sys.modules["torch"].version.cuda or "99.0"
         version = tuple(int(part) for part in release.split(".")[:2])
         if inductor is not None and inductor.triton.cudagraphs and version < (12, 6):
-            os.environ.setdefault("DISABLE_CUPTI_LAZY_REINIT", "1")
-            os.environ.setdefault("TEARDOWN_CUPTI", "0")
+            os.environ.update(DISABLE_CUPTI_LAZY_REINIT="1", TEARDOWN_CUPTI="0")

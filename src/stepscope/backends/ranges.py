@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from stepscope.backends import marks
+from stepscope.backends.autograd_engine import patch_backward
 from stepscope.base import dynamo
 from stepscope.base.patches import Patch, patch
 
@@ -49,9 +51,7 @@ def mark_phases(
 
         return forward
 
-    def wrap_backward(applied: Patch) -> Callable[..., Any]:
-        original = applied.original
-
+    def wrap_backward(applied: Patch, original: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo.never_compiled
         @functools.wraps(original)
         def backward(*args: Any, **kwargs: Any) -> Any:
@@ -66,4 +66,25 @@ def mark_phases(
         return backward
 
     patch(undo, torch.nn.Module, "_call_impl", wrap_forward)
-    patch(undo, torch.autograd, "backward", wrap_backward)
+    patch_backward(undo, wrap_backward)
+
+
+def repeat_as_marks(undo: ExitStack) -> None:
+    """For a profiler that does not see torch's ranges: the job's, the loader's, the optimizer's."""
+
+    def wrap(applied: Patch, *, begins: bool) -> Callable[..., Any]:
+        @dynamo.never_compiled
+        def method(self: Any, *args: Any) -> Any:
+            if not dynamo.is_tracing() and applied.on:
+                dynamo.outside_compiler(mark, self, begins)
+            return applied.original(self, *args)
+
+        return method
+
+    def mark(span: Any, begins: bool) -> None:
+        if (live := marks.current) is not None and not span.name.startswith("ProfilerStep#"):
+            live.begin(span, span.name) if begins else live.end(span)
+
+    kind = torch.autograd.profiler.record_function
+    patch(undo, kind, "__enter__", functools.partial(wrap, begins=True))
+    patch(undo, kind, "__exit__", functools.partial(wrap, begins=False))

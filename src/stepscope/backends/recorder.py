@@ -27,6 +27,8 @@ class Export:
 
     path: Path
     warnings: list[str] = field(default_factory=list)
+    # Folders that belong beside it. Their names begin with its own.
+    siblings: list[Path] = field(default_factory=list)
 
 
 class Recorder(Protocol):

@@ -3,6 +3,7 @@
 import sys
 from importlib.util import find_spec
 
+from stepscope.backends.accelerator import AcceleratorBackend
 from stepscope.backends.ascend.backend import AscendBackend
 from stepscope.backends.backend import Backend
 from stepscope.backends.cpu import CpuBackend
@@ -13,6 +14,7 @@ CPU = CpuBackend()
 ACCELERATORS: list[Backend] = [
     AscendBackend(),
     CudaBackend(),
+    AcceleratorBackend(),
 ]
 
 

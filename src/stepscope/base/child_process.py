@@ -19,7 +19,7 @@ os.nice(19)
 
 
 def run_python(code: str, path: Path) -> str:
-    """`code` finds the path as text in its variable `path`. Returns its last printed line."""
+    """`code` finds the path as text in its variable `path`. Returns what it printed."""
     home = str(Path(__file__).parents[2])
     arguments = [str(path), str(os.getpid()), *map(str, sys.path), home]
     child = subprocess.run(
@@ -31,7 +31,7 @@ def run_python(code: str, path: Path) -> str:
         start_new_session=True,
         check=False,
     )
-    said = child.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+    said = child.stdout.decode(errors="replace").strip()
     if child.returncode:
-        raise StepscopeError(said or f"it ended with code {child.returncode}")
+        raise StepscopeError(said.rpartition("\n")[2] or f"it ended with code {child.returncode}")
     return said

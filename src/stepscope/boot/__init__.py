@@ -64,9 +64,11 @@ def _wait_for_step(name: str, complaints: list[str]) -> None:
 
 
 def _hook_optimizers(module: "ModuleType") -> None:
-    from stepscope.agent.hooks.optimizer import hook_optimizers
+    from stepscope.agent.hooks import graphs, optimizer, skipped_steps
 
-    hook_optimizers(module.Optimizer)
+    optimizer.hook_optimizers(module.Optimizer)
+    skipped_steps.install()
+    graphs.install()
 
 
 def _hook_workers(module: "ModuleType") -> None:

@@ -106,10 +106,26 @@ class Delivery:
         if self._config.async_mode:
             self._report()
         if self._config.analyse:
-            with guarded(lambda why: self._context.event_log.warn(f"the analysis failed: {why}")):
+            if (parser := self._backend.parser) and not self.reported:
+                message = f"{parser} is parsing the result, which can take minutes"
+                self._context.event_log.outcome(self._request.id, "delayed", message)
+            with guarded(self._analysis_failed):
                 postprocess.run(self._backend, self._trace, self._config)
         if not self.reported:
             self._report()
+
+    def _analysis_failed(self, why: str) -> None:
+        self._context.event_log.warn(f"the analysis failed: {why}")
+        if self._backend.parser:
+            self._flaw = "; ".join(filter(None, [self._flaw, f"not parsed: {why}"]))
+
+    def give_up(self, why: str) -> None:
+        """At exit. A trace that waited only for its analysis is saved all the same."""
+        if self._message:
+            self._analysis_failed(why)
+            self._report()
+        else:
+            self.report_failure(f"the window is not finished: {why}")
 
     def _report(self) -> None:
         self.reported = True
@@ -142,6 +158,9 @@ class Delivery:
             manifest_path = capture.manifest_path(folder, rank)
         if export.path.is_dir():
             capture.copy_folder(export.path, trace, self._progress)
+            for sibling in export.siblings:
+                ending = sibling.name.removeprefix(export.path.name)
+                capture.copy_folder(sibling, Path(f"{trace}{ending}"), self._progress)
         else:
             capture.copy_trace(export.path, trace, self._header(stop), self._progress)
         files = self._collectors.save(manifest_path.with_suffix(""))

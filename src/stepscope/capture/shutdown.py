@@ -52,8 +52,7 @@ def finish_windows(runner: Runner, event_log: EventLog) -> None:
                 window.forget()
                 why = "the job ended in mid-step, where the profiler could not be stopped safely"
             if not window.delivery.reported:
-                cause = window.delivery.stalled() or why
-                window.delivery.report_failure(f"the window is not finished: {cause}")
+                window.delivery.give_up(window.delivery.stalled() or why)
 
 
 def park_stuck_threads() -> None:

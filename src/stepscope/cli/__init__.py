@@ -13,6 +13,7 @@ from stepscope.errors import StepscopeError, describe
 _PURPOSE = "Profile a running PyTorch job by dropping a JSON file, with no code change."
 _COMMANDS = {
     "demo": "start a training script, capture it live and show the result",
+    "selftest": "prove stepscope on this machine's own device",
     "run": "run a command with stepscope armed",
     "capture": "profile the next steps of a running job",
     "status": "show what a job's processes are doing",

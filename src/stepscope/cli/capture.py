@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 def capture(control: ControlFolder, window: dict[str, object], timeout: float | None) -> Answer:
     request = ask(control, window, say)
     with progress_bar() as update:
-        return wait_for_answer(control, request, from_data(window), timeout, update)
+        return wait_for_answer(control, request, from_data(window), timeout, update, say)
 
 
 def show(answer: Answer, *, as_json: bool) -> None:

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from stepscope.config import loader, text
@@ -31,8 +32,23 @@ def ask(control: ControlFolder, window: dict[str, Any], tell: Callable[[str], No
     """Write `window` over the config's other keys, such as prof_dir. Returns the request's id."""
     control.create()
     kept = {k: v for k, v in _old_settings(control, tell).items() if k not in _ONE_WINDOW}
-    write_atomically(control.config, _as_bytes({"version": 1} | kept | window))
+    settings = {"version": 1} | kept | window
+    if _is_on_ascend(control):
+        settings |= _parsed_first(settings)
+    write_atomically(control.config, _as_bytes(settings))
     return read_snapshot(control.config, text.MAX_BYTES).id
+
+
+def _is_on_ascend(control: ControlFolder) -> bool:
+    """Of a job that has not stepped yet, we know only what is installed beside us."""
+    devices = {s.device for s in read_statuses(control)[0] if s.state not in GONE} - {None}
+    return "NPU" in devices if devices else find_spec("torch_npu") is not None
+
+
+def _parsed_first(settings: dict[str, Any]) -> dict[str, Any]:
+    options = settings.get("experimental_config", {})
+    as_text = {"export_type": sorted({"text", *options.get("export_type", ())})}
+    return {"analyse": True, "async_mode": False, "experimental_config": options | as_text}
 
 
 def _as_bytes(settings: dict[str, Any]) -> bytes:
@@ -63,8 +79,9 @@ def wait_for_answer(
     config: Config,
     timeout: float | None,
     on_progress: Callable[[float, str], None],
+    tell: Callable[[str], None],
 ) -> Answer:
-    began = time.monotonic()
+    began, told = time.monotonic(), set[str]()
     seen_alive: set[tuple[str, int]] = set()
     while True:
         waited = time.monotonic() - began
@@ -84,6 +101,10 @@ def wait_for_answer(
                 f"next job. To find out why, run: stepscope doctor {control.path}"
             )
             return Answer(problems=[problem])
+        delays = {o.message for s in waiting if (o := _last(s, request)) and o.kind == "delayed"}
+        for message in sorted(delays - told):
+            tell(message)
+        told |= delays
         if waiting:
             done = sum(_SHARE_DONE.get(s.state, 0) for s in waiting) + len(concerned) - len(waiting)
             on_progress(done / len(concerned), _doing(waiting[0], request))

@@ -147,6 +147,10 @@ class Coordinator:
 
         return (ours and self.node.with_store(agree)) or AS_SOON_AS_POSSIBLE
 
+    def asked_since(self, moment: float) -> int:
+        local = self.node_status.local()
+        return sum(any(outcome.time >= moment for outcome in status.outcomes) for status in local)
+
     def heartbeat(self, status: Status, *, leaving: bool = False) -> None:
         self.node_status.report(status)
         self.node.try_to_lead()

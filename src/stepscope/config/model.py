@@ -26,7 +26,7 @@ ClosePath = Literal["auto", "fast", "stock"]
 
 AS_SOON_AS_POSSIBLE = -1
 ENDLESS_DISK_CAP_MB = 10_240
-_WATCH_KEYS = ("watch", "triggers", "slow_step_factor", "hang_s", "step_log_mb")
+_WATCH_KEYS = ("watch", "triggers", "slow_step_factor", "hang_s", "step_log_mb", "device_time")
 _TRACE_KEYS = {
     "baseTimeNanoseconds",
     "deviceProperties",
@@ -95,6 +95,7 @@ class Config(Section):
     )
 
     watch: Flag = Field(True, description="Keep a record of every step.")
+    device_time: Flag = Field(False, description="Also time each phase on the device.")
     triggers: Triggers = Triggers.model_validate({})
     slow_step_factor: Factor = Field(2, description="Sample the stack of a step this much slower.")
     hang_s: Annotated[float, Field(ge=1, allow_inf_nan=False), AS_NUMBER] = Field(

@@ -1,6 +1,7 @@
 """Turns what the daemon hands out into requests, on the control thread."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from time import monotonic
@@ -16,12 +17,20 @@ from stepscope.runtime.context import Context
 from stepscope.steps.counter import counter
 
 _ASK_EVERY_S = 0.9
+_ALL_HEAR_WITHIN_S = 3.0
+# The daemon gives each process another.
+_OWN_TRACE_ID = re.compile(r"REQUEST_TRACE_ID=.*")
 
 
 class DaemonSource:
-    def __init__(self, context: Context, align: Callable[[str], int]) -> None:
+    def __init__(
+        self, context: Context, align: Callable[[str], int], asked_since: Callable[[float], int]
+    ) -> None:
+        """`asked_since` counts the ranks on this node that have had a request since that time."""
         self._event_log = context.event_log
-        self._align = align
+        self._align, self._asked_since = align, asked_since
+        self._local_ranks = context.identity.local_size
+        self._released_at: float | None = None
         trusted = addresses.trusted_uids(os.environ)
         device = context.identity.rank % context.identity.local_size
         self._links = [
@@ -45,7 +54,19 @@ class DaemonSource:
             if now != self.states.get(where):
                 self._event_log.log(f"{where}: {now}")
         self.states = states
+        self._note_ranks_left_out()
         return self._release()
+
+    def _note_ranks_left_out(self) -> None:
+        if self._released_at is None or time.time() < self._released_at + _ALL_HEAR_WITHIN_S:
+            return
+        asked, self._released_at = self._asked_since(self._released_at - _ALL_HEAR_WITHIN_S), None
+        if 0 < asked < self._local_ranks:
+            self._event_log.warn(
+                f"the daemon asked {asked} of the {self._local_ranks} ranks on this node. dyno "
+                f"asks three unless it is given --process-limit {self._local_ranks}",
+                loud=False,
+            )
 
     def _take(self, text: str, link: Link) -> None:
         try:
@@ -70,9 +91,10 @@ class DaemonSource:
         if self._held is None or time.time() < self._held[0].not_before:
             return None
         (order, text), self._held = self._held, None
+        self._released_at = time.time()
         if order.request.start_step != AS_SOON_AS_POSSIBLE:
             return order.request
-        start = self._align(text)
+        start = self._align(_OWN_TRACE_ID.sub("", text))
         if start == AS_SOON_AS_POSSIBLE and order.multiple == 1:
             return order.request
         return order.request.at(

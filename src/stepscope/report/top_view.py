@@ -12,6 +12,7 @@ from stepscope.report.status_view import outliers_first
 from stepscope.report.summary import finding_text
 from stepscope.report.text import SHARES, shares, sparkline, table
 from stepscope.store.status import Status
+from stepscope.store.step_log import DEVICE_PHASES
 
 _MOST_EVENTS = 5
 
@@ -42,11 +43,22 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
     lines = [printable(f"Job {statuses[0].job}, run {statuses[0].run}")]
     lines += [] if straggler is None else [finding_text(about_straggler(straggler))]
     lines.append(table(header, [_row(status, len(header)) for status in shown], left=(1, 3)))
+    if timed := [s for s in shown if s.recent and "device_forward_us" in s.recent.median]:
+        lines.append(_device_table(timed))
     if len(shown) < len(statuses):
         lines.append(f"... and {len(statuses) - len(shown)} more, nearer to the typical")
     events = [(s.rank, s.recent.events) for s in shown if s.recent]
     said = [f"rank {rank}, {each[-n]}" for n in (1, 2, 3) for rank, each in events if each[n - 1 :]]
     return "\n".join([*lines, *map(printable, said[:_MOST_EVENTS])])
+
+
+def _device_table(statuses: list[Status]) -> str:
+    rows = [
+        (s.rank, *(duration_us(s.recent.median.get(f"device_{p}_us")) for p in DEVICE_PHASES))
+        for s in statuses
+        if s.recent
+    ]
+    return table(("on the device of rank", *DEVICE_PHASES), rows, left=())
 
 
 def _row(status: Status, width: int) -> tuple[object, ...]:

@@ -43,6 +43,10 @@ class StepSelection:
         self.driver_id = 0
         self.driver_wrapper: object = None
         self._adopted_at = 0
+        # Of any optimizer's `step`.
+        self.optimizer_calls = 0
+        # While a device graph is captured: the optimizers that have stepped in it.
+        self.captured: list[Candidate] | None = None
         # What the job's own step number is ahead of our count, where it can be told.
         self.global_offset: int | None = None
         for candidate in list(self._candidates.values()):

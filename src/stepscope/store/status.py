@@ -72,6 +72,8 @@ class Status(Struct):
     config_error: str | None
     outcomes: list[Outcome]
     warnings: list[str]
+    # Such as CPU, CUDA or NPU.
+    device: str | None = None
 
 
 class NodeFile(Struct):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
@@ -27,6 +27,9 @@ COLUMNS = (
     "profiled",
 )
 TIMES = COLUMNS[1:-1]
+DEVICE_PHASES = ("data", "forward", "backward", "optimizer", "other")
+# What a line of the kind "device_steps" has a list of.
+DEVICE_COLUMNS = ("step", *(f"{phase}_us" for phase in DEVICE_PHASES), "forward_busy_us")
 Line = dict[str, Any]
 
 
@@ -35,6 +38,12 @@ class Place(TypedDict):
 
     share: float
     frames: list[str]
+
+
+def device_medians(rows: Sequence[Sequence[int]]) -> dict[str, int]:
+    """Of rows with DEVICE_COLUMNS, by the names that they have beside the host's times."""
+    columns = zip(DEVICE_COLUMNS[1:], list(zip(*rows, strict=True))[1:], strict=False)
+    return {f"device_{name}": sorted(times)[len(times) // 2] for name, times in columns}
 
 
 def encode(line: Line) -> bytes:
@@ -91,6 +100,6 @@ def _with_every_column(line: Line) -> Line:
 def _is_whole(line: Line) -> bool:
     if line["version"] > VERSION or not isinstance(line["rank"], int):
         return False
-    if line["kind"] == "steps":
-        return len({len(line[column]) for column in COLUMNS}) == 1 and len(line["step"]) > 0
+    if columns := {"steps": COLUMNS, "device_steps": DEVICE_COLUMNS}.get(line["kind"]):
+        return len({len(line[column]) for column in columns}) == 1 and len(line["step"]) > 0
     return isinstance(line["step"], int) and isinstance(line["message"], str)

@@ -15,7 +15,12 @@ _LOOKS_KEPT = 200
 # The first looks come quickly, at the start and whenever the pace has changed by this factor.
 _FIRST_LOOKS, _QUICK_S, _USUAL_S = 40, 0.05, 1.5
 _ANOTHER_PACE = 1.3
-_TIMED = ("torch.autograd", "torch.optim.optimizer", "torch.utils.data.dataloader")
+_TIMED = (
+    "torch.autograd",
+    "torch.optim.optimizer",
+    "torch.utils.data.dataloader",
+    "stepscope.watch.probes",
+)
 _MODEL = ("torch.nn.modules", "torch.nn.functional", "torch._functorch", "torch._inductor")
 
 

@@ -19,6 +19,11 @@ from stepscope.watch.watcher import Watcher
 _LOOK_EVERY_S = 1.9
 _LEADER_MAY_BE_STUCK_S = 5.0
 _MOST_FROZEN_BYTES = 1 << 20
+_UNCOUNTED_S, _UNCOUNTED_STEPS = 60.0, 50
+_UNCOUNTED = (
+    "after step {}, the job went on with backward passes or graphs, but no step was counted. If "
+    "those are its steps, name the function that takes one in STEPSCOPE_STEP"
+)
 
 
 class StackDumps:
@@ -33,13 +38,15 @@ class StackDumps:
         self._frozen: Path | None = None
         self._tried_frozen = False
         self._freezes = 0
+        self._work, self._worked_at = (0.0, 0), 0.0
+        self._said_uncounted = False
 
     def poll(self, *, leads: bool) -> str | None:
         """Returns the id of a new request, which the other ranks should hear of."""
         now, config = perf_counter(), self._watcher.config
         quiet_s = now - counter.ticked_at if counter.ticked_at else 0
-        if config.watch and quiet_s > config.hang_s and self._hung_at != counter.count:
-            self._report_hang(config.hang_s)
+        if config.watch:
+            self._look_for_a_hang(now, quiet_s, config.hang_s)
         if config.watch and not self._tried_frozen:
             self._tried_frozen = True
             self._writer.write(stacks.FOLDER, self._open_frozen)
@@ -51,6 +58,19 @@ class StackDumps:
         stalled = quiet_s > _LEADER_MAY_BE_STUCK_S + 2 * usual_s
         request = self._read_request() if leads or stalled else None
         return request if request is not None and self.answer(request) else None
+
+    def _look_for_a_hang(self, now: float, quiet_s: float, hang_s: float) -> None:
+        """A job that runs backward or replays graphs is not hung."""
+        steps, work = self._watcher.steps, (meter.backward_s, meter.replays)
+        limit_s = max(hang_s, 2 * steps.recurring_us / 1e6)
+        if work != self._work:
+            self._work, self._worked_at = work, now
+            overdue_s = max(_UNCOUNTED_S, _UNCOUNTED_STEPS * (steps.usual_us or 0) / 1e6)
+            if quiet_s > min(limit_s, overdue_s) and not self._said_uncounted:
+                self._said_uncounted = True
+                self._context.event_log.warn(_UNCOUNTED.format(counter.count), loud=False)
+        if min(quiet_s, now - self._worked_at) > limit_s and self._hung_at != counter.count:
+            self._report_hang(hang_s)
 
     def answer(self, request: str) -> bool:
         is_new, self._answered = request != self._answered, request

@@ -13,6 +13,7 @@ from stepscope.watch.ring import Steps
 _RECENT = 40
 _FEWEST_USUAL = 5
 _MOST_UNWRITTEN = 300
+_LONGEST_CYCLE = 16
 
 
 class StepBuffer:
@@ -21,7 +22,10 @@ class StepBuffer:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._latest: list[list[int]] = []
+        self._on_device: list[list[int]] = []
         self.usual_us: int | None = None
+        # Of a long step that comes every few steps, such as one with a rollout. Otherwise 0.
+        self.recurring_us = 0
         self.memory: dict[str, int | None] = {"host_bytes": None, "device_bytes": None}
         self.events: deque[str] = deque(maxlen=3)
         # Bounded, for a control folder that does not answer.
@@ -32,6 +36,16 @@ class StepBuffer:
         self._latest = (self._latest + steps[-_RECENT:].tolist())[-_RECENT:]
         if len(plain := [row[1] for row in self._latest if not row[-1]]) >= _FEWEST_USUAL:
             self.usual_us = sorted(plain)[len(plain) // 2]
+            self.recurring_us = _recurring_us([row[1] for row in self._latest], self.usual_us)
+
+    def add_device_times(self, rows: list[list[int]]) -> None:
+        if rows:
+            self._on_device = (self._on_device + rows)[-_RECENT:]
+            columns = dict(zip(step_log.DEVICE_COLUMNS, zip(*rows, strict=True), strict=True))
+            self._unwritten.append({"kind": "device_steps", "time": time.time(), **columns})
+
+    def forget_device_times(self) -> None:
+        self._on_device = []
 
     def note(self, kind: str, step: int, message: str, **more: Any) -> None:
         self.events.append(f"step {step}: {message}")
@@ -45,7 +59,8 @@ class StepBuffer:
         times = list(zip(*plain, strict=True))[1:-1]
         return Recent(
             wall_us=[row[1] for row in latest],
-            median={n: sorted(t)[len(t) // 2] for n, t in zip(step_log.TIMES, times, strict=True)},
+            median={n: sorted(t)[len(t) // 2] for n, t in zip(step_log.TIMES, times, strict=True)}
+            | step_log.device_medians(self._on_device),
             host_bytes=self.memory["host_bytes"],
             device_bytes=self.memory["device_bytes"],
             events=list(self.events),
@@ -60,3 +75,10 @@ class StepBuffer:
                 0, {"kind": "steps", "time": round(time.time(), 3), **self.memory, **columns}
             )
         return b"".join(step_log.encode({"rank": self._rank} | line) for line in lines)
+
+
+def _recurring_us(walls: list[int], usual_us: int) -> int:
+    long = [index for index, wall in enumerate(walls) if wall > 2 * usual_us][-2:]
+    if len(long) < 2 or not 1 < (cycle := long[1] - long[0]) <= _LONGEST_CYCLE:
+        return 0
+    return min(walls[index] for index in long) if len(walls) - long[1] <= cycle else 0

@@ -21,6 +21,7 @@ from stepscope.runtime.context import Context
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import SLOTS, meter
 from stepscope.watch import gil_watchdog, probes
+from stepscope.watch.device_times import DeviceTimes
 from stepscope.watch.model_share import ModelShare
 from stepscope.watch.overrun import Overrun
 from stepscope.watch.ring import RingReader, Steps
@@ -39,6 +40,7 @@ class Watcher:
         """On the training thread, whose device is the job's."""
         self._context = context
         self._device_memory = current_backend().memory_gauge()
+        self._device_times: DeviceTimes | None = None
         meter.thread = threading.get_ident()
         self.config = Config.model_validate({"watch": False})
         self.steps = StepBuffer(context.identity.rank)
@@ -76,6 +78,13 @@ class Watcher:
             self._ring = RingReader()
             self._stop.acquire(blocking=False)
             self._thread = Thread("stepscope-watch", self._run)
+        backend = current_backend()
+        if config.watch and config.device_time and backend.runtime is not None:
+            warn = self._context.event_log.warn
+            meter.device = self._device_times = self._device_times or DeviceTimes(backend, warn)
+        else:
+            meter.device = None
+            self.steps.forget_device_times()
 
     def stop(self) -> None:
         thread, self._thread = self._thread, None
@@ -145,7 +154,7 @@ class Watcher:
     def _limit_s(self) -> float:
         if self.steps.usual_us is None:
             return float("inf")
-        usual = self.steps.usual_us / 1e6
+        usual = max(self.steps.usual_us, self.steps.recurring_us) / 1e6
         return max(usual * self.config.slow_step_factor, usual + _SHORTEST_OVERRUN_S)
 
     def _read(self) -> None:
@@ -156,6 +165,9 @@ class Watcher:
         plain = times[~profiled] if profiled.any() else times
         self._note_slow_steps(plain)
         self.steps.add(np.column_stack((times, profiled)))
+        if (timed := self._device_times) is not None and meter.device is not None:
+            rows = [timed.finished.popleft() for _ in range(len(timed.finished))]
+            self.steps.add_device_times(rows)
         alarm = None
         if self.config.triggers.factors:
             alarm = self._detectors.on_steps(zip(*plain[:, :2].T.tolist(), strict=True))

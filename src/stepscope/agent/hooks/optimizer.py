@@ -13,7 +13,7 @@ import wrapt
 from stepscope.agent import lifecycle
 from stepscope.backends import user_profiler
 from stepscope.backends.backend import inside_backward
-from stepscope.backends.registry import ACCELERATORS
+from stepscope.backends.registry import ACCELERATORS, current_backend
 from stepscope.base import dynamo
 from stepscope.base.guard import guarded
 from stepscope.base.import_hooks import when_imported
@@ -108,6 +108,9 @@ def _survive_dynamo_patch(module: ModuleType) -> None:
 
 @dynamo.opaque
 def _stepped(optimizer: Any, wrapper: object, began: float) -> None:
+    selection.optimizer_calls += 1
+    if selection.captured is not None and dynamo.outside_compiler(_hold, optimizer, wrapper):
+        return
     if meter.on:
         # A closure's forward and backward, and an inner optimizer, have moved the mark.
         now, mark = perf_counter(), meter.mark
@@ -125,6 +128,20 @@ def _stepped(optimizer: Any, wrapper: object, began: float) -> None:
         _adopt, candidate, optimizer
     ):
         tick()
+
+
+def count_as_stepped(optimizer: Any) -> None:
+    if (candidate := selection.find(optimizer)) is not None:
+        _stepped(optimizer, candidate.wrapper, perf_counter())
+
+
+def _hold(optimizer: Any, wrapper: object) -> bool:
+    """A step that is captured in a graph does not run yet. A capture may have failed half way."""
+    if (held := selection.captured) is None or not current_backend().capturing_a_graph():
+        return False
+    if (candidate := selection.find(optimizer)) is not None and candidate.wrapper is wrapper:
+        held.append(candidate)
+    return True
 
 
 def _adopt(candidate: Candidate, optimizer: Any) -> bool:

@@ -17,6 +17,7 @@ def about_straggler(straggler: Straggler, slowest: Digest | None = None) -> Find
     causes = slowest.sampled.causes if slowest and slowest.sampled else []
     cause = next((c for c in causes if (c.saving_us or 0) > straggler.delay_us / 2), None)
     phase = "no known phase" if straggler.phase == "other" else straggler.phase.replace("_", " ")
+    phase += " on its device" * straggler.on_device
     last, steps = straggler.steps_last, straggler.steps
     how_often = f"It is last in {last} of {steps} steps. " if steps else ""
     return Finding(

@@ -29,6 +29,8 @@ class Straggler(Struct):
     # Known only from traces.
     steps_last: int | None = None
     steps: int | None = None
+    # Known only from the watch's device time.
+    on_device: bool = False
 
 
 def find(ranks: list[int], step_us: Array, work_us: Mapping[str, Array]) -> Straggler | None:
@@ -79,6 +81,14 @@ def from_medians(medians: Mapping[int, Mapping[str, int]]) -> Straggler | None:
     def excess(each: Array, suspect: int) -> float:
         return float(each[suspect] - np.median(np.delete(each, suspect)))
 
+    # First, since a host that waits for a slow device looks slow wherever it next blocks. Only in
+    # forward: in backward the devices wait for each other.
+    if all("device_forward_busy_us" in medians[rank] for rank in ranks):
+        suspect = int(times("device_forward_us").argmax())
+        delay = min(excess(times(f"device_forward{part}_us"), suspect) for part in ("", "_busy"))
+        if excess(walls, suspect) < delay / 2 and delay > _SMALLEST_SHARE * step > 0:
+            share = round(delay / step, 4)
+            return Straggler(ranks[suspect], "forward", delay, delay, share, on_device=True)
     for phase, columns in _WATCHED.items():
         suspect = int(times(*columns).argmax())
         delay = excess(times(*columns), suspect)

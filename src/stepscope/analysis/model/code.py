@@ -60,7 +60,11 @@ _MARKS = [
     (Activity.ANOMALY_DETECTION, r"torch\.fx\.traceback:format_stack"),
     (Activity.COMPILATION, r"torch\._dynamo\.convert_frame|torch\._inductor\.compile_fx"),
     (Activity.LOADER, r"torch\.utils\.data\.(dataloader|_utils)|torchdata\."),
-    (Activity.BACKWARD, r"torch\.autograd(\.graph)?:(backward|grad|_engine_run_backward)$"),
+    (
+        Activity.BACKWARD,
+        r"torch\.autograd(\.graph)?:(backward|grad|_engine_run_backward)$"
+        r"|stepscope\..*_run_backward$|megatron\..*:custom_backward$",
+    ),
     (Activity.COMMUNICATION, r"torch\.distributed\.distributed_c10d"),
     (
         Activity.OPTIMIZER,

@@ -34,6 +34,9 @@ class Kind(IntEnum):
     BACKWARD_FLOW = 13
     LAUNCH_FLOW = 14
     KERNEL_FLOW = 15
+    # On Ascend: from the call into CANN, which another thread makes, to the kernel.
+    SUBMIT_FLOW = 16
+    SUBMITTED_FLOW = 17
 
 
 @dataclass

@@ -40,6 +40,7 @@ SYNC = re.compile(
     r"^(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$"
     r"|aclrtSynchronize(Stream|Device|Event)"
 )
+LAUNCH = re.compile(r"Launch(Cooperative)?Kernel")
 BLOCKING_COPY = re.compile(r"^Memcpy DtoH.*Pageable")
 COMPILATION = re.compile(r"\(dynamo_timed\)$|^_?compile\.compile_inner|^entire_frame_compile")
 FUSED = re.compile(r"_fused_|_foreach_|multi_tensor|npu_apply_|[Ff]used")

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.nesting import in_call_order
 from stepscope.analysis.model.spans import Array, Spans
 from stepscope.analysis.model.trace import (
@@ -34,6 +35,7 @@ class Arguments(msgspec.Struct, frozen=True, gc=False):
     correlation: int = UNKNOWN
     dims: msgspec.Raw = msgspec.field(name="Input Dims", default=msgspec.Raw())
     task: str = msgspec.field(name="Task Type", default="")
+    event_type: str = ""
     size: int = msgspec.field(name="Bytes", default=0)
     address: int = msgspec.field(name="Addr", default=0)
     total: int = msgspec.field(name="Total Allocated", default=0)
@@ -53,7 +55,7 @@ class Event(msgspec.Struct, gc=False):
     id: int | str = 0
 
 
-_LABEL = attrgetter("ph", "cat", "name", "pid", "tid", "args.task")
+_LABEL = attrgetter("ph", "cat", "name", "pid", "tid", "args.task", "args.event_type")
 _DEVICE_KINDS = (Kind.COMPUTE, Kind.AI_CPU, Kind.COMMUNICATION, Kind.MEMORY)
 
 
@@ -162,13 +164,26 @@ class _Reader:
 
         on_device = rows_of(*_DEVICE_KINDS)
         on_device = on_device[np.argsort(start[on_device], kind="stable")]
-        link = _look_up(on_device, linked, links)
-        calls = rows_of(Kind.RUNTIME)
-        if len(flows := rows_of(Kind.KERNEL_FLOW)):
-            link = _look_up(start[on_device], start[flows], _look_up(flows, linked, links))
-            calls = rows_of(Kind.LAUNCH_FLOW)
-        call_links = _look_up(calls, linked, links)
-        launch, launch_end = (_look_up(link, call_links, times[calls]) for times in (start, end))
+
+        def link_of(rows: Array) -> Array:
+            return _look_up(rows, linked, links)
+
+        def flow_starts(first: Kind, last: Kind) -> Array:
+            starts, ends = rows_of(first), rows_of(last)
+            flow = _look_up(start[on_device], start[ends], link_of(ends))
+            return _look_up(flow, link_of(starts), start[starts])
+
+        calls, notes = rows_of(Kind.RUNTIME), []
+        if len(rows_of(Kind.KERNEL_FLOW, Kind.SUBMITTED_FLOW)):
+            called = flow_starts(Kind.LAUNCH_FLOW, Kind.KERNEL_FLOW)
+            submitted = flow_starts(Kind.SUBMIT_FLOW, Kind.SUBMITTED_FLOW)
+            launch = np.where(called == UNKNOWN, submitted, called)
+            launch_end = np.where(submitted == UNKNOWN, called, submitted)
+        else:
+            link, call_links = link_of(on_device), link_of(calls)
+            launch, launch_end = (_look_up(link, call_links, t[calls]) for t in (start, end))
+            launching = np.array([bool(vocabulary.LAUNCH.search(name)) for name, _ in names])
+            notes = _dropped_kernels(call_links[launching[name_of[label[calls]]]], link)
         collections = rows_of(Kind.COLLECTION)
         allocations = Allocations(*(column.release() for column in self._allocations))
         return Trace(
@@ -180,7 +195,18 @@ class _Reader:
             allocations=allocations.take(np.argsort(allocations.time, kind="stable")),
             differentiated=start[rows_of(Kind.BACKWARD_FLOW)],
             collections=Spans.of(start[collections], end[collections]),
+            notes=notes,
         )
+
+
+def _dropped_kernels(launched: Array, seen: Array) -> list[str]:
+    missing = int((~np.isin(launched, seen)).sum())
+    if not len(seen) or missing < max(10, len(launched) / 50):
+        return []
+    return [
+        f"{missing:,} of {len(launched):,} launches have no kernel in the trace, so the device "
+        "looks more idle than it was. Kineto's buffers were full, or the recording ended first."
+    ]
 
 
 def _shape_text(dims: bytes) -> str:

@@ -14,7 +14,7 @@ ASCEND_OUTPUT = "ASCEND_PROFILER_OUTPUT"
 _TRACE_NAME = re.compile(r"\.json(\.gz)?$|^kernel_details.*\.csv$", re.IGNORECASE)
 _OUR_NAME = re.compile(r"rank(\d+)(\.pt\.trace\.json|\.digest$|_.*_ascend_pt$)")
 _OUR_DIGEST = re.compile(r"rank\d+\.digest")
-_NO_TRACES = ("status", "log", "steps", "stacks")
+_NO_TRACES = re.compile(r"\..*|status|log|steps|stacks|.*_ascend_pt_op_args")
 
 
 @dataclass
@@ -50,7 +50,7 @@ def _walk(top: Path) -> list[Path]:
             sources.append(here)
             folders.clear()
             continue
-        folders[:] = sorted(f for f in folders if f[0] != "." and f not in _NO_TRACES)
+        folders[:] = sorted(f for f in folders if not _NO_TRACES.fullmatch(f))
         sources += [
             here / name for name in sorted(files) if name[0] != "." and _TRACE_NAME.search(name)
         ]

@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING
 
 from stepscope.backends.backend import Backend
 from stepscope.backends.recorder import Choice, Recorder
-from stepscope.errors import StepscopeError
 
 if TYPE_CHECKING:
     from stepscope.config.model import Config
-
-_PARSE = "from torch_npu.profiler.profiler import analyse; analyse(path)"
 
 
 class AscendBackend(Backend):
@@ -23,6 +20,7 @@ class AscendBackend(Backend):
     packages = ("torch", "torch_npu")
     python_tracer_switches = ("with_stack", "with_modules")
     writes_while_recording = True
+    parser = "torch_npu"
     user_profiler_calls = (
         "torch_npu.profiler.profiler_interface",
         "_ProfInterface.init_trace",
@@ -45,10 +43,7 @@ class AscendBackend(Backend):
         return AscendRecorder(self, choice, config, staging)
 
     def postprocess(self, trace: Path, config: Config) -> bool:
-        from stepscope.base.child_process import run_python
+        from stepscope.backends.ascend.parsing import parse
 
-        said = run_python(_PARSE, trace)
-        # torch_npu prints its errors and carries on.
-        if not any(trace.glob("ASCEND_PROFILER_OUTPUT/*")):
-            raise StepscopeError(said or "torch_npu wrote nothing")
+        parse(trace)
         return "text" in config.experimental_config.export_type

@@ -2,30 +2,34 @@
 
 import inspect
 import json
+import os
+import shutil
 import threading
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch_npu
 
-from stepscope.backends import marks, ranges, user_profiler
+from stepscope.backends import device_wait, marks, ranges, user_profiler
+from stepscope.backends.ascend import folders
 from stepscope.backends.backend import Backend
 from stepscope.backends.recorder import Choice, Export
-from stepscope.base.threads import Worker
 from stepscope.config.model import Config
 from stepscope.errors import StepscopeError
 
 _LONGEST_METADATA = 4096
-_device_waiter: Worker | None = None
+# With either, torch_npu's profiler does nothing.
+_MSPROF_VARIABLES = ("PROFILER_SAMPLECONFIG", "PROFILING_MODE")
 
 
 class AscendRecorder:
     def __init__(self, backend: Backend, choice: Choice, config: Config, staging: Path) -> None:
         self._backend = backend
         self._config = config
-        self._staging = staging
+        self._staging = self._recording_folder = staging
+        self._output_folder = folders.OutputFolder()
         self._on_device = "NPU" in choice.activities
         self._light = config.detail == "light"
         self._activities = ("NPU",) if self._light and self._on_device else choice.activities
@@ -36,17 +40,23 @@ class AscendRecorder:
         self._owner = threading.get_ident()
 
     def prepare(self, first_step: int) -> None:
-        global _device_waiter
-        if _device_waiter is None or not _device_waiter.thread.is_alive():
-            _device_waiter = Worker("stepscope-device")  # Python may refuse one at exit.
+        for name in filter(os.environ.get, _MSPROF_VARIABLES):
+            raise StepscopeError(f"{name} is set, so msprof has the profiler. Launch without it")
+        device_wait.get_ready()
         api, config = torch_npu.profiler, self._config
+        if not folders.is_plain(self._staging):
+            self._recording_folder = folders.plain_folder(self._staging)
+        with self._as_ours():
+            # The analysis runs later, in a child process.
+            handler = api.tensorboard_trace_handler(str(self._recording_folder), analyse_flag=False)
+        if handler is None:
+            raise StepscopeError(f"torch_npu refuses the folder {self._recording_folder}")
         # To torch_npu the whole warm-up is one step, which `record` ends.
         warmup = min(config.warmup, 1)
         self._profiler = api.profile(
             activities=[getattr(api.ProfilerActivity, name) for name in self._activities],
             schedule=api.schedule(wait=0, warmup=warmup, active=config.active, repeat=1),
-            # The analysis runs later, in a child process.
-            on_trace_ready=api.tensorboard_trace_handler(str(self._staging), analyse_flag=False),
+            on_trace_ready=handler,
             experimental_config=self._experimental_config(),
             **config.switches,
         )
@@ -55,11 +65,16 @@ class AscendRecorder:
         else:
             self._warnings.append(f"this torch_npu calls step {first_step} ProfilerStep#{warmup}")
         if warmup:
-            with user_profiler.as_ours():
+            with self._as_ours():
                 self._profiler.start()
 
+    @contextmanager
+    def _as_ours(self) -> Iterator[None]:
+        with user_profiler.as_ours(), self._output_folder.as_ours():
+            yield
+
     def record(self, step: int) -> None:
-        with user_profiler.as_ours():
+        with self._as_ours():
             (self._profiler.step if self._config.warmup else self._profiler.start)()
         for key, value in self._config.metadata.items():
             if len(text := json.dumps(value)) > _LONGEST_METADATA:
@@ -71,11 +86,12 @@ class AscendRecorder:
             self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
         else:
             self._hooks.enter_context(marks.live(_begin_range, torch_npu.npu.mstx.range_end))
+            ranges.repeat_as_marks(self._hooks)
         self._step_range = _begin_range(f"step {step}")
 
     def mark(self, step: int) -> None:
         self._end_step()
-        with marks.between_steps(), user_profiler.as_ours():
+        with marks.between_steps(), self._as_ours():
             self._profiler.step()
         self._step_range = _begin_range(f"step {step}")
 
@@ -85,19 +101,14 @@ class AscendRecorder:
             self._step_range = 0
 
     def can_cut(self, wait_s: float) -> bool:
-        """torch_npu stops only on its own thread, and first waits for the whole device.
-
-        In mid-step, that never ends if a pipeline has posted a receive. So another thread tries.
-        """
+        """torch_npu stops only on its own thread, and first waits for the whole device."""
         if threading.get_ident() != self._owner or self._backend.unsafe_to_switch():
             return False
-        if self._on_device and _device_waiter is not None:
-            npu = torch_npu.npu
-            try:
-                _device_waiter.call(partial(npu.synchronize, npu.current_device()), wait_s)
-            except StepscopeError:
-                return False
-        return True
+        return (
+            not self._on_device
+            or self._profiler is None
+            or device_wait.finishes(torch_npu.npu, wait_s)
+        )
 
     def leave_thread(self) -> None:
         pass
@@ -107,10 +118,16 @@ class AscendRecorder:
         profiler, self._profiler = self._profiler, None
         if profiler is None:
             return
-        with user_profiler.as_ours():
+        actions = torch_npu.profiler.ProfilerAction
+        with self._as_ours():
             try:
                 self._end_step()
-                if profiler.current_action == torch_npu.profiler.ProfilerAction.RECORD_AND_SAVE:
+                if profiler.current_action == actions.WARMUP:
+                    profiler.step()  # Only the native stop undoes a warm-up, and it needs a start.
+                if profiler.current_action == actions.RECORD:
+                    profiler.step_num = self._config.active + min(self._config.warmup, 1) - 1
+                    profiler.current_action = actions.RECORD_AND_SAVE
+                if profiler.current_action == actions.RECORD_AND_SAVE:
                     profiler.step()  # Ends the schedule; a stop before that draws a warning.
             finally:
                 profiler.stop()
@@ -121,6 +138,12 @@ class AscendRecorder:
             self._profiler.stopped = True  # Or its __del__ would stop the parent's device.
 
     def export(self, *, keep: bool) -> Export | None:
+        if (folder := self._recording_folder) != self._staging:
+            try:
+                for path in folder.iterdir() if keep else ():
+                    shutil.move(path, self._staging)
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
         if not keep:
             return None
         # torch_npu prints its errors and carries on, so we judge by what it left.
@@ -129,7 +152,7 @@ class AscendRecorder:
             raise StepscopeError("torch_npu wrote no result; see its messages in the job's output")
         if self._on_device and not any(result.glob("PROF_*/device_*")):
             self._warnings.append("the result has no device events; is another profiler attached?")
-        return Export(result, self._warnings)
+        return Export(result, self._warnings, list(self._staging.glob("*_ascend_pt_op_args")))
 
     def bytes_to_close(self, recorded_bytes: int) -> int:
         return recorded_bytes
@@ -157,4 +180,7 @@ class AscendRecorder:
 
 
 def _begin_range(name: str) -> int:
-    return int(torch_npu.npu.mstx.range_start(name, torch_npu.npu.current_stream()) or 0)
+    """With no stream while a graph is captured, or the range would become a part of it."""
+    npu = torch_npu.npu
+    capturing = getattr(npu, "is_current_stream_capturing", bool)()
+    return int(npu.mstx.range_start(name, None if capturing else npu.current_stream()) or 0)

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import torch
 
-from stepscope.backends import marks, python_hook, ranges, user_profiler
+from stepscope.backends import device_wait, marks, python_hook, ranges, user_profiler
 from stepscope.backends.kineto import trace_file, tracer_signals
 from stepscope.backends.libtorch import close_thread, fast_close, profiler_state
 from stepscope.backends.recorder import Choice, Export
@@ -29,6 +29,7 @@ _autograd = torch._C._autograd
 _profiler = torch._C._profiler
 
 _DEVICE_WAIT_S = 10.0
+_OTHER_STREAMS_WAIT_S = 1.0
 # What the stop and the export take: for each range, and for each byte that recording took.
 _BYTES_FOR_A_RANGE = 4000
 _CLOSE_FACTOR = 10
@@ -39,13 +40,24 @@ class Device(Protocol):
 
     why_no_device_events: str
 
+    @property
+    def runtime(self) -> Any: ...
+
     def before_recording(self) -> None: ...
 
     def wait_for_streams(self, limit_s: float) -> bool: ...
 
 
-def _profiler_config(switches: dict[str, bool]) -> Any:
-    kind, options = _profiler.ProfilerState.KINETO, _profiler._ExperimentalConfig()
+def _activity(device: str) -> Any:
+    """Not by attribute, which torch_npu's `transfer_to_npu` overwrites."""
+    known = _profiler.ProfilerActivity.__members__
+    return known[device if device in known else "PrivateUse1"]
+
+
+def _profiler_config(switches: dict[str, bool], activities: set[Any]) -> Any:
+    kinds, options = _profiler.ProfilerState, _profiler._ExperimentalConfig()
+    extended = any(activity.name == "PrivateUse1" for activity in activities)
+    kind = getattr(kinds, "KINETO_PRIVATEUSE1", kinds.KINETO) if extended else kinds.KINETO
     return _profiler.ProfilerConfig(
         kind, *(switches.get(name, False) for name in SWITCHES), options
     )
@@ -68,10 +80,10 @@ class KinetoRecorder:
         self._light = config.detail == "light"
         self._traces_python = config.with_stack and not self._light
         self._only_ranges = self._light or not (config.with_stack or config.profile_memory)
-        self._activities = {getattr(_profiler.ProfilerActivity, a) for a in choice.activities}
+        self._activities = set(map(_activity, choice.activities))
         switches = config.switches
         switches["record_shapes"] |= switches["with_flops"]
-        self._config = _profiler_config(switches)
+        self._config = _profiler_config(switches, self._activities)
         self._hooks, self._until_closed = ExitStack(), ExitStack()
         self._call_filter: tracer_signals.CallFilter | None = None
         self._taken_over = False
@@ -94,6 +106,8 @@ class KinetoRecorder:
         close_thread.start()
         if self._device:
             self._device.before_recording()
+            if self._fast:
+                device_wait.get_ready()
         arguments = self._config, self._activities
         preparation = _call_of(_autograd._prepare_profiler, *arguments, unless=self._stopping)
         # Kineto's threads inherit the mask, and must not get a signal that the job blocks later.
@@ -152,12 +166,27 @@ class KinetoRecorder:
                 self._revoke()  # Our open ranges are not this thread's to end.
             self._hooks.close()
             self._end_step()
-            if between_steps and self._device and not self._device.wait_for_streams(_DEVICE_WAIT_S):
-                self._warnings.append(_DEVICE_BUSY)
+            if between_steps and self._device and self._enabled:
+                self._end_on_the_device(self._device)
         finally:
             self._revoke()
         if between_steps and not self._fast:
             self._finish(natively=False)
+
+    def _end_on_the_device(self, device: Device) -> None:
+        if not device.wait_for_streams(_DEVICE_WAIT_S):
+            self._warnings.append(_DEVICE_BUSY)
+        if getattr(_autograd, "_is_kineto_stopped", bool)():
+            self._warnings.append(_BUFFERS_FULL)
+        if not self._fast:
+            return
+        # torch stops Kineto only after it has converted the CPU's events, and by then later steps
+        # have run. The toggle waits for the whole device, so that must be known to finish.
+        toggle = getattr(_autograd, "_toggle_collection_dynamic", None)
+        if toggle is not None and device_wait.finishes(device.runtime, _OTHER_STREAMS_WAIT_S):
+            inspect.unwrap(toggle)(False, self._activities - {_activity("CPU")})
+        else:
+            self._warnings.append("the trace may hold kernels of later steps")
 
     def _finish(self, *, natively: bool, path: Path | None = None) -> None:
         """Stop the profiler on this thread, unless it has been stopped already."""
@@ -235,7 +264,7 @@ class KinetoRecorder:
     def _free_kineto(self) -> None:
         """By a start and a stop, if it may be busy. Some releases then refuse the next profiler."""
         if self._holds_kineto and not self._results:
-            arguments = _profiler_config({}), self._activities
+            arguments = _profiler_config({}, self._activities), self._activities
             with user_profiler.as_ours():
                 if self._state is not None and self._state.is_handed_over:
                     # The stop has failed, perhaps past Kineto's own, and a second one would crash.
@@ -271,6 +300,10 @@ class KinetoRecorder:
         return Export(self._path, self._warnings)
 
 
+_BUFFERS_FULL = (
+    "Kineto's device buffers were full, so the trace lacks its later kernels. Record fewer steps, "
+    "or raise ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB in the file that KINETO_CONFIG names"
+)
 _DEVICE_BUSY = (
     f"the device was still busy {_DEVICE_WAIT_S:g} s after the last step, "
     "so the trace lacks its last kernels"

@@ -1,0 +1,61 @@
+"""A step counts also when a gradient scaler skips the optimizer."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from stepscope.agent.hooks import optimizer as optimizer_hook
+from stepscope.base import dynamo
+from stepscope.base.import_hooks import when_imported
+from stepscope.steps.selection import selection
+
+Finder = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+_SCALERS = {
+    "torch.amp.grad_scaler": "GradScaler",
+    "torch.cuda.amp.grad_scaler": "GradScaler",
+    "torch.distributed.fsdp.sharded_grad_scaler": "ShardedGradScaler",
+    "torch_npu.npu.amp.grad_scaler": "GradScaler",
+    "torch_npu.npu.amp.sharded_grad_scaler": "ShardedGradScaler",
+}
+# MindSpeed uses them too.
+_MEGATRON = "megatron.core.optimizer.optimizer"
+
+
+def install() -> None:
+    for module, name in _SCALERS.items():
+        when_imported(module, functools.partial(_hook, name, _given_optimizer))
+    for name in ("MixedPrecisionOptimizer", "ChainedOptimizer"):
+        when_imported(_MEGATRON, functools.partial(_hook, name, _wrapped_optimizer))
+
+
+def _given_optimizer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[1] if args[1:] else kwargs.get("optimizer")
+
+
+def _wrapped_optimizer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    last = (vars(args[0]).get("chained_optimizers") or args[:1])[-1]
+    return vars(last).get("optimizer")
+
+
+def _hook(name: str, find: Finder, module: ModuleType) -> None:
+    kind = getattr(module, name, None)
+    if kind is None or (original := vars(kind).get("step")) is None:
+        return
+
+    @dynamo.never_compiled
+    @functools.wraps(original)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        if dynamo.is_tracing():
+            return original(*args, **kwargs)
+        before = selection.optimizer_calls
+        result = original(*args, **kwargs)
+        if selection.optimizer_calls == before:
+            dynamo.outside_compiler(_count, find, args, kwargs)
+        return result
+
+    kind.step = step
+
+
+def _count(find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    optimizer_hook.count_as_stepped(find(args, kwargs))

@@ -1,0 +1,29 @@
+"""Finds out whether the whole device finishes its work, with no risk of waiting for ever.
+
+It never does while a pipeline has posted a receive that needs our next send. So a thread asks.
+"""
+
+from functools import partial
+from typing import Any
+
+from stepscope.base.threads import Worker
+from stepscope.errors import StepscopeError
+
+_waiter: Worker | None = None
+
+
+def get_ready() -> None:
+    """As a window opens, since Python may refuse a new thread at exit."""
+    global _waiter
+    if _waiter is None or not _waiter.thread.is_alive():
+        _waiter = Worker("stepscope-device")
+
+
+def finishes(runtime: Any, within_s: float) -> bool:
+    """On the training thread, whose device is meant."""
+    assert _waiter is not None
+    try:
+        _waiter.call(partial(runtime.synchronize, runtime.current_device()), within_s)
+    except StepscopeError:
+        return False
+    return True

@@ -1,0 +1,205 @@
+"""What the self-test checks. Each opt-in gets a job of its own, which it could bring down."""
+
+import platform
+import re
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from stepscope._version import __version__
+from stepscope.analysis import analyse
+from stepscope.analysis.model.digest import Digest
+from stepscope.base.units import duration_us
+from stepscope.client.capture_request import ask
+from stepscope.client.selftest.runs import Run, running
+from stepscope.errors import StepscopeError, describe
+from stepscope.store.capture import Manifest
+
+_TOLERANCE = 0.15
+_FAST_CLOSE = '"close": "fast" in the config, or STEPSCOPE_CLOSE=fast'
+_DEVICE_TIME = '"device_time": true in the config'
+
+
+class Check(Struct):
+    name: str
+    result: Literal["passed", "failed", "skipped"]
+    detail: str
+    # For what is off by default on this device.
+    turn_on: str | None = None
+
+
+class Outcome(Struct):
+    version: int
+    about: dict[str, Any]
+    checks: list[Check]
+
+
+class _Skip(Exception):
+    pass
+
+
+def selftest(on_check: Callable[[Check], None]) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="stepscope-selftest-") as folder:
+        test, checks = _Selftest(Path(folder)), []
+        for check in test.checks():
+            private = {folder: "<folder>", str(Path.home()): "~", socket.gethostname(): "<host>"}
+            for text, stand_in in private.items():
+                check.detail = _without(check.detail, text, stand_in)
+            checks.append(check)
+            on_check(check)
+    return Outcome(1, test.about, checks)
+
+
+def _without(detail: str, text: str, stand_in: str) -> str:
+    return re.sub(rf"(?<![a-zA-Z0-9]){re.escape(text)}(?![a-zA-Z0-9])", stand_in, detail)
+
+
+def _checked(name: str, check: Callable[[], str], turn_on: str | None = None) -> Check:
+    try:
+        return Check(name, "passed", check(), turn_on)
+    except _Skip as why:
+        return Check(name, "skipped", str(why))
+    except (StepscopeError, OSError) as error:
+        return Check(name, "failed", describe(error))
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise StepscopeError(otherwise)
+
+
+def _compared(ours_us: float, true_us: float) -> str:
+    said = f"{duration_us(ours_us)}, against {duration_us(true_us)} by the device's clock"
+    _require(abs(ours_us - true_us) <= _TOLERANCE * true_us, said)
+    return said
+
+
+class _Selftest:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._weights = ""
+        self._full: Digest | None = None
+        self.about: dict[str, Any] = {
+            "stepscope": __version__,
+            "python": platform.python_version(),
+            "machine": platform.machine(),
+        }
+
+    @property
+    def _on_a_device(self) -> bool:
+        return bool(self.about["device"] != "cpu")
+
+    def checks(self) -> Iterator[Check]:
+        yield (reference := _checked("unarmed job", self._unarmed))
+        if reference.result == "failed":
+            return
+        try:
+            with running(self._folder / "armed") as run:
+                yield _checked("full window", partial(self._full_window, run))
+                yield _checked("device time in the report", partial(self._report_time, run))
+                yield _checked("light window", partial(self._light_window, run))
+                yield _checked("stock close", partial(self._close, run, "stock"))
+                yield _checked("same weights", partial(self._same_weights, run))
+        except StepscopeError as error:
+            yield Check("armed job", "failed", describe(error))
+        yield _checked("fast close", self._fast_close, _FAST_CLOSE if self._on_a_device else None)
+        yield _checked("device time in the watch", self._watch, _DEVICE_TIME)
+        yield _checked("two ranks", self._two_ranks)
+
+    def _unarmed(self) -> str:
+        with running(self._folder / "unarmed", armed=False) as run:
+            self.about |= run.noted("about")[0]
+            self._weights, *later = run.finish()
+        _require(set(later) == {self._weights}, "its own weights differ from round to round")
+        return f"trains on {self.about['name']}, with the same weights each time"
+
+    def _same_weights(self, run: Run) -> str:
+        rounds = run.finish()
+        differ = sum(weights != self._weights for weights in rounds)
+        _require(not differ, f"the weights differ in {differ} of {len(rounds)} rounds")
+        return f"the same weights as unarmed in all {len(rounds)} rounds"
+
+    def _window(self, run: Run, **window: Any) -> list[tuple[Digest, Manifest]]:
+        found = []
+        for trace, manifest in run.capture(**window):
+            (digest,) = analyse(trace).ranks
+            steps = [step.step for step in digest.steps]
+            wanted = list(range(manifest.first_step, manifest.first_step + 3))
+            _require(steps == wanted, f"the trace has the steps {steps}, not {wanted}")
+            if self._on_a_device or manifest.activities != ["CPU"]:
+                _require(digest.device, "; ".join(manifest.warnings) or "no device events")
+            for phase in ("forward", "backward"):
+                _require(digest.phase_us(phase), f"the trace has no {phase} pass")
+            found.append((digest, manifest))
+        return found
+
+    def _full_window(self, run: Run) -> str:
+        ((self._full, manifest),) = self._window(run)
+        self.about |= manifest.versions
+        _require(self._full.has_operators, "the trace has no operators")
+        return _content(self._full)
+
+    def _light_window(self, run: Run) -> str:
+        ((digest, _),) = self._window(run, detail="light")
+        _require(not digest.has_operators, "the trace has operators")
+        return _content(digest)
+
+    def _report_time(self, run: Run) -> str:
+        if self._full is None:
+            raise _Skip("it needs the full window")
+        clock, steps = run.noted("passes_us"), self._full.steps
+        true_us = median(clock[step.step or 0] for step in steps)
+        ours_us = median(step.phases_us["forward"] + step.phases_us["backward"] for step in steps)
+        if self._full.device is not None:  # The phases also hold the time for which it idles.
+            ours_us = min(ours_us, self._full.device.compute_us / len(steps))
+        return f"forward and backward take {_compared(ours_us, true_us)}"
+
+    def _close(self, run: Run, path: str) -> str:
+        ((digest, manifest),) = self._window(run, close=path)
+        if manifest.close["path"] != path:
+            raise _Skip(manifest.close["reason"])
+        if digest.device is not None:
+            _require(digest.device.span_us < 1.2 * digest.steps_us, "it holds later steps' kernels")
+        return f"training paused for {duration_us(1000 * manifest.pause_ms)}"
+
+    def _fast_close(self) -> str:
+        with running(self._folder / "fast") as run:
+            said = [self._close(run, "fast") for _ in range(3)]
+            self._close(run, "stock")
+            return f"{said[-1]}; {self._same_weights(run)}"
+
+    def _watch(self) -> str:
+        if not self._on_a_device:
+            raise _Skip("the CPU has no clock of its own")
+        with running(self._folder / "watch") as run:
+            ask(run.control, {"device_time": True}, lambda message: None)
+
+            def timed() -> dict[str, int] | None:
+                recent = run.statuses()[0].recent
+                return recent.median if recent and "device_forward_us" in recent.median else None
+
+            times = run.until(timed, "device times", 30)
+            ours_us = times["device_forward_us"] + times["device_backward_us"]
+            said = _compared(ours_us, median(run.noted("passes_us")[-40:]))
+            return f"{said}; {self._same_weights(run)}"
+
+    def _two_ranks(self) -> str:
+        if self._on_a_device and self.about["count"] < 2:
+            raise _Skip("there is one device")
+        with running(self._folder / "ranks", ranks=2) as run:
+            steps = [manifest.first_step for _, manifest in self._window(run)]
+            _require(len(steps) == 2 and len(set(steps)) == 1, f"the windows open at {steps}")
+            rounds = run.finish()
+            _require(len({*rounds, *run.noted("weights", 1)}) == 1, "a window changed the weights")
+        return f"both open at step {steps[0]}, and keep their weights"
+
+
+def _content(digest: Digest) -> str:
+    kernels = "" if digest.device is None else f" and {digest.device.kernels:,} kernels"
+    return f"3 steps, with {digest.host_events:,} host events{kernels}"

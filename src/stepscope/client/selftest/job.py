@@ -1,0 +1,94 @@
+"""An ordinary training script. It starts afresh every ten steps, so that runs can be compared.
+
+It notes what the self-test compares in `rank<R>.jsonl`, and ends when there is a file `stop`.
+"""
+
+import hashlib
+import json
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+ROUND = 10
+_COMMUNICATION = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl", "xpu": "xccl"}
+
+
+def find_device() -> str:
+    with suppress(ImportError):
+        import torch_npu  # noqa: F401 - it adds torch.npu
+
+    kinds = ["npu", "cuda"]
+    with suppress(AttributeError, RuntimeError):
+        kinds.append(torch.accelerator.current_accelerator().type)
+    return next((k for k in kinds if hasattr(torch, k) and getattr(torch, k).is_available()), "cpu")
+
+
+class Clock:
+    """The device's own."""
+
+    def __init__(self, runtime: Any) -> None:
+        self._events = runtime and [runtime.Event(enable_timing=True) for _ in range(2)]
+        self._began = 0.0
+
+    def start(self) -> None:
+        self._began = time.perf_counter()
+        if self._events:
+            self._events[0].record()
+
+    def stop_us(self) -> float:
+        if not self._events:
+            return 1e6 * (time.perf_counter() - self._began)
+        self._events[1].record()
+        self._events[1].synchronize()
+        return float(1000 * self._events[0].elapsed_time(self._events[1]))
+
+
+def main() -> None:
+    device, rank = find_device(), int(os.environ.get("RANK", 0))
+    runtime = None if device == "cpu" else getattr(torch, device)
+    torch.set_num_threads(1)
+    if runtime is not None:
+        runtime.set_device(rank)
+    width = 384 if runtime is None else 4096
+    layers = [layer for _ in range(4) for layer in (torch.nn.Linear(width, width), torch.nn.Tanh())]
+    model = torch.nn.Sequential(*layers).to(device)
+    if "RANK" in os.environ:
+        dist.init_process_group(_COMMUNICATION.get(device))
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer, clock = torch.optim.SGD(model.parameters(), lr=0.01), Clock(runtime)
+    with open(f"rank{rank}.jsonl", "w", buffering=1) as notes:
+        name = getattr(runtime, "get_device_name", lambda: device)()
+        count = 1 if runtime is None else runtime.device_count()
+        about = {"device": device, "name": name, "count": count, "torch": torch.__version__}
+        print(json.dumps({"about": about}), file=notes)
+        while not _must_stop(device):
+            torch.manual_seed(0)
+            for weight in model.parameters():
+                torch.nn.init.normal_(weight, std=0.02)
+            for _ in range(ROUND):
+                batch = torch.randn(width, width, device=device)
+                optimizer.zero_grad()
+                clock.start()
+                model(batch).square().mean().backward()
+                print(json.dumps({"passes_us": clock.stop_us()}), file=notes)
+                optimizer.step()
+            last = torch.cat([weight.detach().flatten()[:4096] for weight in model.parameters()])
+            digest = hashlib.sha256(repr(last.tolist()).encode()).hexdigest()
+            print(json.dumps({"weights": digest}), file=notes)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _must_stop(device: str) -> bool:
+    stop = torch.tensor(float(os.path.exists("stop")), device=device)
+    if dist.is_initialized():
+        dist.all_reduce(stop)
+    return bool(stop)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""`stepscope selftest` passes on a CPU, and fails on doubles that are broken."""
+
+import json
+import socket
+
+from harness import TESTS, cli
+
+# A device that Kineto does not see, and a profiler whose stop changes the job's later numbers.
+BROKEN = """
+import sys
+from stepscope.base.import_hooks import when_imported
+
+def spoil(_):
+    import async_device, torch
+    async_device.install()
+    torch.cuda.manual_seed_all = lambda seed: None
+    stop = torch.autograd.profiler._run_on_profiler_stop
+    def stop_and_spoil():
+        draws.append(1)
+        stop()
+    draws, randn = [], torch.randn
+    torch.randn = lambda *sizes, **options: randn(*sizes, **options) + len(draws)
+    torch.autograd.profiler._run_on_profiler_stop = stop_and_spoil
+
+if "stepscope.client.selftest.job" in sys.orig_argv:
+    when_imported("torch", spoil)
+"""
+
+
+def test_it_passes_on_a_cpu():
+    done = cli("selftest", CUDA_VISIBLE_DEVICES="")
+    rows = {line[:27].strip(): line[27:].split()[0] for line in done.stdout.splitlines()[:9]}
+    assert done.returncode == 0, done.stdout
+    for name in ("full window", "light window", "stock close", "same weights", "two ranks"):
+        assert rows[name] == "passed"
+
+
+def test_it_fails_on_a_broken_double(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BROKEN)
+    path = f"{tmp_path}:{TESTS / 'doubles'}"
+    done = cli("selftest", "--json", PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
+    outcome = json.loads(done.stdout)
+    details = {c["name"]: c["detail"] for c in outcome["checks"] if c["result"] == "failed"}
+    assert done.returncode == 1 and not outcome["passed"] and outcome["about"]["torch"]
+    assert "no device events" in details["full window"]
+    assert "the weights differ" in details["same weights"]
+    assert socket.gethostname() not in done.stdout and "/stepscope-selftest" not in done.stdout

@@ -1,0 +1,104 @@
+"""Stands in for `torch.cuda`: one stream, whose work a thread does later, in order.
+
+Tensors stay on the CPU. As CUDA does, it refuses to time an event that has not passed, and any
+query spoils a graph that is being captured. `waits` lists the calls that would block the host.
+"""
+
+import queue
+import threading
+import time
+
+import torch
+
+waits = []
+_work = queue.Queue(64)
+_capturing = []
+
+
+def _serve():
+    while True:
+        _work.get()()
+        _work.task_done()
+
+
+def launch(seconds):
+    (_capturing[0].work.append if _capturing else _work.put)(lambda: time.sleep(seconds))
+
+
+def _forbidden_in_a_capture():
+    if _capturing:
+        _capturing[0].spoiled = True
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+
+def drain():
+    """The job's own wait, as in `.item()`."""
+    _forbidden_in_a_capture()
+    _work.join()
+
+
+def synchronize(device=None):
+    waits.append(threading.get_ident())
+    drain()
+
+
+class Stream:
+    def query(self):
+        _forbidden_in_a_capture()
+        return not _work.unfinished_tasks
+
+
+class Event:
+    made = 0
+
+    def __init__(self, enable_timing=False):
+        self.timed, self.passed = enable_timing, None
+        Event.made += 1
+
+    def record(self, stream=None):
+        _forbidden_in_a_capture()  # It would become a node of the job's graph.
+        self.passed = passed = []
+        _work.put(lambda: passed.append(time.perf_counter()))
+
+    def query(self):
+        _forbidden_in_a_capture()
+        return self.passed != []
+
+    def synchronize(self):
+        synchronize()
+
+    def elapsed_time(self, end):
+        _forbidden_in_a_capture()
+        if not (self.timed and end.timed and self.passed and end.passed):
+            raise RuntimeError("device not ready")
+        return 1000 * (end.passed[0] - self.passed[0])
+
+
+class _NativeGraph:
+    def capture_begin(self):
+        self.work, self.spoiled = [], False
+        _capturing.append(self)
+
+    def capture_end(self):
+        _capturing.clear()
+        if self.spoiled:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    def replay(self):
+        for work in self.work:
+            _work.put(work)
+
+
+def install():
+    """torch's own `CUDAGraph` stays, with ours in place of its native base."""
+    threading.Thread(target=_serve, daemon=True).start()
+    cuda = torch.cuda
+    cuda.is_initialized, cuda.current_device, cuda.device_count = lambda: True, lambda: 0, lambda: 1
+    cuda.is_current_stream_capturing = lambda: bool(_capturing)
+    cuda.synchronize, cuda.Event, cuda.current_stream = synchronize, Event, lambda *_: Stream()
+    cuda.memory_stats_as_nested_dict = lambda device: {}
+    torch._C._cuda_hasPrimaryContext = lambda index: True
+    native = cuda.CUDAGraph.__base__
+    native.__new__, native.__init__ = lambda kind, *_: object.__new__(kind), lambda *_: None
+    for name in ("capture_begin", "capture_end", "replay"):
+        setattr(native, name, lambda self, *_, name=name, **__: getattr(_NativeGraph, name)(self))
