@@ -15,6 +15,8 @@ from stepscope.base.units import duration_us
 from stepscope.store.samples import Loader, State
 
 _BUSY = 0.6
+# Every DataLoader takes a few milliseconds to hand a batch over.
+_HANDING_OVER = 0.3
 _PREPARE_ONCE = "Make it cheaper, or do that work once beforehand and store the result"
 
 
@@ -28,7 +30,9 @@ class InputPipeline(SampleRule):
         loader = max(loaders, key=lambda loader: loader.batches, default=None)
         if is_large(sampled, lost_us := sampled.exposed_us(starting)):
             yield _start_up(sampled, starting, lost_us, loader)
-        if is_large(sampled, lost_us := sampled.exposed_us(waiting)):
+        idle = bool(profile.workers) and workers.busy_share(profile) < _BUSY / 2
+        least = _HANDING_OVER if idle else sample_rule.SMALLEST_SHARE
+        if is_large(sampled, lost_us := sampled.exposed_us(waiting), least):
             yield _slow_workers(sampled, waiting, lost_us, loader)
         if is_large(sampled, lost_us := sampled.exposed_us(in_process)):
             yield _no_workers(sampled, in_process, lost_us)
@@ -59,7 +63,7 @@ def _slow_workers(
 ) -> Cause:
     profile, count = sampled.profile, loader.num_workers if loader else 1
     fetching, owner = workers.fetching(profile), workers.largest_owner(profile)
-    busy = total_us(fetching) / (total_us(profile.workers) or 1)
+    busy = workers.busy_share(profile)
     wait = f"{time_taken(sampled, samples, lost_us)} goes to waiting for {count} worker(s)"
     if owner is None or busy < _BUSY / 2:
         seen = (

@@ -15,6 +15,10 @@ def fetching(profile: Profile) -> list[Sample]:
     return [sample for sample in profile.workers if _fetches(sample.stack)]
 
 
+def busy_share(profile: Profile) -> float:
+    return total_us(fetching(profile)) / (total_us(profile.workers) or 1)
+
+
 def largest_owner(profile: Profile) -> Owner | None:
     found = owners.owners(fetching(profile), _worker_loop_depth)
     return next(
