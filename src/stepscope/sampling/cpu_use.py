@@ -13,19 +13,23 @@ from stepscope.store.samples import CpuUse
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # Of a line in /proc/stat: user, nice, system, irq and softirq.
 _BUSY_FIELDS = (1, 2, 3, 6, 7)
+_STOLEN_FIELDS = (8,)
 
 
 def so_far(native_id: int) -> CpuUse:
-    running = waiting = busy = None
+    running = waiting = busy = stolen = None
     with ignoring(OSError, ValueError):
         fields = (_PROC / f"self/task/{native_id}/schedstat").read_text().split()
         running, waiting = (int(field) / 1e9 for field in fields[:2])
     with ignoring(OSError, ValueError, IndexError):
         ours = {f"cpu{core}" for core in os.sched_getaffinity(native_id)}
-        rows = map(str.split, (_PROC / "stat").read_text().splitlines())
-        ticks = [int(row[field]) for row in rows if row[0] in ours for field in _BUSY_FIELDS]
-        busy = sum(ticks) / os.sysconf("SC_CLK_TCK")
-    return CpuUse(time.process_time(), running, waiting, busy, limit()[1])
+        rows = list(map(str.split, (_PROC / "stat").read_text().splitlines()))
+        busy, stolen = (
+            sum(int(row[field]) for row in rows if row[0] in ours for field in fields)
+            / os.sysconf("SC_CLK_TCK")
+            for fields in (_BUSY_FIELDS, _STOLEN_FIELDS)
+        )
+    return CpuUse(time.process_time(), running, waiting, busy, limit()[1], stolen)
 
 
 def since(earlier: CpuUse, native_id: int) -> CpuUse:

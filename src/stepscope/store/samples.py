@@ -63,6 +63,8 @@ class CpuUse(Struct):
     # The busy time of the cores that the process may use, whoever used them.
     cores_busy: float | None
     throttled: float | None
+    # What a hypervisor has kept from those cores.
+    stolen: float | None = None
 
 
 class Period(Struct):

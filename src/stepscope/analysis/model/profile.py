@@ -210,7 +210,9 @@ class Profile:
         starts = [start for start, _ in collections]
         for sample in self.samples:
             index = bisect_right(starts, sample.time_ns) - 1
-            if index >= 0 and sample.time_ns < collections[index][1]:
+            # Another thread's collection does not stop an operator.
+            collects = index >= 0 and sample.time_ns < collections[index][1]
+            if collects and sample.state is not State.NATIVE:
                 sample.activity = Activity.GARBAGE_COLLECTION
             elif sample.state is State.WAITING_FOR_GIL:
                 sample.activity = Activity.WAITING_FOR_GIL
