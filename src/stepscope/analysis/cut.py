@@ -26,7 +26,8 @@ def cut(source: Path, step: int, target: Path, on_progress: Callable[[float], No
     """Returns the number of events written. An existing file is never replaced."""
     if target.exists():
         raise StepscopeError(f"{target} exists. Name another file with -o")
-    timeline = Timeline(chrome.read(source, lambda share: on_progress(share / 3)))
+    (trace,) = chrome.read(source, lambda share: on_progress(share / 3), by_device=False)
+    timeline = Timeline(trace)
     sieve = _Sieve(timeline, step)
     header = timeline.trace.header
     if ours := timeline.trace.ours:

@@ -11,11 +11,13 @@ from stepscope.analysis.metrics import (
     cores,
     flame,
     memory,
+    modules,
     operators,
     phases,
     sampled_flame,
     unusual_steps,
 )
+from stepscope.analysis.metrics.arithmetic import Arithmetic
 from stepscope.analysis.metrics.device import Device
 from stepscope.analysis.metrics.owners import grouped
 from stepscope.analysis.metrics.sampled import SampledTrace, outside_the_model
@@ -32,24 +34,24 @@ from stepscope.errors import StepscopeError
 from stepscope.store.files import read_document, write_atomically
 
 
-def digest_of(source: Path, on_progress: Progress = lambda share: None) -> Digest:
-    """Uses the stored digest where it is of this very trace, and has every finding's measure."""
+def digests_of(source: Path, on_progress: Progress = lambda share: None) -> list[Digest]:
+    """One for each device. A stored one is used if it is of this trace, and has every measure."""
     stored = digest_path(source)
     if stored == source:
-        return _load(source)
+        return [_load(source)]
     if stored is not None:
         with suppress(OSError, StepscopeError):
             digest = _load(stored)
             same_trace = (digest.source, digest.source_bytes) == (source.name, _size(source))
             if same_trace and not registry.unmeasured(digest):
-                return digest
-    return _digest(read(source, on_progress), source)
+                return [digest]
+    return [_digest(trace, source) for trace in read(source, on_progress)]
 
 
 def store_digest(source: Path) -> None:
     """What `"analyse": true` runs, in a child of the rank that took the trace."""
-    if (path := digest_path(source)) is not None:
-        write_atomically(path, msgspec.json.encode(digest_of(source)))
+    if (path := digest_path(source)) is not None and len(digests := digests_of(source)) == 1:
+        write_atomically(path, msgspec.json.encode(digests[0]))
 
 
 def _load(path: Path) -> Digest:
@@ -69,13 +71,14 @@ def _digest(trace: Trace, source: Path) -> Digest:
     sampled = None if profile is None else SampledTrace(profile, timeline, host_phases)
     true_phases = phases.on_critical_path(timeline, host_phases)
     device = Device(timeline, host_phases) if len(trace.device) else None
-    lines = SourceLines(timeline)
+    lines, arithmetic = SourceLines(timeline), Arithmetic(timeline)
     windows = timeline.steps
     split = {phase: spans.within(windows) for phase, spans in true_phases.items()}
     on_device = None if device is None else device.within(windows)
     peaks = memory.peak_by_step(timeline)
     distributed, usual_s = trace.header.get("distributedInfo"), trace.ours.get("usual_step_s")
     rank = distributed.get("rank") if isinstance(distributed, dict) else None
+    rank = rank if isinstance(rank, int) and 0 <= rank < 2**31 else rank_from_name(source)
     steps = [
         Step(
             step=number,
@@ -89,16 +92,18 @@ def _digest(trace: Trace, source: Path) -> Digest:
     trace.notes += unusual_steps.set_apart(steps, sampled)
     return Digest(
         version=VERSION,
-        rank=rank if isinstance(rank, int) and 0 <= rank < 2**31 else rank_from_name(source),
+        rank=rank + trace.rank_offset,
         source=source.name.encode(errors="replace").decode(),
         source_bytes=_size(source),
         has_operators=bool(timeline.is_operator.any()),
         steps=steps,
         device=None if device is None else device.overall(),
-        operators=operators.on_host(timeline, lines),
+        operators=operators.on_host(timeline, lines, arithmetic),
         kernels=operators.on_device(timeline, lines),
         memory=memory.peaks(timeline, host_phases),
-        symptoms=registry.measure(Measurements(timeline, true_phases, device, lines, sampled)),
+        symptoms=registry.measure(
+            Measurements(timeline, true_phases, device, lines, sampled, arithmetic)
+        ),
         measured=registry.names(),
         flame=flame.build(timeline),
         notes=trace.notes,
@@ -106,6 +111,12 @@ def _digest(trace: Trace, source: Path) -> Digest:
         host_events=len(trace.host) + len(trace.frames),
         unfinished_step=timeline.unfinished,
         sampled=None if sampled is None else _summed_up(sampled),
+        modules=modules.tree(timeline, arithmetic),
+        compute=arithmetic.summed_up(),
+        collectives=trace.collectives,
+        device_name=None if device is None else trace.device_name,
+        device_id=trace.device_id,
+        recorded_ns=(trace.base_ns + int(windows.start[0]), trace.base_ns + int(windows.end[-1])),
     )
 
 

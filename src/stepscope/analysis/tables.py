@@ -28,6 +28,7 @@ def flatten(digests: list[Digest], findings: list[Finding]) -> dict[str, list[Ro
         ],
         "operators": [_operator(d, operator) for d in digests for operator in d.operators],
         "kernels": [_operator(d, kernel) for d in digests for kernel in d.kernels],
+        "modules": [{"rank": d.rank} | asdict(module) for d in digests for module in d.modules],
         "memory": [
             {"rank": d.rank, "device": peak.device, "peak_bytes": peak.peak_bytes}
             | {"holder": holder.name, "bytes": holder.bytes}
@@ -58,4 +59,7 @@ def _operator(digest: Digest, operator: Operator) -> Row:
     shapes, source = (
         parts[0].name if parts else "" for parts in (operator.shapes, operator.sources)
     )
-    return {"rank": digest.rank, **figures, "shapes": shapes, "source": source}
+    return {"rank": digest.rank, **figures, "shapes": shapes, "source": source} | {
+        "flops": float(operator.flops),
+        "bytes": float(operator.bytes),
+    }

@@ -54,6 +54,9 @@ def main(argv: list[str] | None = None) -> int:
     except (StepscopeError, OSError) as error:
         say(describe(error))
         return 1
+    except MemoryError:
+        say("there is too little memory to go on")
+        return 1
     except KeyboardInterrupt:
         return 130
     return code

@@ -1,5 +1,6 @@
 import argparse
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from stepscope.analysis import Report, analyse
@@ -22,7 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--csv", type=Path, metavar="DIR", help="also write the tables as CSV")
     option("--parquet", type=Path, metavar="DIR", help="also write the tables as Parquet")
     option("--speedscope", type=Path, metavar="FILE", help="also write the stack samples")
+    option("--peak-tflops", type=_tflops, metavar="N", help="the device's peak, for the MFU")
     add_reading(parser)
+
+
+def _tflops(text: str) -> float:
+    with suppress(ValueError):
+        if 1e-6 <= float(text) < 1e9:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
@@ -40,13 +49,13 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
-def read(path: Path, jobs: int) -> Report:
+def read(path: Path, jobs: int, peak_tflops: float | None = None) -> Report:
     with progress_bar() as update:
-        return analyse(path, processes=jobs, on_progress=update)
+        return analyse(path, processes=jobs, on_progress=update, peak_tflops=peak_tflops)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = read(arguments.path, arguments.jobs)
+    report = read(arguments.path, arguments.jobs, arguments.peak_tflops)
     if arguments.html:
         arguments.html.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(arguments.html, page(report))

@@ -34,7 +34,7 @@ def ask(control: ControlFolder, window: dict[str, Any], tell: Callable[[str], No
     kept = {k: v for k, v in _old_settings(control, tell).items() if k not in _ONE_WINDOW}
     settings = {"version": 1} | kept | window
     if _is_on_ascend(control):
-        settings |= _parsed_first(settings)
+        settings |= {"analyse": True, "async_mode": False}
     write_atomically(control.config, _as_bytes(settings))
     return read_snapshot(control.config, text.MAX_BYTES).id
 
@@ -43,12 +43,6 @@ def _is_on_ascend(control: ControlFolder) -> bool:
     """Of a job that has not stepped yet, we know only what is installed beside us."""
     devices = {s.device for s in read_statuses(control)[0] if s.state not in GONE} - {None}
     return "NPU" in devices if devices else find_spec("torch_npu") is not None
-
-
-def _parsed_first(settings: dict[str, Any]) -> dict[str, Any]:
-    options = settings.get("experimental_config", {})
-    as_text = {"export_type": sorted({"text", *options.get("export_type", ())})}
-    return {"analyse": True, "async_mode": False, "experimental_config": options | as_text}
 
 
 def _as_bytes(settings: dict[str, Any]) -> bytes:

@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 
-from stepscope.analysis.metrics import flame, means
+from stepscope.analysis.metrics import efficiency, flame, means
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.model.digest import PHASES, Digest
 from stepscope.analysis.report import Report
+from stepscope.report.model_view import efficiency_text
 from stepscope.report.summary import scope, verdict_without_findings
 
 # These bound the page's size for any number of ranks and steps.
@@ -55,6 +56,7 @@ def _report_data(report: Report) -> dict[str, Any]:
         "notes": report.notes + notes * any(len(d.steps) > most_steps for d in digests),
         "problems": report.problems,
         "step_us": report.step_us,
+        "efficiency": efficiency_text(report.efficiency),
         "phases": PHASES,
         "ranks": [
             {
@@ -82,6 +84,16 @@ def _view(label: str, digests: list[Digest]) -> dict[str, Any]:
         "sampled_flame": flame.mean(sampled) if sampled else None,
         "operators": _rows(means.mean_operators(digests, lambda digest: digest.operators)),
         "kernels": _rows(means.mean_operators(digests, lambda digest: digest.kernels)),
+        "modules": [
+            (
+                m.name[-_LONGEST_NAME:],
+                m.forward_us_per_step,
+                m.backward_us_per_step,
+                m.calls_per_step,
+                m.flops_per_second,
+            )
+            for m in efficiency.mean_modules(digests)
+        ],
         "memory": hungriest.memory,
         "memory_rank": hungriest.rank,
     }
@@ -100,6 +112,7 @@ def _rows(operators: list[MeanOperator]) -> list[tuple[Any, ...]]:
             o.calls_per_step,
             o.shapes,
             o.source,
+            o.flops_per_second,
         )
         for o in operators
         if id(o) in shown

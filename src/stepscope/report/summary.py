@@ -11,6 +11,7 @@ from stepscope.analysis.model.digest import PHASES, Digest
 from stepscope.analysis.report import Report
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, shortened, size
+from stepscope.report.model_view import collectives_text, efficiency_text, flops, modules_text
 from stepscope.report.text import SHARES, shares, sparkline, table
 from stepscope.store.ranks import named_ranks, rank_text
 
@@ -34,6 +35,9 @@ def _sections(report: Report, top: int) -> Iterator[str]:
     yield _sampled(report.ranks)
     yield _ranks(report)
     yield _devices(report.ranks)
+    yield collectives_text(report)
+    yield efficiency_text(report.efficiency)
+    yield modules_text(report.modules, top + 2)
     operators = [operator for operator in report.operators if operator.kind != "range"]
     yield _operators("Top operators", operators[:top])
     ranges = [operator for operator in report.operators if operator.kind == "range"]
@@ -148,7 +152,9 @@ def _devices(digests: list[Digest]) -> str:
         causes = sorted(device.idle_causes_us.items(), key=lambda item: -item[1])[:2]
         rows.append(
             (
-                digest.rank,
+                digest.rank
+                if digest.device_id is None
+                else f"{digest.rank}, device {digest.device_id}",
                 duration_us(device.span_us),
                 *(f"{part / (device.span_us or 1):.0%}" for part in parts),
                 "-" if device.comm_overlap_pct is None else f"{device.comm_overlap_pct:.0f}%",
@@ -167,7 +173,16 @@ def _operators(title: str, operators: list[MeanOperator]) -> str:
             duration_us(operator.self_us_per_step),
             duration_us(operator.total_us_per_step),
             f"{operator.calls_per_step:.4g}",
-            " ".join(filter(None, (shortened(operator.shapes, 44), operator.source[-60:]))),
+            " ".join(
+                filter(
+                    None,
+                    (
+                        flops(operator.flops_per_second, "FLOP/s"),
+                        shortened(operator.shapes, 44),
+                        operator.source[-60:],
+                    ),
+                )
+            ),
         )
         for operator in operators
     ]

@@ -1,6 +1,7 @@
 """The cores that the process may use, and how they were used."""
 
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +31,17 @@ def so_far(native_id: int) -> CpuUse:
             for fields in (_BUSY_FIELDS, _STOLEN_FIELDS)
         )
     return CpuUse(time.process_time(), running, waiting, busy, limit()[1], stolen)
+
+
+def of_other_threads(native_id: int, earlier: dict[str, float]) -> dict[str, float]:
+    used = {}
+    for thread in threading.enumerate():
+        with ignoring(OSError, ValueError, IndexError):
+            if thread.native_id != native_id:
+                name = f"{thread.name} ({thread.native_id})"
+                text = (_PROC / f"self/task/{thread.native_id}/schedstat").read_text()
+                used[name] = round(int(text.split()[0]) / 1e9 - earlier.get(name, 0), 6)
+    return used
 
 
 def since(earlier: CpuUse, native_id: int) -> CpuUse:

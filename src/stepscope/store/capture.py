@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import Struct
 
 from stepscope.errors import StepscopeError
-from stepscope.store import samples
+from stepscope.store import samples, trace_json
 from stepscope.store.files import (
     atomic_file,
     encode_document,
@@ -136,7 +136,7 @@ def check_writable(prof_dir: Path, cap_mb: float | None) -> None:
 def copy_trace(
     source: Path, target: Path, header: dict[str, Any], on_progress: Callable[[], None]
 ) -> None:
-    """Copy a JSON trace, with the entries of `header` put first.
+    """Copy a trace as valid JSON, with the entries of `header` put first.
 
     Kineto could add them itself, but it does not escape names and it rewrites backslashes.
     """
@@ -144,8 +144,9 @@ def copy_trace(
     with open(source, "rb") as trace, atomic_file(target, replace=False) as file:
         compress = target.suffix == ".gz"
         with gzip.GzipFile("", "wb", 3, file) if compress else nullcontext(file) as output:
-            output.write(trace.read(_CHUNK_BYTES).replace(b"{", b"{" + entries.encode(), 1))
-            while chunk := trace.read(_CHUNK_BYTES):
+            chunks = trace_json.mended(trace)
+            output.write(next(chunks).replace(b"{", b"{" + entries.encode(), 1))
+            for chunk in chunks:
                 output.write(chunk)
                 on_progress()
 

@@ -77,6 +77,8 @@ class Period(Struct):
     # The whole ones, of a traced period.
     steps: int | None
     cpu: CpuUse
+    # The CPU time of each other Python thread that was alive at its end.
+    threads_s: dict[str, float] = {}
 
 
 class Loader(Struct):

@@ -19,6 +19,11 @@ from stepscope.analysis.findings.model_overhead import ModelOverhead
 from stepscope.analysis.findings.recompilation import Recompilation
 from stepscope.analysis.findings.rule import Finding, Measurements, Rule
 from stepscope.analysis.findings.sample_rule import SampleRule, has_enough_samples
+from stepscope.analysis.findings.slow_arithmetic import (
+    Float32Products,
+    MisalignedShapes,
+    SlowOperator,
+)
 from stepscope.analysis.findings.straggler import about_straggler
 from stepscope.analysis.findings.unfused_optimizer import UnfusedOptimizer
 from stepscope.analysis.findings.user_code import UserCode
@@ -37,6 +42,9 @@ RULES: list[Rule] = [
     UnfusedOptimizer(),
     AiCpu(),
     FormatConversion(),
+    SlowOperator(),
+    MisalignedShapes(),
+    Float32Products(),
 ]
 SAMPLE_RULES: list[SampleRule] = [
     UserCode(),
@@ -122,7 +130,7 @@ def _cause(rule: Rule, digest: Digest, lost_us: float) -> Cause:
 
 def _finding(affected: list[tuple[Cause, int]], *, name_ranks: bool) -> Finding:
     worst, its_rank = max(affected, key=lambda pair: pair[0].share)
-    ranks = [rank for _, rank in affected]
+    ranks = list(dict.fromkeys(rank for _, rank in affected))
     return Finding(
         kind=worst.kind,
         summary=worst.summary + (f" on {named_ranks(ranks)}" if name_ranks else ""),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
+from stepscope.analysis.metrics.arithmetic import Arithmetic
 from stepscope.analysis.metrics.device import Device
 from stepscope.analysis.metrics.phases import Phases
 from stepscope.analysis.metrics.sampled import SampledTrace
@@ -44,6 +45,7 @@ class Measurements:
     device: Device | None
     lines: SourceLines
     sampled: SampledTrace | None
+    arithmetic: Arithmetic
 
     def places_in(self, spans: Spans) -> list[Place]:
         return [] if self.sampled is None else self.sampled.places_in(spans)

@@ -63,6 +63,9 @@ class Device:
 
     def overall(self) -> DeviceTime:
         """From the first device event to the last."""
+        work = self._compute | self._communication
+        if self._timeline.trace.is_ascend and work:  # As in the vendor's own totals.
+            return self.within(Spans(work.start[:1], work.end[-1:]))[0]
         return self.within(Spans(self._events.start[:1], self._events.end.max(keepdims=True)))[0]
 
     def within(self, windows: Spans) -> list[DeviceTime]:

@@ -7,7 +7,10 @@ import numpy as np
 from msgspec import Struct
 
 from stepscope.analysis.metrics import stragglers
+from stepscope.analysis.metrics.efficiency import rate
 from stepscope.analysis.model.digest import PHASES, Digest, Operator
+
+_SUMMED = ("count", "self_us", "total_us", "flops", "bytes", "counted_us")
 
 
 class MeanOperator(Struct):
@@ -19,21 +22,24 @@ class MeanOperator(Struct):
     # Those with the most self time.
     shapes: str
     source: str
+    # Zero where they are not counted. The rate goes by its kernels' time, if it has any.
+    flops_per_step: float = 0
+    bytes_per_step: float = 0
+    flops_per_second: float | None = None
 
 
 def mean_operators(
     digests: list[Digest], of: Callable[[Digest], list[Operator]]
 ) -> list[MeanOperator]:
-    sums: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    sums: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * 6)
     shapes: dict[str, Counter[str]] = defaultdict(Counter)
     sources: dict[str, Counter[str]] = defaultdict(Counter)
     for digest in digests:
         weight = 1 / len(digest.steps) / len(digests)
         for operator in of(digest):
             figures = sums[operator.name, operator.kind]
-            figures[0] += operator.count * weight
-            figures[1] += operator.self_us * weight
-            figures[2] += operator.total_us * weight
+            for index, name in enumerate(_SUMMED):
+                figures[index] += getattr(operator, name) * weight
             for parts, tally in ((operator.shapes, shapes), (operator.sources, sources)):
                 for part in parts:
                     tally[operator.name][part.name] += round(part.self_us)
@@ -50,8 +56,11 @@ def mean_operators(
             round(total, 3),
             top(shapes[name]),
             top(sources[name]),
+            round(flops),
+            round(moved),
+            rate(flops, counted_us),
         )
-        for (name, kind), (n, own, total) in sums.items()
+        for (name, kind), (n, own, total, flops, moved, counted_us) in sums.items()
     ]
     return sorted(merged, key=lambda operator: -operator.self_us_per_step)
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from stepscope.analysis.metrics.arithmetic import Arithmetic
 from stepscope.analysis.metrics.source_lines import SourceLines
-from stepscope.analysis.model import nesting
+from stepscope.analysis.model import nesting, vocabulary
 from stepscope.analysis.model.digest import Operator, Part, micro
 from stepscope.analysis.model.nesting import NOBODY
 from stepscope.analysis.model.spans import Array, Spans
@@ -17,7 +18,7 @@ _MOST_PARTS = 3
 _MOST_STEPS = 100
 
 
-def on_host(timeline: Timeline, lines: SourceLines) -> list[Operator]:
+def on_host(timeline: Timeline, lines: SourceLines, arithmetic: Arithmetic) -> list[Operator]:
     host, parent = timeline.host, timeline.parent
     length = host.end - host.start
     own = length - np.bincount(parent + 1, length, len(host) + 1)[1:]
@@ -26,19 +27,27 @@ def on_host(timeline: Timeline, lines: SourceLines) -> list[Operator]:
     only = np.bincount(parent + 1, minlength=len(host) + 1).astype(np.int32)[parent + 1] == 1
     repeats = only & (parent != NOBODY) & (host.name[parent] == host.name)
     length[repeats] = 0
-    tally = _Tally(timeline, host, own, ~repeats, excluded=host.name[timeline.is_step])
-    return tally.operators(length, host.start, lines.of if lines else None)
+    # Modules have a table of their own.
+    left_out = timeline.is_step | timeline.trace.named(host, vocabulary.MODULE)
+    tally = _Tally(timeline, host, own, ~repeats, excluded=np.unique(host.name[left_out]))
+    operators = tally.operators(length, host.start, lines.of if lines else None)
+    by_name = {operator.name: operator for operator in operators if operator.kind == "operator"}
+    for calls in arithmetic.groups:
+        if (operator := by_name.get(calls.name)) is not None:
+            operator.flops += calls.cost.flops * calls.count
+            operator.bytes += calls.cost.bytes * calls.count
+            operator.counted_us = round(operator.counted_us + calls.ns / 1000, 3)
+    return operators
 
 
 def on_device(timeline: Timeline, lines: SourceLines) -> list[Operator]:
     """A kernel has the shapes and the source line of the operator that launched it."""
     device, host = timeline.device, timeline.host
-    launcher = np.full(len(device), NOBODY)
-    operator = nesting.nearest(timeline.parent, timeline.is_operator) if len(device) else launcher
-    for track in timeline.training_tracks if len(device) else ():
-        running = nesting.running_at(host, timeline.parent, track, device.launch)
-        found = (running != NOBODY) & (operator[running] != NOBODY)
-        launcher[found] = operator[running[found]]
+    launcher = timeline.launcher
+    if len(device):
+        launcher = np.append(nesting.nearest(timeline.parent, timeline.is_operator), NOBODY)[
+            launcher
+        ]
     shapeless = (device.shape == 0) & (launcher != NOBODY)
     device.shape[shapeless] = host.shape[launcher[shapeless]]
 

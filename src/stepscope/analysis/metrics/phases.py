@@ -20,16 +20,16 @@ def on_host(timeline: Timeline, outside_the_model: Array) -> Phases:
     data = host.spans(trace.named(host, vocabulary.DATA, Kind.RANGE) & ours)
     optimizer = timeline.ranges(vocabulary.OPTIMIZER)
     backward = timeline.ranges(vocabulary.BACKWARD)
-    backward |= host.spans(trace.named(host, vocabulary.AUTOGRAD))
+    backward |= host.spans(timeline.is_autograd)
     forward = timeline.ranges(vocabulary.FORWARD)
-    forward |= trace.frames.spans(trace.named(trace.frames, vocabulary.MODULE_FRAME))
+    forward |= trace.frames.spans(trace.named(trace.frames, vocabulary.MODULE))
 
     calls = host.spans(timeline.is_outer_call & ours) - data - backward - forward
     # An optimizer that is given a closure runs the whole pass inside its own range.
     closures = _last_before(optimizer, backward)
     optimizer -= closures
     calls -= optimizer
-    if len(trace.differentiated):
+    if len(trace.derivatives):
         calls &= _of_the_model(timeline)
     forward |= calls & _leads_to_backward(timeline, data, backward)
     borders = Spans.of(timeline.steps.start, timeline.steps.start + 1) | data | optimizer
@@ -84,7 +84,7 @@ def _of_the_model(timeline: Timeline) -> Spans:
     """The calls that have a backward, and layers. Not those that make a batch or a metric."""
     trace, host = timeline.trace, timeline.host
     calls = host.take(timeline.is_outer_call & timeline.on_training_track)
-    starts = np.sort(trace.differentiated)
+    starts = np.sort(trace.derivatives.forward)
     has_backward = np.searchsorted(starts, calls.start) < np.searchsorted(
         starts, calls.end, "right"
     )

@@ -76,6 +76,40 @@ class Operator(Struct):
     self_by_step_us: list[float]
     shapes: list[Part]
     sources: list[Part]
+    # Of the calls that are counted, and the time that those took on the device.
+    flops: float = 0
+    bytes: float = 0
+    counted_us: float = 0
+
+
+class Module(Struct):
+    """With its children, over the whole trace. With a device, the times are its kernels'."""
+
+    name: str
+    calls: int
+    forward_us: float
+    backward_us: float
+    flops: float
+
+
+class Compute(Struct):
+    """The operators whose FLOPs are counted, over the whole trace."""
+
+    flops: float
+    bytes: float
+    # Their time in kernels, or with no device their own, and that of all operators.
+    counted_us: float
+    whole_us: float
+
+
+class Collective(Struct):
+    """By the vendor's own analysis, over the whole trace."""
+
+    name: str
+    calls: int
+    bytes: int
+    wait_us: float
+    transfer_us: float
 
 
 class Holder(Struct):
@@ -162,6 +196,14 @@ class Digest(Struct):
     # The kinds of finding that were looked for. `symptoms` has only those with any time.
     measured: tuple[str, ...] = _MEASURED_UNLESS_STATED
     sampled: Sampled | None = None
+    modules: list[Module] = []
+    compute: Compute | None = None
+    collectives: list[Collective] = []
+    device_name: str | None = None
+    # Where the file has several devices.
+    device_id: int | str | None = None
+    # From the first step's start to the last one's end, since the epoch.
+    recorded_ns: tuple[int, int] | None = None
 
     @property
     def steps_us(self) -> float:

@@ -73,8 +73,28 @@ class Timeline:
         drives = self.is_step | self.trace.named(self.host, vocabulary.OPTIMIZER_STEP)
         if not drives.any():
             return np.unique(self.host.track)
-        drives |= self.trace.named(self.host, vocabulary.AUTOGRAD)
+        drives |= self.is_autograd
         return np.flatnonzero(np.bincount(self.host.track[drives]))
+
+    @cached_property
+    def is_autograd(self) -> Array:
+        found = self.trace.named(self.host, vocabulary.AUTOGRAD)
+        if self.trace.named(self.host, re.compile("^autograd::engine")).any():
+            return found
+        return found | self.trace.named(self.host, vocabulary.BACKWARD_NODE, Kind.OPERATOR)
+
+    def event_at(self, tracks: Array, moments: Array) -> Array:
+        """The innermost host event on each of these threads at that moment."""
+        found = np.full(len(moments), nesting.NOBODY, np.int32)
+        for track in np.unique(tracks[tracks != UNKNOWN]):
+            ours = tracks == track
+            found[ours] = nesting.running_at(self.host, self.parent, track, moments[ours])
+        return found
+
+    @cached_property
+    def launcher(self) -> Array:
+        """For each device event, the innermost host event around its launch."""
+        return self.event_at(self.device.caller, self.device.launch)
 
     @cached_property
     def on_training_track(self) -> Array:

@@ -1,6 +1,7 @@
 """One rank's trace as columns, whichever profiler wrote it. Times are whole nanoseconds."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from stepscope.analysis.model.digest import Collective
 from stepscope.analysis.model.spans import Array, Spans
 
 T = TypeVar("T", bound="Columns")
@@ -31,12 +33,18 @@ class Kind(IntEnum):
     ALLOCATION = 10
     PROCESS_NAME = 11
     BY_PROCESS = 12
-    BACKWARD_FLOW = 13
+    UNKNOWN_CATEGORY = 13
     LAUNCH_FLOW = 14
     KERNEL_FLOW = 15
     # On Ascend: from the call into CANN, which another thread makes, to the kernel.
     SUBMIT_FLOW = 16
     SUBMITTED_FLOW = 17
+    # From a forward operator to its backward.
+    FORWARD_FLOW = 18
+    BACKWARD_FLOW = 19
+
+
+DEVICE_KINDS = (Kind.COMPUTE, Kind.AI_CPU, Kind.COMMUNICATION, Kind.MEMORY)
 
 
 @dataclass
@@ -70,6 +78,18 @@ class DeviceEvents(Events):
     # When the host's call for it began and ended, or UNKNOWN.
     launch: Array = _empty()
     launch_end: Array = _empty()
+    # The thread that made the call.
+    caller: Array = _empty()
+
+
+@dataclass
+class Derivatives(Columns):
+    """When and on which thread a forward operator began, and its backward. That may be UNKNOWN."""
+
+    forward: Array = _empty()
+    forward_track: Array = _empty()
+    backward: Array = _empty()
+    backward_track: Array = _empty()
 
 
 @dataclass
@@ -100,8 +120,14 @@ class Trace:
     device: DeviceEvents = field(default_factory=DeviceEvents)
     allocations: Allocations = field(default_factory=Allocations)
     collections: Spans = field(default_factory=Spans.of)
-    # The starts of the operators whose backward ran, where the trace links the two.
-    differentiated: Array = _empty()
+    derivatives: Derivatives = field(default_factory=Derivatives)
+    # By shape, for operators whose FLOPs we count: the inputs' shapes, types and values as written.
+    inputs: dict[int, tuple[bytes, bytes, bytes]] = field(default_factory=dict)
+    collectives: list[Collective] = field(default_factory=list)
+    # In a file with several devices: this one, and its place among the file's ranks.
+    device_id: int | str | None = None
+    rank_offset: int = 0
+    is_ascend: bool = False
     # For a source that gives its steps no ranges: their numbers, starts and ends.
     steps: list[tuple[int, int, int]] = field(default_factory=list)
     header: dict[str, Any] = field(default_factory=dict)
@@ -110,6 +136,12 @@ class Trace:
     @cached_property
     def _kinds(self) -> Array:
         return np.array([kind for _, kind in self.names], np.uint8)
+
+    def add_names(self, names: list[tuple[str, Kind]]) -> Array:
+        """Returns their numbers."""
+        self.names = self.names + names
+        vars(self).pop("_kinds", None)
+        return np.arange(len(self.names) - len(names), len(self.names))
 
     def text(self, name: Any) -> str:
         return self.names[int(name)][0]
@@ -127,6 +159,15 @@ class Trace:
         """When its clock was at 0, since the epoch."""
         base = self.header.get("baseTimeNanoseconds")
         return base if isinstance(base, int) and 0 <= base < 2**63 else 0
+
+    @property
+    def device_name(self) -> str | None:
+        with suppress(LookupError, TypeError, AttributeError):
+            listed = self.header["deviceProperties"]
+            return str(
+                next((d for d in listed if d.get("id") == self.device_id), listed[0])["name"]
+            )
+        return None
 
     @property
     def ours(self) -> dict[str, Any]:

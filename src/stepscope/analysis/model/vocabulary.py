@@ -9,7 +9,8 @@ STEP = re.compile(r"^ProfilerStep#(\d{1,18})$")
 # torch's own ranges, in a trace that does not tell ranges from operators.
 KNOWN_RANGE = re.compile(
     r"^(ProfilerStep#|Optimizer\.|enumerate\(Data|Forward#|DistributedDataParallel\.|## "
-    r"|(nccl|gloo|hccl|mpi):[^:])"
+    r"|nn\.Module: "
+    r"|(nccl|gloo|hccl|xccl|ucc|mpi):[^:])"
 )
 # Each also covers what people, Megatron and Lightning call that phase.
 DATA = re.compile(
@@ -25,9 +26,12 @@ BACKWARD = re.compile(r"^(## )?backward(-compute| ##)?$|Strategy\.backward$", re
 OPTIMIZER = re.compile(r"^Optimizer\.(step|zero_grad)#|^(## )?optimizer( ##)?$", re.IGNORECASE)
 OPTIMIZER_STEP = re.compile(r"^Optimizer\.step#")
 AUTOGRAD = re.compile(r"^autograd::engine::|^torch[.:]+distributed[.:]+(ddp\.)?reducer::")
-MODULE_FRAME = re.compile(r"^nn\.Module: ")
+# Before torch 1.11, these are all that a trace shows of autograd.
+BACKWARD_NODE = re.compile(r"^[\w:]+Backward\d*$|^torch::autograd::(AccumulateGrad|CopySlices)$")
+MODULE = re.compile(r"^nn\.Module: ")
 COLLECTIVE = re.compile(
-    r"^(nccl|gloo|hccl|mpi):[^:]|^c10d::|^_c10d_functional::|^record_param_comms"
+    r"^(nccl|gloo|hccl|xccl|ucc|mpi):[^:]|^c10d::|^_c10d_functional::|^record_param_comms"
+    r"|^(symm_mem|_C_custom_ar|vllm|sgl_kernel|sglang)::(?!fused)\w*(all_?(reduce|gather)|reduce_scatter|all_to_all)"
 )
 # They are the model's also where it is frozen.
 LAYER = re.compile(
@@ -38,9 +42,9 @@ ARITHMETIC = re.compile(r"^(aten|npu|mkl|mkldnn)::|^(cpp|triton)_")
 
 SYNC = re.compile(
     r"^(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$"
-    r"|aclrtSynchronize(Stream|Device|Event)"
+    r"|aclrtSynchronize(Stream|Device|Event)|^(ur|pi)(QueueFinish|Events?Wait)$|^ze\w+HostSynchronize"
 )
-LAUNCH = re.compile(r"Launch(Cooperative)?Kernel")
+LAUNCH = re.compile(r"Launch(Cooperative)?Kernel|KernelLaunch")
 BLOCKING_COPY = re.compile(r"^Memcpy DtoH.*Pageable")
 COMPILATION = re.compile(r"\(dynamo_timed\)$|^_?compile\.compile_inner|^entire_frame_compile")
 FUSED = re.compile(r"_fused_|_foreach_|multi_tensor|npu_apply_|[Ff]used")
@@ -48,14 +52,29 @@ FORMAT_CONVERSION = re.compile(r"TransData|trans_data", re.IGNORECASE)
 NAN_CHECK = re.compile(r"^aten::(isnan|_is_any_true|any|is_nonzero|item)$")
 COLLECTION = re.compile(r"^(Python )?GC$")
 
-_DEVICE_COLLECTIVE = re.compile(r"^(void )?(nccl|rccl|msccl).*Kernel|^hcom_|^hccl", re.IGNORECASE)
+# A collective may launch these too, to scale or to pack its tensors.
+TORCHS_KERNEL = re.compile(r"at::(native|cuda)::|^triton_|^aclnn")
+ASCEND_COLLECTIVE = re.compile(r"^hcom_")
+_DEVICE_COLLECTIVE = re.compile(
+    r"^(void )?(nccl|rccl|msccl).*Kernel|^hcom_|^hccl|oneccl|\b(ccl|mscclpp|deep_ep|dpsk::ep)::"
+    r"|nvshmem|userbuffers|cross_device_reduce"
+    r"|(?<![a-z])(all_?(reduce|gather|to_?all|2all)|reduce_?scatter)",
+    re.IGNORECASE,
+)
 _DEVICE_COPY = re.compile(r"^(Memcpy|Memset|dma)|MEMCPY")
-_ASCEND_CONTROL = re.compile(r"^(EVENT|NOTIFY|PROFIL|STREAM|MODEL|PLACE|WRITE|Notify|mstx|MSTX)")
+_ASCEND_CONTROL = re.compile(
+    r"^(EVENT|NOTIFY|PROFIL|STREAM|MODEL|PLACE|WRITE|Write|Notify|mstx|MSTX)"
+)
 _ASCEND_LINK = re.compile(r"^(HCCL|COMMUNICATION|SDMA|RDMA|FFTS_PLUS)")
 
 
+def collective_name(name: str) -> str:
+    """Ascend numbers each call, as in hcom_allReduce__586_0_1."""
+    return re.sub(r"[_\d]*(@.*)?$", "", name) if name.startswith("hcom_") else name
+
+
 def kernel_kind(name: str) -> Kind:
-    if _DEVICE_COLLECTIVE.search(name):
+    if _DEVICE_COLLECTIVE.search(name) and not TORCHS_KERNEL.search(name):
         return Kind.COMMUNICATION
     return Kind.MEMORY if _DEVICE_COPY.search(name) else Kind.COMPUTE
 
@@ -66,6 +85,10 @@ def ascend_kind(name: str, core: str) -> Kind:
         return Kind.MEMORY
     if _ASCEND_CONTROL.match(core) or (name.isupper() and _ASCEND_CONTROL.match(name)):
         return Kind.IGNORED
-    if _ASCEND_LINK.match(core) or _DEVICE_COLLECTIVE.search(name) or "AicpuKernel" in name:
+    if (
+        _ASCEND_LINK.match(core)
+        or name.lower().startswith(("hcom_", "hccl"))
+        or "AicpuKernel" in name
+    ):
         return Kind.COMMUNICATION
     return Kind.AI_CPU if core == "AI_CPU" else Kind.COMPUTE

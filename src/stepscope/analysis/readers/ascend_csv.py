@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from array import array
 from pathlib import Path
 
@@ -68,10 +69,12 @@ class _Table:
             return
         # In graph mode each kernel has a name of its own, so its type is what adds up.
         label = kind_name if kind_name not in ("", "N/A") else name
+        label = vocabulary.collective_name(label)
         shape = self._shapes["" if shapes == "N/A" else shapes.strip('"')]
         self._rows.extend(
             (start, start + length, self._names[label, kind], self._streams[stream], shape)
         )
+        step = re.sub(r"[.,]0*$", "", step)  # As pandas saves a column with a gap.
         if step.isdecimal() and len(step) < 19:
             first, last = self._steps.get(int(step), (start, start))
             self._steps[int(step)] = min(first, start), max(last, start + length)
@@ -85,7 +88,8 @@ class _Table:
         return Trace(
             names=list(self._names),
             shapes=list(self._shapes),
-            device=DeviceEvents(*columns, launch=unknown, launch_end=unknown),  # type: ignore[misc]
+            device=DeviceEvents(*columns, launch=unknown, launch_end=unknown, caller=unknown),  # type: ignore[misc]
+            is_ascend=True,
             steps=[(number, *times) for number, times in self._steps.items()],
         )
 
@@ -96,4 +100,5 @@ def add_shapes(trace: Trace, details: Trace) -> None:
     found = np.minimum(found, len(details.device) - 1)
     same = np.abs(details.device.start[found] - trace.device.start) <= 500
     trace.device.shape = np.where(same, details.device.shape[found] + len(trace.shapes), 0)
+    trace.device.shape[details.device.shape[found] == 0] = 0
     trace.shapes += details.shapes

@@ -1,7 +1,7 @@
 """Reads a Kineto trace, or Ascend's trace_view.json, into columns."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -10,19 +10,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from stepscope.analysis.model import vocabulary
-from stepscope.analysis.model.nesting import in_call_order
 from stepscope.analysis.model.spans import Array, Spans
 from stepscope.analysis.model.trace import (
     UNKNOWN,
     Allocations,
-    DeviceEvents,
-    Events,
     Kind,
     Numbering,
     Trace,
     nanoseconds,
 )
+from stepscope.analysis.readers.event_table import EventTable
 from stepscope.analysis.readers.json_stream import EventStream, NotATrace, Progress
 from stepscope.analysis.readers.labels import Labels
 from stepscope.errors import StepscopeError
@@ -34,6 +31,9 @@ _MOST_SHAPES = 200_000
 class Arguments(msgspec.Struct, frozen=True, gc=False):
     correlation: int = UNKNOWN
     dims: msgspec.Raw = msgspec.field(name="Input Dims", default=msgspec.Raw())
+    types: msgspec.Raw = msgspec.field(name="Input type", default=msgspec.Raw())
+    values: msgspec.Raw = msgspec.field(name="Concrete Inputs", default=msgspec.Raw())
+    collective: str = msgspec.field(name="Collective name", default="")
     task: str = msgspec.field(name="Task Type", default="")
     event_type: str = ""
     size: int = msgspec.field(name="Bytes", default=0)
@@ -55,8 +55,10 @@ class Event(msgspec.Struct, gc=False):
     id: int | str = 0
 
 
-_LABEL = attrgetter("ph", "cat", "name", "pid", "tid", "args.task", "args.event_type")
-_DEVICE_KINDS = (Kind.COMPUTE, Kind.AI_CPU, Kind.COMMUNICATION, Kind.MEMORY)
+_LABEL = attrgetter(
+    "ph", "cat", "name", "pid", "tid", "args.task", "args.event_type", "args.collective"
+)
+_INPUTS = attrgetter("args.dims", "args.types", "args.values")
 
 
 class _Column:
@@ -78,21 +80,21 @@ class _Shapes(Numbering):
         return super().__missing__(key) if len(self) < _MOST_SHAPES else 0
 
 
-def read(path: Path, on_progress: Progress) -> Trace:
-    stream, reader = EventStream(path, Event, on_progress), _Reader()
+def read(path: Path, on_progress: Progress, *, by_device: bool = True) -> Iterator[Trace]:
+    stream, reader = EventStream(path, Event, on_progress), Reader()
     for batch in stream:
         if batch:
             reader.add(batch)
-    trace = reader.finish()
-    if not len(trace.host) and not len(trace.device):
-        raise (NotATrace if stream.is_bare_array else StepscopeError)(
-            "it has no operators, ranges or kernels"
-        )
-    trace.header = stream.header
-    trace.collections |= _our_collections(trace)
-    if damaged := stream.damaged + reader.damaged:
-        trace.notes.append(f"{path.name}: {damaged} damaged event(s) are left out.")
-    return trace
+    for trace in reader.finish(by_device=by_device):
+        if not len(trace.host) and not len(trace.device):
+            raise (NotATrace if stream.is_bare_array else StepscopeError)(
+                ". ".join(["it has no operators, ranges or kernels", *trace.notes]).rstrip(".")
+            )
+        trace.header = stream.header
+        trace.collections |= _our_collections(trace)
+        if damaged := stream.damaged + reader.damaged:
+            trace.notes.append(f"{path.name}: {damaged} damaged event(s) are left out.")
+        yield trace
 
 
 def _our_collections(trace: Trace) -> Spans:
@@ -102,7 +104,7 @@ def _our_collections(trace: Trace) -> Spans:
     return Spans.of()
 
 
-class _Reader:
+class Reader:
     def __init__(self) -> None:
         self.damaged = 0
         self._labels = Labels()
@@ -129,7 +131,11 @@ class _Reader:
         self._end.extend((start + length)[kept])
         self._label.extend(labels[kept])
         dims = map(bytes, map(attrgetter("args.dims"), events))
-        self._shape.extend(_array(map(self._shapes.__getitem__, dims), np.int32)[kept])
+        shapes = _array(map(self._shapes.__getitem__, dims), np.int32)
+        counted = np.frombuffer(self._labels.has_flops, bool)[labels] & (shapes > 0)
+        inputs = (tuple(map(bytes, _INPUTS(event))) for event in _pick(events, counted))
+        shapes[counted] = list(map(self._shapes.__getitem__, inputs))
+        self._shape.extend(shapes[kept])
         linked = _pick(events, _is_linked(kinds))
         self._link.extend(
             [self._flows[e.id] if e.ph != "X" else _in_range(e.args.correlation) for e in linked]
@@ -145,86 +151,49 @@ class _Reader:
             except OverflowError:
                 column.extend(list(map(_in_range, values)))
 
-    def finish(self) -> Trace:
+    def finish(self, *, by_device: bool) -> list[Trace]:
         names, name_of, kind_of, track_of = self._labels.resolve()
-        label, start, end = self._label.release(), self._start.release(), self._end.release()
-        shape, kinds = self._shape.release(), kind_of[label]
+        label = self._label.release()
         linked = np.flatnonzero(_is_linked(np.frombuffer(self._labels.kinds, np.uint8))[label])
-        links = self._link.release()
-
-        def rows_of(*wanted: Kind) -> Array:
-            return np.flatnonzero(np.isin(np.arange(len(Kind)), wanted)[kinds]).astype(np.int32)
-
-        def events(rows: Array) -> Events:
-            ours = label[rows]
-            return Events(start[rows], end[rows], name_of[ours], track_of[ours], shape[rows])
-
-        def ordered(rows: Array) -> Events:
-            return events(rows[in_call_order(track_of[label[rows]], start[rows], end[rows])])
-
-        on_device = rows_of(*_DEVICE_KINDS)
-        on_device = on_device[np.argsort(start[on_device], kind="stable")]
-
-        def link_of(rows: Array) -> Array:
-            return _look_up(rows, linked, links)
-
-        def flow_starts(first: Kind, last: Kind) -> Array:
-            starts, ends = rows_of(first), rows_of(last)
-            flow = _look_up(start[on_device], start[ends], link_of(ends))
-            return _look_up(flow, link_of(starts), start[starts])
-
-        calls, notes = rows_of(Kind.RUNTIME), []
-        if len(rows_of(Kind.KERNEL_FLOW, Kind.SUBMITTED_FLOW)):
-            called = flow_starts(Kind.LAUNCH_FLOW, Kind.KERNEL_FLOW)
-            submitted = flow_starts(Kind.SUBMIT_FLOW, Kind.SUBMITTED_FLOW)
-            launch = np.where(called == UNKNOWN, submitted, called)
-            launch_end = np.where(submitted == UNKNOWN, called, submitted)
-        else:
-            link, call_links = link_of(on_device), link_of(calls)
-            launch, launch_end = (_look_up(link, call_links, t[calls]) for t in (start, end))
-            launching = np.array([bool(vocabulary.LAUNCH.search(name)) for name, _ in names])
-            notes = _dropped_kernels(call_links[launching[name_of[label[calls]]]], link)
-        collections = rows_of(Kind.COLLECTION)
         allocations = Allocations(*(column.release() for column in self._allocations))
-        return Trace(
+        table = EventTable(
             names=names,
-            shapes=list(map(_shape_text, self._shapes)),
-            host=ordered(rows_of(Kind.OPERATOR, Kind.RANGE, Kind.RUNTIME)),
-            frames=ordered(rows_of(Kind.FRAME)),
-            device=DeviceEvents(**vars(events(on_device)), launch=launch, launch_end=launch_end),
-            allocations=allocations.take(np.argsort(allocations.time, kind="stable")),
-            differentiated=start[rows_of(Kind.BACKWARD_FLOW)],
-            collections=Spans.of(start[collections], end[collections]),
-            notes=notes,
+            name_of=name_of,
+            kind_of=kind_of,
+            track_of=track_of,
+            process_of=self._labels.process_of_each(),
+            label=label,
+            start=self._start.release(),
+            end=self._end.release(),
+            shape=self._shape.release(),
+            linked=linked,
+            links=self._link.release(),
         )
-
-
-def _dropped_kernels(launched: Array, seen: Array) -> list[str]:
-    missing = int((~np.isin(launched, seen)).sum())
-    if not len(seen) or missing < max(10, len(launched) / 50):
-        return []
-    return [
-        f"{missing:,} of {len(launched):,} launches have no kernel in the trace, so the device "
-        "looks more idle than it was. Kineto's buffers were full, or the recording ended first."
-    ]
+        traces = table.traces(by_device=by_device and not self._labels.is_ascend)
+        keys = list(self._shapes)
+        for trace in traces:
+            trace.shapes = [_shape_text(key[0] if type(key) is tuple else key) for key in keys]
+            trace.inputs = {index: key for index, key in enumerate(keys) if type(key) is tuple}
+            others = (allocations.device >= 0) & (allocations.device != trace.device_id)
+            own = allocations.take(~others) if isinstance(trace.device_id, int) else allocations
+            trace.allocations = own.take(np.argsort(own.time, kind="stable"))
+            trace.is_ascend = self._labels.is_ascend
+        return traces
 
 
 def _shape_text(dims: bytes) -> str:
-    return b"".join(dims.split()).decode(errors="replace").strip('"')
+    """Ascend breaks the line after each input."""
+    text = b"".join(dims.split()).decode(errors="replace").strip('"')
+    return text.replace("\\r", "").replace("\\n", "").rstrip(";")
 
 
 def _is_linked(kinds: Array) -> Array:
     """A launch and its kernel share a number."""
     on_device = (kinds >= Kind.COMPUTE) & (kinds <= Kind.MEMORY)
-    return np.asarray((kinds == Kind.RUNTIME) | on_device | (kinds >= Kind.LAUNCH_FLOW))
-
-
-def _look_up(wanted: Array, keys: Array, values: Array) -> Array:
-    if not len(keys):
-        return np.full(len(wanted), UNKNOWN)
-    order = np.argsort(keys, kind="stable")
-    found = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
-    return np.where((keys[found] == wanted) & (wanted != UNKNOWN), values[found], UNKNOWN)
+    by_process = kinds == Kind.BY_PROCESS
+    return np.asarray(
+        (kinds == Kind.RUNTIME) | on_device | by_process | (kinds >= Kind.LAUNCH_FLOW)
+    )
 
 
 def _in_range(number: int) -> int:

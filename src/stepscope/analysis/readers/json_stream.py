@@ -1,7 +1,7 @@
 """The events of a Chrome trace of any size, a batch at a time.
 
 msgspec decodes each batch whole. Only a batch that it refuses is picked apart event by event, which
-forgives what real profilers write: bad UTF-8, control characters, `inf` and unescaped quotes.
+forgives what real profilers write: see `trace_json`.
 """
 
 import codecs
@@ -18,20 +18,20 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from stepscope.errors import StepscopeError
+from stepscope.store import trace_json
 
 T = TypeVar("T")
 Progress = Callable[[float], None]
 
 _BATCH_BYTES = 256 << 10
 _LONGEST_ITEM = 64 << 20
-_BETWEEN_EVENTS = r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|pid|ts)")'
-_BOUNDARY, _TEXT_BOUNDARY = re.compile(_BETWEEN_EVENTS.encode()), re.compile(_BETWEEN_EVENTS)
 _LAST_EVENT_END = re.compile(r"(?<=\})\}(?=\s*\])|\}(?=\s*\n\s*\])")
 _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 _SEPARATORS = re.compile(r"[\s,]*")
-_NOT_FINITE = re.compile(r'(?<=":) ?-?(?:inf|nan|Infinity|NaN)(?=\s*[,}])')
-_NAME = re.compile(r'(?<="name": ").*(?=", "pid")', re.DOTALL)
-_LENIENT = json.JSONDecoder(strict=False)
+_LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda name: None)
+_WRONG_FIELD = re.compile(r"at `\$\[0\]\.(args\.)?(.+)`$")
+_ESSENTIAL = ("ts", "dur")
+_MOST_WRONG_FIELDS = 20
 
 
 class NotATrace(StepscopeError):
@@ -92,26 +92,31 @@ class EventStream(Generic[T]):
         self.is_bare_array = opening.start() == 0
         head = text[: opening.start()]
         self._add_to_header(head.rstrip(b", \t\r\n") + b"}")
-        if not self.header and (rank := re.search(rb'"rank":\s*(\d{1,9})', head)):
+        rank = re.search(rb'"rank":\s*(\d{1,9})', head)
+        if rank and "distributedInfo" not in self.header:
             self.header["distributedInfo"] = {"rank": int(rank[1])}
         return text[opening.end() :]
 
     def _add_to_header(self, text: bytes) -> None:
-        with suppress(ValueError, RecursionError):
-            self.header = _LENIENT.decode(text.decode(errors="replace")) | self.header
+        inner = text.decode(errors="replace").strip().removeprefix("{").removesuffix("}")
+        self.header = trace_json.fields(inner) | self.header
 
     def _decode(self, text: bytes, *, last: bool) -> tuple[list[T], bytes, bool]:
         """The whole events at the start, what follows them, and whether their list has ended."""
-        boundaries = [] if last else list(_BOUNDARY.finditer(text, max(len(text) - 8192, 0)))
+        boundaries = (
+            [] if last else list(trace_json.BOUNDARY.finditer(text, max(len(text) - 8192, 0)))
+        )
         # A cut inside a string or a nested object cannot pass for JSON.
-        for boundary in boundaries[-1:] or ([] if last else list(_BOUNDARY.finditer(text))[-1:]):
+        for boundary in boundaries[-1:] or (
+            [] if last else list(trace_json.BOUNDARY.finditer(text))[-1:]
+        ):
             with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
                 whole = b"".join((b"[", memoryview(text)[: boundary.start() + 1], b"]"))
                 return self._decoder.decode(whole), text[boundary.end() :], False
         return self._pick_apart(text, last=last)
 
     def _pick_apart(self, raw: bytes, *, last: bool) -> tuple[list[T], bytes, bool]:
-        text = _NOT_FINITE.sub("0", raw.decode(errors="surrogateescape"))
+        text = raw.decode(errors="surrogateescape")
         events: list[T] = []
         at = 0
         while True:
@@ -122,27 +127,25 @@ class EventStream(Generic[T]):
             try:
                 event, at = _LENIENT.raw_decode(text, at)
             except (ValueError, RecursionError):
-                boundary = _TEXT_BOUNDARY.search(text, at)
+                boundary = trace_json.end_of_event(text, at)
                 if boundary is None and last:
                     boundary = _LAST_EVENT_END.search(text, at)
                 if boundary is None:
                     break
-                event, at = _with_name_escaped(text[at : boundary.start() + 1]), boundary.end()
+                event, at = trace_json.event(text[at : boundary.start() + 1]), boundary.end()
             events += self._typed(event)
         return events, text[at:].encode(errors="surrogateescape"), closed
 
     def _typed(self, event: object) -> list[T]:
-        if isinstance(event, dict):
-            given = [{key: value for key, value in event.items() if value is not None}]
-            with suppress(msgspec.DecodeError, RecursionError):
-                text = json.dumps(given, ensure_ascii=False).encode(errors="replace")
+        """Without any field that is of the wrong type."""
+        for _ in range(_MOST_WRONG_FIELDS if isinstance(event, dict) and event else 0):
+            try:
+                text = json.dumps([event], ensure_ascii=False).encode(errors="replace")
                 return self._decoder.decode(text)
+            except (msgspec.DecodeError, RecursionError) as error:
+                if not (wrong := _WRONG_FIELD.search(str(error))) or wrong[2] in _ESSENTIAL:
+                    break
+                owner: Any = event
+                (owner["args"] if wrong[1] else owner).pop(wrong[2], None)
         self.damaged += 1
         return []
-
-
-def _with_name_escaped(text: str) -> object:
-    try:
-        return _LENIENT.decode(_NAME.sub(lambda name: json.dumps(name[0])[1:-1], text))
-    except (ValueError, RecursionError):
-        return None

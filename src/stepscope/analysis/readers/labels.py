@@ -1,32 +1,34 @@
 """Sorts the events of a Chrome trace into kinds, once for each distinct label."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 
-from stepscope.analysis.model import vocabulary
+from stepscope.analysis.model import flops, vocabulary
 from stepscope.analysis.model.spans import Array
-from stepscope.analysis.model.trace import Kind, Numbering
+from stepscope.analysis.model.trace import DEVICE_KINDS, Kind, Numbering
 
 Place = int | str
-# Phase, category, name, process, thread, and on Ascend the type of a task or of an mstx event.
-Label = tuple[str, str, str, Place, Place, str, str]
+# Phase, category, name, process, thread; on Ascend the type of a task and of an mstx event; and the
+# collective that a kernel says it is.
+Label = tuple[str, str, str, Place, Place, str, str, str]
 
+# By their role, whichever vendor's name stands before it. The first match counts.
 _CATEGORIES = {
-    "cpu_op": Kind.OPERATOR,
-    "operator": Kind.OPERATOR,
+    "": Kind.BY_PROCESS,
+    "cpu_op|operator": Kind.OPERATOR,
     "user_annotation": Kind.RANGE,
     "python_function": Kind.FRAME,
-    "cuda_runtime": Kind.RUNTIME,
-    "cuda_driver": Kind.RUNTIME,
-    "runtime": Kind.RUNTIME,
-    "kernel": Kind.COMPUTE,
-    "gpu_memcpy": Kind.MEMORY,
-    "gpu_memset": Kind.MEMORY,
-    "memcpy": Kind.MEMORY,
-    "memset": Kind.MEMORY,
     "gc": Kind.COLLECTION,
-    "": Kind.BY_PROCESS,
+    r"(\w+_)?(runtime|driver)": Kind.RUNTIME,
+    r"(\w+_)?kernel|mtia_ccp_events|hpu_op": Kind.COMPUTE,
+    r"(\w+_)?mem(cpy|set|copy)": Kind.MEMORY,
+    "collective_comm": Kind.COMMUNICATION,
+    # These repeat other events, or are the profiler's own.
+    r"trace|overhead|\w+_user_annotation|\w+_sync|cuda_event|\w+_profiler_range|(en|de)queue": (
+        Kind.IGNORED
+    ),
 }
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _MSTX, _MSTX_STEP = "mstx", re.compile(r"(?:step |ProfilerStep#)(\d{1,18})")
@@ -38,19 +40,27 @@ class Labels(dict[Label, int]):
 
     def __init__(self) -> None:
         self.kinds = bytearray([Kind.IGNORED])
+        self.has_flops = bytearray(1)
         self.processes: dict[Place, str] = {}
         self._numbers = Numbering({("", 0, 0, "", Kind.IGNORED): 0})
 
     def __missing__(self, label: Label) -> int:
-        phase, category, name, process, thread, task, mstx = label
+        phase, category, name, process, thread, task, mstx, collective = label
         kind, number = _kind(phase, category, name), 0
         if mstx and kind is Kind.BY_PROCESS:
             kind, task = Kind.RANGE, _MSTX
+        elif collective and kind is Kind.COMPUTE and not vocabulary.TORCHS_KERNEL.search(name):
+            kind = Kind.COMMUNICATION
         if kind is not Kind.IGNORED:
-            name = _ADDRESS.sub("", name) if kind is Kind.FRAME else name
+            name = (
+                _ADDRESS.sub("", name) if kind is Kind.FRAME else vocabulary.collective_name(name)
+            )
+            name = category if kind is Kind.UNKNOWN_CATEGORY else name
+            name = "" if kind >= Kind.LAUNCH_FLOW else name
             number = self._numbers[name, process, thread, task, kind]
             if number == len(self.kinds):
                 self.kinds.append(kind)
+                self.has_flops.append(kind is Kind.OPERATOR and flops.is_counted(name))
         # Ascend gives each flow a name of its own.
         if len(self) < _MOST_REMEMBERED:
             self[label] = number
@@ -68,22 +78,35 @@ class Labels(dict[Label, int]):
             if kind is Kind.BY_PROCESS:
                 kind = _ascend_kind(self.processes.get(process, ""), name, task)
             # Ascend files a thread's calls into CANN under a process of their own.
-            track = thread if kind <= Kind.FRAME else (process, thread)
+            track = (process, thread) if kind in DEVICE_KINDS else thread
             rows.append((names[name, kind], kind, tracks[track]))
         name_of, kind_of, track_of = np.array(rows, np.int32).T
         return list(names), name_of, kind_of.astype(np.uint8), track_of
 
+    def process_of_each(self) -> list[Place]:
+        return [process for _, process, *_ in self._numbers]
+
+    @property
+    def is_ascend(self) -> bool:
+        return "Ascend Hardware" in self.processes.values()
+
+
+@lru_cache(256)
+def _role(category: str) -> Kind:
+    found = (kind for role, kind in _CATEGORIES.items() if re.fullmatch(role, category.lower()))
+    return next(found, Kind.UNKNOWN_CATEGORY)
+
 
 def _kind(phase: str, category: str, name: str) -> Kind:
     if phase == "X":
-        kind = _CATEGORIES.get(category.lower(), Kind.IGNORED)
+        kind = _role(category)
         if kind is Kind.COMPUTE:
             return vocabulary.kernel_kind(name)
         if vocabulary.COLLECTION.match(name):
             return Kind.COLLECTION
         return Kind.RANGE if kind is Kind.OPERATOR and vocabulary.KNOWN_RANGE.match(name) else kind
-    if category == "fwdbwd" and phase == "s":
-        return Kind.BACKWARD_FLOW
+    if category in ("fwdbwd", "forward_backward"):
+        return Kind.FORWARD_FLOW if phase == "s" else Kind.BACKWARD_FLOW
     if category == "async_npu":
         return Kind.LAUNCH_FLOW if phase == "s" else Kind.KERNEL_FLOW
     if category == "HostToDevice":

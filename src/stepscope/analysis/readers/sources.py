@@ -11,6 +11,7 @@ from stepscope.store import capture, samples
 from stepscope.store.files import read_document
 
 ASCEND_OUTPUT = "ASCEND_PROFILER_OUTPUT"
+ASCEND_DATABASE = re.compile(r"ascend_pytorch_profiler.*\.db$")
 _TRACE_NAME = re.compile(r"\.json(\.gz)?$|^kernel_details.*\.csv$", re.IGNORECASE)
 _OUR_NAME = re.compile(r"rank(\d+)(\.pt\.trace\.json|\.digest$|_.*_ascend_pt$)")
 _OUR_DIGEST = re.compile(r"rank\d+\.digest")
@@ -52,7 +53,9 @@ def _walk(top: Path) -> list[Path]:
             continue
         folders[:] = sorted(f for f in folders if not _NO_TRACES.fullmatch(f))
         sources += [
-            here / name for name in sorted(files) if name[0] != "." and _TRACE_NAME.search(name)
+            here / name
+            for name in sorted(files)
+            if name[0] != "." and (_TRACE_NAME.search(name) or ASCEND_DATABASE.match(name))
         ]
         digests += [here / name for name in sorted(files) if _OUR_DIGEST.fullmatch(name)]
     digested = {digest_path(source) for source in sources}

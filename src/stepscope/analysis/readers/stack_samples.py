@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from stepscope.analysis.model.profile import Profile, share_in
+from stepscope.base.units import duration_us
 from stepscope.errors import StepscopeError, describe
 from stepscope.store import samples
 
@@ -16,6 +17,7 @@ def read_profile(path: Path, notes: list[str]) -> Profile | None:
     except (OSError, StepscopeError) as error:
         notes.append(f"The stack samples are left out: {describe(error).rstrip('.')}.")
         return None
+    notes += _unseen_threads(profile)
     if not profile.step_us:
         return None
     if modes := profile.settings.debug_modes:
@@ -29,3 +31,18 @@ def read_profile(path: Path, notes: list[str]) -> Profile | None:
     if share_in(profile.samples, samples.State.UNKNOWN) > 0.1:
         notes.append("This system does not tell whether a thread runs or is blocked.")
     return profile
+
+
+def _unseen_threads(profile: Profile) -> list[str]:
+    """torch records only the thread that starts it, and those that it hands work to itself."""
+    period = profile.stored.periods[0]
+    seconds = (period.end_ns - period.start_ns) / 1e9
+    busy = {name: used for name, used in period.threads_s.items() if used > seconds / 20}
+    if not busy:
+        return []
+    names = ", ".join(sorted(busy, key=lambda name: -busy[name])[:3])
+    return [
+        f"Any operators on the job's other threads are missing from the trace. {len(busy)} "
+        f"thread(s) used {duration_us(1e6 * sum(busy.values()))} of CPU time in "
+        f"{duration_us(1e6 * seconds)}: {names}."
+    ]

@@ -46,4 +46,4 @@ class AscendBackend(Backend):
         from stepscope.backends.ascend.parsing import parse
 
         parse(trace)
-        return "text" in config.experimental_config.export_type
+        return True

@@ -15,6 +15,7 @@ import torch_npu
 from stepscope.backends import device_wait, marks, ranges, user_profiler
 from stepscope.backends.ascend import folders
 from stepscope.backends.backend import Backend
+from stepscope.backends.module_ranges import mark_modules
 from stepscope.backends.recorder import Choice, Export
 from stepscope.config.model import Config
 from stepscope.errors import StepscopeError
@@ -84,6 +85,8 @@ class AscendRecorder:
             ranges.mark_phases(self._hooks, _begin_range, torch_npu.npu.mstx.range_end)
         if "CPU" in self._activities:
             self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
+            if not self._light and not self._backend.python_tracing(self._config):
+                mark_modules(self._hooks)
         else:
             self._hooks.enter_context(marks.live(_begin_range, torch_npu.npu.mstx.range_end))
             ranges.repeat_as_marks(self._hooks)

@@ -18,6 +18,7 @@ import torch
 from stepscope.backends import device_wait, marks, python_hook, ranges, user_profiler
 from stepscope.backends.kineto import trace_file, tracer_signals
 from stepscope.backends.libtorch import close_thread, fast_close, profiler_state
+from stepscope.backends.module_ranges import mark_modules
 from stepscope.backends.recorder import Choice, Export
 from stepscope.base import kineto_daemon, signals
 from stepscope.base.signal_errors import ignoring
@@ -138,6 +139,8 @@ class KinetoRecorder:
         self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
         if self._light:
             ranges.mark_phases(self._hooks)
+        elif not self._traces_python:  # The tracer notes modules itself.
+            mark_modules(self._hooks)
         self.mark(step)
 
     def _take_over(self) -> None:

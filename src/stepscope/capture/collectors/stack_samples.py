@@ -109,10 +109,14 @@ class StackSamples(Collector):
                 self._loaders.watch(self._undo)
                 gc_timing.keep_spans(self._undo, self._collections_ns, _SHORTEST_COLLECTION_NS)
                 cpu, began_ns = cpu_use.so_far(self._native_id), time_ns()
+                others = cpu_use.of_other_threads(self._native_id, {})
                 self._sampler.run(self._undo, look_and_go_on)
                 ended_ns, cpu = time_ns(), cpu_use.since(cpu, self._native_id)
+            others = cpu_use.of_other_threads(self._native_id, others)
             steps = max((self._stopped_at or 0) - first_step, 0) if traced else None
-            self._periods.append(samples.Period(traced, began_ns, ended_ns, first_step, steps, cpu))
+            self._periods.append(
+                samples.Period(traced, began_ns, ended_ns, first_step, steps, cpu, others)
+            )
         finally:
             self._workers += request.close()
         if any(loader.num_workers for loader in self._loaders.seen.values()):

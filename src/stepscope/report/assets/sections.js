@@ -25,7 +25,8 @@ function stepTime(report) {
   const rows = report.ranks.length > 1
     ? report.ranks.map((r) => [`rank ${r.rank}`, r.phases])
     : report.ranks[0].steps.map(([step, ...phases]) => [`step ${step ?? "(all)"}`, phases]);
-  return section("phases", `Where a step's ${duration(report.step_us)} go`, stackedBars(report.phases, rows));
+  return section("phases", `Where a step's ${duration(report.step_us)} go`, stackedBars(report.phases, rows),
+    report.efficiency !== "" && el("p", {}, report.efficiency));
 }
 
 function rankByStep(report) {
@@ -59,7 +60,9 @@ function devices(report) {
 }
 
 function details(view) {
-  const columns = [["Name"], ["Self", duration], ["Total", duration], ["Calls", (n) => +n.toFixed(2)], ["Shapes"], ["Source"]];
+  const rate = ["TFLOP/s", orDash((flops) => +(flops / 1e12).toPrecision(3))];
+  const moduleColumns = [["Module"], ["Forward", duration], ["Backward", duration], ["Calls", (n) => +n.toFixed(2)], rate];
+  const columns = [["Name"], ["Self", duration], ["Total", duration], ["Calls", (n) => +n.toFixed(2)], ["Shapes"], ["Source"], rate];
   const operators = (id, title, rows) => rows.length > 0 && section(id, `${title}, a step`, sortableTable(columns, rows));
   const memory = (peak, i) => section(`memory-${i}`,
     `Peak memory on ${peak.device} of rank ${view.memory_rank}: ${size(peak.peak_bytes)}`,
@@ -67,6 +70,7 @@ function details(view) {
   return [
     view.sampled_flame && section("samples", "Flame graph of Python stacks, a step", flameGraph(view.sampled_flame)),
     section("flame", "Flame graph of the trace", flameGraph(view.flame)),
+    view.modules.length > 0 && section("modules", "Modules, a step", sortableTable(moduleColumns, view.modules)),
     operators("operators", "Operators and ranges", view.operators),
     operators("kernels", "Kernels", view.kernels),
     view.memory.map(memory),

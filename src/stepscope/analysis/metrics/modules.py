@@ -1,0 +1,109 @@
+"""Time by `nn.Module`, as a tree. A backward operator counts for the module of its forward one."""
+
+import re
+
+import numpy as np
+
+from stepscope.analysis.metrics.arithmetic import Arithmetic
+from stepscope.analysis.model import nesting, vocabulary
+from stepscope.analysis.model.digest import Module, micro
+from stepscope.analysis.model.nesting import NOBODY
+from stepscope.analysis.model.spans import Array
+from stepscope.analysis.model.timeline import Timeline
+from stepscope.analysis.model.trace import Events, Kind, Numbering
+
+_MOST_MODULES = 300
+_DEEPEST = 64
+# Repeated blocks are one: torch numbers a class's instances, and a list its items.
+_INSTANCE, _ITEM = re.compile(r"_\d+$"), re.compile(r"(?<![^.])\d+(?=[. ])")
+
+
+def tree(timeline: Timeline, arithmetic: Arithmetic) -> list[Module]:
+    """Parents come before their children, and include them."""
+    trace, host = timeline.trace, timeline.host
+    calls = trace.frames.take(trace.named(trace.frames, vocabulary.MODULE))
+    if not len(calls):
+        calls = host.take(trace.named(host, vocabulary.MODULE))
+    if not len(calls):
+        return []
+    # For each host event, the autograd node that it is a part of.
+    backward_node = nesting.nearest(timeline.parent, timeline.is_autograd)
+    # Checkpointing calls modules again, inside backward.
+    in_backward = host.spans(timeline.is_autograd)
+    calls = calls.take(~in_backward.holds(calls.start) & timeline.in_steps.holds(calls.start))
+    if not len(calls):
+        return []
+    parent = nesting.parents(calls)
+    paths, path_of = _paths(timeline, calls, parent)
+    module = _forward_modules(timeline, calls, parent, path_of)
+    is_backward = backward_node != NOBODY
+    _trace_to_forward(timeline, module, backward_node)
+
+    def summed(modules: Array, weights: Array) -> Array:
+        totals = np.bincount(modules + 1, weights, len(paths) + 1)[1:].astype(float)
+        for index in range(len(paths) - 1, -1, -1):
+            if paths[index][0] != NOBODY:
+                totals[paths[index][0]] += totals[index]
+        return totals
+
+    if len(device := timeline.device):
+        ours = (timeline.launcher != NOBODY) & ~trace.of_kind(device, Kind.COMMUNICATION)
+        by, length = timeline.launcher[ours], (device.end - device.start)[ours]
+        forward = summed(module[by], length * ~is_backward[by])
+        backward = summed(module[by], length * is_backward[by])
+    else:
+        forward = np.bincount(path_of + 1, calls.end - calls.start, len(paths) + 1)[1:]
+        nodes = nesting.outermost(timeline.parent, is_backward)
+        backward = summed(module[nodes], (host.end - host.start)[nodes])
+    flops = summed(module[arithmetic.rows], arithmetic.flops)
+    count = np.bincount(path_of + 1, minlength=len(paths) + 1)[1:]
+    names: list[str] = []
+    for above, label in paths:
+        names.append(label if above == NOBODY else f"{names[above]}/{label}")
+    largest = np.sort(np.argsort(-(forward + backward), kind="stable")[:_MOST_MODULES])
+    return [
+        Module(names[i], int(count[i]), micro(forward[i]), micro(backward[i]), float(flops[i]))
+        for i in largest
+    ]
+
+
+def _paths(timeline: Timeline, calls: Events, parent: Array) -> tuple[list[tuple[int, str]], Array]:
+    """Each distinct path as its parent's number and its own label, and the path of each call."""
+    trace, paths = timeline.trace, Numbering()
+    path_of = np.full(len(calls) + 1, NOBODY, np.int32)
+    rows = np.flatnonzero(parent == NOBODY)
+    for _ in range(_DEEPEST):
+        keys = (path_of[parent[rows]].astype(np.int64) + 1) * len(trace.names) + calls.name[rows]
+        keys, which = np.unique(keys, return_inverse=True)
+        pairs = (divmod(key, len(trace.names)) for key in keys.tolist())
+        numbers = [paths[above - 1, _label(trace.text(name))] for above, name in pairs]
+        path_of[rows] = np.array(numbers, int)[which]
+        if not len(rows := np.flatnonzero((path_of[:-1] == NOBODY) & (path_of[parent] != NOBODY))):
+            break
+    return list(paths), path_of[:-1]
+
+
+def _label(name: str) -> str:
+    return _ITEM.sub("*", _INSTANCE.sub("", vocabulary.MODULE.sub("", name))).replace("/", "|")
+
+
+def _forward_modules(timeline: Timeline, calls: Events, parent: Array, path_of: Array) -> Array:
+    host = timeline.host
+    module, path_of = np.full(len(host), NOBODY, np.int32), np.append(path_of, NOBODY)
+    for rows in nesting.tracks(host):
+        track = host.track[rows.start]
+        module[rows] = path_of[nesting.running_at(calls, parent, track, host.start[rows])]
+    return module
+
+
+def _trace_to_forward(timeline: Timeline, module: Array, backward_node: Array) -> None:
+    links = timeline.trace.derivatives
+    forward = timeline.event_at(links.forward_track, links.forward)
+    node = np.append(backward_node, NOBODY)[timeline.event_at(links.backward_track, links.backward)]
+    known = (forward != NOBODY) & (node != NOBODY)
+    of_node = np.full(len(module) + 1, NOBODY, np.int32)
+    inside = backward_node != NOBODY
+    # Twice, for the nodes of a forward pass that itself ran inside backward.
+    for _ in range(2):
+        of_node[node[known]] = module[forward[known]]
+        module[inside] = of_node[backward_node[inside]]

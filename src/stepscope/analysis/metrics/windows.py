@@ -1,0 +1,43 @@
+"""Of the traces in a folder, those of one window. Other tools write many into one."""
+
+from collections import defaultdict
+
+from stepscope.analysis.model.digest import Digest
+
+
+def newest(digests: list[Digest]) -> tuple[list[Digest], list[str]]:
+    """With a note if there were others. Traces of one rank that overlap in time are one window."""
+    by_rank = defaultdict(list)
+    for digest in digests:
+        if digest.recorded_ns is None:
+            return digests, []
+        by_rank[digest.rank].append(digest)
+    windows = {rank: _in_windows(own) for rank, own in by_rank.items()}
+    if (count := max(map(len, windows.values()), default=0)) < 2:
+        return digests, []
+    latest = max(digests, key=_span)
+    kept, missing = [], []
+    for rank, own in windows.items():
+        # Clocks differ between nodes, so steps count for more.
+        same = [window for window in own if _steps(window[0]) & _steps(latest)]
+        kept += same[-1] if same else []
+        missing += [] if same else [rank]
+    note = f"This is the newest of {count} windows in the folder, with {latest.source}."
+    return kept, [note + f" It has no trace of rank(s) {sorted(missing)}." * bool(missing)]
+
+
+def _in_windows(digests: list[Digest]) -> list[list[Digest]]:
+    windows: list[list[Digest]] = []
+    for digest in sorted(digests, key=_span):
+        if not windows or _span(digest)[0] >= max(_span(each)[1] for each in windows[-1]):
+            windows.append([])
+        windows[-1].append(digest)
+    return windows
+
+
+def _span(digest: Digest) -> tuple[int, int]:
+    return digest.recorded_ns or (0, 0)
+
+
+def _steps(digest: Digest) -> set[int | None]:
+    return {step.step for step in digest.steps}

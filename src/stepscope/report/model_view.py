@@ -1,0 +1,63 @@
+"""How well the model runs, for the terminal."""
+
+from stepscope.analysis.metrics.efficiency import Efficiency, MeanModule
+from stepscope.analysis.report import Report
+from stepscope.base.stderr import printable
+from stepscope.base.units import duration_us, shortened, size
+from stepscope.report.text import table
+
+
+def flops(count: float | None, unit: str = "FLOP") -> str:
+    if not count:
+        return ""
+    power = min((len(f"{count:.0f}") - 1) // 3, 5)
+    return f"{count / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"
+
+
+def efficiency_text(found: Efficiency | None) -> str:
+    if found is None:
+        return ""
+    achieved = flops(found.flops_per_second, "FLOP/s")
+    against = (
+        "For the MFU, give --peak-tflops."
+        if found.mfu is None
+        else f"That is an MFU of {found.mfu:.1%}, against a peak of {found.peak_tflops:g} TFLOP/s."
+    )
+    return printable(
+        f"A step does {flops(found.flops_per_step)}, at {achieved}. {against} The count covers "
+        f"{found.counted_share:.0%} of the time in {'kernels' if found.device else 'operators'}."
+    )
+
+
+def modules_text(modules: list[MeanModule], most: int) -> str:
+    times = {m.name: m.forward_us_per_step + m.backward_us_per_step for m in modules}
+    shown = set(sorted(times, key=lambda name: (-times[name], name.count("/")))[:most])
+    rows = [
+        (
+            shortened("  " * module.name.count("/") + module.name.rpartition("/")[2], 60),
+            duration_us(module.forward_us_per_step),
+            duration_us(module.backward_us_per_step),
+            f"{module.calls_per_step:.4g}",
+            flops(module.flops_per_second, "FLOP/s"),
+        )
+        for module in modules
+        if module.name in shown
+    ]
+    more = f"\n... and {len(modules) - len(rows)} smaller" * (len(modules) > len(rows))
+    header = ("Modules, a step", "forward", "backward", "calls", "")
+    return table(header, rows, left=(0,)) + more if rows else ""
+
+
+def collectives_text(report: Report) -> str:
+    rows = [
+        (
+            each.name,
+            f"{each.calls_per_step:.4g}",
+            size(round(each.bytes_per_step)),
+            duration_us(each.wait_us_per_step),
+            duration_us(each.transfer_us_per_step),
+        )
+        for each in report.collectives
+    ]
+    header = ("Collectives, a step", "calls", "moved", "waiting", "transfer")
+    return table(header, rows, left=(0,)) if rows else ""
