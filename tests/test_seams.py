@@ -64,6 +64,7 @@ def test_a_new_collector_and_one_that_fails(launch, unharmed):
     assert manifest["files"] == {
         "cprofile": ["rank0.prof", "rank0.prof.txt"],
         "counting": ["rank0.count"],
+        "samples": ["rank0.samples"],
     }
     assert trace.with_name("rank0.count").read_text() == "3" and len(steps_in(trace)) == 3
     assert manifest["warnings"] == ["the broken collector failed: ValueError: planted"]

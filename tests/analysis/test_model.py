@@ -17,9 +17,9 @@ MODELS = {
     "resnet": """
         class Block(nn.Sequential):
             def forward(self, x): return (x + super().forward(x)).relu()
-        def block(): return Block(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1))
+        def block(): return Block(nn.Conv2d(8, 8, 3, 1, 1), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1))
         stem = nn.Conv2d(3, 8, 7, stride=2, padding=3), nn.Conv2d(8, 8, 3, dilation=2)
-        model = nn.Sequential(*stem, block(), block(), nn.ConvTranspose2d(8, 4, 3, 2), nn.Flatten(2))
+        model = nn.Sequential(*stem, block(), block(), nn.ConvTranspose2d(8, 4, 3, 2))
         model, shape = model.append(nn.LazyLinear(10)), (2, 3, 33, 32)
     """,
 }

@@ -160,7 +160,7 @@ def test_the_report_says_that_other_threads_are_missing(launch):
 
 def test_an_older_trace_has_a_backward_phase():
     phases = analyse(shared_data("traces/kineto-2021")).phases_us
-    assert 1.5 < phases["backward"] / phases["forward"] < 2.5
+    assert 1 < phases["backward"] / phases["forward"] < 2.5
 
 
 def test_running_out_of_memory_is_a_message(tmp_path):

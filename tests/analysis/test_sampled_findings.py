@@ -73,6 +73,46 @@ FAULTS = {
         "worker_startup",
         "epochs",
     ),
+    "a forward hook": (
+        """
+        def watch(*_): torch.rand(400_000).sort()
+        model[0].register_forward_hook(watch)
+        """,
+        "hook",
+        "watch",
+    ),
+    "a gradient hook": (
+        """
+        def watch(_): torch.rand(400_000).sort()
+        model[0].weight.register_hook(watch)
+        """,
+        "hook",
+        "watch",
+    ),
+    "a sampler beside workers": (
+        """
+        def indices():
+            while True: yield time.sleep(0.04) or 0
+        loader = torch.utils.data.DataLoader([1], sampler=indices(), num_workers=1)
+        between_steps = iter(loader).__next__
+        """,
+        "data_loading",
+        "indices",
+    ),
+    "NumPy between two operators": (
+        """
+        import numpy
+        big = numpy.ones(8_000_000)
+        def grow(): numpy.sqrt(big)
+        def train_step():
+            output = model(torch.ones(4, 8))
+            grow()
+            output.sum().backward()
+            optimizer.step()
+        """,
+        "user_code",
+        "grow",
+    ),
     "anomaly detection": ("torch.autograd.set_detect_anomaly(True)", "debug_mode", None),
 }
 
@@ -88,6 +128,18 @@ def test_the_first_finding_names_the_cause(launch, name):
     job = launch("pause = 0\n" + textwrap.dedent(setup)).started()
     first = findings(analyse(job.capture(active=3, sample_s=2)))[0]
     assert (first.kind, first.where[0].function if first.where else None) == (kind, function)
+
+
+def test_one_collection_is_a_note_and_no_finding(launch):
+    job = launch("""
+        import faults, gc
+        pause, garbage = 0, [[] for _ in range(3_000_000)]
+        model.append(torch.nn.Linear(1, 2_000_000))
+        between_steps = faults.once_in("recording", gc.collect, 0)
+    """).started()
+    report = analyse(job.capture(active=30))
+    assert "garbage_collection" not in [finding.kind for finding in report.findings]
+    assert any("One garbage collection" in note for note in report.notes)
 
 
 def test_an_evaluation_is_named_and_set_apart(launch):

@@ -21,8 +21,13 @@ pytestmark = pytest.mark.parametrize(
     "release", sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name
 )
 # What the files measured. The words around it, and the conclusions, may get better.
+# So may the line between the model and the loop around it.
+STEPS = [
+    *(f"ranks/steps/{key}" for key in ("step", "duration_us", "device", "peak_memory_bytes")),
+    *(f"ranks/steps/phases_us/{key}" for key in ("data_loading", "optimizer", "communication")),
+]
 FACTS = {
-    "report": ["step_us", "phases_us", "operators", "ranks/steps", "ranks/memory", "straggler"],
+    "report": ["step_us", "operators", "ranks/memory", "straggler/rank", *STEPS],
     "report_of_the_run": ["history"],
     "status": ["processes", "problems"],
     "top": ["processes", "stragglers"],
@@ -95,9 +100,8 @@ def test_a_trace_and_a_digest_each_open_alone(release, stored, removed):
     old = json.loads((release / "printed.json").read_text())["report"]
     report = analyse(stored / "captures")
     assert report.problems == [] and report.history is not None
-    assert as_far_as(at(old, "ranks/steps"), at(report.to_dict(), "ranks/steps")) == at(
-        old, "ranks/steps"
-    )
+    for path in STEPS:
+        assert at(report.to_dict(), path) == at(old, path), path
 
 
 def test_every_kind_of_stored_stacks_opens_without_our_own_threads(release):

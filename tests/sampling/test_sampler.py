@@ -101,22 +101,25 @@ def test_a_running_worker_is_sampled_in_each_window_and_only_then(launch, tmp_pa
     job.until(lambda: not any("stepscope" in p.read_text() for p in tasks.glob("*/comm")))
 
 
-def test_no_frame_is_kept_and_so_no_tensor(launch):
+def test_locals_end_with_their_function_while_it_is_sampled(launch):
+    """One that lingered could hold a tensor, or a view that stops a buffer from being closed."""
     job = launch("""
-        import weakref
-        kept = []
-        def uses():
-            local = torch.ones(1)
-            time.sleep(0.02)
-            return weakref.ref(local)
+        from stepscope.capture.collectors import stack_samples
+        stack_samples.JOB_PERIOD_S = 0.0005
+        sys.setswitchinterval(1e-5)
+        pause, buffer, refused = 0, bytearray(8), 0
+        def reads(depth):
+            view = memoryview(buffer)
+            return reads(depth - 1) if depth else sum(range(500))
         def between_steps():
-            kept.append(uses())
+            global refused
+            for _ in range(300):
+                reads(60)
+                try: buffer.append(0)
+                except BufferError: refused += 1
     """).started()
-    job.ask(active=10**6, detail="light")
-    job.until_state("recording")
-    job.do("kept.clear()")
-    job.until(lambda: job.value("len(kept)") > 20)
-    assert job.value("[ref() is None for ref in kept[:15]]") == [True] * 15
+    found = stored(job.capture(detail="light", sample_s=3))
+    assert len(found.job.time_ns) > 100 and job.value("refused") == 0
 
 
 def test_reading_frames_sets_off_no_collection():

@@ -5,11 +5,11 @@ import gc
 import operator
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import accumulate, chain, compress, repeat, starmap, takewhile
 from threading import get_ident
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from stepscope.errors import StepscopeError
@@ -17,6 +17,9 @@ from stepscope.errors import StepscopeError
 WORD = ctypes.sizeof(ctypes.c_size_t)
 FRAMES_CAN_BE_READ = sys.version_info[:3] != (3, 11, 0)
 _THREAD_STATE_WORDS = 24
+_CODE, _INSTRUCTION, _GLOBALS = map(operator.attrgetter, ("f_code", "f_lasti", "f_globals"))
+# A function's code, the instruction that it is at, and its module's `__name__`.
+Call = tuple[CodeType, int, Any]
 
 
 def python_api(name: str) -> Any:
@@ -55,12 +58,13 @@ def idents_by_state() -> dict[int, int]:
     return dict(zip(each_thread_state(), idents, strict=False))
 
 
-def current_stacks() -> dict[int, list[FrameType]]:
-    """By thread, the innermost frame first. A frame that is kept holds the job's tensors.
+def current_stacks() -> dict[int, list[Call]]:
+    """By thread, the innermost call first.
 
-    Python makes frame objects on demand. If that set off a collection, and a finaliser let go of
-    the GIL, the other thread would leave the frame half made, and the process would crash. So the
-    collector is off meanwhile, and no bytecode runs until it is as the job had it.
+    No bytecode runs, and so no other thread, from when the frames are made until they are dropped.
+    A frame that we held as its function returned would keep the locals alive: tensors, or a view
+    that stops a buffer from being closed. The collector is off meanwhile, since a finaliser could
+    let go of the GIL and leave a frame half made, which crashes the process.
     """
     if not FRAMES_CAN_BE_READ:
         raise StepscopeError(
@@ -68,14 +72,26 @@ def current_stacks() -> dict[int, list[FrameType]]:
         )
     was_on: list[bool] = []
     innermost: dict[int, FrameType] = {}
+    idents: list[int] = []
+    frames: list[Any] = []
     stacks: list[Any] = []
-    firsts = zip(chain.from_iterable(map(dict.values, [innermost])), strict=False)
+
+    def of_each_frame(read: Callable[[Any], Any]) -> Iterator[Iterator[Any]]:
+        return map(map, repeat(read), frames)
+
+    firsts = map(repeat, chain.from_iterable(map(dict.values, [innermost])), repeat(1))
     walks = map(accumulate, map(chain, firsts, repeat(repeat("f_back"))), repeat(getattr))
+    modules = map(map, repeat(dict.get), of_each_frame(_GLOBALS), repeat(repeat("__name__")))
+    calls = map(zip, of_each_frame(_CODE), of_each_frame(_INSTRUCTION), modules)
     work: Iterator[Any] = chain(
         map(was_on.append, starmap(gc.isenabled, [()])),
         starmap(gc.disable, [()]),
         map(innermost.update, starmap(sys._current_frames, [()])),
-        map(stacks.append, map(list, map(takewhile, repeat(bool), walks))),
+        map(idents.extend, [innermost]),
+        map(frames.append, map(list, map(takewhile, repeat(bool), walks))),
+        map(stacks.append, map(list, calls)),
+        starmap(innermost.clear, [()]),
+        starmap(frames.clear, [()]),
         starmap(gc.enable, compress([()], was_on)),
     )
     try:
@@ -84,4 +100,10 @@ def current_stacks() -> dict[int, list[FrameType]]:
         if was_on == [True]:
             gc.enable()
         raise
-    return dict(zip(innermost, stacks, strict=True))
+    return dict(zip(idents, stacks, strict=True))
+
+
+def line_of(code: CodeType, instruction: int) -> int:
+    """A loop's last jump has no line of its own, and is where Python lets go of the GIL."""
+    earlier = [line for start, _, line in code.co_lines() if line and start <= instruction]
+    return earlier[-1] if earlier else code.co_firstlineno

@@ -1,13 +1,15 @@
 """Numbers the stacks that are seen. It keeps code objects, never frames."""
 
-from operator import attrgetter
-from types import CodeType, FrameType
+import sys
+from operator import itemgetter
+from types import CodeType
 from typing import Any
 
+from stepscope.base.thread_states import Call, line_of
 from stepscope.store.samples import Frame, Process
 
 _DEEPEST = 400
-_CODE, _INSTRUCTION = attrgetter("f_code"), attrgetter("f_lasti")
+_CODE, _INSTRUCTION = itemgetter(0), itemgetter(1)
 
 
 class StackTable:
@@ -21,39 +23,35 @@ class StackTable:
         self._frames: dict[tuple[int, int], tuple[int, CodeType]] = {}
         self._numbers: dict[Frame, int] = {}
 
-    def number(self, frames: list[FrameType]) -> int:
+    def number(self, frames: list[Call]) -> int:
         """The innermost comes first."""
         if len(frames) > _DEEPEST:
             del frames[_DEEPEST // 2 : -_DEEPEST // 2]
         key = (*map(_INSTRUCTION, frames), *map(id, map(_CODE, frames)))
         if (number := self._by_instructions.get(key)) is None:
-            lines = tuple(map(self._frame_number, frames, key))[::-1]
+            lines = tuple(map(self._frame_number, frames))[::-1]
             number = self._by_lines.setdefault(lines, len(self._by_lines))
             self._by_instructions[key] = number
             if number == len(self._process.stacks):
                 self._process.stacks.append(list(lines))
         return number
 
-    def _frame_number(self, frame: FrameType, instruction: int) -> int:
-        key = id(frame.f_code), instruction
+    def _frame_number(self, call: Call) -> int:
+        key = id(call[0]), call[1]
         if key not in self._frames:
-            described = describe(frame, instruction)
+            described = describe(*call)
             number = self._numbers.setdefault(described, len(self._numbers))
             if number == len(self._process.frames):
                 self._process.frames.append(described)
-            self._frames[key] = number, frame.f_code
+            self._frames[key] = number, call[0]
         return self._frames[key][0]
 
 
-def describe(frame: FrameType, instruction: int) -> Frame:
-    code, module = frame.f_code, frame.f_globals.get("__name__")
-    # The jump at the end of a loop has no line of its own, and is where Python lets go of the GIL.
-    line = frame.f_lineno if frame.f_lasti == instruction else None
-    if line is None:
-        earlier = [n for start, _, n in code.co_lines() if n and start <= instruction]
-        line = earlier[-1] if earlier else code.co_firstlineno
-    name = getattr(code, "co_qualname", None) or _with_its_class(code, frame.f_globals)
-    return Frame(name, code.co_filename, line, module if isinstance(module, str) else "")
+def describe(code: CodeType, instruction: int, module: object) -> Frame:
+    module = module if isinstance(module, str) else ""
+    name = getattr(code, "co_qualname", None)
+    name = name or _with_its_class(code, getattr(sys.modules.get(module), "__dict__", {}))
+    return Frame(name, code.co_filename, line_of(code, instruction), module)
 
 
 def _with_its_class(code: CodeType, names: dict[str, Any]) -> str:

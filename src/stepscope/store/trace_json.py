@@ -14,6 +14,7 @@ import msgspec
 EVENTS_OPEN = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|pid|ts)"\s*:)'
 BOUNDARY, TEXT_BOUNDARY = re.compile(_BETWEEN_EVENTS.encode()), re.compile(_BETWEEN_EVENTS)
+_BEFORE_AN_EVENT = re.compile(rb'\}\s*,\s*(?=\{\s*(?:"name":\s*"\w+",\s*)?"ph":\s*"\w")')
 _EVENT_KEY = re.compile(r'\s*(?:^|,)\s*"(ph|cat|name|pid|tid|ts|dur|id|bp|s|args)"\s*:\s*')
 _ANY_KEY = re.compile(r'\s*(?:^|,)[\s,]*"([^"\n]{1,200})"\s*:\s*')
 # Whatever a name holds, these follow it.
@@ -79,11 +80,7 @@ def mended(trace: IO[bytes]) -> Iterator[bytes]:
     yield head
     while more := trace.read(_CHUNK_BYTES):
         text += more
-        # Not the very last, which could lie in a name that the next chunk goes on with.
-        near_the_end = list(BOUNDARY.finditer(text, max(len(text) - 16384, 0)))[:-1]
-        if cut := next(
-            (b for b in near_the_end[::-1] if text[b.end() :][:40].count(b'"ph"')), None
-        ):
+        for cut in list(_BEFORE_AN_EVENT.finditer(text, max(len(text) - 16384, 0)))[-1:]:
             yield _events(text[: cut.start() + 1]) + text[cut.start() + 1 : cut.end()]
             text = text[cut.end() :]
     if _is_valid(b'{"":[', text) or not (end := _LAST_EVENT.fullmatch(_text(text))):

@@ -2,10 +2,9 @@
 
 import threading
 from itertools import islice
-from types import FrameType
 
 from stepscope.base import threads
-from stepscope.base.thread_states import current_stacks
+from stepscope.base.thread_states import Call, current_stacks, line_of
 from stepscope.store.stacks import ThreadStack, frame_text
 
 _DEEPEST = 100
@@ -29,6 +28,8 @@ def all_stacks(training_thread: int) -> list[ThreadStack]:
     ]
 
 
-def _stack(frames: list[FrameType]) -> tuple[str, ...]:
-    lines = (frame_text(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames)
+def _stack(frames: list[Call]) -> tuple[str, ...]:
+    lines = (
+        frame_text(code.co_filename, line_of(code, at), code.co_name) for code, at, _ in frames
+    )
     return tuple(islice(filter(None, lines), _DEEPEST))[::-1]

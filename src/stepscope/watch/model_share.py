@@ -6,9 +6,8 @@ To time every module's call would slow the job, so the watch looks at the stack 
 import random
 from collections import deque
 from time import perf_counter
-from types import FrameType
 
-from stepscope.base.thread_states import current_stacks
+from stepscope.base.thread_states import Call, current_stacks
 from stepscope.steps.meter import meter
 
 _LOOKS_KEPT = 200
@@ -57,11 +56,11 @@ class ModelShare:
         return rested and max(ratio, 1 / ratio) > _ANOTHER_PACE
 
 
-def _in_model(frames: list[FrameType]) -> bool | None:
+def _in_model(frames: list[Call]) -> bool | None:
     """None in what the probes time. A closure runs inside the optimizer, but is not part of it."""
     found = False
-    for frame in frames:
-        module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+    for code, _, named in frames:
+        module, name = named if isinstance(named, str) else "", code.co_name
         if "closure" in name:
             break
         if module.startswith(_TIMED) and name in ("backward", "wrapper", "__next__"):

@@ -24,7 +24,7 @@ class ExposedCommunication(Rule):
         return measured.of_events(trace.device, collectives, waits)
 
     def lost_us(self, digest: Digest, symptom: Symptom, slowest: Digest | None) -> float:
-        """Waiting for a straggler looks like communication. The straggler's own is the real one."""
+        """Waiting for a slower rank looks like communication. That rank's own is the real one."""
         if slowest is None:
             return symptom.lost_us
         real_us = slowest.phase_us("communication") / len(slowest.steps) * len(digest.steps)

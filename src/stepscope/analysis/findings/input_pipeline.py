@@ -40,7 +40,9 @@ class InputPipeline(SampleRule):
 
 def _no_workers(sampled: SampledTrace, samples: list[Sample], lost_us: float) -> Cause:
     owner = sampled.owners(samples)[0]
-    if sample_rule.is_blocked(samples):
+    if workers.draws_indices(owner.samples[0].stack):
+        remedy = f"{_PREPARE_ONCE}. Workers would not help: a sampler runs on the training thread."
+    elif sample_rule.is_blocked(samples):
         remedy = "Give the DataLoader workers (num_workers is 0), so that these waits overlap."
     elif cores.free(sampled.profile) >= 0.8:
         remedy = f"{_PREPARE_ONCE}. Or set num_workers, which is 0: {cores.told(sampled.profile)}."

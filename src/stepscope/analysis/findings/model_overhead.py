@@ -18,7 +18,6 @@ from stepscope.store.samples import State
 # As the profiler times it, which adds about as much again.
 _TINY_NS = 60_000
 _SWARM = 400
-# A tiny operator spends about half of its time with the GIL, and a real one next to none.
 _GIL_SHARE = 0.25
 _SMALLEST_PYTHON_US = 2000
 # What fusing leaves of an optimizer's time.
@@ -32,18 +31,46 @@ class ModelOverhead(SampleRule):
         profile = sampled.profile
         tiny_calls = _tiny_calls(sampled, "forward")
         in_model = profile.doing(Activity.MODEL, Activity.BACKWARD)
+        in_hooks = {sample for sample in in_model if code.hook_depth(sample.stack)}
+        yield from _hooks(sampled, [sample for sample in in_model if sample in in_hooks])
+        in_model = [sample for sample in in_model if sample not in in_hooks]
+        # A tiny operator spends about half of its time with the GIL, and a real one next to none.
+        # Where the trace shows little else, less is proof enough.
+        least_gil = _GIL_SHARE / 2 if _is_mostly_tiny(sampled) else _GIL_SHARE
         for owner in owners.innermost_owners(in_model, profile.loop_depth):
             forward = [s for s in owner.samples if s.activity is Activity.MODEL]
             in_operators = share_in(forward, State.NATIVE) > _GIL_SHARE / 2
             if (
                 tiny_calls >= _SWARM
                 and in_operators
-                and share_in(forward, State.PYTHON) > _GIL_SHARE
+                and share_in(forward, State.PYTHON) > least_gil
             ):
                 yield from _swarm(sampled, owner, forward, tiny_calls)
             else:
                 yield from _python(sampled, owner)
         yield from _optimizer(sampled)
+
+
+def _hooks(sampled: SampledTrace, samples: list[Sample]) -> Iterator[Cause]:
+    """Whatever a hook does is beside the model's own work, operators too."""
+    for owner in owners.owners(samples, lambda stack: code.hook_depth(stack) or 0):
+        if is_large(sampled, lost_us := sampled.exposed_us(owner.samples)):
+            yield cause(
+                sampled,
+                "hook",
+                lost_us,
+                owner,
+                summary=f"A hook of the model spends its time in {owner.name}",
+                evidence=f"{time_taken(sampled, owner.samples, lost_us)} goes to {owner.name}"
+                f"{owner.inside}{sample_rule.doing(owner.samples)}",
+                remedy="Run the hook only every so many steps or on fewer tensors, or remove it.",
+            )
+
+
+def _is_mostly_tiny(sampled: SampledTrace) -> bool:
+    timeline, forward = sampled.timeline, sampled.host["forward"]
+    calls = timeline.host.take(timeline.is_outer_call & timeline.on_training_track)
+    return 3 * (calls.spans(calls.end - calls.start >= _TINY_NS) & forward).total < forward.total
 
 
 def _tiny_calls(sampled: SampledTrace, phase: str) -> int:

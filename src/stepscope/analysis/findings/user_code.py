@@ -109,7 +109,10 @@ def _about(sampled: SampledTrace, kind: str, owner: Owner, lost_us: float) -> Ca
 
 def _remedy(kind: str, owner: Owner) -> str:
     if kind == "user_code" and sample_rule.is_blocked(owner.samples):
-        return "Do it less often, or on a thread of its own, so that training need not wait."
+        return (
+            "Do it less often, or on a thread of its own, so that training need not wait. If it "
+            "waits for a lock, shorten what other threads do while they hold that."
+        )
     if kind == "user_code":
         return "Do it less often or on less data, vectorise it, or move it to another process."
     stack = owner.samples[0].stack

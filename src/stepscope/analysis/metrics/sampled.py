@@ -26,6 +26,7 @@ from stepscope.store.samples import Frame, State
 
 # What the whole trace says of a phase counts as much as this many samples of one place in it.
 _PRIOR_SAMPLES = 2
+_LONG_GAP_NS = 1_000_000
 _PHASES = {
     Activity.LOADER: "data_loading",
     Activity.MODEL: "forward",
@@ -116,7 +117,9 @@ class SampledTrace:
         if not suspects:
             return
         elsewhere = (
-            self.host["other"] if self.timeline.is_operator.any() else self._after_backward()
+            self.host["other"] | self._long_gaps()
+            if self.timeline.is_operator.any()
+            else self._after_backward()
         )
         unexplained = self.per_step_us(elsewhere) - (total_us(others) - total_us(suspects))
         prior = min(max(unexplained, 0) / total_us(suspects), 1)
@@ -127,6 +130,12 @@ class SampledTrace:
             if self._share_in(native, elsewhere, prior) < 0.5:
                 for sample in line:
                     sample.activity = Activity.MODEL
+
+    def _long_gaps(self) -> Spans:
+        """Between operators. Native code that runs there is another library's."""
+        gaps = self.timeline.in_steps - self._in_operators - self.host["data_loading"]
+        long = gaps.end - gaps.start > _LONG_GAP_NS
+        return Spans(gaps.start[long], gaps.end[long])
 
     def _after_backward(self) -> Spans:
         """A light window cannot tell what lies between the model's call and backward."""

@@ -26,6 +26,11 @@ def largest_owner(profile: Profile) -> Owner | None:
     )
 
 
+def draws_indices(stack: Stack) -> bool:
+    """The sampler runs in the training process, however many workers there are."""
+    return any(f.module == _TORCHS and f.function.endswith("_next_index") for f in stack)
+
+
 def largest_owner_at_start(profile: Profile) -> Owner | None:
     """Such as a `worker_init_fn`."""
     setting_up = [s for s in profile.workers if not _is_ready(s.stack)]
@@ -44,7 +49,7 @@ def split(profile: Profile, samples: list[Sample]) -> tuple[list[Sample], ...]:
         forks = any(code.package(frame) == "multiprocessing" for frame in sample.stack)
         if calls.intersection(_STARTS_OR_STOPS) and (has_workers or forks):
             starting.append(sample)
-        elif calls.intersection(_WAITS_FOR_WORKERS):
+        elif calls.intersection(_WAITS_FOR_WORKERS) and "_next_index" not in calls:
             at_start = any(began <= sample.time_ns < ended for began, ended in waits)
             (starting if at_start else waiting).append(sample)
         else:

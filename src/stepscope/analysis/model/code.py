@@ -79,6 +79,9 @@ _MARKS = [
 _MARK_PATTERNS = [(activity, re.compile(pattern)) for activity, pattern in _MARKS]
 # Built from modules, but no part of a model.
 _NOT_A_MODEL = re.compile(r"torchmetrics\.|torch(vision|audio)\.transforms|kornia\.augmentation")
+_CALLS_HOOKS = re.compile(
+    r"torch\.nn\.modules\.module:.*inner$|torch\.autograd(\.graph)?:\w*backward$|torch\.utils\.hooks:"
+)
 _WAITS = {"threading", "queue", "selectors", "concurrent", "multiprocessing"}
 
 
@@ -116,6 +119,18 @@ def is_a_layer(frame: Frame) -> bool:
 def is_a_wait(stack: Stack) -> bool:
     """For another thread or process."""
     return bool(stack) and package(stack[-1]) in _WAITS
+
+
+def hook_depth(stack: Stack) -> int | None:
+    """Where a hook of the user's begins, that a module or autograd has called."""
+    for index in range(len(stack) - 1, 0, -1):
+        caller, frame = stack[index - 1 : index + 1]
+        if is_a_layer(frame) or frame.function.endswith("backward"):
+            return None
+        by_torch = _CALLS_HOOKS.match(f"{caller.module}:{caller.function}")
+        if by_torch and origin(frame) is Origin.USER:
+            return index
+    return None
 
 
 def function_of(frame: Frame) -> tuple[str, str]:

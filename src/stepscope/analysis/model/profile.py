@@ -91,6 +91,7 @@ class Profile:
         for period in stored.periods:
             self._take_whole_steps(period, everything)
         self.samples = [s for s in self.samples if s.activity is not Activity.PROFILER]
+        self.lone_collection_ns = self._leave_out_a_lone_collection()
         self._remove_the_profilers_cost()
         self._long_steps = self._find_long_steps()
         for sample in self.samples:
@@ -149,6 +150,17 @@ class Profile:
                 sample.traced = period.traced
             self.samples += kept
             self.steps += last - first + 1
+
+    def _leave_out_a_lone_collection(self) -> int:
+        """A full one is rare, and what a window allocates can set it off. Returns its length."""
+        lengths = {(start, end): end - start for start, end in self.stored.collections_ns}
+        start, end = max(lengths, key=lengths.__getitem__, default=(0, 0))
+        rest = [sample for sample in self.samples if not start <= sample.time_ns < end]
+        alike = sum(3 * length > end - start for length in lengths.values())
+        if alike > 1 or len(self.samples) - len(rest) <= _SEVERAL:
+            return 0
+        self.samples = rest
+        return end - start
 
     def _remove_the_profilers_cost(self) -> None:
         """It slows operators and little else. The plain steps show by how much."""

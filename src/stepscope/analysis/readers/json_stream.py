@@ -30,6 +30,7 @@ _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 _SEPARATORS = re.compile(r"[\s,]*")
 _LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda name: None)
 _WRONG_FIELD = re.compile(r"at `\$\[0\]\.(args\.)?(.+)`$")
+_BEFORE_THE_NAME = {"ph", "cat", "name"}
 _ESSENTIAL = ("ts", "dur")
 _MOST_WRONG_FIELDS = 20
 
@@ -125,7 +126,10 @@ class EventStream(Generic[T]):
                 at += 1
                 break
             try:
-                event, at = _LENIENT.raw_decode(text, at)
+                event, end = _LENIENT.raw_decode(text, at)
+                if isinstance(event, dict) and "name" in event and event.keys() <= _BEFORE_THE_NAME:
+                    raise ValueError("a quote and a brace in its name have ended it early")
+                at = end
             except (ValueError, RecursionError):
                 boundary = trace_json.end_of_event(text, at)
                 if boundary is None and last:

@@ -20,6 +20,11 @@ def read_profile(path: Path, notes: list[str]) -> Profile | None:
     notes += _unseen_threads(profile)
     if not profile.step_us:
         return None
+    if length_ns := profile.lone_collection_ns:
+        notes.append(
+            f"One garbage collection paused training for {duration_us(length_ns / 1000)}. The "
+            "findings leave it out: it did not recur, and a capture can set one off."
+        )
     if modes := profile.settings.debug_modes:
         notes.append(f"The job runs with {', '.join(modes)}, which can slow every step.")
     cpu = profile.plain_period.cpu

@@ -52,7 +52,8 @@ class StackSamples(Collector):
         if self._stopped_at is not None:  # By a signal's handler, as the window opened.
             return
         self._loop = [
-            stacks.describe(frame, frame.f_lasti) for frame, _ in walk_stack(sys._getframe())
+            stacks.describe(frame.f_code, frame.f_lasti, frame.f_globals.get("__name__"))
+            for frame, _ in walk_stack(sys._getframe())
         ]
         first_step = counter.count
 
