@@ -87,8 +87,7 @@ def test_a_default_window_has_the_time_of_each_module(launch, browser, tmp_path,
     slow, outer = modules["Outer/* (Net)/blocks.* (Slow)"], modules["Outer"]
     assert slow.calls_per_step == 2 and 20_000 < slow.forward_us_per_step < 50_000
     assert outer.forward_us_per_step > slow.forward_us_per_step
-    # A reentrant checkpoint is one node, of the module that calls it.
-    assert (outer if reentrant else slow).backward_us_per_step > 60_000
+    assert outer.backward_us_per_step > slow.backward_us_per_step > 60_000
     assert "    blocks.* (Slow)" in cli("report", trace, "--html", tmp_path / "page.html").stdout
     assert "blocks.* (Slow)" in browser(tmp_path / "page.html").find_element("id", "modules").text
 
@@ -101,6 +100,8 @@ def test_modules_in_another_tools_trace():
         root.name == "DistributedDataParallel" and blocks.calls_per_step == 8 * root.calls_per_step
     )
     assert root.backward_us_per_step > blocks.backward_us_per_step > blocks.forward_us_per_step > 0
+    # Its checkpoints compute the forward pass again, inside a ReLU's backward.
+    assert not any(m.flops_per_step for m in report.modules if m.name.endswith("/ReLU"))
     assert root.flops_per_step == report.efficiency.flops_per_step
 
 
@@ -140,3 +141,34 @@ FAST = (8192, 8192, 8192), "c10::BFloat16", 2000
 )
 def test_findings_on_products(tmp_path, other, expected):
     assert products(tmp_path, FAST, other) == expected
+
+
+def test_a_call_with_an_impossible_time_is_no_measure_for_others(tmp_path):
+    assert products(tmp_path, FAST, ((4096, 4096, 4096), "c10::BFloat16", 0.5)) == []
+
+
+def test_the_mfu_leaves_out_kernels_of_earlier_steps():
+    report = analyse(shared_data("traces/overlap-after"))
+    expected = report.efficiency.flops_per_step / report.step_us / 989e6
+    assert report.efficiency.mfu == pytest.approx(expected, 0.02)
+
+
+@pytest.mark.parametrize("detail", ["full", "light"])
+def test_a_module_compiles_in_place_during_a_window_and_may_have_any_name(launch, detail):
+    job = launch("""
+        import faults
+        graphs, layer = [], torch.nn.Sequential()
+        layer.add_module("a\\udc80", torch.nn.Linear(2, 2))
+        def act():
+            layer(torch.ones(2))
+            block.compile(backend=lambda graph, _: graphs.append(1) or graph, fullgraph=True)
+            block(torch.ones(2))
+        block = torch.nn.TransformerEncoderLayer(2, 1).linear1
+        between_steps = faults.once_in("recording", act, 0)
+    """).started()
+    job.capture(active=3, detail=detail)
+    wrapped = "block._compiled_call_impl"
+    assert job.value(
+        f"'stepscope' not in __import__('inspect').unwrap({wrapped}).__code__.co_filename"
+    )
+    job.finish()

@@ -11,6 +11,10 @@ _BREAKS_JSON = re.compile(r"[\x00-\x1f\\\ud800-\udfff]")
 _CONTINUED = " (continued)"
 
 
+def range_name(name: object) -> str:
+    return _BREAKS_JSON.sub("_", str(name).replace('"', "'"))
+
+
 class Marks:
     def __init__(self, begin: Callable[[str], Any], end: Callable[[Any], None]) -> None:
         self._begin, self._end = begin, end
@@ -18,7 +22,7 @@ class Marks:
         self._open: dict[object, tuple[Any, str, int]] = {}
 
     def begin(self, span: object, name: object) -> None:
-        text = _BREAKS_JSON.sub("_", str(name).replace('"', "'"))
+        text = range_name(name)
         self._open[span] = self._begin(text), text, get_ident()
 
     def end(self, span: object) -> None:

@@ -5,11 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
-from stepscope.backends import ranges
+from stepscope.backends import marks, ranges
 from stepscope.base import dynamo
-from stepscope.base.patches import Patch, patch
+from stepscope.base.patches import Patch
 
 _DEEPEST_CONTAINER = 3
 
@@ -32,7 +30,8 @@ def mark_modules(undo: ExitStack) -> None:
             if caller[1] is None:
                 caller[1] = _attributes(caller[0], _DEEPEST_CONTAINER)
             kind, attribute = type(module).__name__, caller[1].get(id(module))
-            names[key] = f"nn.Module: {attribute} ({kind})" if attribute else f"nn.Module: {kind}"
+            label = f"{attribute} ({kind})" if attribute else kind
+            names[key] = marks.range_name(f"nn.Module: {label}")
         return names[key]
 
     def wrap(applied: Patch) -> Callable[..., Any]:
@@ -55,7 +54,7 @@ def mark_modules(undo: ExitStack) -> None:
 
         return forward
 
-    patch(undo, torch.nn.Module, "_call_impl", wrap)
+    ranges.patch_module_call(undo, wrap)
 
 
 def _attributes(module: Any, depth: int) -> dict[int, str]:

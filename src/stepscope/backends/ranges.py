@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,6 +23,32 @@ end: Callable[[Any], None] = torch._C._autograd._record_function_with_args_exit
 
 class _Depth(threading.local):
     modules = 0
+
+
+def patch_module_call(undo: ExitStack, wrap: Callable[[Patch], Callable[..., Any]]) -> None:
+    plain = torch.nn.Module._call_impl
+
+    def wrap_compile(applied: Patch) -> Callable[..., Any]:
+        """It keeps the method for good, and torch.compile would skip our wrapper of it."""
+
+        @functools.wraps(applied.original)
+        def compile_in_place(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            own = (
+                "_call_impl" in vars(self)
+                or type(self)._call_impl is not torch.nn.Module._call_impl
+            )
+            if own or not applied.on:
+                return applied.original(self, *args, **kwargs)
+            try:
+                vars(self)["_call_impl"] = MethodType(plain, self)
+                return applied.original(self, *args, **kwargs)
+            finally:
+                vars(self).pop("_call_impl", None)
+
+        return compile_in_place
+
+    patch(undo, torch.nn.Module, "compile", wrap_compile)
+    patch(undo, torch.nn.Module, "_call_impl", wrap)
 
 
 def mark_phases(
@@ -65,7 +92,7 @@ def mark_phases(
 
         return backward
 
-    patch(undo, torch.nn.Module, "_call_impl", wrap_forward)
+    patch_module_call(undo, wrap_forward)
     patch_backward(undo, wrap_backward)
 
 

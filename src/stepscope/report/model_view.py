@@ -2,9 +2,11 @@
 
 from stepscope.analysis.metrics.efficiency import Efficiency, MeanModule
 from stepscope.analysis.report import Report
-from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, shortened, size
 from stepscope.report.text import table
+
+_TOO_LITTLE = 0.05
+_ABOVE_THE_PEAK = ": that peak is for 16 bits, and the count includes what a causal mask skips."
 
 
 def flops(count: float | None, unit: str = "FLOP") -> str:
@@ -17,15 +19,17 @@ def flops(count: float | None, unit: str = "FLOP") -> str:
 def efficiency_text(found: Efficiency | None) -> str:
     if found is None:
         return ""
-    achieved = flops(found.flops_per_second, "FLOP/s")
-    against = (
-        "For the MFU, give --peak-tflops."
-        if found.mfu is None
-        else f"That is an MFU of {found.mfu:.1%}, against a peak of {found.peak_tflops:g} TFLOP/s."
-    )
-    return printable(
-        f"A step does {flops(found.flops_per_step)}, at {achieved}. {against} The count covers "
-        f"{found.counted_share:.0%} of the time in {'kernels' if found.device else 'operators'}."
+    covered = f"{found.counted_share:.0%} of the time in {found.counted_in}"
+    if found.counted_share < _TOO_LITTLE:
+        return f"FLOPs are counted for only {covered}, which says nothing of the step."
+    if found.mfu is None:
+        against = "For the MFU, give --peak-tflops."
+    else:
+        against = f"That is an MFU of {found.mfu:.1%} at a peak of {found.peak_tflops:g} TFLOP/s"
+        against += _ABOVE_THE_PEAK if found.mfu > 1 else "."
+    return (
+        f"The counted operators do {flops(found.flops_per_step)} a step, or "
+        f"{flops(found.flops_per_second, 'FLOP/s')}, and take {covered}. {against}"
     )
 
 

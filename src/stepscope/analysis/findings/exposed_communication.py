@@ -8,7 +8,7 @@ class ExposedCommunication(Rule):
     kind = "exposed_communication"
     smallest_share = 0.15
     summary = "Communication is not hidden behind compute"
-    evidence = "{lost} a step goes to {culprits} with no compute beside it"
+    evidence = "{lost} a step goes to {culprits} with no compute beside it{waiting}"
     remedy = (
         "Overlap it (bucket size, prefetching, async collectives), send less (bf16 gradients, "
         "accumulation under no_sync), or check the network."
@@ -29,6 +29,12 @@ class ExposedCommunication(Rule):
             return symptom.lost_us
         real_us = slowest.phase_us("communication") / len(slowest.steps) * len(digest.steps)
         return min(symptom.lost_us, real_us)
+
+    def figures(self, digest: Digest, symptom: Symptom) -> dict[str, str]:
+        wait_us = sum(collective.wait_us for collective in digest.collectives)
+        whole_us = wait_us + sum(collective.transfer_us for collective in digest.collectives)
+        waiting = f". By the vendor's analysis, {wait_us / (whole_us or 1):.0%} of it is waiting"
+        return super().figures(digest, symptom) | {"waiting": waiting if whole_us else ""}
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:
         # With no operators or kernels we cannot see the compute beside it.

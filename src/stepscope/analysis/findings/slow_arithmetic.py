@@ -3,13 +3,16 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import compress
 
 from stepscope.analysis.findings.rule import MOST_CULPRITS, Measurements, Rule
 from stepscope.analysis.metrics.arithmetic import Calls
 from stepscope.analysis.model.digest import Digest, Symptom, micro
+from stepscope.analysis.model.peaks import known_tflops
 
 # A shorter call cannot fill a device, whatever its shapes.
 _SHORTEST_NS = 100_000
+_FASTEST_DEVICE = 3e6
 _FAR_BELOW, _BELOW = 4, 1.5
 # Tensor cores load rows in pieces of this many bytes.
 _ALIGNMENT = 16
@@ -21,16 +24,21 @@ class _ArithmeticRule(Rule):
     smallest_share = 0.10
 
     @abstractmethod
-    def losses(self, groups: list[Calls]) -> Iterator[tuple[Calls, float]]:
-        """Those at fault, each with the nanoseconds that it loses."""
+    def losses(self, groups: list[Calls], peak: float | None) -> Iterator[tuple[Calls, float]]:
+        """Those at fault, each with the nanoseconds that it loses. `peak` is in FLOP/ns."""
 
     def measure(self, measured: Measurements) -> Symptom | None:
         if measured.device is None:
             return None
-        groups = [calls for calls in measured.arithmetic.groups if calls.ns]
-        found = sorted(self.losses(groups), key=lambda loss: -loss[1])
+        tflops = known_tflops(measured.timeline.trace.device_name)
+        peak = tflops and 1000 * tflops
+        # Eight bits and a causal mask each double it. A faster call has a wrong time.
+        possible = 4 * (peak or _FASTEST_DEVICE)
+        groups = [g for g in measured.arithmetic.groups if 0 < g.flops_per_ns < possible]
+        found = sorted(self.losses(groups, peak), key=lambda loss: -loss[1])
         culprits = [
             f"{calls.name} {calls.shapes} at {calls.flops_per_ns / 1000:.3g} TFLOP/s"
+            + "".join(f" (size {size})" for size in compress(calls.cost.sizes, _odd_sizes(calls)))
             for calls, _ in found[:MOST_CULPRITS]
         ]
         count = sum(calls.count for calls, _ in found)
@@ -58,7 +66,7 @@ def _heaviest(groups: list[Calls]) -> list[Calls]:
 
 def _odd_sizes(calls: Calls) -> list[bool]:
     element = _ELEMENT_BYTES.get(calls.cost.dtype, _ALIGNMENT)
-    return [size * element % _ALIGNMENT != 0 for size in calls.cost.sizes]
+    return [size > _ALIGNMENT and size * element % _ALIGNMENT != 0 for size in calls.cost.sizes]
 
 
 class SlowOperator(_ArithmeticRule):
@@ -70,7 +78,7 @@ class SlowOperator(_ArithmeticRule):
         "channels_last for a convolution, or another attention back end."
     )
 
-    def losses(self, groups: list[Calls]) -> Iterator[tuple[Calls, float]]:
+    def losses(self, groups: list[Calls], peak: float | None) -> Iterator[tuple[Calls, float]]:
         for calls in _heaviest(groups):
             least = None if any(_odd_sizes(calls)) else _least_ns(calls, groups)
             if least is not None and calls.ns > _FAR_BELOW * least:
@@ -84,12 +92,14 @@ class MisalignedShapes(_ArithmeticRule):
     evidence = "{culprits}: a size is no multiple of 16 bytes, which costs about {lost} a step"
     remedy = "Pad that size, such as the vocabulary or the hidden width, to a multiple of 64."
 
-    def losses(self, groups: list[Calls]) -> Iterator[tuple[Calls, float]]:
+    def losses(self, groups: list[Calls], peak: float | None) -> Iterator[tuple[Calls, float]]:
         aligned = [calls for calls in groups if not any(_odd_sizes(calls))]
         for calls in _heaviest(groups):
             odd = _odd_sizes(calls)
             least = _least_ns(calls, [*aligned, calls]) if any(odd) else None
-            if least is None and any(odd[2:]):  # The columns always lie side by side in memory.
+            near_the_peak = peak is not None and calls.flops_per_ns > peak / 3
+            # With nothing to compare: the columns always lie side by side in memory.
+            if least is None and any(odd[2:]) and not near_the_peak:
                 yield calls, calls.ns / 2
             elif least is not None and calls.ns > _BELOW * least:
                 yield calls, calls.ns - least
@@ -105,7 +115,7 @@ class Float32Products(_ArithmeticRule):
         'torch.set_float32_matmul_precision("high").'
     )
 
-    def losses(self, groups: list[Calls]) -> Iterator[tuple[Calls, float]]:
+    def losses(self, groups: list[Calls], peak: float | None) -> Iterator[tuple[Calls, float]]:
         for calls in groups:
             if calls.cost.dtype == "float32" and calls.ns >= calls.count * _SHORTEST_NS / 2:
                 yield calls, calls.ns * (0.5 if _ON_TENSOR_CORES.search(calls.kernel) else 0.75)

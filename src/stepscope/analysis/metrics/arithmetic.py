@@ -45,6 +45,11 @@ class Arithmetic:
         counted[above[counted & (above != NOBODY) & (host.name[above] == host.name)]] = False
         rows = np.flatnonzero(nesting.outermost(timeline.parent, counted))
         rows = rows[timeline.in_steps.holds(host.start[rows])]
+        if trace.device_id is not None:  # The others ran on another of the file's devices.
+            call = np.append(
+                nesting.nearest(timeline.parent, np.isin(np.arange(len(host)), rows)), NOBODY
+            )
+            rows = rows[np.isin(rows, call[timeline.launcher])]
         keys = host.name[rows].astype(np.int64) * len(trace.shapes) + host.shape[rows]
         keys, group_of = np.unique(keys, return_inverse=True)
         times, kernels = self._times(rows, group_of, len(keys))
@@ -83,8 +88,12 @@ class Arithmetic:
             return None
         timeline = self._timeline
         host, device = timeline.host, timeline.device
+        span_ns = timeline.in_steps.total
         if len(device):
-            works = timeline.trace.of_kind(device, Kind.COMPUTE, Kind.AI_CPU)
+            ours = timeline.in_steps.holds(device.launch)
+            works = ours & timeline.trace.of_kind(device, Kind.COMPUTE, Kind.AI_CPU)
+            if works.any():
+                span_ns = max(span_ns, device.end[works].max() - device.start[works].min())
             whole_ns = (device.end - device.start)[works].sum()
         else:
             whole_ns = (host.end - host.start)[timeline.is_outer_call].sum()
@@ -93,4 +102,5 @@ class Arithmetic:
             bytes=float(sum(calls.cost.bytes * calls.count for calls in self.groups)),
             counted_us=micro(sum(calls.ns for calls in self.groups)),
             whole_us=micro(whole_ns),
+            span_us=micro(span_ns),
         )

@@ -1,26 +1,11 @@
 """How well the model runs on a mean rank: its modules, its FLOP/s and its MFU."""
 
-import re
 from collections import defaultdict
 
 from msgspec import Struct
 
 from stepscope.analysis.model.digest import Digest
-
-# Dense 16-bit TFLOP/s, the vendors' figures as torchtitan and nanochat list them. First match.
-_PEAKS = {
-    r"\bH[12]00 NVL": 835,
-    r"\bH[18]00.*PCIe": 756,
-    r"\bH[12]00\b": 989,
-    r"\bH20\b": 148,
-    r"\bGB200": 2500,
-    r"\bB200": 2250,
-    r"\bA[18]00\b": 312,
-    r"\bL40S\b": 362,
-    r"\bL4\b": 121,
-    r"MI3(00|25)X": 1307,
-    r"MI355X": 2500,
-}
+from stepscope.analysis.model.peaks import known_tflops
 
 
 class MeanModule(Struct):
@@ -49,6 +34,7 @@ class Efficiency(Struct):
     flops_per_second_in_operators: float | None
     # Of the time in kernels, or with no device in operators.
     counted_share: float
+    counted_in: str
     device: str | None
     peak_tflops: float | None
     mfu: float | None
@@ -64,17 +50,16 @@ def of_a_step(digests: list[Digest], peak_tflops: float | None) -> Efficiency | 
         return None
     steps = sum(len(digest.steps) for digest, _ in counted)
     flops, counted_us = (sum(getattr(c, n) for _, c in counted) for n in ("flops", "counted_us"))
-    # A host that runs ahead ends its steps before the device does.
-    us = sum(max(d.steps_us, d.device.span_us if d.device else 0) for d, _ in counted)
+    us = sum(compute.span_us for _, compute in counted)
     device = counted[0][0].device_name
-    known = (tflops for name, tflops in _PEAKS.items() if re.search(name, device or ""))
-    peak, achieved = peak_tflops or next(known, None), rate(flops, us) or 0
+    peak, achieved = peak_tflops or known_tflops(device), rate(flops, us) or 0
     return Efficiency(
         flops_per_step=flops / steps,
         bytes_per_step=sum(compute.bytes for _, compute in counted) / steps,
         flops_per_second=achieved,
         flops_per_second_in_operators=rate(flops, counted_us),
         counted_share=round(counted_us / (sum(c.whole_us for _, c in counted) or 1), 4),
+        counted_in="kernels" if counted[0][0].device else "operators",
         device=device,
         peak_tflops=peak,
         mfu=None if peak is None else float(f"{achieved / peak / 1e12:.4g}"),

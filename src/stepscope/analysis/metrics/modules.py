@@ -30,6 +30,7 @@ def tree(timeline: Timeline, arithmetic: Arithmetic) -> list[Module]:
     backward_node = nesting.nearest(timeline.parent, timeline.is_autograd)
     # Checkpointing calls modules again, inside backward.
     in_backward = host.spans(timeline.is_autograd)
+    again = calls.take(in_backward.holds(calls.start))
     calls = calls.take(~in_backward.holds(calls.start) & timeline.in_steps.holds(calls.start))
     if not len(calls):
         return []
@@ -37,7 +38,8 @@ def tree(timeline: Timeline, arithmetic: Arithmetic) -> list[Module]:
     paths, path_of = _paths(timeline, calls, parent)
     module = _forward_modules(timeline, calls, parent, path_of)
     is_backward = backward_node != NOBODY
-    _trace_to_forward(timeline, module, backward_node)
+    recomputed = _recomputed_modules(timeline, again, calls.name, path_of)
+    _trace_to_forward(timeline, module, backward_node, recomputed)
 
     def summed(modules: Array, weights: Array) -> Array:
         totals = np.bincount(modules + 1, weights, len(paths) + 1)[1:].astype(float)
@@ -53,8 +55,9 @@ def tree(timeline: Timeline, arithmetic: Arithmetic) -> list[Module]:
         backward = summed(module[by], length * is_backward[by])
     else:
         forward = np.bincount(path_of + 1, calls.end - calls.start, len(paths) + 1)[1:]
-        nodes = nesting.outermost(timeline.parent, is_backward)
-        backward = summed(module[nodes], (host.end - host.start)[nodes])
+        length = host.end - host.start
+        own = length - np.bincount(timeline.parent + 1, length, len(host) + 1)[1:]
+        backward = summed(module, np.maximum(own, 0) * is_backward)
     flops = summed(module[arithmetic.rows], arithmetic.flops)
     count = np.bincount(path_of + 1, minlength=len(paths) + 1)[1:]
     names: list[str] = []
@@ -96,7 +99,20 @@ def _forward_modules(timeline: Timeline, calls: Events, parent: Array, path_of: 
     return module
 
 
-def _trace_to_forward(timeline: Timeline, module: Array, backward_node: Array) -> None:
+def _recomputed_modules(timeline: Timeline, again: Events, names: Array, paths: Array) -> Array:
+    """A call inside backward is known by its name, if the forward pass has that in one place."""
+    if not len(again):
+        return np.full(len(timeline.host), NOBODY, np.int32)
+    lowest, highest = np.full((2, len(timeline.trace.names)), [[len(paths)], [NOBODY]])
+    np.minimum.at(lowest, names, paths)
+    np.maximum.at(highest, names, paths)
+    again = again.take((lowest == highest)[again.name])
+    return _forward_modules(timeline, again, nesting.parents(again), lowest[again.name])
+
+
+def _trace_to_forward(
+    timeline: Timeline, module: Array, backward_node: Array, recomputed: Array
+) -> None:
     links = timeline.trace.derivatives
     forward = timeline.event_at(links.forward_track, links.forward)
     node = np.append(backward_node, NOBODY)[timeline.event_at(links.backward_track, links.backward)]
@@ -106,4 +122,4 @@ def _trace_to_forward(timeline: Timeline, module: Array, backward_node: Array) -
     # Twice, for the nodes of a forward pass that itself ran inside backward.
     for _ in range(2):
         of_node[node[known]] = module[forward[known]]
-        module[inside] = of_node[backward_node[inside]]
+        module[inside] = np.where(recomputed == NOBODY, of_node[backward_node], recomputed)[inside]

@@ -4,6 +4,8 @@ from collections import defaultdict
 
 from stepscope.analysis.model.digest import Digest
 
+_SAME_RUN_NS = 600 * 10**9
+
 
 def newest(digests: list[Digest]) -> tuple[list[Digest], list[str]]:
     """With a note if there were others. Traces of one rank that overlap in time are one window."""
@@ -19,7 +21,8 @@ def newest(digests: list[Digest]) -> tuple[list[Digest], list[str]]:
     kept, missing = [], []
     for rank, own in windows.items():
         # Clocks differ between nodes, so steps count for more.
-        same = [window for window in own if _steps(window[0]) & _steps(latest)]
+        recent = [w for w in own if _span(latest)[0] - _span(w[0])[1] < _SAME_RUN_NS]
+        same = [window for window in recent if _steps(window[0]) & _steps(latest)]
         kept += same[-1] if same else []
         missing += [] if same else [rank]
     note = f"This is the newest of {count} windows in the folder, with {latest.source}."

@@ -126,6 +126,7 @@ class Trace:
     collectives: list[Collective] = field(default_factory=list)
     # In a file with several devices: this one, and its place among the file's ranks.
     device_id: int | str | None = None
+    device_process: int | str | None = None
     rank_offset: int = 0
     is_ascend: bool = False
     # For a source that gives its steps no ranges: their numbers, starts and ends.
@@ -165,7 +166,7 @@ class Trace:
         with suppress(LookupError, TypeError, AttributeError):
             listed = self.header["deviceProperties"]
             return str(
-                next((d for d in listed if d.get("id") == self.device_id), listed[0])["name"]
+                next((d for d in listed if d.get("id") == self.device_process), listed[0])["name"]
             )
         return None
 

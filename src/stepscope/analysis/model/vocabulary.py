@@ -58,7 +58,7 @@ ASCEND_COLLECTIVE = re.compile(r"^hcom_")
 _DEVICE_COLLECTIVE = re.compile(
     r"^(void )?(nccl|rccl|msccl).*Kernel|^hcom_|^hccl|oneccl|\b(ccl|mscclpp|deep_ep|dpsk::ep)::"
     r"|nvshmem|userbuffers|cross_device_reduce"
-    r"|(?<![a-z])(all_?(reduce|gather|to_?all|2all)|reduce_?scatter)",
+    r"|^(?!.*(gemm|matmul)).*(?<!sm)(all_?(reduce|gather|to_?all|2all)|reduce_?scatter)",
     re.IGNORECASE,
 )
 _DEVICE_COPY = re.compile(r"^(Memcpy|Memset|dma)|MEMCPY")

@@ -24,11 +24,11 @@ _BATCH = 10_000
 class Database:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
-        self._tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+        self.tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
 
     def rows(self, query: str, *tables: str) -> Iterator[Any]:
         """None if it lacks one of the tables, which depends on what was recorded."""
-        return self._connection.execute(query) if self._tables.issuperset(tables) else iter(())
+        return self._connection.execute(query) if self.tables.issuperset(tables) else iter(())
 
 
 @contextmanager
@@ -47,8 +47,14 @@ def read(path: Path) -> Trace:
         while batch := list(islice(events, _BATCH)):
             reader.add(batch)
         (trace,) = reader.finish(by_device=False)
+        if not database.tables >= {"TASK", "COMPUTE_TASK_INFO"}:
+            trace.device = trace.device.take(slice(0))
         if not len(trace.host) and not len(trace.device):
             raise StepscopeError("it has no operators, ranges or kernels")
+        if missing := _missing_tables(database):
+            trace.notes.append(
+                f"{path.name} lacks {missing}, so the device's figures are not whole."
+            )
         trace.allocations = ascend_tables.allocations(
             database.rows(
                 "SELECT s.value, size, allocationTime, allocationTotalAllocated, releaseTime, "
@@ -61,6 +67,12 @@ def read(path: Path) -> Trace:
         for (name,) in database.rows("SELECT name FROM NPU_INFO", "NPU_INFO"):
             trace.header["deviceProperties"] = [{"name": name}]
     return trace
+
+
+def _missing_tables(database: Database) -> str:
+    wanted = {"TASK", "COMPUTE_TASK_INFO"} if "CANN_API" in database.tables else set()
+    wanted |= {"COMMUNICATION_OP"} if "COMMUNICATION_TASK_INFO" in database.tables else set()
+    return " and ".join(sorted(wanted - database.tables))
 
 
 def _micro(nanoseconds: int | str) -> str:

@@ -48,15 +48,22 @@ class EventTable:
         launching = (
             self.process_of[label] for label in np.flatnonzero(self.kind_of == Kind.RUNTIME)
         )
-        parts = devices.parts(busy_ns, list(dict.fromkeys(launching)))
+        launchers = list(dict.fromkeys(launching))
+        parts = devices.parts(busy_ns, launchers)
         hosts = list(dict.fromkeys(part.host for part in parts))
         traces = [self._trace(self._kinds_in(part, on_device)) for part in parts]
         passed_over = busy_ns.keys() - {part.device for part in parts}
         for trace, part in zip(traces, parts, strict=True):
             trace.device_id, trace.rank_offset = part.device, hosts.index(part.host)
+            trace.device_process = next(iter(busy_ns), None) if part.device is None else part.device
             if part.device is not None and passed_over:
                 names = ", ".join(sorted(map(str, passed_over)))
                 trace.notes.append(f"Device {names} did under 1% of the work, and is left out.")
+        if len(launchers) > 1 and hosts == [None]:
+            traces[0].notes.append(
+                f"{len(launchers)} processes launch work in this file, and their devices cannot be "
+                "told apart, so the figures mix them. Report on each rank's own file."
+            )
         if len(traces) == 1:
             traces[0].notes += self._dropped_kernels()
         return traces
