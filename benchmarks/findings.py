@@ -8,6 +8,7 @@ Needs `pip install torchvision py-spy traceml-ai`.
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -99,7 +100,9 @@ def py_spy(command, case, folder):
         thread = next(frame for frame in stack.split(";")[::-1] if frame.startswith("thread "))
         everything[thread] += int(count)
         name = case.function.rpartition(".")[2]
-        there[thread] += int(count) * (f";{name} ({Path(command[1]).name}:" in stack)
+        there[thread] += int(count) * bool(
+            re.search(rf"[;.]{name} \({Path(command[1]).name}:", stack)
+        )
     return any(there[thread] >= 0.15 * count for thread, count in everything.items())
 
 

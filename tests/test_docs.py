@@ -29,7 +29,7 @@ def test_every_flag_is_listed(command):
     parser = argparse.ArgumentParser()
     import_module(f"stepscope.cli.{command}").add_arguments(parser)
     flags = set(re.findall(r"--[a-z-]+", parser.format_usage())) - {"--json"}
-    row = re.search(rf"^\| `{command} .*", (ROOT / "docs/reference.md").read_text(), re.M)
+    row = re.search(rf"^\| `{command}[ `].*", (ROOT / "docs/reference.md").read_text(), re.M)
     assert row and flags <= set(re.findall(r"--[a-z-]+", row[0]))
 
 

@@ -133,9 +133,9 @@ def test_the_first_finding_names_the_cause(launch, name):
 def test_one_collection_is_a_note_and_no_finding(launch):
     job = launch("""
         import faults, gc
-        pause, garbage = 0, [[] for _ in range(3_000_000)]
-        model.append(torch.nn.Linear(1, 2_000_000))
+        garbage = [[] for _ in range(3_000_000)]
         between_steps = faults.once_in("recording", gc.collect, 0)
+        gc.disable()
     """).started()
     report = analyse(job.capture(active=30))
     assert "garbage_collection" not in [finding.kind for finding in report.findings]

@@ -27,7 +27,7 @@ STEPS = [
     *(f"ranks/steps/phases_us/{key}" for key in ("data_loading", "optimizer", "communication")),
 ]
 FACTS = {
-    "report": ["step_us", "operators", "ranks/memory", "straggler/rank", *STEPS],
+    "report": ["step_us", "operators", "ranks/memory/peak_bytes", "straggler/rank", *STEPS],
     "report_of_the_run": ["history"],
     "status": ["processes", "problems"],
     "top": ["processes", "stragglers"],

@@ -56,7 +56,7 @@ def trace(frame, event, _):
 signal.signal(signal.SIGUSR1, handler)
 stepscope.step()
 runner, before = lifecycle.agent.runner, -1
-config = {"active": 1, "prof_dir": "traces"} | options
+config = {"active": 1, "prof_dir": "traces", "sample_s": 0} | options
 request = Request("sweep", from_data(config), "", -1)
 while len(visited) > before:
     before = len(visited)

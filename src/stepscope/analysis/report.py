@@ -81,19 +81,19 @@ def analyse_found(
     on_progress: Callable[[float, str], None],
     peak_tflops: float | None = None,
 ) -> Report:
-    digests, problems = [], []
+    by_source, problems = {}, []
     outcomes = _digest_all(found.sources, processes, on_progress)
     for source, outcome in zip(found.sources, outcomes, strict=True):
         if isinstance(outcome, list):
-            digests += outcome
+            by_source[source] = outcome
         elif not isinstance(outcome, NotATrace) or source == found.folder or "trace" in source.name:
             problems.append(f"{source}: {describe(outcome)}.")
+    digests, chosen = windows.newest_of_each_job(by_source)
     if problems and not digests:
         raise StepscopeError(" ".join(problems[:5]))
     past = history.find(found.folder)
     if not digests and past is None:
         raise StepscopeError(f"{found.folder} holds no Kineto trace, Ascend result or step log.")
-    digests, chosen = windows.newest(digests)
     digests.sort(key=lambda digest: digest.rank)
     straggler, phases = means.straggler(digests), means.mean_phases(digests)
     if not digests and past is not None:

@@ -73,14 +73,17 @@ class Sampler:
         self._idents, self._threads, native_ids = idents, {}, {}
         for ident in sorted(idents - ours, key=lambda ident: ident != self._main):
             thread = known.get(ident)
-            name = f"{thread.name} ({thread.native_id})" if thread else f"thread {ident:#x}"
+            # After a fork, Python goes on giving the main thread its parent's id.
+            is_first = thread is threading.main_thread()
+            native_id = os.getpid() if is_first else thread and thread.native_id
+            name = f"{thread.name} ({native_id})" if thread else f"thread {ident:#x}"
             if name not in listed:
                 self.process.threads.append(
                     listed.setdefault(name, Thread(name, ident == self._main))
                 )
             self._threads[ident] = listed[name]
-            if thread is not None and thread.native_id is not None:
-                native_ids[ident] = thread.native_id
+            if isinstance(native_id, int):
+                native_ids[ident] = native_id
         wakeup.observe(native_ids)
 
     def _add(self, at_ns: int, period: int, step: int, seen: list[tuple[Thread, int, int]]) -> None:

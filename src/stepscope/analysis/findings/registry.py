@@ -80,7 +80,9 @@ def find(digests: list[Digest], straggler: Straggler | None) -> list[Finding]:
     slowest = next((d for d in digests if straggler and d.rank == straggler.rank), None)
     found = [] if straggler is None else [about_straggler(straggler, slowest)]
     name_ranks = len(digests) > 1
-    least_waiting = slowest or min(digests, key=lambda d: d.mean_us("communication"), default=None)
+    # With a device, ranks also differ in how much of their communication is hidden.
+    on_hosts = [digest for digest in digests if digest.device is None]
+    least_waiting = slowest or min(on_hosts, key=lambda d: d.mean_us("communication"), default=None)
     for rule in RULES:
         losses = [(_lost_us(rule, digest, least_waiting), digest) for digest in digests]
         if affected := [(_cause(rule, digest, us), digest.rank) for us, digest in losses if us]:

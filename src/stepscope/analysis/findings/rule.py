@@ -80,7 +80,7 @@ class Rule(ABC):
         """From the trace. The result is stored in the digest, and the rest works from that."""
 
     def lost_us(self, digest: Digest, symptom: Symptom, slowest: Digest | None) -> float:
-        """`slowest` is the straggler, or else the rank that waits least."""
+        """`slowest` is the straggler, or else on CPUs the rank that waits least."""
         return symptom.lost_us
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:

@@ -1,13 +1,24 @@
 """Of the traces in a folder, those of one window. Other tools write many into one."""
 
+import re
 from collections import defaultdict
+from pathlib import Path
 
 from stepscope.analysis.model.digest import Digest
 
 _SAME_RUN_NS = 600 * 10**9
 
 
-def newest(digests: list[Digest]) -> tuple[list[Digest], list[str]]:
+def newest_of_each_job(by_source: dict[Path, list[Digest]]) -> tuple[list[Digest], list[str]]:
+    """A job's windows lie in one folder, or in folders that differ only in a number."""
+    jobs: dict[str, list[Digest]] = defaultdict(list)
+    for source, digests in by_source.items():
+        jobs[re.sub(r"\d+", "", str(source.parent))] += digests
+    chosen = list(map(_newest, jobs.values()))
+    return [d for kept, _ in chosen for d in kept], [note for _, notes in chosen for note in notes]
+
+
+def _newest(digests: list[Digest]) -> tuple[list[Digest], list[str]]:
     """With a note if there were others. Traces of one rank that overlap in time are one window."""
     by_rank = defaultdict(list)
     for digest in digests:

@@ -153,12 +153,14 @@ class _Selftest:
     def _report_time(self, run: Run) -> str:
         if self._full is None:
             raise _Skip("it needs the full window")
-        clock, steps = run.noted("passes_us"), self._full.steps
-        true_us = median(clock[step.step or 0] for step in steps)
-        ours_us = median(step.phases_us["forward"] + step.phases_us["backward"] for step in steps)
-        if self._full.device is not None:  # The phases also hold the time for which it idles.
-            ours_us = min(ours_us, self._full.device.compute_us / len(steps))
-        return f"forward and backward take {_compared(ours_us, true_us)}"
+        steps, device = self._full.steps, self._full.device
+        first, last = steps[0].step or 0, steps[-1].step or 0
+        if device is None:
+            clock = run.noted("stepped_us")
+            true_us = median(clock[step] - clock[step - 1] for step in range(first, last + 1))
+            return f"a step takes {_compared(median(step.duration_us for step in steps), true_us)}"
+        true_us = median(run.noted("passes_us")[first : last + 1])
+        return f"a step computes for {_compared(device.compute_us / len(steps), true_us)}"
 
     def _close(self, run: Run, path: str) -> str:
         ((digest, manifest),) = self._window(run, close=path)

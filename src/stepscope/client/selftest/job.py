@@ -7,8 +7,9 @@ import hashlib
 import json
 import os
 import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -27,24 +28,14 @@ def find_device() -> str:
     return next((k for k in kinds if hasattr(torch, k) and getattr(torch, k).is_available()), "cpu")
 
 
-class Clock:
-    """The device's own."""
-
-    def __init__(self, runtime: Any) -> None:
-        self._events = runtime and [runtime.Event(enable_timing=True) for _ in range(2)]
-        self._began = 0.0
-
-    def start(self) -> None:
-        self._began = time.perf_counter()
-        if self._events:
-            self._events[0].record()
-
-    def stop_us(self) -> float:
-        if not self._events:
-            return 1e6 * (time.perf_counter() - self._began)
-        self._events[1].record()
-        self._events[1].synchronize()
-        return float(1000 * self._events[0].elapsed_time(self._events[1]))
+@contextmanager
+def _timed_on_the_device(runtime: Any, notes: IO[str]) -> Iterator[None]:
+    start, end = (runtime.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    yield
+    end.record()
+    end.synchronize()
+    print(json.dumps({"passes_us": 1000 * start.elapsed_time(end)}), file=notes)
 
 
 def main() -> None:
@@ -59,7 +50,7 @@ def main() -> None:
     if "RANK" in os.environ:
         dist.init_process_group(_COMMUNICATION.get(device))
         model = torch.nn.parallel.DistributedDataParallel(model)
-    optimizer, clock = torch.optim.SGD(model.parameters(), lr=0.01), Clock(runtime)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with open(f"rank{rank}.jsonl", "w", buffering=1) as notes:
         name = getattr(runtime, "get_device_name", lambda: device)()
         count = 1 if runtime is None else runtime.device_count()
@@ -72,10 +63,10 @@ def main() -> None:
             for _ in range(ROUND):
                 batch = torch.randn(width, width, device=device)
                 optimizer.zero_grad()
-                clock.start()
-                model(batch).square().mean().backward()
-                print(json.dumps({"passes_us": clock.stop_us()}), file=notes)
+                with nullcontext() if runtime is None else _timed_on_the_device(runtime, notes):
+                    model(batch).square().mean().backward()
                 optimizer.step()
+                print(json.dumps({"stepped_us": 1e6 * time.perf_counter()}), file=notes)
             last = torch.cat([weight.detach().flatten()[:4096] for weight in model.parameters()])
             digest = hashlib.sha256(repr(last.tolist()).encode()).hexdigest()
             print(json.dumps({"weights": digest}), file=notes)
