@@ -157,17 +157,16 @@ def test_the_mfu_leaves_out_kernels_of_earlier_steps():
 def test_a_module_compiles_in_place_during_a_window_and_may_have_any_name(launch, detail):
     job = launch("""
         import faults
-        graphs, layer = [], torch.nn.Sequential()
+        layer = torch.nn.Sequential()
         layer.add_module("a\\udc80", torch.nn.Linear(2, 2))
         def act():
             layer(torch.ones(2))
-            block.compile(backend=lambda graph, _: graphs.append(1) or graph, fullgraph=True)
-            block(torch.ones(2))
-        block = torch.nn.TransformerEncoderLayer(2, 1).linear1
+            layer.compile(backend="eager")
         between_steps = faults.once_in("recording", act, 0)
     """).started()
     job.capture(active=3, detail=detail)
-    wrapped = "block._compiled_call_impl"
+    # From torch 2.14, it would compile nothing if it had kept our wrapper.
+    wrapped = "layer._compiled_call_impl"
     assert job.value(
         f"'stepscope' not in __import__('inspect').unwrap({wrapped}).__code__.co_filename"
     )

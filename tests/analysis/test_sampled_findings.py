@@ -113,7 +113,14 @@ FAULTS = {
         "user_code",
         "grow",
     ),
-    "anomaly detection": ("torch.autograd.set_detect_anomaly(True)", "debug_mode", None),
+    "anomaly detection": (
+        """
+        model.extend(torch.nn.Tanh() for _ in range(100))
+        torch.autograd.set_detect_anomaly(True)
+        """,
+        "debug_mode",
+        None,
+    ),
 }
 
 
@@ -134,7 +141,7 @@ def test_one_collection_is_a_note_and_no_finding(launch):
     job = launch("""
         import faults, gc
         garbage = [[] for _ in range(3_000_000)]
-        between_steps = faults.once_in("recording", gc.collect, 0)
+        between_steps = faults.once_in("recording", lambda: (time.sleep(0.5), gc.collect()), 0)
         gc.disable()
     """).started()
     report = analyse(job.capture(active=30))

@@ -128,13 +128,13 @@ def test_reading_frames_sets_off_no_collection():
         import gc, threading, time
         from stepscope.base import thread_states
         def deep(n): return deep(n - 1) if n else time.sleep(99)
-        threading.Thread(target=deep, args=[300], daemon=True).start()
+        threading.Thread(target=deep, args=[900], daemon=True).start()
         time.sleep(0.2)
         collections = []
-        gc.callbacks.append(lambda *_: collections.append(len(gc.get_objects(0))))
+        gc.callbacks.append(lambda *_: collections.append(gc.get_count()[0]))
         gc.collect(); collections.clear(); gc.set_threshold(100)
         depth = max(map(len, thread_states.current_stacks().values()))
-        print(depth > 300, collections[0] > 300, gc.isenabled())
+        print(depth > 900, max(collections) > 300, gc.isenabled())
     """
     assert warm_python(code).stdout.split() == ["True"] * 3
 

@@ -4,6 +4,7 @@ To time every module's call would slow the job, so the watch looks at the stack 
 """
 
 import random
+import sys
 from collections import deque
 from time import perf_counter
 
@@ -65,5 +66,6 @@ def _in_model(frames: list[Call]) -> bool | None:
             break
         if module.startswith(_TIMED) and name in ("backward", "wrapper", "__next__"):
             return None
-        found = found or name == "forward" or module.startswith(_MODEL)
+        is_forward = name == "forward" and module not in sys.stdlib_module_names
+        found = found or is_forward or module.startswith(_MODEL)
     return found

@@ -1,6 +1,7 @@
 """Whose code a sampled frame is, and what a stack is doing."""
 
 import re
+import sys
 from enum import Enum, auto
 from functools import lru_cache
 
@@ -173,5 +174,7 @@ def _in_a_forward(stack: Stack, frame: Frame) -> bool:
 
 @lru_cache(1 << 16)
 def _mark(frame: Frame) -> Activity | None:
+    if origin(frame) is Origin.RUNTIME and package(frame) in sys.stdlib_module_names:
+        return None  # Such as the `forward` of fractions.
     name = f"{frame.module}:{frame.function}"
     return next((activity for activity, pattern in _MARK_PATTERNS if pattern.match(name)), None)
