@@ -121,11 +121,12 @@ class Delivery:
 
     def give_up(self, why: str) -> None:
         """At exit. A trace that waited only for its analysis is saved all the same."""
-        if self._message:
-            self._analysis_failed(why)
-            self._report()
-        else:
+        if not self._message:
             self.report_failure(f"the window is not finished: {why}")
+            return
+        if self._config.analyse:
+            self._analysis_failed(why)
+        self._report()
 
     def _report(self) -> None:
         self.reported = True
