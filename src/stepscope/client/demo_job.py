@@ -9,7 +9,7 @@ import torch
 
 class Tokens:
     def __init__(self) -> None:
-        self.words = ["".join(random.choices(ascii_lowercase, k=2)) for _ in range(60_000)]
+        self.words = ["".join(random.choices(ascii_lowercase, k=2)) for _ in range(120_000)]
 
     def __len__(self) -> int:
         return len(self.words) - 65
@@ -21,6 +21,7 @@ class Tokens:
 
 
 def main() -> None:
+    torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     model = torch.nn.Sequential(
