@@ -6,6 +6,7 @@ fastest of many short runs, since the differences are far below the machine's no
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,8 +15,10 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
-from common import CLEAN, ask, child, print_machine, print_table
+from common import CLEAN, agent, ask, child, print_machine, print_table
 from idle import empty_optimizer
+
+BLOCK_S, BLOCKS = 2, 12
 
 
 def fastest_us(step, steps=50, seconds=8):
@@ -27,7 +30,7 @@ def fastest_us(step, steps=50, seconds=8):
     return best / steps * 1e6
 
 
-def measure_step(traceml=""):
+def tiny_training():
     import torch
 
     class Endless(torch.utils.data.IterableDataset):
@@ -35,14 +38,18 @@ def measure_step(traceml=""):
             return iter(lambda: batch, None)
 
     torch.set_num_threads(1)
-    model, batch, around = torch.nn.Linear(2, 1), torch.ones(2), nullcontext
+    model, batch = torch.nn.Linear(2, 1), torch.ones(2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    return model, optimizer, iter(torch.utils.data.DataLoader(Endless(), batch_size=None))
+
+
+def measure_step(traceml=""):
+    (model, optimizer, batches), around = tiny_training(), nullcontext
     if traceml:
         import traceml_ai
 
         traceml_ai.init(mode="auto")
         around = traceml_ai.trace_step
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    batches = iter(torch.utils.data.DataLoader(Endless(), batch_size=None))
 
     def step():
         inputs = next(batches)
@@ -56,11 +63,54 @@ def measure_step(traceml=""):
     return took
 
 
-def with_traceml(folder):
+def with_traceml(folder, *call):
     launcher = Path(sys.executable).with_name("traceml")
-    command = [launcher, "run", Path(__file__).absolute(), "--args", "measure_step", folder / "us"]
+    command = [launcher, "run", Path(__file__).absolute(), "--args", *call, folder / "us"]
     subprocess.run(command, cwd=folder, env=CLEAN, check=True, capture_output=True)
-    return float((folder / "us").read_text())
+    return (folder / "us").read_text()
+
+
+def measure_blocks(step_ms, traceml=""):
+    """Watched and plain blocks in turns. The step needs the GIL throughout, the worst case."""
+    from stepscope.config.model import Config
+
+    model, optimizer, batches = tiny_training()
+    around = [nullcontext]
+    if traceml:
+        import traceml_ai
+
+        traceml_ai.init(mode="auto")
+
+    def step():
+        inputs = next(batches)
+        with around[0](model):
+            model(inputs).backward()
+            # Counts only the time in which it ran, so that the processor's speed does not matter.
+            left, last = float(step_ms) / 1000, time.perf_counter()
+            while left > 0:
+                now = time.perf_counter()
+                left, last = left - min(now - last, 2e-6), now
+            optimizer.step()
+
+    def block(*, watched):
+        if traceml:
+            around[0] = traceml_ai.trace_step if watched else nullcontext
+        else:
+            agent()._watcher.configure(Config(watch=watched))
+        for seconds in (0.5, BLOCK_S):
+            began, count = time.perf_counter(), 0
+            while time.perf_counter() < began + seconds:
+                step()
+                count += 1
+        return (time.perf_counter() - began) / count
+
+    step()
+    added = [100 * (block(watched=True) / block(watched=False) - 1) for _ in range(BLOCKS)]
+    error = 1.25 * statistics.stdev(added) / BLOCKS**0.5
+    result = f"{statistics.median(added):.2f}% (±{error:.2f})"
+    if traceml:
+        Path(traceml).write_text(result)
+    return result
 
 
 def measure_hooks():
@@ -97,7 +147,16 @@ def main():
         armed, runs = {"PROF_CONFIG_PATH": folder}, []
         for _ in range(3):
             plain, ours = (child("watch.py", "measure_step", **e) for e in ({}, armed))
-            runs.append((plain, ours, with_traceml(folder)))
+            runs.append((plain, ours, float(with_traceml(folder, "measure_step"))))
+        shares = [
+            (
+                f"{ms} ms",
+                child("watch.py", "measure_blocks", ms, **armed),
+                with_traceml(folder, "measure_blocks", ms),
+            )
+            for ms in ("5", "50")
+        ]
+        print_table(("Step", "The whole watch adds", "TraceML adds"), shares)
         plain, ours, peer = map(min, zip(*runs, strict=True))
         hooks = child("watch.py", "measure_hooks", **armed) - child("watch.py", "measure_hooks")
         rows = [

@@ -72,6 +72,17 @@ def test_diff_tells_change_from_noise(tmp_path, after, code, verdict):
     assert ("aten::mm" in done.stdout) == ("noise" not in verdict)
 
 
+def test_an_evaluation_hides_no_slowdown_and_wide_noise_is_inconclusive(tmp_path):
+    def diff(before, after, *flags):
+        paths = (traces.steady(tmp_path / f"{n}.json", s) for n, s in enumerate((before, after)))
+        return cli("diff", *paths, "--fail-above", "5%", *flags)
+
+    assert diff([1000, 1010, 9000, 990], [2000, 2010, 1990, 2000]).returncode == 1
+    noisy = [1000, 1500, 800], [1500, 1100, 1400]
+    assert diff(*noisy).returncode == 0 and "inconclusive" in diff(*noisy).stderr
+    assert diff(*noisy, "--strict").returncode == 1
+
+
 def test_diff_of_real_traces():
     control, test = (analyse(shared_data(f"kineto/diff-{name}")) for name in ("control", "test"))
     diff = compare(control, test)

@@ -45,5 +45,5 @@ def loop():
         time.sleep(pause)
 
 
-exec(sys.argv[1] if sys.argv[1:] else "", globals())
+exec(compile(sys.argv[1] if sys.argv[1:] else "", "setup.py", "exec"), globals())
 loop()

@@ -1,5 +1,6 @@
 """Reads a job's step log."""
 
+from stepscope.analysis.run.record import runs_in
 from stepscope.store import step_log
 from stepscope.store.control import ControlFolder
 
@@ -11,7 +12,7 @@ def hold_the_gil(seconds):
 
 def lines(job, kind):
     control = ControlFolder(job.control)
-    run = step_log.latest_run(control)
+    run = (runs_in(control) or [None])[-1]
     return [line for line in step_log.Reader(control, run).new_lines() if line["kind"] == kind]
 
 

@@ -34,6 +34,19 @@ def test_a_lasting_slowdown_is_caught_once_within_ten_steps(noise):
     assert caught >= 190
 
 
+@pytest.mark.parametrize("every", [None, 4])
+def test_a_small_slowdown_is_caught_in_heavy_noise_and_between_rollouts(every):
+    generator, caught = random.Random(4), 0
+    for _ in range(200):
+        onset = generator.randrange(200, 600)
+        series = [
+            wall * (1.3 if n >= onset else 1) * (20 if every and n % every == 0 else 1)
+            for n, wall in enumerate(healthy(generator, onset + 100, 0.2))
+        ]
+        caught += [alarm.step >= onset for alarm in alarms_in(series, slowdown=1.3)] == [True]
+    assert caught >= 190
+
+
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.3])
 def test_a_healthy_series_raises_no_alarm(noise):
     assert alarms_in(healthy(random.Random(2), 200_000, noise), slowdown=1.5, drift=1.2) == []

@@ -28,6 +28,7 @@ from stepscope.runtime.context import Context
 from stepscope.runtime.event_log import EventLog
 from stepscope.runtime.identity import identify, new_run_name
 from stepscope.runtime.writer import ControlWriter
+from stepscope.sampling.continuous import ContinuousSampler
 from stepscope.steps.counter import counter
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
@@ -43,14 +44,14 @@ _FORKED = "this process was forked while its parent was profiling"
 
 
 class Agent:
-    def __init__(self, mode: Mode, *, forked_mid_window: bool) -> None:
+    def __init__(self, mode: Mode, sampler: ContinuousSampler, *, forked_mid_window: bool) -> None:
         identity = identify(os.environ)
         self.event_log = EventLog(f"rank {identity.rank}: " if identity.world_size > 1 else "")
         control = ControlFolder(mode.folder or daemon_folder())
         self._daemon_mode = mode.folder is None
         self._context = Context(identity, self.event_log, control, Path(mode.cwd), new_run_name())
         self.runner = Runner(self._context, blocked=_FORKED if forked_mid_window else None)
-        self._watcher = Watcher(self._context)
+        self._watcher = Watcher(self._context, sampler)
         self._coordinator: Coordinator | None = None
         self._dispatcher: Dispatcher | None = None
         self._ended: str | None = None

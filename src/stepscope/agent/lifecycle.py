@@ -18,16 +18,34 @@ from stepscope.steps.selection import selection
 
 if TYPE_CHECKING:
     from stepscope.agent.agent import Agent
+    from stepscope.sampling.continuous import ContinuousSampler
 
 _IMPORT_WITHIN_S = 10.0
 
 agent: "Agent | None" = None
 mode: Mode | None = None
+_sampler: "ContinuousSampler | None" = None
 _off = False
 _starting = threading.RLock()
 _forked_mid_window = False
 # A parent's agent is kept, since its destructors would act on what the parent still uses.
 _inherited: list["Agent"] = []
+
+
+def watch_start_up() -> None:
+    """For a process that is about to train, as its first optimizer shows."""
+    with _starting, guarded(switch_off):
+        if environment.armed and _sampler is None and not _off:
+            _import_agent()
+            _the_sampler().start()
+
+
+def _the_sampler() -> "ContinuousSampler":
+    from stepscope.sampling.continuous import ContinuousSampler
+
+    global _sampler
+    _sampler = _sampler or ContinuousSampler()
+    return _sampler
 
 
 def start_if_armed() -> None:
@@ -44,7 +62,7 @@ def start(chosen: Mode) -> None:
         from stepscope.agent.agent import Agent
 
         mode = chosen
-        agent = Agent(chosen, forked_mid_window=_forked_mid_window)
+        agent = Agent(chosen, _the_sampler(), forked_mid_window=_forked_mid_window)
         _finish_at_exit()
         agent.start()
 
@@ -99,11 +117,13 @@ def _finish_at_exit() -> None:
 
 
 def _after_fork() -> None:
-    global agent, _starting, _forked_mid_window
+    global agent, _sampler, _starting, _forked_mid_window
     _starting = threading.RLock()
     counter.reset()
     selection.reset()
-    parent, agent = agent, None
+    parent, agent, sampler, _sampler = agent, None, _sampler, None
+    if sampler is not None:
+        sampler.forget()
     if parent is not None:
         _inherited.append(parent)
         with guarded(lambda why: say(f"a forked child could not leave the window: {why}")):

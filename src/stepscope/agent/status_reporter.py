@@ -62,6 +62,14 @@ class StatusReporter:
         elif self._coordinator is not None:
             self._coordinator.node_status.report(now)
         self._news = news
+        if (beat or ended == "exited") and self._watcher.config.watch:
+            self._flush_run_log(last=ended == "exited")
+
+    def _flush_run_log(self, *, last: bool) -> None:
+        memory = {n.removesuffix("_bytes"): b for n, b in self._watcher.steps.memory.items() if b}
+        self._watcher.run_log.flush(self._writer, memory, last=last)
+        if last:
+            self._watcher.run_log.close()
 
     def _flush_steps(self, *, leaving: bool) -> None:
         lines, coordinator = self._watcher.steps.take_lines(), self._coordinator
@@ -76,6 +84,7 @@ class StatusReporter:
     def _status(self, state: str, daemons: dict[str, str] | None) -> status.Status:
         identity, event_log = self._context.identity, self._context.event_log
         choice = event_log.choice
+        recent = self._watcher.steps.recent() if self._watcher.config.watch else None
         return status.Status(
             version=status.VERSION,
             updated=time.time(),
@@ -91,8 +100,8 @@ class StatusReporter:
             state=state,
             step=counter.count,
             global_step=selection.global_step(counter.count),
-            step_time_s=self._step_times.step_time,
-            recent=self._watcher.steps.recent() if self._watcher.config.watch else None,
+            step_time_s=recent.median["wall_us"] / 1e6 if recent else self._step_times.step_time,
+            recent=recent,
             driver=selection.name,
             backend=None if choice is None else choice.profiler,
             close=None if choice is None else choice.close,

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from math import sqrt
 from statistics import fmean, variance
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -17,7 +17,7 @@ VERSION = 1
 # Student's t for a two-sided 95% interval, by degrees of freedom.
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13)
 # Among hundreds of operators, some would pass the test by chance; those are small.
-_SMALLEST_SHARE = 0.005
+SMALLEST_SHARE = 0.005
 Series = dict[str, list[float]]
 
 
@@ -50,12 +50,21 @@ class Diff(Struct):
         """Whether the step got slower by more than this, and by more than the noise."""
         return self.step.significant and (self.step.change_pct or 0) > percent
 
+    def verdict(self, percent: float) -> Literal["slower", "within", "inconclusive"]:
+        """It is "within" only if the step is no more than this slower, even with all the noise."""
+        step = self.step
+        if self.slower_than(percent):
+            return "slower"
+        is_certain = step.noise_us is not None
+        within = step.change_us + (step.noise_us or 0) <= step.before_us * percent / 100
+        return "within" if is_certain and within else "inconclusive"
+
 
 def compare(before: Report, after: Report) -> Diff:
     for report in (before, after):
         if not report.ranks:
             raise StepscopeError(f"{report.path} holds no trace to compare.")
-    step = _change(
+    step = change_of(
         "step", "step time", *(_steps(r, lambda s: s.duration_us) for r in (before, after))
     )
     changes = []
@@ -65,15 +74,18 @@ def compare(before: Report, after: Report) -> Diff:
             never = [0.0] * len(next(iter(old.values()))), [0.0] * len(next(iter(new.values())))
             for name in old | new:
                 changes.append(
-                    _change(kind, name, old.get(name, never[0]), new.get(name, never[1]))
+                    change_of(kind, name, old.get(name, never[0]), new.get(name, never[1]))
                 )
-    smallest = _SMALLEST_SHARE * step.before_us
+    smallest = SMALLEST_SHARE * step.before_us
     changes = [c for c in changes if c.significant and abs(c.change_us) >= smallest]
     notes = [*before.problems, *after.problems]
     if step.noise_us is None:
         notes.append("With one step on each side the noise is unknown, so every change is listed.")
     if before.ranks[0].has_operators != after.ranks[0].has_operators:
         notes.append("Only one side recorded operators, which itself slows a step down.")
+    for side, report in (("before", before), ("after", after)):
+        if apart := _set_apart(report):
+            notes.append(f"{len(apart)} step(s) {side} did more than train, and are set apart.")
     changes.sort(key=lambda change: -abs(change.change_us))
     return Diff(VERSION, before.path, after.path, step, changes, notes)
 
@@ -83,8 +95,19 @@ def _over_ranks(rows: Sequence[Sequence[float]], ranks: int) -> list[float]:
     return [sum(column) / ranks for column in zip(*rows, strict=False)]
 
 
+def _ordinary(apart: set[int | None], digest: Digest, by_step: list[float]) -> list[float]:
+    """Without the steps that any rank has set apart, since the others waited in them."""
+    kept = [value for value, s in zip(by_step, digest.steps, strict=False) if s.step not in apart]
+    return kept or by_step
+
+
+def _set_apart(report: Report) -> set[int | None]:
+    return {step.step for digest in report.ranks for step in digest.steps if step.set_apart}
+
+
 def _steps(report: Report, read: Callable[[Step], float]) -> list[float]:
-    rows = [[read(step) for step in digest.steps] for digest in report.ranks]
+    apart = _set_apart(report)
+    rows = [_ordinary(apart, digest, list(map(read, digest.steps))) for digest in report.ranks]
     if len({digest.rank for digest in report.ranks}) < len(rows):
         return [value for row in rows for value in row]  # Windows of one rank, one after another.
     return _over_ranks(rows, len(rows))
@@ -101,10 +124,10 @@ def _device(report: Report) -> Series:
 
 def _operators(of: Callable[[Digest], list[Operator]]) -> Callable[[Report], Series]:
     def series(report: Report) -> Series:
-        rows = defaultdict(list)
+        rows, apart = defaultdict(list), _set_apart(report)
         for digest in report.ranks:
             for operator in of(digest):
-                rows[operator.name].append(operator.self_by_step_us)
+                rows[operator.name].append(_ordinary(apart, digest, operator.self_by_step_us))
         return {name: _over_ranks(each, len(report.ranks)) for name, each in rows.items()}
 
     return series
@@ -118,7 +141,7 @@ _SERIES: dict[str, Callable[[Report], Series]] = {
 }
 
 
-def _change(kind: str, name: str, before: list[float], after: list[float]) -> Change:
+def change_of(kind: str, name: str, before: list[float], after: list[float]) -> Change:
     old, new, noise = fmean(before), fmean(after), _noise(before, after)
     return Change(
         kind=kind,

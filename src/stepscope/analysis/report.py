@@ -9,8 +9,9 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from stepscope.analysis import history, tables
+from stepscope.analysis import tables
 from stepscope.analysis.findings import registry
 from stepscope.analysis.findings.caveats import caveats
 from stepscope.analysis.findings.rule import Finding
@@ -23,6 +24,10 @@ from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.pipeline import digests_of
 from stepscope.analysis.readers import sources
 from stepscope.analysis.readers.json_stream import NotATrace, Progress
+from stepscope.analysis.run import charts, context, record, verdict
+from stepscope.analysis.run.charts import RunChart
+from stepscope.analysis.run.record import Record
+from stepscope.analysis.run.verdict import Run
 from stepscope.errors import StepscopeError, describe
 from stepscope.process_pool import map_in_pool
 
@@ -49,10 +54,16 @@ class Report(Struct):
     # None where the trace has no shapes to count FLOPs from.
     efficiency: Efficiency | None = None
     collectives: list[MeanCollective] = []
+    # "run" for a control folder, and otherwise "traces".
+    about: str = "traces"
+    run: Run | None = None
+    # For the page only.
+    run_chart: RunChart | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """What `stepscope report --json` prints."""
-        document: dict[str, Any] = msgspec.to_builtins(self)
+        document: dict[str, Any] = msgspec.to_builtins(replace(self, run_chart=None))
+        del document["run_chart"]
         for rank in document["ranks"]:
             del rank["version"], rank["flame"], rank["measured"], rank["recorded_ns"]
             if rank["sampled"] is not None:
@@ -70,9 +81,15 @@ def analyse(
     processes: int = 1,
     on_progress: Callable[[float, str], None] = lambda share, name: None,
     peak_tflops: float | None = None,
+    run: str | None = None,
 ) -> Report:
-    """Report on a capture, or on any file or folder of Kineto traces or Ascend results."""
-    return analyse_found(sources.find(Path(path)), processes, on_progress, peak_tflops)
+    """Report on a control folder, a capture, or any Kineto traces or Ascend results."""
+    found = sources.find(Path(path))
+    recorded = record.in_control_folder(Path(path), run)
+    if recorded is not None:
+        ours = [source for source in found.sources if source.parent.name.startswith(recorded.run)]
+        found = sources.Found(Path(path), ours, found.notes * bool(ours))
+    return analyse_found(found, processes, on_progress, peak_tflops, recorded)
 
 
 def analyse_found(
@@ -80,7 +97,10 @@ def analyse_found(
     processes: int,
     on_progress: Callable[[float, str], None],
     peak_tflops: float | None = None,
+    recorded: Record | None = None,
 ) -> Report:
+    """With `recorded`, it is about that run."""
+    about = "traces" if recorded is None else "run"
     by_source, problems = {}, []
     outcomes = _digest_all(found.sources, processes, on_progress)
     for source, outcome in zip(found.sources, outcomes, strict=True):
@@ -91,15 +111,16 @@ def analyse_found(
     digests, chosen = windows.newest_of_each_job(by_source)
     if problems and not digests:
         raise StepscopeError(" ".join(problems[:5]))
-    past = history.find(found.folder)
-    if not digests and past is None:
+    recorded = recorded or record.of_a_capture(found.folder)
+    past = None if recorded is None else recorded.history
+    if not digests and recorded is None:
         raise StepscopeError(f"{found.folder} holds no Kineto trace, Ascend result or step log.")
     digests.sort(key=lambda digest: digest.rank)
     straggler, phases = means.straggler(digests), means.mean_phases(digests)
     if not digests and past is not None:
         straggler = past.straggler
     mixed = len({(digest.rank, digest.device_id) for digest in digests}) < len(digests)
-    return Report(
+    report = Report(
         version=VERSION,
         path=_valid(str(found.folder)),
         findings=registry.find(digests, straggler),
@@ -119,7 +140,23 @@ def analyse_found(
         modules=efficiency.mean_modules(digests),
         efficiency=efficiency.of_a_step(digests, peak_tflops),
         collectives=efficiency.mean_collectives(digests),
+        about=about,
     )
+    if recorded is not None:
+        _add_the_run(report, recorded)
+    return report
+
+
+def _add_the_run(report: Report, recorded: Record) -> None:
+    run, findings, notes = verdict.judge(recorded)
+    report.run = run
+    for timeline in recorded.timelines:
+        if timeline.header.rank == run.rank:
+            report.run_chart = charts.chart(timeline, run)
+    if report.about != "run":
+        findings, notes = context.for_a_capture(recorded, run, findings, report.ranks)
+    report.findings = context.joined(report.findings, findings)
+    report.notes[:0] = map(_valid, notes)
 
 
 def _several_devices(digests: list[Digest]) -> list[str]:

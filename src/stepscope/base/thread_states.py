@@ -5,7 +5,7 @@ import gc
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import accumulate, chain, compress, repeat, starmap, takewhile
 from threading import get_ident
@@ -58,8 +58,8 @@ def idents_by_state() -> dict[int, int]:
     return dict(zip(each_thread_state(), idents, strict=False))
 
 
-def current_stacks() -> dict[int, list[Call]]:
-    """By thread, the innermost call first.
+def current_stacks(first: Iterable[object] = ()) -> dict[int, list[Call]]:
+    """By thread, the innermost call first, as they are once `first` has been gone through.
 
     No bytecode runs, and so no other thread, from when the frames are made until they are dropped.
     A frame that we held as its function returned would keep the locals alive: tensors, or a view
@@ -84,6 +84,7 @@ def current_stacks() -> dict[int, list[Call]]:
     modules = map(map, repeat(dict.get), of_each_frame(_GLOBALS), repeat(repeat("__name__")))
     calls = map(zip, of_each_frame(_CODE), of_each_frame(_INSTRUCTION), modules)
     work: Iterator[Any] = chain(
+        first,
         map(was_on.append, starmap(gc.isenabled, [()])),
         starmap(gc.disable, [()]),
         map(innermost.update, starmap(sys._current_frames, [()])),

@@ -1,9 +1,21 @@
 """Figures and names in a form that people read."""
 
+import time
+
+_LONG_UNITS = (("min", 60), ("h", 3600), ("days", 86400))
+
+
+def clock(moment: float) -> str:
+    """In this machine's time zone."""
+    return time.strftime("%F %T", time.localtime(moment))
+
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
+    if abs(seconds) >= 120:
+        unit, length = max((u for u in _LONG_UNITS if abs(seconds) >= 2 * u[1]), key=lambda u: u[1])
+        return f"{seconds / length:.1f} {unit}"
     if abs(seconds) >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.1f} ms" if abs(seconds) >= 1e-3 else f"{seconds * 1e6:.0f} us"

@@ -1,17 +1,28 @@
 import argparse
 import math
+import re
 from pathlib import Path
 
-from stepscope.analysis import compare
+from stepscope.analysis import Diff, compare
+from stepscope.analysis.run.record import runs_in
+from stepscope.analysis.run_diff import Steps, compare_runs, side
 from stepscope.base.stderr import say
 from stepscope.cli.common import print_json
 from stepscope.cli.report import add_reading, read
+from stepscope.errors import StepscopeError
 from stepscope.report.diff_view import diff_text
+from stepscope.store.control import ControlFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("before", metavar="A", type=Path, help="the baseline, as for report")
-    parser.add_argument("after", metavar="B", type=Path, help="what is compared with it")
+    option = parser.add_argument
+    option(
+        "before", metavar="A", type=Path, help="the baseline: a capture, traces or a control folder"
+    )
+    option("after", metavar="B", type=Path, nargs="?", help="what is compared with it (default: A)")
+    option("--steps", nargs=2, type=_steps, metavar="FIRST-LAST", help="compare these two ranges")
+    option("--runs", nargs=2, metavar="RUN", help="compare these two runs (default: the last)")
+    option("--strict", action="store_true", help="with --fail-above, also fail when inconclusive")
     parser.add_argument(
         "--fail-above",
         type=_percent,
@@ -30,18 +41,47 @@ def _percent(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a percentage, such as 5%")
 
 
+def _steps(text: str) -> Steps:
+    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-|:|\.\.)\s*(\d{1,18})\s*", text)
+    if match is None or int(match[1]) > int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range of steps, such as 100-400")
+    return int(match[1]), int(match[2])
+
+
 def run(arguments: argparse.Namespace) -> int:
-    reports = [read(path, arguments.jobs) for path in (arguments.before, arguments.after)]
-    diff = compare(*reports)
+    if arguments.strict and arguments.fail_above is None:
+        arguments.usage_error("--strict needs --fail-above")
+    paths, unread = (arguments.before, arguments.after or arguments.before), False
+    runs = [runs_in(ControlFolder(path)) for path in paths]
+    if all(runs) or arguments.steps or arguments.runs:
+        diff = _of_runs(arguments, paths, runs[0])
+    elif arguments.after is None:
+        raise StepscopeError(f"{arguments.before} is not a control folder, so name two paths.")
+    else:
+        reports = [read(path, arguments.jobs) for path in paths]
+        diff, unread = compare(*reports), any(report.problems for report in reports)
+    limit = arguments.fail_above
+    verdict = None if limit is None else diff.verdict(limit)
     if arguments.json:
-        print_json(diff.to_dict())
+        print_json(diff.to_dict() | {"verdict": verdict})
     else:
         print(diff_text(diff, arguments.top), flush=True)
-    if arguments.fail_above is None:
-        return 0
-    if any(report.problems for report in reports):
+    if limit is not None and unread:
         say("a trace could not be read, so the comparison cannot pass")
         return 1
-    if slower := diff.slower_than(arguments.fail_above):
-        say(f"the step is {diff.step.change_pct}% slower, more than {arguments.fail_above:g}%")
-    return int(slower)
+    if verdict == "slower":
+        say(f"the step is {diff.step.change_pct}% slower, more than {limit:g}%")
+    elif verdict == "inconclusive":
+        say(f"inconclusive: the noise could hide a slowdown of {limit:g}%. Compare more steps")
+    return int(verdict == "slower" or (verdict == "inconclusive" and arguments.strict))
+
+
+def _of_runs(arguments: argparse.Namespace, paths: tuple[Path, Path], runs: list[str]) -> Diff:
+    names = arguments.runs or (None, None)
+    if arguments.after is None and not arguments.runs and not arguments.steps:
+        if len(runs) < 2:
+            raise StepscopeError(
+                f"{paths[0]} holds one run. Name a second folder, or give --steps."
+            )
+        names = runs[-2:]
+    return compare_runs(*map(side, paths, names, arguments.steps or (None, None)))

@@ -24,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--parquet", type=Path, metavar="DIR", help="also write the tables as Parquet")
     option("--speedscope", type=Path, metavar="FILE", help="also write the stack samples")
     option("--peak-tflops", type=_tflops, metavar="N", help="the device's peak, for the MFU")
+    option(
+        "--run",
+        dest="run_name",
+        metavar="RUN",
+        help="of a control folder: this run, and not the last",
+    )
     add_reading(parser)
 
 
@@ -49,13 +55,13 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
-def read(path: Path, jobs: int, peak_tflops: float | None = None) -> Report:
+def read(path: Path, jobs: int, peak_tflops: float | None = None, run: str | None = None) -> Report:
     with progress_bar() as update:
-        return analyse(path, processes=jobs, on_progress=update, peak_tflops=peak_tflops)
+        return analyse(path, processes=jobs, on_progress=update, peak_tflops=peak_tflops, run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = read(arguments.path, arguments.jobs, arguments.peak_tflops)
+    report = read(arguments.path, arguments.jobs, arguments.peak_tflops, arguments.run_name)
     if arguments.html:
         arguments.html.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(arguments.html, page(report))

@@ -12,6 +12,7 @@ from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.model.digest import PHASES, Digest
 from stepscope.analysis.report import Report
 from stepscope.report.model_view import efficiency_text
+from stepscope.report.run_view import headline
 from stepscope.report.summary import scope, verdict_without_findings
 
 # These bound the page's size for any number of ranks and steps.
@@ -19,7 +20,7 @@ _RANKS_IN_DETAIL = 4
 _MOST_CELLS = 20_000
 _MOST_OPERATORS = 200
 _LONGEST_NAME = 300
-_SCRIPTS = ("dom.js", "charts.js", "sections.js")
+_SCRIPTS = ("dom.js", "charts.js", "run.js", "sections.js")
 
 
 def page(report: Report) -> bytes:
@@ -50,6 +51,10 @@ def _report_data(report: Report) -> dict[str, Any]:
     return {
         "title": report.path,
         "history": report.history,
+        "about": report.about,
+        "run": report.run,
+        "run_headline": report.run and headline(report.run),
+        "run_chart": report.run_chart,
         "scope": scope(report),
         "verdict": verdict_without_findings(report),
         "findings": report.findings,

@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import median
 
 from stepscope.base.stderr import printable
-from stepscope.base.units import duration
-from stepscope.report.text import table
+from stepscope.base.units import duration, duration_us
+from stepscope.report.text import left_out, table
 from stepscope.store.ranks import named_ranks
 from stepscope.store.status import Status
 
@@ -44,19 +44,22 @@ def _run_text(statuses: list[Status], every_rank: bool) -> str:
             s.state,
             s.step if s.global_step in (None, s.step) else f"{s.step} (global {s.global_step})",
             duration(s.step_time_s),
+            duration_us(s.recent.p95_us if s.recent else None),
             s.driver or "-",
         )
         for s in shown
     ]
-    header = ("rank", "host", "pid", "state", "step", "step time", "steps counted by")
+    header = ("rank", "host", "pid", "state", "step", "median", "p95", "steps counted by")
     lines = [
         printable(f"Job {first.job}, run {first.run}. {states.capitalize()}."),
-        table(header, rows, left=(1, 3, 6)),
+        table(header, rows, left=(1, 3, 7)),
     ]
     if len(shown) < len(statuses):
         lines.append(f"... and {len(statuses) - len(shown)} more, nearer to the typical (--all)")
     said = remarks(statuses)
-    return "\n".join([*lines, *map(printable, said[: None if every_rank else _MOST_REMARKS])])
+    most = len(said) if every_rank else _MOST_REMARKS
+    more = left_out(len(said), most, "more remarks (--all)")
+    return "\n".join([*lines, *map(printable, said[:most]), *more])
 
 
 def outliers_first(statuses: list[Status]) -> list[Status]:

@@ -12,7 +12,8 @@ from stepscope.analysis.report import Report
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, shortened, size
 from stepscope.report.model_view import collectives_text, efficiency_text, flops, modules_text
-from stepscope.report.text import SHARES, shares, sparkline, table
+from stepscope.report.run_view import headline, run_text
+from stepscope.report.text import SHARES, left_out, shares, sparkline, table
 from stepscope.store.ranks import named_ranks, rank_text
 
 _MOST_RANKS = 8
@@ -24,13 +25,21 @@ def summary(report: Report, top: int = 10) -> str:
 
 
 def _sections(report: Report, top: int) -> Iterator[str]:
+    notes = [f"Note: {note}" for note in report.notes[:top]]
+    notes = [*map(printable, notes), *left_out(len(report.notes), top, "more notes")]
+    if report.about == "run" and report.run:
+        yield printable(headline(report.run))
     yield from map(finding_text, report.findings)
+    if report.about == "run" and report.run:
+        yield run_text(report.run, top)
     if not report.ranks:
         yield _history(report.history, top)
+        yield "\n".join(notes)
         return
     if not report.findings:
         yield printable(verdict_without_findings(report))
-    yield "\n".join(printable(f"Not read: {problem}") for problem in report.problems[:_MOST_RANKS])
+    unread = [printable(f"Not read: {problem}") for problem in report.problems[:top]]
+    yield "\n".join([*unread, *left_out(len(report.problems), top, "more that were not read")])
     yield _phases(report)
     yield _sampled(report.ranks)
     yield _ranks(report)
@@ -39,18 +48,19 @@ def _sections(report: Report, top: int) -> Iterator[str]:
     yield efficiency_text(report.efficiency)
     yield modules_text(report.modules, top + 2)
     operators = [operator for operator in report.operators if operator.kind != "range"]
-    yield _operators("Top operators", operators[:top])
+    yield _operators("Top operators", operators, top)
     ranges = [operator for operator in report.operators if operator.kind == "range"]
-    yield _operators("Top ranges", sorted(ranges, key=lambda r: -r.total_us_per_step)[:top])
-    yield _operators("Top kernels", report.kernels[:top])
+    yield _operators("Top ranges", sorted(ranges, key=lambda r: -r.total_us_per_step), top)
+    yield _operators("Top kernels", report.kernels, top)
     yield _memory(report.ranks)
     yield _history(report.history, top) if report.history and report.history.events else ""
-    yield "\n".join(printable(f"Note: {note}") for note in report.notes[:_MOST_RANKS])
+    yield printable(headline(report.run)) if report.run and report.about != "run" else ""
+    yield "\n".join(notes)
 
 
 def verdict_without_findings(report: Report) -> str:
     if not report.ranks:
-        return "There is no capture here, only the step log."
+        return "No known fault stands out in the run's samples. A capture sees more."
     if cut := next(filter(cut_hides_the_answer, report.ranks), None):
         return f"Inconclusive. {about_the_cut(cut)}"
     largest = max(report.phases_us, key=report.phases_us.__getitem__)
@@ -69,8 +79,8 @@ def verdict_without_findings(report: Report) -> str:
 
 
 def scope(report: Report) -> str:
-    if not report.ranks and report.history:
-        return f"run {report.history.run}"
+    if not report.ranks and report.run:
+        return f"run {report.run.name}"
     steps = {step.step for digest in report.ranks for step in digest.steps if step.step is not None}
     which = (
         f"step{'s' * (len(steps) > 1)} {shortened(rank_text(steps), 60)}" if steps else "the trace"
@@ -79,8 +89,9 @@ def scope(report: Report) -> str:
 
 
 def finding_text(finding: Finding) -> str:
+    share = f"{finding.share:.{0 if finding.share >= 0.01 else 1}%}"
     lines = (
-        f"{finding.summary}: {finding.share:.{0 if finding.share >= 0.01 else 1}%} of the step.",
+        finding.summary + (f": {share} of the {finding.share_of}." if finding.share_of else "."),
         f"  Evidence: {finding.evidence}",
         f"  Remedy: {finding.remedy}",
         *[f"  Called as: {' > '.join(finding.call_path)}"] * (len(finding.call_path) > 1),
@@ -166,7 +177,7 @@ def _devices(digests: list[Digest]) -> str:
     return table((*header, "launch delay", "idle for"), rows, left=(8,)) if rows else ""
 
 
-def _operators(title: str, operators: list[MeanOperator]) -> str:
+def _operators(title: str, operators: list[MeanOperator], top: int) -> str:
     rows = [
         (
             shortened(operator.name, 52),
@@ -184,10 +195,11 @@ def _operators(title: str, operators: list[MeanOperator]) -> str:
                 )
             ),
         )
-        for operator in operators
+        for operator in operators[:top]
     ]
     header = (f"{title}, a step", "self", "total", "calls", "")
-    return table(header, rows, left=(0, 4)) if rows else ""
+    lines = [table(header, rows, left=(0, 4)), *left_out(len(operators), top, "smaller ones")]
+    return "\n".join(lines) if rows else ""
 
 
 def _history(history: History | None, top: int) -> str:
@@ -198,14 +210,18 @@ def _history(history: History | None, top: int) -> str:
             rank.rank,
             rank.steps,
             sparkline([point[1] for point in rank.points[:: len(rank.points) // 40 + 1]]),
-            duration_us(rank.median_us["wall_us"]),
+            *map(duration_us, rank.recent_us),
             *shares(rank.median_us),
         )
         for rank in history.ranks[:_MOST_RANKS]
     ]
-    header = ("Step log of rank", "steps", "step time", "lately", *SHARES)
+    header = ("Step log of rank", "steps", "step time", "last: median", "p95", *SHARES)
     events = [f"step {e.step}, {named_ranks(e.ranks)}: {e.message}" for e in history.events[-top:]]
-    return "\n".join([table(header, rows, left=(2,)), *map(printable, events)])
+    more_ranks = left_out(len(history.ranks), _MOST_RANKS, "more ranks")
+    earlier = left_out(len(history.events) + history.events_left_out, len(events), "earlier events")
+    return "\n".join(
+        [table(header, rows, left=(2,)), *more_ranks, *map(printable, events), *earlier]
+    )
 
 
 def _memory(digests: list[Digest]) -> str:

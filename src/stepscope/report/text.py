@@ -18,6 +18,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: Sequ
     )
 
 
+def left_out(count: int, shown: int, what: str) -> list[str]:
+    """The line that a shortened list needs, if any."""
+    return [f"... and {count - shown} {what}"] * (count > shown)
+
+
 SHARES = {
     "data": "data_us",
     "loop": "loop_us",

@@ -10,7 +10,7 @@ from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, size
 from stepscope.report.status_view import outliers_first
 from stepscope.report.summary import finding_text
-from stepscope.report.text import SHARES, shares, sparkline, table
+from stepscope.report.text import SHARES, left_out, shares, sparkline, table
 from stepscope.store.status import Status
 from stepscope.store.step_log import DEVICE_PHASES
 
@@ -39,7 +39,7 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
     shown = statuses
     if len(statuses) > most_rows:
         shown = sorted(outliers_first(statuses), key=lambda s: s.rank != suspect)[:most_rows]
-    header = ("rank", "state", "step", "last steps", "median", *SHARES, "host", "device")
+    header = ("rank", "state", "step", "last steps", "median", "p95", *SHARES, "host", "device")
     lines = [printable(f"Job {statuses[0].job}, run {statuses[0].run}")]
     lines += [] if straggler is None else [finding_text(about_straggler(straggler))]
     lines.append(table(header, [_row(status, len(header)) for status in shown], left=(1, 3)))
@@ -49,7 +49,8 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
         lines.append(f"... and {len(statuses) - len(shown)} more, nearer to the typical")
     events = [(s.rank, s.recent.events) for s in shown if s.recent]
     said = [f"rank {rank}, {each[-n]}" for n in (1, 2, 3) for rank, each in events if each[n - 1 :]]
-    return "\n".join([*lines, *map(printable, said[:_MOST_EVENTS])])
+    more = left_out(len(said), _MOST_EVENTS, "more events, which the report has")
+    return "\n".join([*lines, *map(printable, said[:_MOST_EVENTS]), *more])
 
 
 def _device_table(statuses: list[Status]) -> str:
@@ -69,6 +70,7 @@ def _row(status: Status, width: int) -> tuple[object, ...]:
         *start,
         sparkline(recent.wall_us[-24:]),
         duration_us(recent.median["wall_us"]),
+        duration_us(recent.p95_us),
         *shares(recent.median),
         size(recent.host_bytes),
         size(recent.device_bytes),

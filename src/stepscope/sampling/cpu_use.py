@@ -44,8 +44,8 @@ def of_other_threads(native_id: int, earlier: dict[str, float]) -> dict[str, flo
     return used
 
 
-def since(earlier: CpuUse, native_id: int) -> CpuUse:
-    pairs = zip(astuple(earlier), astuple(so_far(native_id)), strict=True)
+def difference(earlier: CpuUse, later: CpuUse) -> CpuUse:
+    pairs = zip(astuple(earlier), astuple(later), strict=True)
     process, *rest = (None if None in (old, new) else round(new - old, 6) for old, new in pairs)
     return CpuUse(process or 0, *rest)
 

@@ -8,10 +8,9 @@ from contextlib import ExitStack
 from time import monotonic_ns, time_ns
 
 from stepscope.base import threads
-from stepscope.base.thread_states import current_stacks
+from stepscope.base.thread_states import Call, current_stacks
 from stepscope.sampling.stacks import StackTable
 from stepscope.sampling.wakeup import Wakeup
-from stepscope.steps.counter import counter
 from stepscope.store.samples import Process, Thread
 
 JOB_PERIOD_S, WORKER_PERIOD_S = 0.01, 0.02
@@ -45,9 +44,8 @@ class Sampler:
         period, slot, cost = self._shortest_ns, monotonic_ns(), 0.0
         due = slot + self._random.randrange(period)
         while go_on() and len(self.process.stacks) < _MOST_STACKS:
-            wakeup.sleep(due - monotonic_ns())
-            step, now, to_epoch = counter.count, monotonic_ns(), time_ns() - monotonic_ns()
-            seen = self._look(wakeup)
+            frames, now, step = wakeup.sleep(due - monotonic_ns())
+            to_epoch, seen = time_ns() - monotonic_ns(), self._seen(wakeup, frames)
             while due <= now:
                 self._add(due + to_epoch, period, step, seen)
                 slot += period
@@ -57,8 +55,7 @@ class Sampler:
             # Bounded, since we may have lost the GIL or the core meanwhile.
             cost += (min(monotonic_ns() - now, 2 * cost + _USUAL_COST_NS) - cost) / 20
 
-    def _look(self, wakeup: Wakeup) -> list[tuple[Thread, int, int]]:
-        frames = current_stacks()
+    def _seen(self, wakeup: Wakeup, frames: dict[int, list[Call]]) -> list[tuple[Thread, int, int]]:
         if frames.keys() != self._idents:
             self._find_threads(wakeup, set(frames))
         return [

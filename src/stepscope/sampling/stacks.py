@@ -25,8 +25,7 @@ class StackTable:
 
     def number(self, frames: list[Call]) -> int:
         """The innermost comes first."""
-        if len(frames) > _DEEPEST:
-            del frames[_DEEPEST // 2 : -_DEEPEST // 2]
+        frames = not_too_deep(frames)
         key = (*map(_INSTRUCTION, frames), *map(id, map(_CODE, frames)))
         if (number := self._by_instructions.get(key)) is None:
             lines = tuple(map(self._frame_number, frames))[::-1]
@@ -45,6 +44,11 @@ class StackTable:
                 self._process.frames.append(described)
             self._frames[key] = number, call[0]
         return self._frames[key][0]
+
+
+def not_too_deep(frames: list[Call]) -> list[Call]:
+    half = _DEEPEST // 2
+    return frames if len(frames) <= _DEEPEST else frames[:half] + frames[-half:]
 
 
 def describe(code: CodeType, instruction: int, module: object) -> Frame:

@@ -11,18 +11,22 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from itertools import chain, starmap
+from time import monotonic_ns
+from typing import Any, NamedTuple
 
 from stepscope.base import machine_code, signals, thread_states
 from stepscope.base.machine_code import Call, address_of, libc
 from stepscope.base.patches import Patch, patch
 from stepscope.base.signal_errors import ignoring
 from stepscope.errors import StepscopeError
+from stepscope.steps.counter import counter
 from stepscope.store.samples import State
 
 MOST_THREADS = 16
-# In microseconds. It also marks the interval as ours.
-_URGENT = 3
+# Intervals in microseconds, which also mark them as ours. The request is repeated that often while
+# native code holds the GIL, so the sampler that never stops is the more patient one.
+URGENT, PATIENT = 3, 101
 # How far into the runtime's state (until Python 3.11) or the interpreter's the GIL may lie.
 _SEARCHED_BYTES = 16384 if sys.version_info >= (3, 12) else 512
 _PR_SET_TIMERSLACK = 29
@@ -50,13 +54,16 @@ class _Memory(ctypes.Structure):
 
 
 @cache
-def _parts() -> tuple[_Gil, _Memory, Callable[[Any], None]]:
-    """The GIL itself, memory for the calls, and the routine that makes them."""
-    routine = machine_code.executable(machine_code.instructions().follow_calls)
-    memory = machine_code.permanent(_Memory)
-    memory.urgent = _URGENT
+def _parts() -> tuple[_Gil, Callable[[Any], None]]:
+    """The GIL itself, and the routine that makes the calls."""
+    gil, routine = _find_gil(), machine_code.executable(machine_code.instructions().follow_calls)
     signals.after_fork_in_child(_restore_interval)
-    return _find_gil(), memory, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(routine)
+    return gil, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(routine)
+
+
+# For the calls, by the interval that they set.
+_memories: dict[int, _Memory] = {}
+_the_jobs_interval = 5000
 
 
 def _find_gil() -> _Gil:
@@ -65,7 +72,9 @@ def _find_gil() -> _Gil:
         start = thread_states.python_api("PyInterpreterState_Get")()
     else:
         start = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
-    wanted = round(sys.getswitchinterval() * 1e6), thread_states.python_api("PyThreadState_Get")()
+    global _the_jobs_interval
+    _the_jobs_interval = round(sys.getswitchinterval() * 1e6)
+    wanted = _the_jobs_interval, thread_states.python_api("PyThreadState_Get")()
     words = list((ctypes.c_size_t * (_SEARCHED_BYTES // thread_states.WORD)).from_address(start))
     for index in range(len(words) - 1):
         if (words[index], words[index + 1]) == wanted:
@@ -73,32 +82,52 @@ def _find_gil() -> _Gil:
     raise StepscopeError("this build of Python has no GIL of a known layout")
 
 
+def _interval_as_the_job_set_it() -> int:
+    """A sampler that finds the other's interval must not take it for the job's."""
+    global _the_jobs_interval
+    for memory in list(_memories.values()):
+        if (found := memory.gil.interval) not in (0, URGENT, PATIENT):
+            _the_jobs_interval, memory.gil.interval = found, 0
+    return _the_jobs_interval
+
+
 def _restore_interval() -> None:
     """Also for the child of a fork that came while we were asking for the GIL."""
     if _parts.cache_info().currsize:
-        gil, memory, _ = _parts()
-        if gil.interval == _URGENT:
-            gil.interval = memory.gil.interval
+        gil, interval = _parts()[0], _interval_as_the_job_set_it()
+        if gil.interval in _memories:
+            gil.interval = interval
 
 
 def _as_the_job_set_it(applied: Patch) -> Callable[[], float]:
     def getswitchinterval() -> float:
         interval: float = applied.original()
-        return 1e-6 * _parts()[1].gil.interval if interval == 1e-6 * _URGENT else interval
+        is_ours = round(interval * 1e6) in _memories
+        return 1e-6 * _interval_as_the_job_set_it() if is_ours else interval
 
     return getswitchinterval
 
 
-class Wakeup:
-    """For one thread at a time, which makes it and uses it."""
+class Look(NamedTuple):
+    stacks: dict[int, list[thread_states.Call]]
+    monotonic_ns: int
+    step: int
 
-    def __init__(self, undo: ExitStack) -> None:
-        self._gil, self._memory, self._follow = _parts()
+
+class Wakeup:
+    """For one thread at a time with each interval, which makes it and uses it."""
+
+    def __init__(self, undo: ExitStack, interval_us: int = URGENT) -> None:
+        self._gil, self._follow = _parts()
+        if interval_us not in _memories:
+            _memories[interval_us] = machine_code.permanent(_Memory)
+        self._memory = _memories[interval_us]
+        self._memory.urgent = interval_us
         self._first_call = ctypes.addressof(self._memory.calls)
         self._files: dict[int, int] = {}
         self._slots: dict[int, int] = {}
         self._idents: dict[int, int] = {}
-        self._holder: int | None = None
+        self.holder: int | None = None
         undo.callback(_restore_interval)
         undo.callback(self._close_all_but, [])
         patch(undo, sys, "getswitchinterval", _as_the_job_set_it)
@@ -131,19 +160,33 @@ class Wakeup:
     def _close_all_but(self, native_ids: list[int]) -> None:
         for native_id in self._files.keys() - set(native_ids):
             with ignoring(OSError):
-                os.close(self._files.pop(native_id))
+                # The job may have closed all its files, and opened another with this number.
+                file = self._files.pop(native_id)
+                if os.readlink(f"/proc/self/fd/{file}").endswith(f"/{native_id}/syscall"):
+                    os.close(file)
 
-    def sleep(self, nanoseconds: int) -> None:
-        memory, gil = self._memory, self._gil
+    def sleep(self, nanoseconds: int) -> Look:
+        """No bytecode runs between getting the GIL and reading the stacks.
+
+        The thread that we took it from asks for it back at once, since the interval is still ours.
+        """
+        memory, facts = self._memory, list[int]()
         memory.timespec[:] = divmod(max(nanoseconds, 0), 10**9)
-        self._follow(self._first_call)
-        if gil.interval == _URGENT:
-            gil.interval = memory.gil.interval
-        self._holder = self._idents.get(memory.gil.holder) if memory.gil.locked == 1 else None
+        first = chain(
+            map(self._follow, [self._first_call]),
+            map(facts.append, starmap(monotonic_ns, [()])),
+            map(facts.append, map(getattr, [counter], ["count"])),
+        )
+        try:
+            stacks = thread_states.current_stacks(first)
+        finally:
+            _restore_interval()
+        self.holder = self._idents.get(memory.gil.holder) if memory.gil.locked == 1 else None
+        return Look(stacks, *facts)
 
     def state_of(self, ident: int) -> State:
         """As the last sleep ended."""
-        if ident == self._holder:
+        if ident == self.holder:
             return State.PYTHON
         if ident not in self._slots:
             return State.UNKNOWN

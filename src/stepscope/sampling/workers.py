@@ -57,16 +57,26 @@ class _Journal:
 
 
 class Request:
-    """In the parent. Its workers sample for as long as this is open."""
+    """In the parent. Its workers sample while one is open, and the last to open gets it all."""
+
+    _last: "Request | None" = None
 
     def __init__(self) -> None:
         self._folder = Path(request_folder(os.getpid()))
         self.problems: list[str] = []
 
+    @classmethod
+    def is_open(cls) -> bool:
+        return cls._last is not None and cls._last._folder == Path(request_folder(os.getpid()))
+
     def open(self) -> None:
+        Request._last = self
         make_private(self._folder, self._folder.parent)
 
     def close(self) -> list[Process]:
+        if Request._last is not self:
+            return []
+        Request._last = None
         taken = self._folder.with_suffix(".taken")
         try:
             self._folder.rename(taken)

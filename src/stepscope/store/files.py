@@ -91,9 +91,10 @@ def append(path: Path, content: bytes) -> int:
         os.close(descriptor)
 
 
-def encode_document(document: Any, *, indent: int | None = None) -> bytes:
+def encode_document(document: Any, *, indent: int | None = None, compact: bool = False) -> bytes:
     # msgspec's own encoder refuses a path that is not Unicode.
-    return json.dumps(msgspec.to_builtins(document), indent=indent).encode()
+    separators = (",", ":") if compact else None
+    return json.dumps(msgspec.to_builtins(document), indent=indent, separators=separators).encode()
 
 
 def read_document(path: Path, newest_version: int, kind: type[T]) -> T:

@@ -47,6 +47,7 @@ class Recent(Struct):
     host_bytes: int | None
     device_bytes: int | None
     events: list[str]
+    p95_us: int | None = None
 
 
 class Status(Struct):

@@ -1,11 +1,16 @@
 """The step log: lines of JSON, each whole by itself, in `DIR/steps/<run>-<writer>.jsonl`."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from stepscope.errors import StepscopeError
 from stepscope.store.control import ControlFolder
@@ -31,6 +36,11 @@ DEVICE_PHASES = ("data", "forward", "backward", "optimizer", "other")
 # What a line of the kind "device_steps" has a list of.
 DEVICE_COLUMNS = ("step", *(f"{phase}_us" for phase in DEVICE_PHASES), "forward_busy_us")
 Line = dict[str, Any]
+# `status`, `top` and the report all give the pace of this many last steps.
+RECENT = 40
+_BLOCK = 32
+_PIECE = 64 << 10
+_LONG = 1.5
 
 
 class Place(TypedDict):
@@ -46,15 +56,27 @@ def device_medians(rows: Sequence[Sequence[int]]) -> dict[str, int]:
     return {f"device_{name}": sorted(times)[len(times) // 2] for name, times in columns}
 
 
+def median_and_p95(walls_us: Sequence[int]) -> tuple[int, int]:
+    ordered = sorted(walls_us)
+    return ordered[len(ordered) // 2], ordered[math.ceil(0.95 * len(ordered)) - 1]
+
+
+def are_long(walls_us: NDArray[Any]) -> NDArray[np.bool_]:
+    """Whether each step takes half as long again as the steps on both sides of it usually do."""
+    if (count := len(walls_us)) == 0:
+        return np.zeros(0, bool)
+    size = min(_BLOCK, count)
+    starts = np.minimum(np.arange(0, count, size), count - size)
+    # Below the median, so that it holds with every second step long.
+    usual = np.sort(walls_us[starts[:, None] + np.arange(size)])[:, (size - 1) * 2 // 5]
+    padded = np.concatenate((usual[:1], usual, usual[-1:]))
+    around = np.maximum(usual, np.maximum(padded[:-2], padded[2:]))
+    return np.asarray(walls_us > _LONG * np.repeat(around, size)[:count])
+
+
 def encode(line: Line) -> bytes:
     # The newline comes first, so that a line torn by a kill spoils no other.
     return b"\n" + json.dumps({"version": VERSION, **line}, separators=(",", ":")).encode()
-
-
-def latest_run(control: ControlFolder) -> str | None:
-    logs = [path for home in control.homes for path in home.glob(f"{FOLDER}/*-*-*-*.jsonl")]
-    newest = max(logs, key=lambda path: path.stat().st_mtime, default=None)
-    return None if newest is None else "-".join(newest.name.split("-")[:3])
 
 
 class Reader:
@@ -65,29 +87,54 @@ class Reader:
         self._offsets: dict[tuple[int, bytes], int] = {}
 
     def new_lines(self) -> Iterator[Line]:
-        for suffix in (".jsonl.1", ".jsonl"):
-            for home in self._homes:
-                for path in sorted(home.glob(f"{FOLDER}/{self._run}-*{suffix}")):
-                    with suppress(FileNotFoundError):
-                        yield from self._read(path) if path.is_file() else ()
+        for path in self._paths():
+            with suppress(FileNotFoundError), open(path, "rb") as file:
+                key = os.fstat(file.fileno()).st_ino, file.read(100)
+                offset = file.seek(self._offsets.get(key, 0))
+                for text in file:
+                    offset += len(text)
+                    # One that cannot be read may be the last, and not all written yet.
+                    if (line := _decode(text, path)) is not None:
+                        self._offsets[key] = offset
+                        yield from [line] if line else ()
 
-    def _read(self, path: Path) -> Iterator[Line]:
-        with open(path, "rb") as file:
-            key = os.fstat(file.fileno()).st_ino, file.read(100)
-            offset = file.seek(self._offsets.get(key, 0))
-            for text in file:
-                offset += len(text)
-                try:
-                    line = json.loads(text)
-                    too_new = line["version"] > VERSION
-                    whole = _is_whole(_with_every_column(line))
-                except (ValueError, KeyError, TypeError, RecursionError):
-                    continue
-                if too_new:
-                    raise StepscopeError(f"{path} has a newer format. Upgrade stepscope.")
-                self._offsets[key] = offset
-                if whole:
-                    yield line
+    def size(self) -> int:
+        with suppress(FileNotFoundError):
+            return sum(path.stat().st_size for path in self._paths())
+        return 0
+
+    def some_lines(self, share: float) -> Iterator[Line]:
+        """About that share of each file, in evenly spread pieces of which the last is its end."""
+        for path in self._paths():
+            with suppress(FileNotFoundError), open(path, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                for start in range(size - _PIECE, -_PIECE, -int(_PIECE / share))[::-1]:
+                    file.seek(max(start, 0))
+                    texts = (file.read(_PIECE + min(start, 0)) + file.readline()).split(b"\n")
+                    yield from filter(None, (_decode(text, path) for text in texts))
+
+    def _paths(self) -> list[Path]:
+        return [
+            path
+            for suffix in (".jsonl.1", ".jsonl")
+            for home in self._homes
+            for path in sorted(home.glob(f"{FOLDER}/{self._run}-*{suffix}"))
+            if path.is_file()
+        ]
+
+
+def _decode(text: bytes, path: Path) -> Line | None:
+    """None if it is not a line of ours, and empty if it is one that lacks something."""
+    try:
+        # msgspec is faster, but refuses the escapes of a path that is not Unicode.
+        line = json.loads(text) if b"\\ud" in text else msgspec.json.decode(text)
+        too_new = line["version"] > VERSION
+        whole = _is_whole(_with_every_column(line))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    if too_new:
+        raise StepscopeError(f"{path} has a newer format. Upgrade stepscope.")
+    return line if whole else {}
 
 
 def _with_every_column(line: Line) -> Line:

@@ -1,5 +1,7 @@
 """Reads the meter's ring, off the training thread."""
 
+from time import perf_counter, time
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +16,8 @@ _MARGIN = 1024
 class RingReader:
     def __init__(self) -> None:
         self._next = meter.written
+        # Since the epoch.
+        self.last_ended = 0.0
 
     def new_steps(self, model_share: float) -> Steps | None:
         """A row for each step since the last call, with `step_log.COLUMNS` but the last."""
@@ -26,6 +30,7 @@ class RingReader:
         start, end = first % SLOTS * RECORD.size, written % SLOTS * RECORD.size
         raw = meter.ring[start:end] if start < end else meter.ring[start:] + meter.ring[:end]
         totals = np.frombuffer(raw).reshape(-1, _FIELDS)
+        self.last_ended = time() - (perf_counter() - float(totals[-1, 1]))
         steps: Steps = ((totals[1:] - totals[:-1]) * 1e6).astype(np.int64)
         steps[:, 0] = totals[1:, 0] - 1
         steps[:, 3] -= steps[:, 2]

@@ -8,9 +8,9 @@ import numpy as np
 
 from stepscope.store import step_log
 from stepscope.store.status import Recent
+from stepscope.store.step_log import RECENT
 from stepscope.watch.ring import Steps
 
-_RECENT = 40
 _FEWEST_USUAL = 5
 _MOST_UNWRITTEN = 300
 _LONGEST_CYCLE = 16
@@ -23,6 +23,7 @@ class StepBuffer:
         self._rank = rank
         self._latest: list[list[int]] = []
         self._on_device: list[list[int]] = []
+        self._ended = 0.0
         self.usual_us: int | None = None
         # Of a long step that comes every few steps, such as one with a rollout. Otherwise 0.
         self.recurring_us = 0
@@ -30,17 +31,21 @@ class StepBuffer:
         self.events: deque[str] = deque(maxlen=3)
         # Bounded, for a control folder that does not answer.
         self._unwritten: deque[Steps | dict[str, Any]] = deque(maxlen=_MOST_UNWRITTEN)
+        # For the run log.
+        self.unsummed: deque[Steps] = deque(maxlen=_MOST_UNWRITTEN)
 
-    def add(self, steps: Steps) -> None:
+    def add(self, steps: Steps, ended: float) -> None:
+        self._ended = round(ended, 3)
         self._unwritten.append(steps)
-        self._latest = (self._latest + steps[-_RECENT:].tolist())[-_RECENT:]
+        self.unsummed.append(steps)
+        self._latest = (self._latest + steps[-RECENT:].tolist())[-RECENT:]
         if len(plain := [row[1] for row in self._latest if not row[-1]]) >= _FEWEST_USUAL:
             self.usual_us = sorted(plain)[len(plain) // 2]
             self.recurring_us = _recurring_us([row[1] for row in self._latest], self.usual_us)
 
     def add_device_times(self, rows: list[list[int]]) -> None:
         if rows:
-            self._on_device = (self._on_device + rows)[-_RECENT:]
+            self._on_device = (self._on_device + rows)[-RECENT:]
             columns = dict(zip(step_log.DEVICE_COLUMNS, zip(*rows, strict=True), strict=True))
             self._unwritten.append({"kind": "device_steps", "time": time.time(), **columns})
 
@@ -64,6 +69,7 @@ class StepBuffer:
             host_bytes=self.memory["host_bytes"],
             device_bytes=self.memory["device_bytes"],
             events=list(self.events),
+            p95_us=step_log.median_and_p95(times[0])[1],
         )
 
     def take_lines(self) -> bytes:
@@ -71,9 +77,8 @@ class StepBuffer:
         lines = [item for item in taken if isinstance(item, dict)]
         if batches := [item for item in taken if not isinstance(item, dict)]:
             columns = dict(zip(step_log.COLUMNS, np.concatenate(batches).T.tolist(), strict=True))
-            lines.insert(
-                0, {"kind": "steps", "time": round(time.time(), 3), **self.memory, **columns}
-            )
+            times = {"time": round(time.time(), 3), "ended": self._ended}
+            lines.insert(0, {"kind": "steps", **times, **self.memory, **columns})
         return b"".join(step_log.encode({"rank": self._rank} | line) for line in lines)
 
 

@@ -18,6 +18,7 @@ from stepscope.base.threads import Thread
 from stepscope.base.units import duration_us
 from stepscope.config.model import Config
 from stepscope.runtime.context import Context
+from stepscope.sampling.continuous import ContinuousSampler
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import SLOTS, meter
 from stepscope.watch import gil_watchdog, probes
@@ -25,6 +26,7 @@ from stepscope.watch.device_times import DeviceTimes
 from stepscope.watch.model_share import ModelShare
 from stepscope.watch.overrun import Overrun
 from stepscope.watch.ring import RingReader, Steps
+from stepscope.watch.run_recorder import RunRecorder
 from stepscope.watch.step_buffer import StepBuffer
 from stepscope.watch.triggers import Alarm, Alarms
 
@@ -36,7 +38,7 @@ _FROZEN_AFTER_S = 10.0
 
 
 class Watcher:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, sampler: ContinuousSampler) -> None:
         """On the training thread, whose device is the job's."""
         self._context = context
         self._device_memory = current_backend().memory_gauge()
@@ -58,6 +60,8 @@ class Watcher:
         self._probes = ExitStack()
         self._ring = RingReader()
         self._model = ModelShare()
+        self.sampler, sampler.on_sample = sampler, self._model.observe
+        self.run_log = RunRecorder(context, sampler, self.steps.unsummed)
         self._overruns: deque[Overrun] = deque(maxlen=16)
         self._read_at = self._memory_at = 0.0
         self._read_up_to = 0
@@ -77,6 +81,7 @@ class Watcher:
             probes.install(self._probes)
             self._ring = RingReader()
             self._stop.acquire(blocking=False)
+            self.sampler.start()
             self._thread = Thread("stepscope-watch", self._run)
         backend = current_backend()
         if config.watch and config.device_time and backend.runtime is not None:
@@ -87,6 +92,7 @@ class Watcher:
             self.steps.forget_device_times()
 
     def stop(self) -> None:
+        self.sampler.stop()
         thread, self._thread = self._thread, None
         if thread is not None:
             self._stop.release()
@@ -145,7 +151,7 @@ class Watcher:
         if not FRAMES_CAN_BE_READ or self._context.profiled_steps.covers(step):
             return longest
         if due_in > 0 or not meter.written:
-            return min(abs(due_in), longest, self._model.look(usual_us))
+            return min(abs(due_in), longest)
         if not self._overruns or self._overruns[-1].step != step:
             self._read()
             self._overruns.append(Overrun(step))
@@ -159,12 +165,12 @@ class Watcher:
 
     def _read(self) -> None:
         self._read_at, self._read_up_to = perf_counter(), meter.written
-        if (times := self._ring.new_steps(self._model.share)) is None:
+        if (times := self._ring.new_steps(self._model.share(self.steps.usual_us))) is None:
             return
         profiled = self._context.profiled_steps.among(times[:, 0])
         plain = times[~profiled] if profiled.any() else times
         self._note_slow_steps(plain)
-        self.steps.add(np.column_stack((times, profiled)))
+        self.steps.add(np.column_stack((times, profiled)), self._ring.last_ended)
         if (timed := self._device_times) is not None and meter.device is not None:
             rows = [timed.finished.popleft() for _ in range(len(timed.finished))]
             self.steps.add_device_times(rows)

@@ -62,6 +62,7 @@ def _register(optimizer: Any) -> None:
     kind = type(optimizer)
     with guarded(lambda why: say(f"cannot count the steps of {kind.__name__}: {why}")):
         selection.register(optimizer, getattr(kind.step, _MARK, None) or _wrap_step(kind))
+    lifecycle.watch_start_up()
 
 
 def _wrap_step(kind: Any) -> _StepHook:

@@ -5,7 +5,7 @@ from math import ceil
 
 from stepscope.analysis.findings.sample_rule import SampleRule, cause, is_large
 from stepscope.analysis.metrics import cores, workers
-from stepscope.analysis.metrics.sampled import SampledTrace
+from stepscope.analysis.metrics.sampled import SampledSteps, SampledTrace
 from stepscope.analysis.model import code
 from stepscope.analysis.model.digest import Cause
 from stepscope.analysis.model.profile import total_us
@@ -19,7 +19,7 @@ _SHORTEST_S = 0.5
 class CpuContention(SampleRule):
     name = "cpu_contention"
 
-    def causes(self, sampled: SampledTrace) -> Iterator[Cause]:
+    def causes(self, sampled: SampledSteps) -> Iterator[Cause]:
         profile = sampled.profile
         cpu, settings, seconds = profile.plain_period.cpu, profile.settings, cores.seconds(profile)
         if seconds < _SHORTEST_S:
@@ -36,7 +36,7 @@ class CpuContention(SampleRule):
             # It also sleeps until the last of its helpers has had a core.
             asleep = [s for s in profile.doing(*code.COMPUTE) if s.state is State.BLOCKED]
             lost_us += total_us(asleep) if settings.local_ranks == 1 else 0
-        if sampled.on_a_device and len(sampled.timeline.device):
+        if isinstance(sampled, SampledTrace) and len(sampled.timeline.device):
             lost_us = min(lost_us, sampled.device_idle_us)
         if not is_large(sampled, lost_us, _SMALLEST_SHARE):
             return
@@ -67,7 +67,7 @@ class CpuContention(SampleRule):
             yield _shared(sampled, lost_us, wait)
 
 
-def _shared(sampled: SampledTrace, lost_us: float, wait: str) -> Cause:
+def _shared(sampled: SampledSteps, lost_us: float, wait: str) -> Cause:
     profile = sampled.profile
     cpu, seconds, ranks = (
         profile.plain_period.cpu,

@@ -7,7 +7,7 @@ from stepscope.analysis.findings import sample_rule
 from stepscope.analysis.findings.sample_rule import SampleRule, cause, is_large, time_taken
 from stepscope.analysis.metrics import cores, workers
 from stepscope.analysis.metrics.owners import Owner
-from stepscope.analysis.metrics.sampled import SampledTrace
+from stepscope.analysis.metrics.sampled import SampledSteps
 from stepscope.analysis.model.code import Activity
 from stepscope.analysis.model.digest import Cause
 from stepscope.analysis.model.profile import Sample, share_in, total_us
@@ -23,7 +23,7 @@ _PREPARE_ONCE = "Make it cheaper, or do that work once beforehand and store the 
 class InputPipeline(SampleRule):
     name = "input_pipeline"
 
-    def causes(self, sampled: SampledTrace) -> Iterator[Cause]:
+    def causes(self, sampled: SampledSteps) -> Iterator[Cause]:
         profile = sampled.profile
         starting, waiting, in_process = workers.split(profile, profile.doing(Activity.LOADER))
         loaders = [loader for loader in profile.stored.loaders if loader.num_workers]
@@ -38,7 +38,7 @@ class InputPipeline(SampleRule):
             yield _no_workers(sampled, in_process, lost_us)
 
 
-def _no_workers(sampled: SampledTrace, samples: list[Sample], lost_us: float) -> Cause:
+def _no_workers(sampled: SampledSteps, samples: list[Sample], lost_us: float) -> Cause:
     owner = sampled.owners(samples)[0]
     if workers.draws_indices(owner.samples[0].stack):
         remedy = f"{_PREPARE_ONCE}. Workers would not help: a sampler runs on the training thread."
@@ -61,7 +61,7 @@ def _no_workers(sampled: SampledTrace, samples: list[Sample], lost_us: float) ->
 
 
 def _slow_workers(
-    sampled: SampledTrace, samples: list[Sample], lost_us: float, loader: Loader | None
+    sampled: SampledSteps, samples: list[Sample], lost_us: float, loader: Loader | None
 ) -> Cause:
     profile, count = sampled.profile, loader.num_workers if loader else 1
     fetching, owner = workers.fetching(profile), workers.largest_owner(profile)
@@ -95,7 +95,7 @@ def _slow_workers(
 
 
 def _for_workers(
-    sampled: SampledTrace, fetching: list[Sample], busy: float, count: int, lost_us: float
+    sampled: SampledSteps, fetching: list[Sample], busy: float, count: int, lost_us: float
 ) -> str:
     profile = sampled.profile
     if busy < _BUSY:
@@ -122,7 +122,7 @@ def _part_of(owner: Owner, samples: list[Sample]) -> str:
 
 
 def _start_up(
-    sampled: SampledTrace, samples: list[Sample], lost_us: float, loader: Loader | None
+    sampled: SampledSteps, samples: list[Sample], lost_us: float, loader: Loader | None
 ) -> Cause:
     profile = sampled.profile
     starts = max(len(loader.first_waits_ns) if loader else 0, 1)

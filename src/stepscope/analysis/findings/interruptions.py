@@ -6,7 +6,7 @@ from stepscope.analysis.findings.garbage_collection import GarbageCollection
 from stepscope.analysis.findings.recompilation import Recompilation
 from stepscope.analysis.findings.sample_rule import SampleRule, cause, is_large, time_taken
 from stepscope.analysis.metrics import owners
-from stepscope.analysis.metrics.sampled import SampledTrace
+from stepscope.analysis.metrics.sampled import SampledSteps
 from stepscope.analysis.model.code import Activity
 from stepscope.analysis.model.digest import Cause
 from stepscope.analysis.model.profile import total_us
@@ -18,7 +18,7 @@ _SMALLEST_SHARE = 0.10
 class Interruptions(SampleRule):
     name = "interruptions"
 
-    def causes(self, sampled: SampledTrace) -> Iterator[Cause]:
+    def causes(self, sampled: SampledSteps) -> Iterator[Cause]:
         yield from _gil(sampled)
         for activity, rule, what in (
             (Activity.GARBAGE_COLLECTION, GarbageCollection, "collections"),
@@ -40,7 +40,7 @@ class Interruptions(SampleRule):
             )
 
 
-def _gil(sampled: SampledTrace) -> Iterator[Cause]:
+def _gil(sampled: SampledSteps) -> Iterator[Cause]:
     profile = sampled.profile
     holders = {
         wait: holder

@@ -7,7 +7,7 @@ from stepscope.analysis.findings.sample_rule import SampleRule, cause, is_large,
 from stepscope.analysis.findings.unfused_optimizer import UnfusedOptimizer
 from stepscope.analysis.metrics import owners
 from stepscope.analysis.metrics.owners import Owner
-from stepscope.analysis.metrics.sampled import SampledTrace
+from stepscope.analysis.metrics.sampled import SampledSteps, SampledTrace
 from stepscope.analysis.model import code, vocabulary
 from stepscope.analysis.model.code import Activity, Origin
 from stepscope.analysis.model.digest import Cause
@@ -27,7 +27,7 @@ _FUSED = 0.25
 class ModelOverhead(SampleRule):
     name = "model_overhead"
 
-    def causes(self, sampled: SampledTrace) -> Iterator[Cause]:
+    def causes(self, sampled: SampledSteps) -> Iterator[Cause]:
         profile = sampled.profile
         tiny_calls = _tiny_calls(sampled, "forward")
         in_model = profile.doing(Activity.MODEL, Activity.BACKWARD)
@@ -40,18 +40,16 @@ class ModelOverhead(SampleRule):
         for owner in owners.innermost_owners(in_model, profile.loop_depth):
             forward = [s for s in owner.samples if s.activity is Activity.MODEL]
             in_operators = share_in(forward, State.NATIVE) > _GIL_SHARE / 2
-            if (
-                tiny_calls >= _SWARM
-                and in_operators
-                and share_in(forward, State.PYTHON) > least_gil
-            ):
+            may_be_a_swarm = in_operators and share_in(forward, State.PYTHON) > least_gil
+            if may_be_a_swarm and isinstance(sampled, SampledTrace) and tiny_calls >= _SWARM:
                 yield from _swarm(sampled, owner, forward, tiny_calls)
-            else:
+            # Only a trace tells Python that calls tiny operators from Python that computes.
+            elif not may_be_a_swarm or isinstance(sampled, SampledTrace):
                 yield from _python(sampled, owner)
         yield from _optimizer(sampled)
 
 
-def _hooks(sampled: SampledTrace, samples: list[Sample]) -> Iterator[Cause]:
+def _hooks(sampled: SampledSteps, samples: list[Sample]) -> Iterator[Cause]:
     """Whatever a hook does is beside the model's own work, operators too."""
     for owner in owners.owners(samples, lambda stack: code.hook_depth(stack) or 0):
         if is_large(sampled, lost_us := sampled.exposed_us(owner.samples)):
@@ -67,13 +65,17 @@ def _hooks(sampled: SampledTrace, samples: list[Sample]) -> Iterator[Cause]:
             )
 
 
-def _is_mostly_tiny(sampled: SampledTrace) -> bool:
+def _is_mostly_tiny(sampled: SampledSteps) -> bool:
+    if not isinstance(sampled, SampledTrace):
+        return False
     timeline, forward = sampled.timeline, sampled.host["forward"]
     calls = timeline.host.take(timeline.is_outer_call & timeline.on_training_track)
     return 3 * (calls.spans(calls.end - calls.start >= _TINY_NS) & forward).total < forward.total
 
 
-def _tiny_calls(sampled: SampledTrace, phase: str) -> int:
+def _tiny_calls(sampled: SampledSteps, phase: str) -> int:
+    if not isinstance(sampled, SampledTrace):
+        return 0
     timeline = sampled.timeline
     calls = timeline.host.take(timeline.is_outer_call & timeline.on_training_track)
     tiny = (calls.end - calls.start < _TINY_NS) & sampled.host[phase].holds(calls.start)
@@ -106,7 +108,7 @@ def _swarm(
         )
 
 
-def _python(sampled: SampledTrace, owner: Owner) -> Iterator[Cause]:
+def _python(sampled: SampledSteps, owner: Owner) -> Iterator[Cause]:
     wasted = [sample for sample in owner.samples if _is_not_arithmetic(sample)]
     lost_us = sampled.exposed_us(wasted)
     if lost_us >= _SMALLEST_PYTHON_US and is_large(sampled, lost_us):
@@ -135,7 +137,7 @@ def _is_not_arithmetic(sample: Sample) -> bool:
     )
 
 
-def _optimizer(sampled: SampledTrace) -> Iterator[Cause]:
+def _optimizer(sampled: SampledSteps) -> Iterator[Cause]:
     """On a CPU, updating large tensors one at a time costs no more than fusing them would."""
     samples, calls = sampled.profile.doing(Activity.OPTIMIZER), _tiny_calls(sampled, "optimizer")
     if sampled.on_a_device or calls < _SWARM or share_in(samples, State.PYTHON) < _GIL_SHARE:

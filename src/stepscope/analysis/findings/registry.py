@@ -27,7 +27,7 @@ from stepscope.analysis.findings.slow_arithmetic import (
 from stepscope.analysis.findings.straggler import about_straggler
 from stepscope.analysis.findings.unfused_optimizer import UnfusedOptimizer
 from stepscope.analysis.findings.user_code import UserCode
-from stepscope.analysis.metrics.sampled import SampledTrace
+from stepscope.analysis.metrics.sampled import SampledSteps
 from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model.digest import Cause, Digest, Symptom
 from stepscope.store.ranks import named_ranks
@@ -61,7 +61,7 @@ def measure(measured: Measurements) -> dict[str, Symptom]:
     return {kind: symptom for kind, symptom in found.items() if symptom and symptom.lost_us > 0}
 
 
-def causes(sampled: SampledTrace) -> list[Cause]:
+def causes(sampled: SampledSteps) -> list[Cause]:
     found = [cause for rule in SAMPLE_RULES for cause in rule.causes(sampled)]
     return sorted(found, key=lambda cause: -cause.share)
 
@@ -87,12 +87,19 @@ def find(digests: list[Digest], straggler: Straggler | None) -> list[Finding]:
         losses = [(_lost_us(rule, digest, least_waiting), digest) for digest in digests]
         if affected := [(_cause(rule, digest, us), digest.rank) for us, digest in losses if us]:
             found.append(_finding(affected, name_ranks=name_ranks))
-    alike = defaultdict(list)
-    for digest in digests:
-        for cause in digest.sampled.causes if digest.sampled else ():
-            alike[cause.kind, cause.where[0].function if cause.where else ""].append(
-                (cause, digest.rank)
-            )
+    sampled = [(c, d.rank) for d in digests if d.sampled for c in d.sampled.causes]
+    return by_saving(found + across_ranks(sampled, name_ranks=name_ranks))
+
+
+def by_saving(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -(finding.saving_us or 0))
+
+
+def across_ranks(causes: list[tuple[Cause, int]], *, name_ranks: bool) -> list[Finding]:
+    """Takes each cause with its rank."""
+    alike, found = defaultdict(list), []
+    for cause, rank in causes:
+        alike[cause.kind, cause.where[0].function if cause.where else ""].append((cause, rank))
     for same in alike.values():
         # Two lines of one function on one rank stay two findings.
         by_rank = [
@@ -102,7 +109,7 @@ def find(digests: list[Digest], straggler: Straggler | None) -> list[Finding]:
             _finding(list(filter(None, row)), name_ranks=name_ranks)
             for row in zip_longest(*by_rank)
         ]
-    return sorted(found, key=lambda finding: -(finding.saving_us or 0))
+    return found
 
 
 def _lost_us(rule: Rule, digest: Digest, slowest: Digest | None) -> float:

@@ -34,6 +34,8 @@ class Finding(Struct):
     # What a step would gain with the cause gone.
     saving_us: float | None = None
     call_path: list[str] = []
+    # What `share` is a share of: "step", "run", or nothing, as for a crash.
+    share_of: str | None = "step"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from math import sqrt
 
 from stepscope.analysis.metrics.owners import Owner
-from stepscope.analysis.metrics.sampled import SampledTrace
+from stepscope.analysis.metrics.sampled import SampledSteps
 from stepscope.analysis.model.digest import Cause, Digest
 from stepscope.analysis.model.profile import Sample, share_in
 from stepscope.base.units import duration_us
@@ -23,7 +23,7 @@ class SampleRule(ABC):
     name: str
 
     @abstractmethod
-    def causes(self, sampled: SampledTrace) -> Iterator[Cause]:
+    def causes(self, sampled: SampledSteps) -> Iterator[Cause]:
         """They are stored in the digest."""
 
 
@@ -31,15 +31,15 @@ def has_enough_samples(digest: Digest) -> bool:
     return digest.sampled is not None and digest.sampled.count >= _ENOUGH_SAMPLES
 
 
-def is_large(sampled: SampledTrace, lost_us: float, smallest_share: float = SMALLEST_SHARE) -> bool:
-    share, count = lost_us / sampled.profile.step_us, len(sampled.profile.samples)
+def is_large(sampled: SampledSteps, lost_us: float, smallest_share: float = SMALLEST_SHARE) -> bool:
+    share, count = lost_us / sampled.profile.step_us, sampled.profile.count
     if share < smallest_share or lost_us < _SMALLEST_US or share * count < 4:
         return False
     return share - _ERRORS * sqrt(max(share * (1 - share), 0) / count) >= _CERTAIN_SHARE
 
 
 def cause(
-    sampled: SampledTrace,
+    sampled: SampledSteps,
     kind: str,
     lost_us: float,
     owner: Owner | None,
@@ -60,7 +60,7 @@ def cause(
     )
 
 
-def time_taken(sampled: SampledTrace, samples: Sequence[Sample], lost_us: float) -> str:
+def time_taken(sampled: SampledSteps, samples: Sequence[Sample], lost_us: float) -> str:
     """Such as "52.0 ms a step", and how often it comes if not in every step."""
     pauses, steps = sampled.profile.pauses(samples), sampled.profile.steps
     each_step = f"{duration_us(lost_us)} a step"

@@ -7,7 +7,7 @@ from stepscope.analysis.findings import sample_rule
 from stepscope.analysis.findings.sample_rule import SampleRule, cause, is_large, time_taken
 from stepscope.analysis.metrics import owners
 from stepscope.analysis.metrics.owners import Owner
-from stepscope.analysis.metrics.sampled import SampledTrace
+from stepscope.analysis.metrics.sampled import SampledSteps
 from stepscope.analysis.model import code
 from stepscope.analysis.model.code import Activity
 from stepscope.analysis.model.digest import Cause
@@ -49,7 +49,7 @@ _SETTINGS = {
 class UserCode(SampleRule):
     name = "user_code"
 
-    def causes(self, sampled: SampledTrace) -> Iterator[Cause]:
+    def causes(self, sampled: SampledSteps) -> Iterator[Cause]:
         if (evaluation := sampled.profile.doing(Activity.EVALUATION)) and is_large(
             sampled, total_us(evaluation)
         ):
@@ -59,14 +59,14 @@ class UserCode(SampleRule):
         small = []
         for owner in sampled.owners(sampled.profile.doing(Activity.OTHER)):
             if is_large(sampled, lost_us := sampled.exposed_us(owner.samples)):
-                yield _about(sampled, _kind(owner), owner, lost_us)
+                yield _about(sampled, kind_of(owner), owner, lost_us)
             elif owner.is_users and owner.where:
                 small.append((owner, lost_us))
         if is_large(sampled, lost_us := sum(us for _, us in small), _SPREAD_SHARE):
             yield _spread(sampled, small, lost_us)
 
 
-def _kind(owner: Owner) -> str:
+def kind_of(owner: Owner) -> str:
     def mostly(samples: Iterator[Sample]) -> bool:
         return 2 * total_us(samples) > owner.us
 
@@ -78,7 +78,7 @@ def _kind(owner: Owner) -> str:
     return "data_loading" if any(map(_MAKES_BATCHES.search, names)) else "user_code"
 
 
-def _about(sampled: SampledTrace, kind: str, owner: Owner, lost_us: float) -> Cause:
+def _about(sampled: SampledSteps, kind: str, owner: Owner, lost_us: float) -> Cause:
     taken = time_taken(sampled, owner.samples, lost_us)
     if (other := _thread_waited_for(sampled, owner)) is not None:
         found = cause(
@@ -103,11 +103,11 @@ def _about(sampled: SampledTrace, kind: str, owner: Owner, lost_us: float) -> Ca
         owner,
         summary=_SUMMARIES[kind].format(owner.name),
         evidence=f"{taken} goes to {owner.name}{owner.inside}{doing}",
-        remedy=_remedy(kind, owner),
+        remedy=remedy(kind, owner),
     )
 
 
-def _remedy(kind: str, owner: Owner) -> str:
+def remedy(kind: str, owner: Owner) -> str:
     if kind == "user_code" and sample_rule.is_blocked(owner.samples):
         return (
             "Do it less often, or on a thread of its own, so that training need not wait. If it "
@@ -124,7 +124,7 @@ def _remedy(kind: str, owner: Owner) -> str:
     return _REMEDIES[kind] + (f" See {settings[0]}." if settings and by_framework else "")
 
 
-def _thread_waited_for(sampled: SampledTrace, owner: Owner) -> Owner | None:
+def _thread_waited_for(sampled: SampledSteps, owner: Owner) -> Owner | None:
     """None unless one function stands out among what the other threads did meanwhile."""
     waits = [s for s in owner.samples if s.state is State.BLOCKED and code.is_a_wait(s.stack)]
     if 2 * total_us(waits) < owner.us:
@@ -138,7 +138,7 @@ def _thread_waited_for(sampled: SampledTrace, owner: Owner) -> Owner | None:
     return found[0] if len(found) == 1 else None
 
 
-def _spread(sampled: SampledTrace, small: list[tuple[Owner, float]], lost_us: float) -> Cause:
+def _spread(sampled: SampledSteps, small: list[tuple[Owner, float]], lost_us: float) -> Cause:
     largest = sorted(small, key=lambda pair: -pair[1])[:3]
     listed = ", ".join(f"{owner.name} {duration_us(us)}" for owner, us in largest)
     found = cause(

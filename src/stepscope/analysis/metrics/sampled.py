@@ -42,10 +42,10 @@ def moments(trace: Trace, samples: Sequence[Sample]) -> Array:
 
 def outside_the_model(trace: Trace, profile: Profile | None) -> Array:
     samples = [] if profile is None else profile.doing(Activity.OTHER)
-    return moments(trace, [s for s in samples if not _may_be_in_an_operator(s)])
+    return moments(trace, [s for s in samples if not may_be_in_an_operator(s)])
 
 
-def _may_be_in_an_operator(sample: Sample) -> bool:
+def may_be_in_an_operator(sample: Sample) -> bool:
     if sample.state not in (State.NATIVE, State.UNKNOWN) or not sample.stack:
         return False
     leaf = sample.stack[-1]
@@ -55,9 +55,28 @@ def _may_be_in_an_operator(sample: Sample) -> bool:
     return (own or code.package(leaf) == "torch") and not saves(sample.stack)
 
 
-class SampledTrace:
+class SampledSteps:
+    """With no trace, so that all of the host's time counts."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+
+    @property
+    def on_a_device(self) -> bool:
+        return self.profile.settings.device != "CPU"
+
+    def owners(self, samples: Sequence[Sample]) -> list[Owner]:
+        """A model's call is not followed into the model."""
+        return owners.owners(list(map(up_to_the_model, samples)), self.profile.loop_depth)
+
+    def exposed_us(self, samples: Sequence[Sample]) -> float:
+        return total_us(samples)
+
+
+class SampledTrace(SampledSteps):
     def __init__(self, profile: Profile, timeline: Timeline, host: Phases) -> None:
-        self.profile, self.timeline, self.host = profile, timeline, host
+        super().__init__(profile)
+        self.timeline, self.host = timeline, host
         self._idle = timeline.in_steps - timeline.device.spans() if len(timeline.device) else None
         if self._idle is None:
             self._mark_compute_outside_modules()
@@ -65,11 +84,7 @@ class SampledTrace:
 
     @property
     def on_a_device(self) -> bool:
-        return self._idle is not None or self.profile.settings.device != "CPU"
-
-    def owners(self, samples: Sequence[Sample]) -> list[Owner]:
-        """A model's call is not followed into the model."""
-        return owners.owners(list(map(up_to_the_model, samples)), self.profile.loop_depth)
+        return self._idle is not None or super().on_a_device
 
     def places_in(self, spans: Spans) -> list[Place]:
         """Where the training thread was during these spans of the trace."""
@@ -113,7 +128,7 @@ class SampledTrace:
     def _mark_compute_outside_modules(self) -> None:
         """A loss, or a model of plain functions. Only the trace tells it from a metric."""
         others = self.profile.doing(Activity.OTHER)
-        suspects = [s for s in others if _may_be_in_an_operator(s)]
+        suspects = [s for s in others if may_be_in_an_operator(s)]
         if not suspects:
             return
         elsewhere = (
@@ -123,8 +138,8 @@ class SampledTrace:
         )
         unexplained = self.per_step_us(elsewhere) - (total_us(others) - total_us(suspects))
         prior = min(max(unexplained, 0) / total_us(suspects), 1)
-        for line in owners.grouped(others, _innermost_line).values():
-            native = [sample for sample in line if _may_be_in_an_operator(sample)]
+        for line in owners.grouped(others, innermost_line).values():
+            native = [sample for sample in line if may_be_in_an_operator(sample)]
             if not native or self.profile.pauses(line) or total_us(native) < total_us(line) / 5:
                 continue
             if self._share_in(native, elsewhere, prior) < 0.5:
@@ -152,12 +167,12 @@ class SampledTrace:
             return
         blocked = [s for s in self.profile.samples if s.state is State.BLOCKED]
         blocked = [s for s in blocked if s.activity in (Activity.OTHER, Activity.MODEL)]
-        for line in owners.grouped(blocked, _innermost_line).values():
+        for line in owners.grouped(blocked, innermost_line).values():
             fits = self.per_step_us(rest) < total_us(line) / 2 <= self.per_step_us(waits)
             if self._share_in(line, waits, float(fits)) > 0.5 and not self.profile.pauses(line):
                 for sample in line:
                     sample.activity = Activity.COMMUNICATION
 
 
-def _innermost_line(sample: Sample) -> Frame | None:
+def innermost_line(sample: Sample) -> Frame | None:
     return next((f for f in sample.stack[::-1] if code.origin(f) is not Origin.RUNTIME), None)

@@ -26,10 +26,10 @@ def build(profile: Profile) -> Flame:
 
 def _paths(thread: str, samples: Sequence[Sample], scale: float) -> Paths:
     by_stack = grouped(samples, lambda sample: sample.stack).items()
-    return [((thread, *_labels(stack)), scale * total_us(same)) for stack, same in by_stack]
+    return [((thread, *labels(stack)), scale * total_us(same)) for stack, same in by_stack]
 
 
-def _labels(stack: Stack) -> list[str]:
+def labels(stack: Stack) -> list[str]:
     """Of torch and the standard library, only the call that enters them last."""
     named = [frame for frame in stack if not code.is_anonymous(frame)]
     shown = [i for i, frame in enumerate(named) if code.origin(frame) is not Origin.RUNTIME]

@@ -155,6 +155,8 @@ def activity(stack: Stack) -> Activity:
     found = Activity.OTHER
     for frame in stack:
         mark = _mark(frame)
+        if frame.function == "<module>" and package(frame) == "torch":
+            break  # To import the compiler is not to compile.
         if mark in (Activity.PROFILER, Activity.ANOMALY_DETECTION, Activity.COMPILATION):
             return mark
         if found is Activity.LOADER:

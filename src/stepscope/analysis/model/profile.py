@@ -12,7 +12,7 @@ from stepscope.analysis.model import code
 from stepscope.analysis.model.code import Activity, Origin, Stack
 from stepscope.store.samples import Frame, Period, Process, Samples, State
 
-_EVALUATES = re.compile(r"(^|[._])(eval|evaluate|evaluation|validate|validation|valid|val)($|_)")
+EVALUATES = re.compile(r"(^|[._])(eval|evaluate|evaluation|validate|validation|valid|val)($|_)")
 _SAVES = re.compile(
     r"torch\.serialization:|torch\.distributed\.checkpoint|safetensors|.*save_pretrained$"
     r"|.*(save|dump|write)_(checkpoint|ckpt|model)"
@@ -56,7 +56,7 @@ def threads_of(process: Process) -> Iterator[tuple[str, bool, list[Sample]]]:
     """The name of each, whether it is the main one, and its samples."""
     whole = [tuple(process.frames[index] for index in stack) for stack in process.stacks]
     activities = list(map(code.activity, whole))
-    stacks = list(map(_without_ours, whole))
+    stacks = list(map(without_ours, whole))
     steps = process.step or [0] * len(process.time_ns)
     for thread in process.threads:
         rows = zip(thread.sample, thread.stack, map(State, thread.state), strict=True)
@@ -69,12 +69,29 @@ def threads_of(process: Process) -> Iterator[tuple[str, bool, list[Sample]]]:
         yield thread.name, thread.main, samples
 
 
-def _without_ours(stack: Iterable[Frame]) -> Stack:
+def without_ours(stack: Iterable[Frame]) -> Stack:
     return tuple(frame for frame in stack if code.package(frame) != "stepscope")
 
 
 def _path(stack: Stack) -> Path:
     return tuple(map(code.function_of, stack))
+
+
+class Loop:
+    """The calls that contain the training itself."""
+
+    def __init__(self, stacks: Iterable[Stack] = ()) -> None:
+        self._paths: set[Path] = set()
+        self.add(stacks)
+
+    def add(self, stacks: Iterable[Stack]) -> None:
+        for stack in set(stacks):
+            path = _path(outside_the_model(stack))
+            self._paths.update(path[:depth] for depth in range(1, len(path) + 1))
+
+    def depth(self, stack: Stack) -> int:
+        path = _path(stack)
+        return next((n for n in range(len(path), 0, -1) if path[:n] in self._paths), 0)
 
 
 class Profile:
@@ -97,11 +114,11 @@ class Profile:
         for sample in self.samples:
             sample.us /= self.steps
         self.step_us = total_us(self.samples)
-        self._loop: set[Path] = set()
-        self._add_to_the_loop([_without_ours(stored.loop)])
-        self._add_to_the_loop(s.stack for s in self.doing(Activity.BACKWARD, Activity.OPTIMIZER))
+        self.count = len(self.samples)
+        self._loop = Loop([without_ours(stored.loop)])
+        self._loop.add(s.stack for s in self.doing(Activity.BACKWARD, Activity.OPTIMIZER))
         self._mark_evaluation()
-        self._add_to_the_loop(_outside_the_model(s.stack) for s in self.doing(Activity.MODEL))
+        self._loop.add(s.stack for s in self.doing(Activity.MODEL))
         self._mark_interruptions()
 
     def doing(self, *activities: Activity) -> list[Sample]:
@@ -114,8 +131,7 @@ class Profile:
 
     def loop_depth(self, stack: Stack) -> int:
         """How many of its frames are the training loop, which contains everything."""
-        path = _path(stack)
-        return next((n for n in range(len(path), 0, -1) if path[:n] in self._loop), 0)
+        return self._loop.depth(stack)
 
     def pauses(self, samples: Sequence[Sample]) -> int:
         """In how many steps they lie, if those are long ones and few. Otherwise 0."""
@@ -192,11 +208,6 @@ class Profile:
             and backward[step] - usual_backward < (length - usual) / 5
         }
 
-    def _add_to_the_loop(self, stacks: Iterable[Stack]) -> None:
-        for stack in set(stacks):
-            path = _path(_outside_the_model(stack))
-            self._loop.update(path[:depth] for depth in range(1, len(path) + 1))
-
     def _mark_evaluation(self) -> None:
         """A call from the loop that runs the model, and is named so or comes only now and then."""
         by_call = defaultdict(list)
@@ -211,9 +222,9 @@ class Profile:
                         sample.activity = Activity.EVALUATION
 
     def _named_evaluation(self, sample: Sample) -> bool:
-        calls = _outside_the_model(sample.stack)[self.loop_depth(sample.stack) :]
+        calls = outside_the_model(sample.stack)[self.loop_depth(sample.stack) :]
         return any(
-            _EVALUATES.search(frame.function) and code.origin(frame) is not Origin.RUNTIME
+            EVALUATES.search(frame.function) and code.origin(frame) is not Origin.RUNTIME
             for frame in calls
         )
 
@@ -240,10 +251,10 @@ def _by_step(samples: Iterable[Sample]) -> defaultdict[int, float]:
 def up_to_the_model(sample: Sample) -> Sample:
     if sample.activity not in (Activity.MODEL, Activity.EVALUATION):
         return sample
-    return replace(sample, stack=_outside_the_model(sample.stack))
+    return replace(sample, stack=outside_the_model(sample.stack))
 
 
-def _outside_the_model(stack: Stack) -> Stack:
+def outside_the_model(stack: Stack) -> Stack:
     """Up to the call of the model, of backward or of the optimizer."""
     depth = len(stack)
     while depth and code.activity(stack[:depth]) in code.COMPUTE:

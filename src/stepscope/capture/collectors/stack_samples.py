@@ -112,7 +112,7 @@ class StackSamples(Collector):
                 cpu, began_ns = cpu_use.so_far(self._native_id), time_ns()
                 others = cpu_use.of_other_threads(self._native_id, {})
                 self._sampler.run(self._undo, look_and_go_on)
-                ended_ns, cpu = time_ns(), cpu_use.since(cpu, self._native_id)
+                ended_ns, cpu = time_ns(), cpu_use.difference(cpu, cpu_use.so_far(self._native_id))
             others = cpu_use.of_other_threads(self._native_id, others)
             steps = max((self._stopped_at or 0) - first_step, 0) if traced else None
             self._periods.append(

@@ -1,4 +1,4 @@
-const colour = (index) => `var(--series-${index % 6})`;
+const colour = (index) => `var(--series-${index < 6 ? index : 6 + (index % 6)})`;
 
 const legend = (names, colours = names.map((_, i) => i)) =>
   el("div", { class: "legend" }, names.map((name, i) =>

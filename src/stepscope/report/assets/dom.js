@@ -23,6 +23,7 @@ const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const percent = (share) => `${(100 * share).toFixed(share && share < 0.01 ? 1 : 0)}%`;
 const orDash = (format) => (value) => (value === null ? "-" : format(value));
 const duration = orDash((us) =>
+  us >= 7.2e9 ? `${(us / 3.6e9).toFixed(1)} h` : us >= 1.2e8 ? `${(us / 6e7).toFixed(1)} min` :
   us >= 1e6 ? `${(us / 1e6).toFixed(2)} s` : us >= 1e3 ? `${(us / 1e3).toFixed(1)} ms` : `${us.toFixed(0)} µs`);
 
 function size(bytes) {

@@ -1,11 +1,12 @@
 function findings(report) {
   const finding = (f) => el("div", { class: "finding" },
-    el("div", { class: "share", title: "Share of the step" }, percent(f.share)),
+    el("div", { class: "share", title: `Share of the ${f.share_of}` }, percent(f.share)),
     el("div", {}, el("h3", {}, f.summary), el("p", {}, f.evidence), el("p", { class: "faint" }, f.remedy),
       f.where.length > 0 && el("p", {}, f.where.map((place) => el("a",
-        { class: "place", href: "#samples", onclick: () => showInSamples(report, f, place) },
+        { class: "place", href: report.ranks.length ? "#samples" : "#span", onclick: () => showInSamples(report, f, place) },
         `${place.function} (${place.file}:${place.line})`)))));
   return section("findings", "What is slow",
+    report.run && report.about === "run" && el("h3", {}, report.run_headline),
     report.findings.length ? report.findings.map(finding) : el("p", {}, report.verdict),
     report.problems.map((problem) => el("p", { class: "problem" }, `Not read: ${problem}`)),
     report.notes.map((note) => el("p", { class: "faint" }, `Note: ${note}`)));
@@ -18,7 +19,7 @@ function showInSamples(report, finding, place) {
     menu.selectedIndex = Math.max(report.views.findIndex((view) => finding.ranks.includes(view.rank)), 0);
     menu.dispatchEvent(new Event("change"));
   }
-  document.querySelector("#samples .flame")?.zoomTo(`${place.function} (${place.file})`);
+  (document.querySelector("#samples .flame") ?? document.querySelector("#run .flame"))?.zoomTo(`${place.function} (${place.file})`);
 }
 
 function stepTime(report) {
@@ -77,7 +78,7 @@ function details(view) {
   ];
 }
 
-function stepHistory({ ranks, events }) {
+function stepHistory({ ranks, events, events_left_out }) {
   const marks = events.filter((e) => e.kind !== "slow_step").map((e) => [e.step, `step ${e.step}: ${e.message}`]);
   function draw(choice) {
     const { points, memory } = ranks[choice];
@@ -96,7 +97,8 @@ function stepHistory({ ranks, events }) {
       `Step ${e.step}, rank ${e.ranks.slice(0, 8).join(", ")}${e.ranks.length > 8 ? ", ..." : ""}: ${e.message}`),
     e.places.map(place));
   return section("history", "Step history",
-    chooser("Rank", ranks.map((r) => `Rank ${r.rank}`), draw), el("div", { class: "scroll" }, events.map(event)));
+    chooser("Rank", ranks.map((r) => `Rank ${r.rank}`), draw), el("div", { class: "scroll" }, events.map(event)),
+    events_left_out > 0 && el("p", { class: "faint" }, `${events_left_out} earlier events are left out.`));
 }
 
 function show(report) {
@@ -107,6 +109,7 @@ function show(report) {
     el("p", { class: "faint" }, `${report.title}: ${report.scope}`),
     findings(report),
     traced && [el("div", { class: "pair" }, stepTime(report), rankByStep(report)), devices(report)],
+    report.run && wholeRun(report),
     report.history && stepHistory(report.history),
     traced && el("div", { id: "details", style: "margin-top:14px" },
       chooser("Rank", report.views.map((view) => view.label), (i) => details(report.views[i])))));

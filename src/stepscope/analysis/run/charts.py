@@ -1,0 +1,72 @@
+"""A run over the clock, for the page: its parts and its stacks in each stretch of time."""
+
+from collections import defaultdict
+
+from msgspec import Struct
+
+from stepscope.analysis.metrics.sampled_flame import labels
+from stepscope.analysis.model.code import Activity
+from stepscope.analysis.run.timeline import START_UP, TRAINING, RunTimeline
+from stepscope.analysis.run.verdict import Run
+from stepscope.store.run_log import Kind, quantile_us
+
+_PHASES = {
+    Activity.LOADER: "data loading",
+    Activity.MODEL: "forward",
+    Activity.BACKWARD: "backward",
+    Activity.OPTIMIZER: "optimizer",
+    Activity.COMMUNICATION: "communication",
+}
+_OTHER = "other"
+
+
+class Stretch(Struct, array_like=True):
+    start: float
+    end: float
+    first_step: int
+    median_us: float | None
+    # By the chart's layers, and by its stacks.
+    seconds: list[float]
+    stacks: list[tuple[int, int]]
+
+
+class RunChart(Struct):
+    layers: list[str]
+    labels: list[str]
+    # Indices of labels, the outermost first.
+    stacks: list[list[int]]
+    stretches: list[Stretch]
+
+
+def chart(timeline: RunTimeline, run: Run) -> RunChart:
+    named = [part.name for part in run.parts if part.name != TRAINING]
+    layers = [*_PHASES.values(), _OTHER, *(name for name in named if name not in _PHASES.values())]
+    numbers: dict[str, int] = {}
+    stacks: dict[tuple[int, ...], int] = {}
+    places = {}
+    for key, sample in timeline.samples.items():
+        if key[1] == Kind.GIL_HOLDER:
+            continue
+        thread = "DataLoader workers" if key[1] == Kind.WORKER else "Training thread"
+        path = tuple(numbers.setdefault(n, len(numbers)) for n in (thread, *labels(sample.stack)))
+        part = timeline.part.get(key)
+        layer = part if part in named else _PHASES.get(sample.activity, _OTHER)
+        places[key] = part and layers.index(str(layer)), stacks.setdefault(path, len(stacks))
+    header, before = timeline.header, [0.0] * len(layers)
+    before[layers.index(START_UP)] = round(header.sampled_from - header.started, 3)
+    stretches = [Stretch(header.started, header.sampled_from, 0, None, before, [])]
+    for period in timeline.periods:
+        seconds, by_stack = [0.0] * len(layers), defaultdict[int, int](int)
+        for node, kind, state, us in period.samples:
+            if (place := places.get((node, kind, state))) is not None:
+                by_stack[place[1]] += us
+                if isinstance(place[0], int):
+                    seconds[place[0]] += us / 1e6
+        median_us = quantile_us([period.histogram], 0.5)
+        seconds = [round(each, 3) for each in seconds]
+        stretches.append(
+            Stretch(
+                period.start, period.end, period.first_step, median_us, seconds, [*by_stack.items()]
+            )
+        )
+    return RunChart(layers, list(numbers), list(map(list, stacks)), stretches)

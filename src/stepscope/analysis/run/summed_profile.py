@@ -1,0 +1,81 @@
+"""The steady training of some periods, in the form in which the rules read a capture's samples."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stepscope.analysis.metrics.owners import grouped
+from stepscope.analysis.metrics.sampled import innermost_line, may_be_in_an_operator
+from stepscope.analysis.model.code import Activity
+from stepscope.analysis.model.profile import Loop, Profile, Sample, total_us
+from stepscope.analysis.run.timeline import TRAINING, RunTimeline
+from stepscope.store import samples as stored
+from stepscope.store.run_log import Kind, Period
+from stepscope.store.samples import CpuUse, Loader, Process, Samples, Settings
+
+_UNKNOWN_SETTINGS = Settings("CPU", 1, 1, None, 1, {}, [], [])
+
+
+class SummedProfile(Profile):
+    """Each sample stands for all those with its stack and state."""
+
+    def __init__(self, timeline: RunTimeline, periods: Sequence[Period]) -> None:
+        everything = timeline.within(periods)
+        self.steps = max(sum(period.steps for period in periods), 1)
+        self.settings = timeline.header.settings or _UNKNOWN_SETTINGS
+        self.samples = [
+            replace(sample, us=sample.us / self.steps)
+            for key, sample in everything.items()
+            if timeline.part.get(key) == TRAINING
+        ]
+        self.step_us = total_us(self.samples)
+        sampled_us = total_us(s for key, s in everything.items() if key[1] <= Kind.LONG_STEP)
+        count = sum(period.sample_count for period in periods)
+        self.count = round(count * self.step_us * self.steps / (sampled_us or 1))
+        self.workers = [s for key, s in everything.items() if key[1] == Kind.WORKER]
+        self.other_threads = {}
+        self._pair_with([s for key, s in everything.items() if key[1] == Kind.GIL_HOLDER])
+        self._loop: Loop = timeline.loop
+        self._long_steps = set()
+        self.lone_collection_ns = 0
+        self.stored = self._facts(periods)
+        self._mark_compute_outside_modules()
+
+    def _pair_with(self, holders: list[Sample]) -> None:
+        """The rules join a wait for the GIL with its holder by their time."""
+        waits = self.doing(Activity.WAITING_FOR_GIL)
+        if waits and holders:
+            self.samples = [s for s in self.samples if s.activity is not Activity.WAITING_FOR_GIL]
+            for number, holder in enumerate(holders, 1):
+                holder.time_ns, holder.us = number, holder.us / self.steps
+                self.samples.append(replace(waits[0], time_ns=number, us=holder.us))
+            self.other_threads = {"that holds it": holders}
+
+    def _facts(self, periods: Sequence[Period]) -> Samples:
+        used = [period.cpu for period in periods if period.cpu]
+        process, *rest = (
+            None if None in (each := [getattr(cpu, name) for cpu in used]) else sum(each)
+            for name in CpuUse.__struct_fields__
+        )
+        length_ns = max(int(1e9 * sum(period.end - period.start for period in periods)), 1)
+        workers = max((period.workers for period in periods), default=0)
+        # They were sampled for only a part of the time, and stand for all of it.
+        scale = workers * length_ns / 1000 / (total_us(self.workers) or 1)
+        for sample in self.workers:
+            sample.us *= scale
+        return Samples(
+            version=stored.VERSION,
+            job=Process(0),
+            loop=[],
+            periods=[stored.Period(False, 0, length_ns, 0, None, CpuUse(process or 0, *rest))],
+            collections_ns=[],
+            workers=[],
+            loaders=[Loader("", workers, None, True, False)] * bool(workers),
+            settings=self.settings,
+        )
+
+    def _mark_compute_outside_modules(self) -> None:
+        """With no trace, a loss or a wait for the device cannot be told from a tensor metric."""
+        for line in grouped(self.doing(Activity.OTHER), innermost_line).values():
+            if total_us(filter(may_be_in_an_operator, line)) >= total_us(line) / 5:
+                for sample in line:
+                    sample.activity = Activity.MODEL

@@ -1,0 +1,253 @@
+"""A rank's run log, with each sample given to a part of the wall time."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from stepscope.analysis.metrics.owners import grouped
+from stepscope.analysis.model import code
+from stepscope.analysis.model.code import Activity, Origin, Stack
+from stepscope.analysis.model.profile import (
+    EVALUATES,
+    Loop,
+    Sample,
+    outside_the_model,
+    saves,
+    total_us,
+    without_ours,
+)
+from stepscope.store.run_log import COLLECTING, Key, Kind, Period, RunLog, quantile_us
+from stepscope.store.samples import Frame, State
+
+START_UP, COMPILATION, TRAINING, PROFILING = "start-up", "compilation", "training", "profiling"
+_GENERATES = re.compile(r"roll_?out|(^|[._])generat|experience|trajector|episode|self_?play")
+# A function sets steps apart when this much of its time lies in long steps.
+_MOSTLY = 0.75
+# Forward takes about half as long as backward. A call that takes this many times as long is more.
+_BEYOND_FORWARD = 8
+_NOT_A_PAUSE = (
+    Activity.LOADER,
+    Activity.BACKWARD,
+    Activity.OPTIMIZER,
+    Activity.GARBAGE_COLLECTION,
+    Activity.WAITING_FOR_GIL,
+)
+# Of the long steps' time: what lies outside this is not put down to the chance of sampling.
+_PLAUSIBLE = (0.5, 2.0)
+
+
+@dataclass
+class Pause:
+    name: str
+    # The call from the loop, and the function that it calls, if that is Python.
+    caller: Frame | None
+    function: Frame | None
+    samples: list[Sample] = field(default_factory=list)
+    in_every_step: bool = False
+
+
+class RunTimeline:
+    def __init__(self, log: RunLog) -> None:
+        self.log, self.header, self.periods = log, log.header, log.periods
+        totals: defaultdict[Key, float] = defaultdict(float)
+        for period in log.periods:
+            for node, kind, state, us in period.samples:
+                totals[node, kind, state] += us
+        # One for each key, with its time in the whole run.
+        self.samples = {key: self._sample(key, us) for key, us in totals.items()}
+        ordinary = self.of_kind(Kind.ORDINARY_STEP)
+        self.loop = Loop([without_ours(log.header.loop)])
+        self.loop.add(
+            s.stack
+            for s in ordinary + self.of_kind(Kind.LONG_STEP)
+            if s.activity in (Activity.BACKWARD, Activity.OPTIMIZER)
+        )
+        self.pauses = self._find_pauses()
+        paused = {sample: pause.name for pause in self.pauses for sample in pause.samples}
+        self.part = {
+            key: paused.get(sample) or _part(key[1], sample.activity)
+            for key, sample in self.samples.items()
+            if key[1] <= Kind.LONG_STEP
+        }
+        self.loop.add(s.stack for s in ordinary if s.activity is Activity.MODEL and s not in paused)
+
+    def of_kind(self, kind: Kind) -> list[Sample]:
+        return [sample for key, sample in self.samples.items() if key[1] == kind]
+
+    @cached_property
+    def steps(self) -> int:
+        return sum(period.steps for period in self.periods)
+
+    @property
+    def last_step_at(self) -> float:
+        return max([self.header.first_step_at, *(p.last_step_at or 0 for p in self.periods)])
+
+    def within(self, periods: Iterable[Period]) -> dict[Key, Sample]:
+        """The samples of those periods, with their time there."""
+        totals: defaultdict[Key, float] = defaultdict(float)
+        for period in periods:
+            for node, kind, state, us in period.samples:
+                totals[node, kind, state] += us
+        return {key: replace(self.samples[key], us=us) for key, us in totals.items()}
+
+    def seconds_by_part(self) -> dict[str, float]:
+        """Long steps are timed exactly, so the samples only share out their time."""
+        header, end = self.header, self.periods[-1].end
+        exact_long_s = sum(period.long_us for period in self.periods) / 1e6
+        exact_long_s += max(end - self.last_step_at, 0)
+        sampled_s = {kind: total_us(self.of_kind(kind)) / 1e6 for kind in Kind}
+        usual_us = quantile_us((period.histogram for period in self.periods), 0.5) or 0
+        scale = exact_long_s / (sampled_s[Kind.LONG_STEP] or 1)
+        is_exact = usual_us < 1e6 and _PLAUSIBLE[0] < scale < _PLAUSIBLE[1]
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for key, part in self.part.items():
+            factor = scale if is_exact and key[1] == Kind.LONG_STEP else 1
+            seconds[part] += factor * self.samples[key].us / 1e6
+        in_start_up = sum(
+            self.samples[key].us / 1e6
+            for key, part in self.part.items()
+            if key[1] == Kind.START_UP and part != START_UP
+        )
+        seconds[START_UP] = max(header.first_step_at - header.started - in_start_up, 0)
+        seconds[TRAINING] = 0
+        seconds[TRAINING] = max(end - header.started - sum(seconds.values()), 0)
+        whole = (end - header.started) / (sum(seconds.values()) or 1)
+        return {part: whole * each for part, each in seconds.items()}
+
+    def count(self, pause: Pause) -> int:
+        """How often it came."""
+        if pause.in_every_step:
+            return self.steps + 1
+        named = pause.function or pause.caller
+        calls = sum(
+            count
+            for period in self.periods
+            for node, count in period.calls.items()
+            if named
+            and (stack := self.log.stacks[node])
+            and code.function_of(stack[-1]) == code.function_of(named)
+        )
+        return max(round(calls), 1)
+
+    def _sample(self, key: Key, us: float) -> Sample:
+        stack, state = self.log.stacks[key[0]], key[2]
+        activity = code.activity(stack)
+        if state == COLLECTING:
+            activity, state = Activity.GARBAGE_COLLECTION, State.PYTHON
+        elif state == State.WAITING_FOR_GIL:
+            activity = Activity.WAITING_FOR_GIL
+        return Sample(without_ours(stack), State(state), activity, 0, key[1], us)
+
+    def _find_pauses(self) -> list[Pause]:
+        """A sample's `step` is its Kind here."""
+        beside = [
+            sample
+            for key, sample in self.samples.items()
+            if key[1] <= Kind.LONG_STEP
+            and sample.activity not in (Activity.COMPILATION, Activity.PROFILER)
+        ]
+        training_us = total_us(
+            s for s in beside if s.activity in (Activity.BACKWARD, Activity.OPTIMIZER)
+        )
+        calls = {stack: self._call(stack) for stack in {sample.stack for sample in beside}}
+        by_call = grouped(beside, lambda sample: _identity(*calls[sample.stack]))
+        found: dict[str, Pause] = {}
+        for samples in by_call.values():
+            stepping = [s for s in samples if s.step != Kind.START_UP]
+            if not stepping:
+                continue
+            caller, function = calls[max(stepping, key=lambda sample: sample.us).stack]
+            for chosen, every_step in _pauses_among(stepping, function, training_us):
+                name = _name(caller, function)
+                pause = found.setdefault(name, Pause(name, caller, function))
+                pause.samples += chosen
+                pause.in_every_step |= every_step
+                if function is not None and len(chosen) == len(stepping):
+                    pause.samples += [s for s in samples if s.step == Kind.START_UP]
+        return sorted(found.values(), key=lambda pause: -total_us(pause.samples))
+
+    def _call(self, stack: Stack) -> tuple[Frame | None, Frame | None]:
+        """The loop's own line, and the outermost function below it that has a telling name."""
+        depth, outside = self.loop.depth(stack), outside_the_model(stack)
+        own = [frame for frame in stack[:depth] if code.origin(frame) is not Origin.RUNTIME]
+        below = [
+            frame
+            for frame in outside[depth:]
+            if not code.is_anonymous(frame) and not _only_wraps(frame)
+        ]
+        if code.activity(stack) is Activity.LOADER and below and _is_torchs_loader(below[0]):
+            below = []
+        users = [frame for frame in below if code.origin(frame) is Origin.USER]
+        users = [frame for frame in users if not frame.function.endswith(_DATA_METHODS)]
+        # A framework may evaluate and save from one function, and call the user's code far below.
+        telling = [frame for frame in below if _tells(frame)]
+        first = [frame for frame in below if frame in users or frame in telling][:1]
+        public = [f for f in below if not f.function.rpartition(".")[2].startswith("_")]
+        return next(reversed(own), None), next(iter(first or public or below), None)
+
+
+_DATA_METHODS = (".__getitem__", ".__iter__", ".__next__")
+
+
+def _only_wraps(frame: Frame) -> bool:
+    is_users = code.origin(frame) is Origin.USER and not frame.function.endswith(".wrapper")
+    return (code.is_a_wrapper(frame) and not is_users) or code.package(frame) == "contextlib"
+
+
+def _is_torchs_loader(frame: Frame) -> bool:
+    return frame.module.startswith("torch.utils.data")
+
+
+def _tells(frame: Frame) -> bool:
+    name = frame.function.rpartition("<locals>.")[2]
+    if code.origin(frame) is Origin.RUNTIME or "maybe" in name:
+        return False
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(EVALUATES.search(words) or _GENERATES.search(words) or saves((frame,)))
+
+
+def _identity(caller: Frame | None, function: Frame | None) -> object:
+    return caller if function is None else code.function_of(function)
+
+
+def _pauses_among(
+    samples: list[Sample], function: Frame | None, training_us: float
+) -> list[tuple[list[Sample], bool]]:
+    """Of one call from the loop: those that are a pause, and whether it comes in every step."""
+    long = [sample for sample in samples if sample.step == Kind.LONG_STEP]
+    whole_us, named = total_us(samples), function is not None and _tells(function)
+    in_long_steps = total_us(long) >= _MOSTLY * whole_us
+    others_us = total_us(s for s in samples if s.activity in _NOT_A_PAUSE)
+    model_us = total_us(s for s in samples if s.activity is Activity.MODEL)
+    if named or all(saves(sample.stack) for sample in samples):
+        return [(samples, total_us(long) < whole_us / 4)]
+    if others_us > _MOSTLY * whole_us and not model_us:
+        return []
+    if in_long_steps:
+        return [(samples, False)]
+    generates = function is not None and model_us > 0 and whole_us > _BEYOND_FORWARD * training_us
+    without_gradients = all(
+        any(frame.function.endswith("decorate_context") for frame in sample.stack)
+        for sample in samples
+    )
+    return [(samples, True)] if generates and (without_gradients or 2 * model_us < whole_us) else []
+
+
+def _name(caller: Frame | None, function: Frame | None) -> str:
+    if function is None:
+        return "unknown code" if caller is None else str(code.place(caller))
+    name = code.place(function).function
+    is_ours = name in (START_UP, COMPILATION, TRAINING, PROFILING)
+    if code.origin(function) is Origin.RUNTIME or is_ours:
+        return f"{code.package(function)}.{name}"
+    return name
+
+
+def _part(kind: int, activity: Activity) -> str:
+    if activity is Activity.COMPILATION:
+        return COMPILATION
+    if kind == Kind.START_UP:
+        return START_UP
+    return PROFILING if activity is Activity.PROFILER else TRAINING

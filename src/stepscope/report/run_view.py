@@ -1,0 +1,56 @@
+"""The verdict on a run, for the terminal."""
+
+from stepscope.analysis.run.verdict import Run
+from stepscope.base.stderr import printable
+from stepscope.base.units import clock, duration, duration_us, shortened
+from stepscope.report.text import left_out, table
+
+_BAR_WIDTH = 30
+_NAMED_IN_THE_HEADLINE = 4
+
+
+def headline(run: Run) -> str:
+    large = [part for part in run.parts if run.share(part.name) >= 0.005][:_NAMED_IN_THE_HEADLINE]
+    parts = ", ".join(f"{run.share(part.name):.0%} {part.name}" for part in large)
+    changes = len(run.changes)
+    pace = f"Its pace changed {changes} time(s)." if changes else "Its pace had no lasting change."
+    return f"The run has taken {duration(run.wall_s)} for {run.steps:,} steps: {parts}. {pace}"
+
+
+def run_text(run: Run, top: int) -> str:
+    rows = [
+        (
+            shortened(part.name, 50),
+            duration(part.seconds),
+            f"{run.share(part.name):.0%}",
+            part.count or "",
+            "#" * round(run.share(part.name) * _BAR_WIDTH),
+        )
+        for part in run.parts[:top]
+    ]
+    header = (
+        "Wall time",
+        duration(run.wall_s),
+        "",
+        "times",
+        f"rank {run.rank}, from {clock(run.started)}",
+    )
+    lines = [table(header, rows, left=(0, 4)), *left_out(len(run.parts), top, "smaller parts")]
+    median, p95 = duration_us(run.median_us), duration_us(run.p95_us)
+    said = [f"All steps: median {median}, 95th percentile {p95}."]
+    said += left_out(len(run.changes), top, "earlier changes")
+    said += [
+        f"{clock(change.time)}, step {change.step}: from {duration_us(change.before_us)} to "
+        f"{duration_us(change.after_us)}, in {change.phase.replace('_', ' ')}"
+        for change in run.changes[-top:]
+    ]
+    said += left_out(len(run.restarts), top, "earlier restarts")
+    said += [
+        f"Restart: run {restart.run} took its last step at {clock(restart.time)}, and "
+        f"{duration(restart.lost_s)} were lost until the next launch took its first"
+        + (f"; {restart.repeated_steps} steps were taken again." if restart.repeated_steps else ".")
+        for restart in run.restarts[-top:]
+    ]
+    said += left_out(len(run.captures), top, "earlier captures")
+    said += [f"Capture: {capture}" for capture in run.captures[-top:]]
+    return "\n".join([*lines, *map(printable, said)])

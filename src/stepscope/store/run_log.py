@@ -1,0 +1,173 @@
+"""The run log: a rank's steps and stack samples, summed by period, from its start to its end.
+
+`DIR/samples/<run>-rank<R>.jsonl` has a header, and then a line for each period. Stacks are nodes
+of one call tree, and each line defines those that no earlier line has.
+"""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from stepscope.errors import StepscopeError
+from stepscope.store.control import ControlFolder
+from stepscope.store.files import encode_document, read_snapshot
+from stepscope.store.samples import CpuUse, Frame, Settings, State
+
+VERSION = 1
+FOLDER = "samples"
+ROOT = 0
+# A step of n microseconds is counted in the bucket round(BUCKETS_PER_E * ln(n)).
+BUCKETS_PER_E = 100
+_NAME = re.compile(r"(\d{8}-\d{6}-[0-9a-f]+)-rank(\d+)\.jsonl")
+_MOST_BYTES = 256 << 20
+
+
+class Kind(IntEnum):
+    """Whose sample it is. The first three are the training thread's, and add up to the period."""
+
+    START_UP = 0
+    ORDINARY_STEP = 1
+    LONG_STEP = 2
+    # Of the thread that held the GIL while the training thread waited for it.
+    GIL_HOLDER = 3
+    WORKER = 4
+
+
+# In place of a State, for a sample that the garbage collector held up.
+COLLECTING = len(State)
+# Node, Kind and State.
+Key = tuple[int, int, int]
+Stack = tuple[Frame, ...]
+
+
+class Header(Struct, tag_field="kind", tag="header"):
+    version: int
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    # The script or module, by which launches of one job are known.
+    program: str
+    # Since the epoch: the process's start, the first sample, and the first step's end.
+    started: float
+    sampled_from: float
+    first_step_at: float
+    # The job's own number for its first step, where that is known.
+    first_global_step: int | None = None
+    settings: Settings | None = None
+    # The stack from which the first step was counted.
+    loop: list[Frame] = []
+    # Why samples are missing, or lean towards calls that let go of the GIL.
+    caveat: str | None = None
+
+
+class Period(Struct, tag_field="kind", tag="period", omit_defaults=True):
+    start: float
+    end: float
+    first_step: int
+    steps: int = 0
+    last_step_at: float | None = None
+    # The rest leaves out the steps of our own windows.
+    histogram: dict[int, int] = {}
+    # Long steps take half as long again as those around them.
+    long_steps: int = 0
+    long_us: int = 0
+    # Over the other steps, by the step log's names.
+    ordinary_steps: int = 0
+    ordinary_us: dict[str, int] = {}
+    # The parts of a Key, and the microseconds that its samples stand for.
+    samples: list[tuple[int, int, int, int]] = []
+    sample_count: int = 0
+    # By node: in how many long steps its function ran.
+    calls: dict[int, float] = {}
+    cpu: CpuUse | None = None
+    # The least that was in use, by holder: "host", "device" and "workers".
+    memory: dict[str, int] = {}
+    workers: int = 0
+    captures: list[str] = []
+    # In the file only: frames by their number, and each node's parent and frame.
+    frames: dict[int, Frame] = {}
+    nodes: dict[int, tuple[int, int]] = {}
+
+
+@dataclass
+class RunLog:
+    header: Header
+    periods: list[Period] = field(default_factory=list)
+    # By node, the outermost frame first.
+    stacks: dict[int, Stack] = field(default_factory=lambda: {ROOT: ()})
+
+
+def quantile_us(histograms: Iterable[dict[int, int]], share: float) -> float | None:
+    counts: Counter[int] = Counter()
+    for histogram in histograms:
+        counts.update(histogram)
+    left = share * counts.total()
+    for bucket in sorted(counts):
+        if (left := left - counts[bucket]) <= 0:
+            return math.exp(bucket / BUCKETS_PER_E)
+    return None
+
+
+def file_name(run: str, rank: int) -> str:
+    return f"{FOLDER}/{run}-rank{rank}.jsonl"
+
+
+def encode(line: Header | Period) -> bytes:
+    # The newline comes first, so that a line torn by a kill spoils no other.
+    return b"\n" + encode_document(line, compact=True)
+
+
+def paths(control: ControlFolder) -> dict[str, dict[int, Path]]:
+    """By run and rank. Of a log in both homes, the one that was written last."""
+    found: dict[str, dict[int, Path]] = {}
+    logs = [path for home in control.homes for path in home.glob(f"{FOLDER}/*.jsonl")]
+    for path in sorted(filter(Path.is_file, logs), key=lambda path: path.stat().st_mtime):
+        if match := _NAME.fullmatch(path.name):
+            found.setdefault(match[1], {})[int(match[2])] = path
+    return found
+
+
+def read(path: Path) -> RunLog:
+    log, frames = None, dict[int, Frame]()
+    for text in read_snapshot(path, _MOST_BYTES).content.splitlines():
+        line = _decode(text, path)
+        if isinstance(line, Header):
+            log = RunLog(line)
+        elif line is not None and log is not None:
+            frames |= line.frames
+            for node, (parent, frame) in sorted(line.nodes.items()):
+                if parent in log.stacks and frame in frames:
+                    log.stacks[node] = (*log.stacks[parent], frames[frame])
+            # Those of a damaged line count as time with no stack.
+            for node in (*line.calls, *(sample[0] for sample in line.samples)):
+                log.stacks.setdefault(node, ())
+            log.periods += [line] * _is_whole(line)
+    if log is None:
+        raise StepscopeError(f"{path} is damaged, or is not a file of stepscope's.")
+    return log
+
+
+def _decode(text: bytes, path: Path) -> Header | Period | None:
+    try:
+        document: dict[str, Any] = json.loads(text)
+        if document.get("version", VERSION) > VERSION:
+            raise StepscopeError(f"{path} has a newer format. Upgrade stepscope.")
+        line: Header | Period = msgspec.convert(document, Header | Period, str_keys=True)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return None
+    return line
+
+
+def _is_whole(period: Period) -> bool:
+    known = all(0 <= k < len(Kind) and 0 <= s <= COLLECTING for _, k, s, _ in period.samples)
+    return known and 0 < period.start < period.end < 2**35

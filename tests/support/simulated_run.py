@@ -1,0 +1,121 @@
+"""A long run's control folder, made with the job's own code for periods and logs."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from stepscope.store import run_log, step_log
+from stepscope.store.run_log import BUCKETS_PER_E, Header, Kind, Period
+from stepscope.store.samples import Frame, State
+from stepscope.watch.run_file import RunFile
+
+RUN, START, DAY = "20260101-000000-abcdef", 1_767_225_600.0, 86_400
+STEP_US, SLOW_US, EVALUATION_S = 100_000, 170_000, 6
+LOOP = (
+    Frame("<module>", "/job/train.py", 90, "__main__"),
+    Frame("main", "/job/train.py", 50, "__main__"),
+)
+CALL = Frame(
+    "Module._call_impl", "/site-packages/torch/nn/modules/module.py", 1, "torch.nn.modules.module"
+)
+BACKWARD = (
+    *LOOP,
+    Frame("backward", "/site-packages/torch/autograd/__init__.py", 1, "torch.autograd"),
+)
+FETCH = (
+    *LOOP,
+    Frame(
+        "__next__",
+        "/site-packages/torch/utils/data/dataloader.py",
+        1,
+        "torch.utils.data.dataloader",
+    ),
+    Frame("Shards.__getitem__", "/job/data.py", 17, "data"),
+)
+EVALUATE = (*LOOP, Frame("evaluate", "/job/train.py", 20, "__main__"))
+
+
+def in_the_model(outer, line):
+    layers = [
+        Frame(f"Layer{n}.forward", "/job/model.py", 10 * n + line % (n + 2), "model")
+        for n in range(8)
+    ]
+    return (*outer, *(frame for layer in layers for frame in (CALL, layer)))
+
+
+def write(control, days, slow, period_s=60):
+    """Steps of 100 ms, and a tenth of the time in evaluation. Storage is slow in the span `slow`.
+
+    Returns the first slow step.
+    """
+    for folder in (run_log.FOLDER, step_log.FOLDER):
+        Path(control, folder).mkdir(parents=True)
+    header = Header(1, 0, 1, "host", 1, "train.py", START - 30, START, START, loop=list(LOOP))
+    file, step, first_slow = RunFile(RUN, header), 1, None
+    for start in np.arange(START, START + days * DAY, period_s).tolist():
+        is_slow = slow[0] * DAY <= start - START < slow[1] * DAY
+        first_slow = first_slow or (step if is_slow else None)
+        period = _period(file.tree, start, period_s, step, SLOW_US if is_slow else STEP_US)
+        step += period.steps
+        file.add(period)
+        file.write(Path(control))
+    return first_slow
+
+
+def _period(tree, start, length_s, first_step, step_us):
+    pauses = length_s // 60
+    steps = round((length_s - pauses * EVALUATION_S) * 1e6 / step_us)
+    times = {
+        "wall_us": step_us,
+        "data_us": step_us - 95_000,
+        "forward_us": 35_000,
+        "backward_us": 60_000,
+    }
+    samples = [
+        (FETCH, Kind.ORDINARY_STEP, State.BLOCKED, steps * times["data_us"]),
+        (BACKWARD, Kind.ORDINARY_STEP, State.NATIVE, steps * 60_000),
+        *(
+            (in_the_model(LOOP, n), Kind.ORDINARY_STEP, State.NATIVE, steps * 875)
+            for n in range(40)
+        ),
+        *(
+            (in_the_model(EVALUATE, n), Kind.LONG_STEP, State.NATIVE, pauses * 300_000)
+            for n in range(20)
+        ),
+    ]
+    buckets = Counter(round(BUCKETS_PER_E * math.log(step_us)) + n % 7 - 3 for n in range(70))
+    return Period(
+        start=start,
+        end=start + length_s,
+        first_step=first_step,
+        steps=steps,
+        last_step_at=start + length_s,
+        histogram={bucket: steps * count // 70 for bucket, count in buckets.items()},
+        long_steps=pauses,
+        long_us=pauses * EVALUATION_S * 10**6,
+        ordinary_steps=steps - pauses,
+        ordinary_us={name: (steps - pauses) * us for name, us in times.items()},
+        samples=[
+            (tree.node(stack), int(kind), int(state), us) for stack, kind, state, us in samples
+        ],
+        sample_count=10 * length_s,
+        calls={tree.node(EVALUATE): pauses},
+    )
+
+
+def write_steps(control, end_step, count, end):
+    generator = np.random.default_rng(0)
+    with open(Path(control, step_log.FOLDER, f"{RUN}-host-1.jsonl"), "wb") as file:
+        for first in range(end_step - count, end_step, 20):
+            walls = STEP_US * generator.lognormal(0, 0.03, 20)
+            shares = (1, 0.05, 0.35, 0.6, 0.01, 0, 0.9, 0.5, 0.01, 0)
+            columns = [
+                range(first, first + 20),
+                *((share * walls).astype(int).tolist() for share in shares),
+            ]
+            line = {"kind": "steps", "rank": 0, "time": end - (end_step - first - 20) * 0.11}
+            file.write(
+                step_log.encode(line | dict(zip(step_log.COLUMNS, map(list, columns), strict=True)))
+            )
