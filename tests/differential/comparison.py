@@ -14,7 +14,14 @@ from warm_start import WarmParent
 HERE = Path(__file__).parent
 LONGEST_EXTRA_STALL_S = 8
 _LIMIT_S = 150
-_EXIT_CODES = {"normal": 0, "exception": 1, "exit": 3, "sigterm": 143, "ctrl-c": -2}
+_EXIT_CODES = {
+    "normal": 0,
+    "exception": 1,
+    "exit": 3,
+    "sigterm": 143,
+    "ctrl-c": -2,
+    "segfault": -11,
+}
 
 
 def guarded_parent(folder):

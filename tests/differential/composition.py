@@ -30,8 +30,10 @@ EVENTS = (
     "signals",
     "evaluation",
     "interpreter_settings",
+    "own_fault_handler",
+    "caught_exit",
 )
-ENDINGS = ("normal", "exception", "exit", "sigterm", "ctrl-c")
+ENDINGS = ("normal", "exception", "exit", "sigterm", "ctrl-c", "segfault")
 _SWITCHES = ("record_shapes", "with_stack", "profile_memory", "with_flops", "cprofile")
 
 

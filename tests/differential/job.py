@@ -3,6 +3,7 @@
 import contextlib
 import cProfile
 import ctypes
+import faulthandler
 import gc
 import hashlib
 import json
@@ -213,6 +214,21 @@ class Training:
             wrong += gc.isenabled() != (interval == 0.005)
         tell("settings changed", wrong)
 
+    def own_fault_handler(self):
+        tell("faulthandler", faulthandler.is_enabled())
+        faulthandler.enable()
+        tell("faulthandler", faulthandler.is_enabled(), faulthandler.disable())
+
+    def caught_exit(self):
+        try:
+            sys.exit(7)
+        except SystemExit as error:
+            tell("exit", error.code, sys.excepthook is sys.__excepthook__)
+
+    def stall(self):
+        """Long enough for its evidence to be saved, while the other rank waits."""
+        time.sleep(5 * (os.environ.get("RANK", "0") == "0"))
+
     def evaluation(self):
         for _ in range(70):
             with torch.no_grad(), torch.profiler.record_function("evaluate"):
@@ -314,6 +330,8 @@ if worker.is_alive():
     worker.join()
 if plan.ending == "exception":
     raise ValueError("the job's own")
+if plan.ending == "segfault":
+    signal.raise_signal(signal.SIGSEGV)
 if plan.ending in ("sigterm", "ctrl-c"):
     signal.raise_signal(signal.SIGTERM if plan.ending == "sigterm" else signal.SIGINT)
 sys.exit(3 if plan.ending == "exit" else 0)

@@ -37,6 +37,13 @@ def test_a_range_of_the_jobs_profiler_that_ends_in_our_window(tmp_path, guarded_
     same(Composition({3: BACK_TO_BACK}, 10, events), tmp_path, guarded_heap, windows=2)
 
 
+def test_a_stall_and_a_fatal_signal_end_the_same(tmp_path, guarded_heap):
+    requests = {3: {"active": 2, "profile_memory": True}}
+    traits = ("ddp", "persistent_workers")
+    composition = Composition(requests, 40, {30: "stall"}, traits, ending="segfault")
+    same(composition, tmp_path, guarded_heap, windows=2)
+
+
 @pytest.mark.parametrize("config", [{"start_step": 10**6}, BACK_TO_BACK | {"repeat": 0}])
 def test_no_signal_is_lost(tmp_path, guarded_heap, config):
     composition = Composition({1: config}, 8, dict.fromkeys((4, 5, 6), "signals"))
@@ -56,6 +63,8 @@ def test_no_signal_is_lost(tmp_path, guarded_heap, config):
         "pickle_optimizer",
         "fork",
         "interpreter_settings",
+        "own_fault_handler",
+        "caught_exit",
     ],
 )
 def test_the_jobs_own_tools_work_in_and_between_windows(tmp_path, guarded_heap, event):

@@ -89,6 +89,41 @@ class _NativeGraph:
             _work.put(work)
 
 
+class Allocator:
+    """The parts of the caching allocator that tell of its state. `refuse` runs out of memory."""
+
+    observers, history, allocated, reserved = [], [], 900 << 20, 1500 << 20
+
+    @classmethod
+    def snapshot(cls, device=None):
+        blocks = [
+            {"size": cls.allocated, "state": "active_allocated", "frames": []},
+            {"size": cls.reserved - cls.allocated, "state": "inactive", "frames": []},
+        ]
+        segment = {"device": 0, "address": 1 << 40, "total_size": cls.reserved, "blocks": blocks}
+        return {"segments": [segment], "device_traces": [[]]}
+
+    @classmethod
+    def stats(cls, device):
+        sizes = {"allocated_bytes": cls.allocated, "reserved_bytes": cls.reserved}
+        return {name: {"all": {"current": size}} for name, size in sizes.items()}
+
+    @classmethod
+    def refuse(cls, size):
+        for observer in cls.observers:
+            observer(0, size, cls.reserved, 0)
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 200.00 MiB.")
+
+    @classmethod
+    def install(cls):
+        native = torch._C
+        native._cuda_attach_out_of_memory_observer = cls.observers.append
+        native._cuda_memorySnapshot = cls.snapshot
+        native._cuda_record_memory_history = lambda enabled, *_: cls.history.append(enabled)
+        native._cuda_isHistoryEnabled = lambda: any(cls.history[-1:])
+        torch.cuda.memory_stats_as_nested_dict = cls.stats
+
+
 def install():
     """torch's own `CUDAGraph` stays, with ours in place of its native base."""
     threading.Thread(target=_serve, daemon=True).start()
@@ -96,7 +131,7 @@ def install():
     cuda.is_initialized, cuda.current_device, cuda.device_count = lambda: True, lambda: 0, lambda: 1
     cuda.is_current_stream_capturing = lambda: bool(_capturing)
     cuda.synchronize, cuda.Event, cuda.current_stream = synchronize, Event, lambda *_: Stream()
-    cuda.memory_stats_as_nested_dict = lambda device: {}
+    Allocator.install()
     torch._C._cuda_hasPrimaryContext = lambda index: True
     native = cuda.CUDAGraph.__base__
     native.__new__, native.__init__ = lambda kind, *_: object.__new__(kind), lambda *_: None

@@ -84,7 +84,7 @@ def test_the_log_is_capped_and_one_key_turns_the_watch_off(launch, tmp_path, unh
     hooked = "[torch.autograd.backward is not plain, len(gc.callbacks)]"
     is_hooked, callbacks = job.value(hooked)
     job.outcome(write_config(job.control, {"watch": False}))
-    assert is_hooked and job.value(hooked) == [False, callbacks - 1]
+    assert is_hooked and job.until(lambda: job.value(hooked) == [False, callbacks - 2])
     assert job.status()["recent"] is None and "left out" not in job.output
     unharmed(job)
 
@@ -131,7 +131,7 @@ def test_a_hang_writes_stacks_also_under_the_gil(launch, tmp_path, unharmed):
     job = configured(launch, tmp_path, HOLD_THE_GIL, hang_s=1.5).started()
     job.do("def stuck(): time.sleep(2.5)\nstuck()")
     assert "stuck" in next(job.control.glob("stacks/*.hang.json")).read_text()
-    assert "no step for 1.5 s" in job.output
+    assert 1.5 < float(job.output.split("no step for ")[1].split()[0]) < 2.5
     job.do("hold_the_gil(8)", wait=False)
     job.until(lambda: "hold_the_gil" in next(job.control.glob("stacks/*.frozen.txt")).read_text())
     shown = cli("stacks", job.control).stdout

@@ -28,11 +28,11 @@ from stepscope.runtime.context import Context
 from stepscope.runtime.event_log import EventLog
 from stepscope.runtime.identity import identify, new_run_name
 from stepscope.runtime.writer import ControlWriter
-from stepscope.sampling.continuous import ContinuousSampler
 from stepscope.steps.counter import counter
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
 from stepscope.watch.stack_dumps import StackDumps
+from stepscope.watch.vitals import Vitals
 from stepscope.watch.watcher import Watcher
 
 # Waking up is most of what idling costs. Among ranks, a request takes two more polls.
@@ -44,14 +44,14 @@ _FORKED = "this process was forked while its parent was profiling"
 
 
 class Agent:
-    def __init__(self, mode: Mode, sampler: ContinuousSampler, *, forked_mid_window: bool) -> None:
+    def __init__(self, mode: Mode, vitals: Vitals, *, forked_mid_window: bool) -> None:
         identity = identify(os.environ)
         self.event_log = EventLog(f"rank {identity.rank}: " if identity.world_size > 1 else "")
         control = ControlFolder(mode.folder or daemon_folder())
         self._daemon_mode = mode.folder is None
         self._context = Context(identity, self.event_log, control, Path(mode.cwd), new_run_name())
         self.runner = Runner(self._context, blocked=_FORKED if forked_mid_window else None)
-        self._watcher = Watcher(self._context, sampler)
+        self._watcher = Watcher(self._context, vitals)
         self._coordinator: Coordinator | None = None
         self._dispatcher: Dispatcher | None = None
         self._ended: str | None = None
@@ -102,6 +102,7 @@ class Agent:
         self._watcher.forget()
         if self._dispatcher is not None:
             self._dispatcher.close()
+            self._stacks.forget()
         if self._coordinator is not None:
             self._coordinator.node.leave()
         return self.runner.forget()
@@ -146,6 +147,9 @@ class Agent:
                 self.event_log.warn(f"{self._context.control.path} did not answer for {took:.0f} s")
             running = not self._stop.acquire(timeout=POLL_S if self._coordinator else _POLL_ALONE_S)
         assert self._dispatcher is not None
+        # A launcher may end this rank at any moment, once another has failed.
+        if self._watcher.vitals.endings.crash(exiting=True):
+            self._attempt(lambda: self._report("exiting"), Backoff())
         self._dispatcher.close()
         self._watcher.stop()
         self._stacks.close()

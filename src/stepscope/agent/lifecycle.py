@@ -18,13 +18,15 @@ from stepscope.steps.selection import selection
 
 if TYPE_CHECKING:
     from stepscope.agent.agent import Agent
-    from stepscope.sampling.continuous import ContinuousSampler
+    from stepscope.agent.start_up import StartUp
+    from stepscope.watch.vitals import Vitals
 
 _IMPORT_WITHIN_S = 10.0
 
 agent: "Agent | None" = None
 mode: Mode | None = None
-_sampler: "ContinuousSampler | None" = None
+_vitals: "Vitals | None" = None
+_start_up: "StartUp | None" = None
 _off = False
 _starting = threading.RLock()
 _forked_mid_window = False
@@ -32,20 +34,26 @@ _forked_mid_window = False
 _inherited: list["Agent"] = []
 
 
-def watch_start_up() -> None:
-    """For a process that is about to train, as its first optimizer shows."""
+def watch_start_up(told: dict[str, str] | None = None) -> None:
+    """For a process that is about to train, as an optimizer or a process group shows."""
+    global _start_up
     with _starting, guarded(switch_off):
-        if environment.armed and _sampler is None and not _off:
+        if environment.armed and _vitals is None and not _off:
             _import_agent()
-            _the_sampler().start()
+            from stepscope.agent.start_up import StartUp
+
+            _start_up = StartUp(environment.armed, _the_vitals())
+            _finish_at_exit()
+        if _start_up is not None:
+            _start_up.told |= told or {}
 
 
-def _the_sampler() -> "ContinuousSampler":
-    from stepscope.sampling.continuous import ContinuousSampler
+def _the_vitals() -> "Vitals":
+    from stepscope.watch.vitals import Vitals
 
-    global _sampler
-    _sampler = _sampler or ContinuousSampler()
-    return _sampler
+    global _vitals
+    _vitals = _vitals or Vitals()
+    return _vitals
 
 
 def start_if_armed() -> None:
@@ -62,9 +70,13 @@ def start(chosen: Mode) -> None:
         from stepscope.agent.agent import Agent
 
         mode = chosen
-        agent = Agent(chosen, _the_sampler(), forked_mid_window=_forked_mid_window)
+        agent = Agent(chosen, _the_vitals(), forked_mid_window=_forked_mid_window)
         _finish_at_exit()
-        agent.start()
+        try:
+            agent.start()
+        finally:
+            if _start_up is not None:
+                _start_up.hand_over()
 
 
 def _import_agent() -> None:
@@ -74,6 +86,7 @@ def _import_agent() -> None:
     """
     names = [
         "stepscope.agent.agent",
+        "stepscope.agent.start_up",
         *["stepscope.backends.kineto.recorder"] * ("torch" in sys.modules),
     ]
 
@@ -100,9 +113,15 @@ def switch_off(why: str) -> None:
 
 
 def _finish() -> None:
-    if agent is not None:
-        with suppress(KeyboardInterrupt), guarded(lambda why: say(f"could not finish: {why}")):
+    with suppress(KeyboardInterrupt), guarded(lambda why: say(f"could not finish: {why}")):
+        if _vitals is not None:
+            _vitals.endings.note_the_exception_in_flight()
+        if agent is not None:
             agent.finish()
+        if _start_up is not None:
+            _start_up.finish()
+        if _vitals is not None:
+            _vitals.sampler.stop()
 
 
 def _finish_at_exit() -> None:
@@ -117,13 +136,13 @@ def _finish_at_exit() -> None:
 
 
 def _after_fork() -> None:
-    global agent, _sampler, _starting, _forked_mid_window
+    global agent, _vitals, _start_up, _starting, _forked_mid_window
     _starting = threading.RLock()
     counter.reset()
     selection.reset()
-    parent, agent, sampler, _sampler = agent, None, _sampler, None
-    if sampler is not None:
-        sampler.forget()
+    parent, agent, vitals, _vitals, _start_up = agent, None, _vitals, None, None
+    if vitals is not None:
+        vitals.forget()
     if parent is not None:
         _inherited.append(parent)
         with guarded(lambda why: say(f"a forked child could not leave the window: {why}")):

@@ -15,6 +15,7 @@ from stepscope.watch.watcher import Watcher
 
 HEARTBEAT_S = 2.0
 _UNWATCHED_HEARTBEAT_S = 5.0
+_ENDING = ("exiting", "exited")
 
 
 class StatusReporter:
@@ -42,17 +43,21 @@ class StatusReporter:
         if slower := self._step_times.sample(runner.windows_opened, profiling=profiling):
             event_log.warn(slower)
         for window in runner.unfinished:
-            if stalled := window.delivery.stalled():
-                event_log.warn(stalled)
-        news = (ended or phase, event_log.revision, selection.name)
+            if why := window.delivery.stalled():
+                event_log.warn(why)
+        vitals = self._watcher.vitals
+        vitals.out_of_memory.write(self._context, self._writer)
+        stalled, crash = vitals.health.stalled, vitals.endings.crash(exiting=ended in _ENDING)
+        news = (ended or phase, event_log.revision, selection.name, stalled, crash)
         lively = self._watcher.config.watch or self._coordinator is not None or phase != "idle"
         beat = monotonic() - self._beat_at >= (HEARTBEAT_S if lively else _UNWATCHED_HEARTBEAT_S)
         has_news = news != self._news
         if not has_news and not beat:
             return
         now = self._status(news[0], daemons)
-        # With several ranks, the node's leader writes one heartbeat for all its ranks.
-        if has_news or self._coordinator is None:
+        # With several ranks, the node's leader writes one heartbeat for all its ranks. In a stall,
+        # the leader may be the one that is frozen.
+        if has_news or self._coordinator is None or vitals.health.overdue:
             self._writer.publish(now)
         if beat or ended == "exited":
             self._beat_at = monotonic()
@@ -67,6 +72,7 @@ class StatusReporter:
 
     def _flush_run_log(self, *, last: bool) -> None:
         memory = {n.removesuffix("_bytes"): b for n, b in self._watcher.steps.memory.items() if b}
+        memory["workers"] = self._watcher.workers_bytes
         self._watcher.run_log.flush(self._writer, memory, last=last)
         if last:
             self._watcher.run_log.close()
@@ -109,4 +115,5 @@ class StatusReporter:
             outcomes=list(event_log.outcomes),
             warnings=list(event_log.warnings),
             device=current_backend().device,
+            **self._watcher.vitals.for_the_status(exiting=state in _ENDING),
         )

@@ -28,6 +28,8 @@ from stepscope.analysis.run import charts, context, record, verdict
 from stepscope.analysis.run.charts import RunChart
 from stepscope.analysis.run.record import Record
 from stepscope.analysis.run.verdict import Run
+from stepscope.analysis.trouble import files, leaks, live
+from stepscope.analysis.trouble.snapshots import Snapshot
 from stepscope.errors import StepscopeError, describe
 from stepscope.process_pool import map_in_pool
 
@@ -57,6 +59,7 @@ class Report(Struct):
     # "run" for a control folder, and otherwise "traces".
     about: str = "traces"
     run: Run | None = None
+    snapshots: list[Snapshot] = []
     # For the page only.
     run_chart: RunChart | None = None
 
@@ -101,7 +104,9 @@ def analyse_found(
 ) -> Report:
     """With `recorded`, it is about that run."""
     about = "traces" if recorded is None else "run"
-    by_source, problems = {}, []
+    dumps = files.Read() if recorded else files.read(found.folder)
+    found.sources = [source for source in found.sources if source not in dumps.paths]
+    by_source, problems = {}, dumps.problems
     outcomes = _digest_all(found.sources, processes, on_progress)
     for source, outcome in zip(found.sources, outcomes, strict=True):
         if isinstance(outcome, list):
@@ -109,12 +114,16 @@ def analyse_found(
         elif not isinstance(outcome, NotATrace) or source == found.folder or "trace" in source.name:
             problems.append(f"{source}: {describe(outcome)}.")
     digests, chosen = windows.newest_of_each_job(by_source)
-    if problems and not digests:
+    has_dumps = bool(dumps.findings or dumps.snapshots or dumps.notes)
+    if problems and not digests and not has_dumps:
         raise StepscopeError(" ".join(problems[:5]))
     recorded = recorded or record.of_a_capture(found.folder)
     past = None if recorded is None else recorded.history
-    if not digests and recorded is None:
-        raise StepscopeError(f"{found.folder} holds no Kineto trace, Ascend result or step log.")
+    if not digests and recorded is None and not has_dumps:
+        raise StepscopeError(
+            f"{found.folder} holds no Kineto trace, Ascend result or step log, and no "
+            "flight-recorder dump or memory snapshot."
+        )
     digests.sort(key=lambda digest: digest.rank)
     straggler, phases = means.straggler(digests), means.mean_phases(digests)
     if not digests and past is not None:
@@ -130,7 +139,7 @@ def analyse_found(
         operators=means.mean_operators(digests, lambda digest: digest.operators),
         kernels=means.mean_operators(digests, lambda digest: digest.kernels),
         notes=[
-            *map(_valid, [*found.notes, *chosen, *_several_devices(digests)]),
+            *map(_valid, [*dumps.notes, *found.notes, *chosen, *_several_devices(digests)]),
             *["Several traces have the same rank, so ranks are not compared."] * mixed,
             *map(_valid, caveats(digests) if digests else []),
         ],
@@ -141,10 +150,35 @@ def analyse_found(
         efficiency=efficiency.of_a_step(digests, peak_tflops),
         collectives=efficiency.mean_collectives(digests),
         about=about,
+        snapshots=dumps.snapshots,
     )
-    if recorded is not None:
+    if recorded is not None and (recorded.tables or recorded.timelines):
         _add_the_run(report, recorded)
+    report.findings[:0] = dumps.findings
+    _add_trouble(report, recorded, found.folder)
     return report
+
+
+def _add_trouble(report: Report, recorded: Record | None, folder: Path) -> None:
+    """What ends a job comes before what slows it."""
+    is_the_run = report.about == "run"
+    captures = list(map(Path, report.run.captures if report.run else ())) + [folder] * (
+        not is_the_run
+    )
+    found = leaks.about_leaks(recorded, captures, [digest.rank for digest in report.ranks])
+    first = [finding for finding, is_urgent in found if is_urgent]
+    last = [finding for finding, is_urgent in found if not is_urgent]
+    if recorded is not None and is_the_run:
+        trends = {
+            each.rank: leaks.trend(each)
+            for each in leaks.series_of(recorded)
+            if each.holder == "host"
+        }
+        ending, survived = live.about(recorded.control, recorded.statuses, trends)
+        first = [*ending, *first, *survived]
+        if any(finding.kind == "hang" for finding in ending):  # Its last pause is the hang itself.
+            report.findings = [f for f in report.findings if f.share_of != "run"]
+    report.findings = [*first, *report.findings, *last]
 
 
 def _add_the_run(report: Report, recorded: Record) -> None:

@@ -17,7 +17,8 @@ from stepscope.store.step_log import are_long
 Steps = tuple[int, int]
 _PHASES = {
     "data_loading": "data_us",
-    "forward": "forward_us",
+    # Their sum is measured, but the split is an estimate.
+    "loop_and_forward": "loop_us",
     "backward": "backward_us",
     "optimizer": "optimizer_us",
     "garbage_collection": "gc_us",
@@ -67,7 +68,10 @@ def _from_the_step_log(
     long = are_long(walls := table["wall_us"][chosen])
     stretches = [s for s in np.array_split(chosen[~long], _STRETCHES) if len(s)]
     names = ("wall_us", *_PHASES.values())
-    series = {name: [float(table[name][s].mean()) for s in stretches] for name in names}
+    series = {
+        name: [sum(float(table[each][s].mean()) for each in _summed(name)) for s in stretches]
+        for name in names
+    }
     return series, float(walls[long].sum() / max(walls.sum(), 1))
 
 
@@ -83,7 +87,7 @@ def _from_periods(found: Record, first: float, end: float) -> tuple[dict[str, li
     stretches = [s for s in np.array_split(np.arange(len(periods)), _STRETCHES) if len(s)]
     series = {
         name: [
-            sum(periods[i].ordinary_us.get(name, 0) for i in stretch)
+            sum(periods[i].ordinary_us.get(n, 0) for i in stretch for n in _summed(name))
             / sum(periods[i].ordinary_steps for i in stretch)
             for stretch in stretches
         ]
@@ -91,6 +95,10 @@ def _from_periods(found: Record, first: float, end: float) -> tuple[dict[str, li
     }
     long_us = sum(period.long_us for period in periods)
     return series, long_us / max(long_us + sum(p.ordinary_us.get("wall_us", 0) for p in periods), 1)
+
+
+def _summed(name: str) -> tuple[str, ...]:
+    return (name, "forward_us") if name == "loop_us" else (name,)
 
 
 def compare_runs(before: Side, after: Side) -> Diff:

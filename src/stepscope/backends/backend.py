@@ -5,14 +5,19 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepscope.backends.recorder import Choice, Recorder
+from stepscope.base.patches import Patch, patch
 from stepscope.base.signal_errors import ignoring
 
 if TYPE_CHECKING:  # The timers use back ends, and should not load pydantic.
     from stepscope.config.model import Config
+
+
+_MOST_ALLOCATOR_EVENTS = 200_000
 
 
 def inside_backward() -> bool:
@@ -85,6 +90,49 @@ class Backend(ABC):
             return None
 
         return allocated
+
+    def memory_bytes(self) -> int | None:
+        """Of this thread's device."""
+        with ignoring(Exception):
+            return int(
+                self.runtime.get_device_properties(self.runtime.current_device()).total_memory
+            )
+        return None
+
+    # The caching allocator, which CUDA and Ascend have alike.
+
+    def _allocator_call(self, name: str) -> Any:
+        """None where there is no such thing."""
+        native = getattr(sys.modules.get(self.runtime_name.partition(".")[0]), "_C", None)
+        return getattr(native, f"_{self.device.lower()}_{name}", None)
+
+    def on_out_of_memory(self, observer: Callable[..., None]) -> None:
+        """It gets the device's index and the bytes that were refused, and then other figures."""
+        if attach := self._allocator_call("attach_out_of_memory_observer"):
+            attach(observer)
+
+    def memory_snapshot(self) -> dict[str, Any] | None:
+        take = getattr(getattr(self.runtime, "memory", None), "_snapshot", None)
+        return None if take is None or not self._allocator_call("memorySnapshot") else dict(take())
+
+    def record_memory_history(self, undo: ExitStack) -> None:
+        """Unless the job records it. If the job begins to meanwhile, the history is left to it."""
+        is_on = self._allocator_call("isHistoryEnabled")
+        if is_on is None or is_on():
+            return
+        memory, ours = self.runtime.memory, [True]
+        memory._record_memory_history("all", stacks="python", max_entries=_MOST_ALLOCATOR_EVENTS)
+
+        def leaving_it_to_the_job(applied: Patch) -> Callable[..., Any]:
+            def record(*args: Any, **kwargs: Any) -> Any:
+                ours.clear()
+                return applied.original(*args, **kwargs)
+
+            return record
+
+        stop = memory._record_memory_history
+        undo.callback(lambda: ours and stop(None))
+        patch(undo, memory, "_record_memory_history", leaving_it_to_the_job)
 
     # Record.
 

@@ -1,6 +1,7 @@
 """The memory that this process has, and that the host and its control groups have left."""
 
 import os
+import sys
 from pathlib import Path
 
 from stepscope.base.signal_errors import ignoring
@@ -8,8 +9,28 @@ from stepscope.base.signal_errors import ignoring
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def resident_bytes() -> int:
-    with ignoring(OSError), open("/proc/self/statm", "rb") as file:
+def worker_pids() -> list[int]:
+    """Of multiprocessing's children. Its own `active_children` would also reap them."""
+    children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
+    return [pid for child in children if (pid := getattr(child._popen, "pid", None))]
+
+
+def kill_count_files(proc: Path = Path("/proc"), cgroups: Path = _CGROUPS) -> list[str]:
+    """Where the kernel may count this control group's kills for memory."""
+    files = []
+    with ignoring(OSError):
+        for line in (proc / "self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            for group in (name.lstrip("/"), ""):  # A container sees its own group as the root.
+                if "memory" in controllers.split(","):
+                    files.append(str(cgroups / "memory" / group / "memory.oom_control"))
+                elif not controllers:
+                    files.append(str(cgroups / group / "memory.events"))
+    return files
+
+
+def resident_bytes(pid: int | str = "self") -> int:
+    with ignoring(OSError, IndexError), open(f"/proc/{pid}/statm", "rb") as file:
         fields = file.read().split()
         # Less the pages that are shared, such as a DataLoader's batches and mapped files.
         return (int(fields[1]) - int(fields[2])) * os.sysconf("SC_PAGE_SIZE")

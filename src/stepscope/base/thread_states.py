@@ -95,13 +95,33 @@ def current_stacks(first: Iterable[object] = ()) -> dict[int, list[Call]]:
         starmap(frames.clear, [()]),
         starmap(gc.enable, compress([()], was_on)),
     )
+    _go_through(work, was_on)
+    return dict(zip(idents, stacks, strict=True))
+
+
+def innermost_variable(thread: int, name: str) -> object:
+    """One variable of a thread's innermost call, read with no bytecode for the same reasons."""
+    was_on: list[bool] = []
+    found: list[object] = []
+    frames = map(operator.itemgetter(thread), starmap(sys._current_frames, [()]))
+    values = map(operator.methodcaller("get", name), map(operator.attrgetter("f_locals"), frames))
+    work: Iterator[Any] = chain(
+        map(was_on.append, starmap(gc.isenabled, [()])),
+        starmap(gc.disable, [()]),
+        map(found.append, values),
+        starmap(gc.enable, compress([()], was_on)),
+    )
+    _go_through(work, was_on)
+    return found[0]
+
+
+def _go_through(work: Iterator[Any], gc_was_on: list[bool]) -> None:
     try:
         deque(work, maxlen=0)
     except BaseException:
-        if was_on == [True]:
+        if gc_was_on == [True]:
             gc.enable()
         raise
-    return dict(zip(idents, stacks, strict=True))
 
 
 def line_of(code: CodeType, instruction: int) -> int:

@@ -33,6 +33,7 @@ def arm() -> None:
             kineto_daemon.active = True
             while_imported("torch", kineto_daemon.Hidden())
         when_imported("torch.optim.optimizer", _hook_optimizers)
+        when_imported("torch.distributed.distributed_c10d", _hook_process_groups)
         when_imported("torch.utils.data._utils.worker", _hook_workers)
         if step := os.environ.get(environment.STEP, "").strip():
             _wait_for_step(step, complaints)
@@ -69,6 +70,12 @@ def _hook_optimizers(module: "ModuleType") -> None:
     optimizer.hook_optimizers(module.Optimizer)
     skipped_steps.install()
     graphs.install()
+
+
+def _hook_process_groups(module: "ModuleType") -> None:
+    from stepscope.agent.hooks import process_group
+
+    process_group.install(module)
 
 
 def _hook_workers(module: "ModuleType") -> None:

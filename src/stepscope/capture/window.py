@@ -85,6 +85,7 @@ class Window:
         threads.Thread("stepscope-window", self._run)
         self._has_thread = True
         config = self.request.config
+        self._collectors.before_start()
         if self._backend.writes_while_recording:
             self._make_staging()
         if self._collectors.take_python_hook or self._backend.python_tracing(config):
@@ -127,6 +128,8 @@ class Window:
         self._collectors.stop()
         with guarded(lambda why: self.fail(f"stopping the profiler failed: {why}")):
             self.recorder.stop(between_steps=between_steps)
+        if between_steps:
+            self._collectors.after_stop()
         self.delivery.pause_s = time.perf_counter() - began
         self._stopped.set()
         if not self._has_thread:

@@ -17,10 +17,10 @@ from stepscope.client.explain import explain
 from stepscope.config.loader import load
 from stepscope.daemon.addresses import NOT_REACHED, Endpoint, endpoints
 from stepscope.errors import ConfigError
-from stepscope.report.status_view import remarks
+from stepscope.report.status_view import ago, remarks, trouble_line
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
-from stepscope.store.status import GONE, current, read_statuses
+from stepscope.store.status import GONE, TROUBLE, current, read_statuses
 
 # In a child, since a broken torch can take its process down.
 _PROBE = """
@@ -142,17 +142,26 @@ def _job(control: ControlFolder) -> Iterator[Check]:
     statuses, problems = read_statuses(control)
     statuses = current(statuses)
     yield from (Check("note", "status", problem) for problem in problems)
-    if living := [status for status in statuses if status.state not in GONE]:
+    if troubled := [status for status in statuses if status.health in TROUBLE]:
+        first = troubled[0]
+        yield Check("problem", "job", f"{trouble_line(statuses)[0]} Last step: {ago(first)}")
+    elif living := [status for status in statuses if status.state not in GONE]:
         first = living[0]
         yield Check(
             "problem" if first.state == "off" else "ok",
             "job",
-            f"{len(living)} process(es); rank {first.rank} is {first.state} at step "
-            f"{first.step}, counted by {first.driver}",
+            f"{len(living)} process(es); rank {first.rank} is {first.health} and {first.state} at "
+            f"step {first.step}"
+            + f" ({ago(first)}), counted by {first.driver}"
+            * bool(first.driver),
         )
     elif statuses:
         last = statuses[0]
-        yield Check("problem", "job", f"the last run is {last.state}, at step {last.step}")
+        yield Check(
+            "problem",
+            "job",
+            f"the last run has {last.health} and {last.state}, at step {last.step}",
+        )
     else:
         by_file = f"{environment.CONFIG_PATH}={control.path}"
         switch = f"{environment.USE_DAEMON}=1" if control.path == daemon_folder() else by_file
@@ -161,6 +170,7 @@ def _job(control: ControlFolder) -> Iterator[Check]:
             "job",
             f"no process has stepped with {switch}. The variable "
             "must be set before launch, and stepscope installed in the job's own Python. A job "
-            "shows up at its first optimizer step; one with no optimizer needs STEPSCOPE_STEP",
+            "shows up once it has an optimizer or a process group; one with neither needs "
+            "STEPSCOPE_STEP",
         )
     yield from (Check("note", "job", remark) for remark in remarks(statuses))

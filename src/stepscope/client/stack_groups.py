@@ -40,7 +40,10 @@ def gather(control: ControlFolder, timeout: float) -> list[Stacks]:
                 living.remove(status)
     for status in statuses:
         if (key := (status.run, status.rank)) not in dumps:
-            left = (stacks.read_dump(control, *key, kind) for kind in ("hang.json", "frozen.txt"))
+            left = (
+                stacks.read_dump(control, status.files_run, status.rank, kind)
+                for kind in ("hang.json", "frozen.txt")
+            )
             if dump := max(filter(None, left), key=lambda dump: dump["time"], default=None):
                 dumps[key] = dump
     sizes = {status.run: status.world_size for status in statuses}
@@ -71,10 +74,12 @@ def _ask(control: ControlFolder) -> str:
 def _answer(
     control: ControlFolder, status: Status, request: str | None, *, frozen: bool
 ) -> Dump | None:
-    dump = stacks.read_dump(control, status.run, status.rank, "asked.json")
+    dump = stacks.read_dump(control, status.files_run, status.rank, "asked.json")
     if dump is not None and dump["cause"] == request:
         return dump
-    dump = stacks.read_dump(control, status.run, status.rank, "frozen.txt") if frozen else None
+    dump = (
+        stacks.read_dump(control, status.files_run, status.rank, "frozen.txt") if frozen else None
+    )
     return dump if dump is not None and dump["time"] >= status.updated else None
 
 

@@ -1,7 +1,6 @@
 """The status of a node's ranks, gathered by its leader, and carried to a folder that lacks it."""
 
 import shutil
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -50,7 +49,8 @@ class NodeStatus:
         for status in found:
             if statuses.true_state(status) == "dead":
                 # Only this host can tell, so we say it for the others.
-                status.state, status.updated = "dead", time.time()
+                status.state = "dead"
+                statuses.count_kills(status)
         return found
 
     def publish(self, *, collects: bool) -> None:

@@ -11,6 +11,7 @@ from stepscope.analysis.metrics import efficiency, flame, means
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.model.digest import PHASES, Digest
 from stepscope.analysis.report import Report
+from stepscope.report.memory_view import snapshot_headline, snapshot_rows
 from stepscope.report.model_view import efficiency_text
 from stepscope.report.run_view import headline
 from stepscope.report.summary import scope, verdict_without_findings
@@ -42,7 +43,7 @@ def page(report: Report) -> bytes:
 def _report_data(report: Report) -> dict[str, Any]:
     digests = report.ranks
     most_steps = max(_MOST_CELLS // (len(digests) or 1), 1)
-    suspects = [finding.ranks[0] for finding in report.findings]
+    suspects = [rank for finding in report.findings for rank in finding.ranks[:1]]
     suspects = [report.straggler.rank, *suspects] if report.straggler else suspects
     by_blame = sorted(digests, key=lambda digest: [*suspects, digest.rank].index(digest.rank))
     detailed = by_blame[:_RANKS_IN_DETAIL]
@@ -54,6 +55,7 @@ def _report_data(report: Report) -> dict[str, Any]:
         "about": report.about,
         "run": report.run,
         "run_headline": report.run and headline(report.run),
+        "snapshots": [(snapshot_headline(s), snapshot_rows(s)) for s in report.snapshots],
         "run_chart": report.run_chart,
         "scope": scope(report),
         "verdict": verdict_without_findings(report),

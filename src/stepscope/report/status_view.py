@@ -9,7 +9,7 @@ from stepscope.base.stderr import printable
 from stepscope.base.units import duration, duration_us
 from stepscope.report.text import left_out, table
 from stepscope.store.ranks import named_ranks
-from stepscope.store.status import Status
+from stepscope.store.status import TROUBLE, Status
 
 _MOST_ROWS = 8
 _MOST_REMARKS = 8
@@ -41,18 +41,32 @@ def _run_text(statuses: list[Status], every_rank: bool) -> str:
             s.rank,
             s.host,
             s.pid,
+            s.health,
             s.state,
             s.step if s.global_step in (None, s.step) else f"{s.step} (global {s.global_step})",
+            ago(s),
             duration(s.step_time_s),
             duration_us(s.recent.p95_us if s.recent else None),
             s.driver or "-",
         )
         for s in shown
     ]
-    header = ("rank", "host", "pid", "state", "step", "median", "p95", "steps counted by")
+    header = (
+        "rank",
+        "host",
+        "pid",
+        "health",
+        "state",
+        "step",
+        "last step",
+        "median",
+        "p95",
+        "steps counted by",
+    )
     lines = [
         printable(f"Job {first.job}, run {first.run}. {states.capitalize()}."),
-        table(header, rows, left=(1, 3, 7)),
+        *trouble_line(statuses),
+        table(header, rows, left=(1, 3, 4, 9)),
     ]
     if len(shown) < len(statuses):
         lines.append(f"... and {len(statuses) - len(shown)} more, nearer to the typical (--all)")
@@ -62,8 +76,27 @@ def _run_text(statuses: list[Status], every_rank: bool) -> str:
     return "\n".join([*lines, *map(printable, said[:most]), *more])
 
 
+def ago(status: Status) -> str:
+    seconds = status.since_last_step_s
+    return (
+        "-"
+        if seconds is None
+        else f"{seconds:.0f} s ago"
+        if seconds < 120
+        else f"{duration(seconds)} ago"
+    )
+
+
+def trouble_line(statuses: list[Status]) -> list[str]:
+    ranks = {health: [s.rank for s in statuses if s.health == health] for health in TROUBLE}
+    said = "; ".join(f"{health}: {named_ranks(same)}" for health, same in ranks.items() if same)
+    return [
+        f"{said.capitalize()}. For who, where and why, run stepscope report on the folder."
+    ] * bool(said)
+
+
 def outliers_first(statuses: list[Status]) -> list[Status]:
-    states = Counter(status.state for status in statuses)
+    states = Counter((status.health, status.state) for status in statuses)
     typical_step = median(status.step for status in statuses)
     typical_time = median([s.step_time_s for s in statuses if s.step_time_s] or [1.0])
 
@@ -72,7 +105,7 @@ def outliers_first(statuses: list[Status]) -> list[Status]:
         # Ranks write their status a few seconds apart.
         behind_s = (typical_step - status.step) * typical_time
         oddness = max(int(slower / 0.1), int(behind_s / 10))
-        return states[status.state], -oddness, -len(status.warnings), status.rank
+        return states[status.health, status.state], -oddness, -len(status.warnings), status.rank
 
     return sorted(statuses, key=ordinariness)
 

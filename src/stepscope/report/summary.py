@@ -1,6 +1,7 @@
 """A report for the terminal. Three lines first: what is slow, how we know, and what to do."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from stepscope.analysis.findings.caveats import about_the_cut, cut_hides_the_answer
 from stepscope.analysis.findings.rule import Finding
@@ -11,6 +12,7 @@ from stepscope.analysis.model.digest import PHASES, Digest
 from stepscope.analysis.report import Report
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, shortened, size
+from stepscope.report.memory_view import snapshot_text
 from stepscope.report.model_view import collectives_text, efficiency_text, flops, modules_text
 from stepscope.report.run_view import headline, run_text
 from stepscope.report.text import SHARES, left_out, shares, sparkline, table
@@ -27,19 +29,23 @@ def summary(report: Report, top: int = 10) -> str:
 def _sections(report: Report, top: int) -> Iterator[str]:
     notes = [f"Note: {note}" for note in report.notes[:top]]
     notes = [*map(printable, notes), *left_out(len(report.notes), top, "more notes")]
-    if report.about == "run" and report.run:
-        yield printable(headline(report.run))
-    yield from map(finding_text, report.findings)
+    unread = [printable(f"Not read: {problem}") for problem in report.problems[:top]]
+    unread += left_out(len(report.problems), top, "more that were not read")
+    trouble = list(takewhile(lambda finding: finding.share_of is None, report.findings))
+    yield from map(finding_text, trouble)
+    if report.about == "run":
+        yield printable(headline(report.run)) if report.run else "The run has no steps on record."
+    yield from map(finding_text, report.findings[len(trouble) :])
     if report.about == "run" and report.run:
         yield run_text(report.run, top)
     if not report.ranks:
+        yield from (snapshot_text(snapshot, top) for snapshot in report.snapshots)
         yield _history(report.history, top)
-        yield "\n".join(notes)
+        yield "\n".join([*unread, *notes])
         return
     if not report.findings:
         yield printable(verdict_without_findings(report))
-    unread = [printable(f"Not read: {problem}") for problem in report.problems[:top]]
-    yield "\n".join([*unread, *left_out(len(report.problems), top, "more that were not read")])
+    yield "\n".join(unread)
     yield _phases(report)
     yield _sampled(report.ranks)
     yield _ranks(report)
@@ -53,6 +59,7 @@ def _sections(report: Report, top: int) -> Iterator[str]:
     yield _operators("Top ranges", sorted(ranges, key=lambda r: -r.total_us_per_step), top)
     yield _operators("Top kernels", report.kernels, top)
     yield _memory(report.ranks)
+    yield from (snapshot_text(snapshot, top) for snapshot in report.snapshots[:_MOST_RANKS])
     yield _history(report.history, top) if report.history and report.history.events else ""
     yield printable(headline(report.run)) if report.run and report.about != "run" else ""
     yield "\n".join(notes)
@@ -60,7 +67,7 @@ def _sections(report: Report, top: int) -> Iterator[str]:
 
 def verdict_without_findings(report: Report) -> str:
     if not report.ranks:
-        return "No known fault stands out in the run's samples. A capture sees more."
+        return "No known fault stands out." + " A capture sees more." * (report.about == "run")
     if cut := next(filter(cut_hides_the_answer, report.ranks), None):
         return f"Inconclusive. {about_the_cut(cut)}"
     largest = max(report.phases_us, key=report.phases_us.__getitem__)
@@ -79,8 +86,8 @@ def verdict_without_findings(report: Report) -> str:
 
 
 def scope(report: Report) -> str:
-    if not report.ranks and report.run:
-        return f"run {report.run.name}"
+    if not report.ranks:
+        return f"run {report.run.name}" if report.run else "no steps"
     steps = {step.step for digest in report.ranks for step in digest.steps if step.step is not None}
     which = (
         f"step{'s' * (len(steps) > 1)} {shortened(rank_text(steps), 60)}" if steps else "the trace"

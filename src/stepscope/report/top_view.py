@@ -8,7 +8,7 @@ from stepscope.analysis.metrics import stragglers
 from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, size
-from stepscope.report.status_view import outliers_first
+from stepscope.report.status_view import ago, outliers_first, trouble_line
 from stepscope.report.summary import finding_text
 from stepscope.report.text import SHARES, left_out, shares, sparkline, table
 from stepscope.store.status import Status
@@ -39,10 +39,23 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
     shown = statuses
     if len(statuses) > most_rows:
         shown = sorted(outliers_first(statuses), key=lambda s: s.rank != suspect)[:most_rows]
-    header = ("rank", "state", "step", "last steps", "median", "p95", *SHARES, "host", "device")
+    header = (
+        "rank",
+        "health",
+        "state",
+        "step",
+        "last step",
+        "last steps",
+        "median",
+        "p95",
+        *SHARES,
+        "host",
+        "device",
+    )
     lines = [printable(f"Job {statuses[0].job}, run {statuses[0].run}")]
+    lines += trouble_line(statuses)
     lines += [] if straggler is None else [finding_text(about_straggler(straggler))]
-    lines.append(table(header, [_row(status, len(header)) for status in shown], left=(1, 3)))
+    lines.append(table(header, [_row(status, len(header)) for status in shown], left=(1, 2, 5)))
     if timed := [s for s in shown if s.recent and "device_forward_us" in s.recent.median]:
         lines.append(_device_table(timed))
     if len(shown) < len(statuses):
@@ -63,9 +76,13 @@ def _device_table(statuses: list[Status]) -> str:
 
 
 def _row(status: Status, width: int) -> tuple[object, ...]:
-    start, recent = (status.rank, status.state, status.step), status.recent
+    start, recent = (
+        (status.rank, status.health, status.state, status.step, ago(status)),
+        status.recent,
+    )
     if recent is None:
-        return (*start, "no record: is the watch off?", *["-"] * (width - 4))
+        why = "no record: is the watch off?" if status.last_step_at else ""
+        return (*start, why, *["-"] * (width - len(start) - 1))
     return (
         *start,
         sparkline(recent.wall_us[-24:]),

@@ -9,8 +9,8 @@ from stepscope.store.status import Kind, Outcome
 
 
 class EventLog:
-    def __init__(self, prefix: str = "") -> None:
-        self._prefix = prefix
+    def __init__(self, prefix: str = "", *, quiet: bool = False) -> None:
+        self._prefix, self._quiet = prefix, quiet
         self.lines: deque[tuple[float, str, str]] = deque(maxlen=2000)
         self.outcomes: deque[Outcome] = deque(maxlen=30)
         self.warnings: deque[str] = deque(maxlen=10)
@@ -28,7 +28,7 @@ class EventLog:
         if message not in list(self.warnings):
             self.warnings.append(message)
             self.log(message, "WARNING")
-            if loud:
+            if loud and not self._quiet:
                 say(self._prefix + message)
 
     def outcome(

@@ -12,7 +12,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from stepscope.backends import python_hook
-from stepscope.base import threads
+from stepscope.base import gc_timing, threads
 from stepscope.base.guard import guarded
 from stepscope.base.thread_states import Call, current_stacks
 from stepscope.sampling import settings
@@ -29,7 +29,7 @@ _MOST_GIL = 0.002
 _USUAL_COST_NS = 100_000
 _MOST_WAITING = 50_000
 _MOST_FRAMES = 20_000
-_SHORTEST_COLLECTION_S = 0.001
+_SHORTEST_COLLECTION_NS = 1_000_000
 
 
 class Sighting(NamedTuple):
@@ -57,6 +57,7 @@ class ContinuousSampler:
         self.on_sample: Callable[[list[Call]], None] = lambda frames: None
         # The code is kept, so that no other can get its address.
         self._frames: dict[tuple[int, int], tuple[Frame, CodeType]] = {}
+        self._collections_ns: deque[tuple[int, int]] = deque(maxlen=4)
         self._random = random.Random()
         self._wanted = False
         self._thread: threads.Thread | None = None
@@ -79,6 +80,7 @@ class ContinuousSampler:
 
     def _run(self) -> None:
         with guarded(self._give_up), self._undo:
+            gc_timing.keep_spans(self._undo, self._collections_ns, _SHORTEST_COLLECTION_NS)
             wakeup = None
             with guarded(self._lean):
                 wakeup = Wakeup(self._undo, PATIENT)
@@ -99,16 +101,16 @@ class ContinuousSampler:
             python_hook.leave_trace()
             if wakeup is not None and observed != (observed := (meter.thread, idents)):
                 wakeup.observe(self._native_ids())
-            collected_s, left_ns = meter.gc_s, max(due - monotonic_ns(), 0)
+            left_ns = max(due - monotonic_ns(), 0)
+            due_since_epoch = time.time_ns() + left_ns
             look = _plain_sleep(left_ns) if wakeup is None else wakeup.sleep(left_ns)
             now, us, count = look.monotonic_ns, 0, 0
-            late_s = max((now - due) / 1e9, _SHORTEST_COLLECTION_S)
             while due <= now:
                 us, count, slot = us + period // 1000, count + 1, slot + period
                 period = max(shortest, int(cost / _MOST_GIL))
                 due = slot + self._random.randrange(period)
             if count and self._wanted:
-                collecting = meter.gc_s - collected_s > 0.9 * late_s
+                collecting = any(a <= due_since_epoch < b for a, b in list(self._collections_ns))
                 self._keep(look, wakeup, us, count, collecting=collecting)
                 idents = set(look.stacks)
             # Bounded, since we may have lost the GIL or the core meanwhile.

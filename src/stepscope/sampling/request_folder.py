@@ -1,4 +1,4 @@
-"""The folder by which a process asks its DataLoader workers for samples."""
+"""The folders by which a process asks its DataLoader workers for samples, or for a census."""
 
 import os
 
@@ -8,3 +8,7 @@ def request_folder(pid: int) -> str:
     with open(f"/proc/{pid}/stat", "rb") as file:
         started = int(file.read().rpartition(b")")[2].split()[19])
     return f"/dev/shm/stepscope-{os.getuid()}/{pid}-{started}"
+
+
+def census_folder(pid: int) -> str:
+    return f"{request_folder(pid)}.census"

@@ -1,7 +1,7 @@
 """Lets a DataLoader worker notice that its parent wants samples.
 
-Between batches, and at most five times a second, it looks for a folder in shared memory, which
-cannot hang. Until that exists it has no thread of ours, and has imported no sampler.
+A thread looks for a folder in shared memory, which cannot hang, four times a second. So a worker
+that is stuck in one batch still answers. Until that folder exists, no sampler is imported.
 """
 
 import functools
@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from threading import get_ident
-from time import monotonic
+from time import monotonic, sleep
 from types import ModuleType
 from typing import Any
 
@@ -17,9 +17,9 @@ from stepscope.base import threads
 from stepscope.base.guard import guarded
 from stepscope.base.import_hooks import when_imported
 from stepscope.base.signal_errors import ignoring
-from stepscope.sampling.request_folder import request_folder
+from stepscope.sampling.request_folder import census_folder, request_folder
 
-_LOOK_EVERY_S = 0.2
+_LOOK_EVERY_S = 0.25
 
 
 @functools.cache
@@ -34,8 +34,7 @@ def _hook(module: ModuleType) -> None:
 
     def set_worker_signal_handlers() -> Any:
         with guarded(lambda why: None):  # The report says that the workers were not seen.
-            listen = _Listener().look
-            listen()
+            listen = _Listener().between_batches
             module.ManagerWatchdog.is_alive = _after(listen, module.ManagerWatchdog.is_alive)
         return original()
 
@@ -52,26 +51,31 @@ def _after(listen: Callable[[], None], original: Callable[[Any], bool]) -> Calla
 
 class _Listener:
     def __init__(self) -> None:
-        self._folder = request_folder(sys.modules["multiprocessing"].parent_process().pid)
+        parent = sys.modules["multiprocessing"].parent_process().pid
+        self._folder, self._census = request_folder(parent), census_folder(parent)
         self._look_at = 0.0
-        self._thread: threads.Thread | None = None
+        threads.Thread("stepscope-sampler", functools.partial(self._listen, get_ident()))
 
-    def look(self) -> None:
+    def between_batches(self) -> None:
         if (now := monotonic()) < self._look_at:
             return
         self._look_at = now + _LOOK_EVERY_S
-        if os.access(self._folder, os.W_OK) and not (self._thread and self._thread.is_alive()):
-            with ignoring(RuntimeError):
-                sample = functools.partial(self._sample, get_ident())
-                self._thread = threads.Thread("stepscope-sampler", sample)
+        if os.access(self._census, os.W_OK):
+            with guarded(lambda why: None):
+                from stepscope.sampling import worker_census
 
-    def _sample(self, fetching_thread: int) -> None:
+                worker_census.answer(self._census)
+
+    def _listen(self, fetching_thread: int) -> None:
         with guarded(self._give_up):
-            from stepscope.sampling import workers
+            while True:
+                if os.access(self._folder, os.W_OK):
+                    from stepscope.sampling import workers
 
-            workers.sample_into(self._folder, fetching_thread)
+                    workers.sample_into(self._folder, fetching_thread)
+                else:
+                    sleep(_LOOK_EVERY_S)
 
     def _give_up(self, why: str) -> None:
-        self._look_at = float("inf")
         with ignoring(OSError), open(f"{self._folder}/{os.getpid()}.failed", "w") as file:
             file.write(why)

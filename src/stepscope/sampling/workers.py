@@ -57,7 +57,7 @@ class _Journal:
 
 
 class Request:
-    """In the parent. Its workers sample while one is open, and the last to open gets it all."""
+    """In the parent. Its workers sample while one is open, and a new one closes the last."""
 
     _last: "Request | None" = None
 
@@ -70,8 +70,15 @@ class Request:
         return cls._last is not None and cls._last._folder == Path(request_folder(os.getpid()))
 
     def open(self) -> None:
+        if Request._last is not None and self.is_open():
+            Request._last.close()
         Request._last = self
         make_private(self._folder, self._folder.parent)
+
+    def so_far(self) -> list[Process]:
+        with ignoring(FileNotFoundError):
+            return [_read(path) for path in sorted(self._folder.glob("*.jsonl"))]
+        return []
 
     def close(self) -> list[Process]:
         if Request._last is not self:

@@ -56,6 +56,10 @@ class StepSelection:
     def name(self) -> str | None:
         return self.pinned or (None if self.driver is None else self.driver.name)
 
+    def optimizers(self) -> list[Any]:
+        alive = (candidate.reference() for candidate in list(self._candidates.values()))
+        return [optimizer for optimizer in alive if optimizer is not None]
+
     def global_step(self, step: int) -> int | None:
         return None if self.global_offset is None else step + self.global_offset
 

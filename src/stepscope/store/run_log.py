@@ -87,10 +87,12 @@ class Period(Struct, tag_field="kind", tag="period", omit_defaults=True):
     # The parts of a Key, and the microseconds that its samples stand for.
     samples: list[tuple[int, int, int, int]] = []
     sample_count: int = 0
-    # By node: in how many long steps its function ran.
+    # By node: in how many long steps its function ran, and in how many its line did.
     calls: dict[int, float] = {}
+    line_calls: dict[int, float] = {}
     cpu: CpuUse | None = None
-    # The least that was in use, by holder: "host", "device" and "workers".
+    # The least that was in use, by holder: "host", "device" and "workers". And the least that
+    # was left: "host_free" and "device_free".
     memory: dict[str, int] = {}
     workers: int = 0
     captures: list[str] = []
@@ -149,7 +151,7 @@ def read(path: Path) -> RunLog:
                 if parent in log.stacks and frame in frames:
                     log.stacks[node] = (*log.stacks[parent], frames[frame])
             # Those of a damaged line count as time with no stack.
-            for node in (*line.calls, *(sample[0] for sample in line.samples)):
+            for node in (*line.calls, *line.line_calls, *(sample[0] for sample in line.samples)):
                 log.stacks.setdefault(node, ())
             log.periods += [line] * _is_whole(line)
     if log is None:

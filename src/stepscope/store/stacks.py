@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document, read_snapshot
+from stepscope.store.samples import Frame
 
 VERSION = 1
 FOLDER = "stacks"
@@ -17,6 +18,7 @@ _FROZEN_HEADER = re.compile(r"stepscope stacks (\d+), training thread (0x[0-9a-f
 _THREAD = re.compile(r"^(?:Current t|T)hread (0x[0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 # Its outermost frame is ours. In stacks that earlier releases stored, `threading` lies around that.
 _OUR_THREAD = re.compile(r"/stepscope/(base|agent|backends)/.*\n(.*/threading\.py.*\n)*\Z")
+_FATAL = "Fatal Python error: "
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -53,7 +55,7 @@ def frame_text(file: str, line: int | str | None, function: str) -> str | None:
 
 
 def file_name(run: str, rank: int, kind: str) -> str:
-    """`kind` is "asked.json", "hang.json" or "frozen.txt"."""
+    """`kind` is "asked.json", "hang.json", "frozen.txt", or one of `trouble`'s."""
     return f"{FOLDER}/{run}-rank{rank}.{kind}"
 
 
@@ -71,10 +73,31 @@ def read_dump(control: ControlFolder, run: str, rank: int, kind: str) -> Dump | 
     return None
 
 
+def read_fatal(control: ControlFolder, run: str, rank: int) -> tuple[str, list[Frame]] | None:
+    """The fatal signal that faulthandler has noted, and the stack of the thread that got it."""
+    for home in control.homes:
+        with suppress(OSError):
+            content = read_snapshot(home / file_name(run, rank, "frozen.txt"), 16 << 20).content
+            _, mark, text = content.decode(errors="replace").partition(_FATAL)
+            if mark:
+                found = [Frame(name, file, int(n), "") for file, n, name in _FRAME.findall(text)]
+                return text.partition("\n")[0], [
+                    f for f in found[::-1] if not f.file.startswith(_OUR_CODE)
+                ]
+    return None
+
+
+def frame_of(text: str) -> Frame:
+    """The reverse of `frame_text`."""
+    function, _, place = text.partition(" (")
+    file, _, line = place[:-1].rpartition(":")
+    return Frame(function, file, int(line) if line.isdecimal() else 0, "")
+
+
 def _read_frozen(path: Path, rank: int) -> Dump | None:
     """Our header, and then whatever faulthandler has written."""
     snapshot = read_snapshot(path, 16 << 20)
-    text = snapshot.content.decode(errors="replace")
+    text = snapshot.content.decode(errors="replace").partition(_FATAL)[0]
     header, last = _FROZEN_HEADER.match(text), text.rpartition("Timeout (")[2]
     if header is None or not (found := _THREAD.findall(last)):
         return None

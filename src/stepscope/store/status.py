@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -13,10 +14,14 @@ from msgspec import Struct
 from stepscope.errors import StepscopeError, describe
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
+from stepscope.store.samples import Frame
+from stepscope.store.trouble import Crash, KillCount, kills_in
 
 VERSION = 1
 NODES = "status/nodes"
 SILENT_AFTER_S = 30.0
+_FROZEN_AFTER_S = 6.0
+TROUBLE = ("stalled", "crashed", "killed")
 GONE = ("exited", "dead", "silent")
 
 Kind = Literal[
@@ -75,6 +80,23 @@ class Status(Struct):
     warnings: list[str]
     # Such as CPU, CUDA or NPU.
     device: str | None = None
+    # The process writes "starting", "training" or "stalled", and readers tell the rest.
+    health: str = "training"
+    watched_from: float | None = None
+    last_step_at: float | None = None
+    # Readers fill this in.
+    since_last_step_s: float | None = None
+    stalled_after_s: float | None = None
+    # The training thread, as last sampled.
+    stack: list[Frame] = []
+    crash: Crash | None = None
+    kills: KillCount | None = None
+    # Before the first step: the name of the run in this process's own files.
+    start_up_run: str | None = None
+
+    @property
+    def files_run(self) -> str:
+        return self.start_up_run or self.run
 
 
 class NodeFile(Struct):
@@ -121,27 +143,91 @@ def read_statuses(control: ControlFolder, *patterns: str) -> tuple[list[Status],
                 newest[key] = status
     for status in newest.values():
         status.state = true_state(status)
-    return [newest[key] for key in sorted(newest)], problems
+    statuses = _with_start_ups_in_their_runs(list(newest.values()))
+    living = {status.run for status in statuses if status.state not in GONE}
+    for status in statuses:
+        status.health = _true_health(status, others_live=status.run in living)
+        if status.last_step_at is not None:
+            status.since_last_step_s = round(max(time.time() - status.last_step_at, 0), 1)
+    return sorted(statuses, key=lambda s: (s.run, s.rank, f"{s.host} {s.pid}")), problems
 
 
-def _recency(status: Status) -> tuple[bool, float]:
-    return status.state == "exited", status.updated
+def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
+    """A process joins a run of its job that lacks its rank, and that was alive with it."""
+    joined = [status for status in statuses if status.start_up_run is None]
+    stepped = {(status.host, status.pid, status.process_start) for status in joined}
+    ranks = {(status.run, status.rank) for status in joined}
+    # By job: each run's name, with the first and the last that is known of it.
+    spans: dict[tuple[str, int], dict[str, tuple[float, float]]] = defaultdict(dict)
+
+    def add(status: Status) -> None:
+        runs, began = spans[status.job, status.world_size], status.watched_from or status.updated
+        first, last = runs.get(status.run, (began, status.updated))
+        runs[status.run] = min(first, began), max(last, status.updated)
+
+    for status in joined:
+        add(status)
+    starting = (status for status in statuses if status.start_up_run is not None)
+    for status in sorted(starting, key=lambda status: status.watched_from or 0):
+        if (status.host, status.pid, status.process_start) in stepped:
+            continue
+        for run, (first, last) in spans[status.job, status.world_size].items():
+            began, seen = status.watched_from or 0, status.updated
+            overlaps = began < last + _FROZEN_AFTER_S and first < seen + _FROZEN_AFTER_S
+            if overlaps and (run, status.rank) not in ranks:
+                status.run = run
+        add(status)
+        ranks.add((status.run, status.rank))
+        joined.append(status)
+    return joined
+
+
+def _true_health(status: Status, *, others_live: bool) -> str:
+    if status.crash is not None:
+        return "crashed"
+    if status.state in ("exited", "exiting"):
+        return "finished"
+    if status.state == "dead":
+        count_kills(status)
+        return "killed"
+    if status.state == "silent":
+        return "stalled" if others_live or is_on_this_host(status) else "killed"
+    # With the GIL held by native code, a process cannot write that it is stalled.
+    quiet_s = time.time() - (status.last_step_at or status.updated)
+    frozen = time.time() - status.updated > _FROZEN_AFTER_S
+    is_overdue = status.stalled_after_s is not None and quiet_s > status.stalled_after_s
+    return "stalled" if frozen and is_overdue and is_on_this_host(status) else status.health
+
+
+def count_kills(status: Status) -> None:
+    kills = status.kills
+    if kills is not None and kills.since is None and is_on_this_host(status):
+        count = kills_in(kills.file)
+        kills.since = None if count is None or count < kills.at_start else count - kills.at_start
+
+
+def is_on_this_host(status: Status) -> bool:
+    start = status.process_start or ""
+    here = bool(start) and status.host == socket.gethostname()
+    return here and start.startswith(f"{_pid_namespace()}:")
+
+
+def _recency(status: Status) -> tuple[bool, float, bool]:
+    return status.state == "exited", status.updated, status.state == "dead"
 
 
 def true_state(status: Status) -> str:
     """A process cannot write that it is dead, or that it has stopped writing."""
     if status.state in GONE:
         return status.state
-    start = status.process_start or ""
-    here = start and status.host == socket.gethostname()
-    if here and start.startswith(f"{_pid_namespace()}:") and process_start(status.pid) != start:
+    if is_on_this_host(status) and process_start(status.pid) != status.process_start:
         return "dead"
     return "silent" if time.time() - status.updated > SILENT_AFTER_S else status.state
 
 
 def current(statuses: list[Status]) -> list[Status]:
     """The runs that still have a living process, or else the run that ended last."""
-    runs = {status.run for status in statuses if status.state not in GONE}
+    runs = {s.run for s in statuses if s.state not in GONE or s.health == "stalled"}
     if statuses and not runs:
         runs = {max(statuses, key=lambda status: status.updated).run}
     return [status for status in statuses if status.run in runs]

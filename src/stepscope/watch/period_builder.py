@@ -28,8 +28,8 @@ class PeriodBuilder:
         # The wall times of the last long steps, and the last step that is known at all.
         self._long: dict[int, int] = {}
         self._known_up_to = -1
-        # The functions that are already counted in a step.
-        self._counted: tuple[int | None, set[tuple[str, str]]] = None, set()
+        # The functions and lines that are already counted in a step.
+        self._counted: tuple[int | None, set[object]] = None, set()
 
     def build(self, tree: CallTree, *, last: bool) -> Period | None:
         """From the end of the one before. None while it is too early to judge the steps."""
@@ -89,6 +89,8 @@ class PeriodBuilder:
             self._counted = step, set()
         weight = 1.0 if step is None else max(PERIOD_S * 1e6 / max(self._long[step], 1), 1)
         for node in tree.path(leaf):
-            if (function := function_of(tree.frame(node))) not in self._counted[1]:
-                self._counted[1].add(function)
-                period.calls[node] = period.calls.get(node, 0) + weight
+            frame = tree.frame(node)
+            for key, counts in ((function_of(frame), period.calls), (frame, period.line_calls)):
+                if key not in self._counted[1]:
+                    self._counted[1].add(key)
+                    counts[node] = counts.get(node, 0) + weight

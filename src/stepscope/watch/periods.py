@@ -90,13 +90,14 @@ class CallTree:
                 period,
                 samples=[(new[node], kind, state, us) for node, kind, state, us in period.samples],
                 calls={new[node]: count for node, count in period.calls.items()},
+                line_calls={new[node]: count for node, count in period.line_calls.items()},
             )
             for period in periods
         ]
 
 
 def _nodes_of(period: Period) -> list[int]:
-    return [*period.calls, *(sample[0] for sample in period.samples)]
+    return [*period.calls, *period.line_calls, *(sample[0] for sample in period.samples)]
 
 
 def merged(first: Period, second: Period) -> Period:
@@ -116,6 +117,7 @@ def merged(first: Period, second: Period) -> Period:
         samples=first.samples + second.samples,
         sample_count=first.sample_count + second.sample_count,
         calls=_added(first.calls, second.calls),
+        line_calls=_added(first.line_calls, second.line_calls),
         cpu=_added_cpu(first.cpu, second.cpu),
         memory={name: min(used, first.memory.get(name, used)) for name, used in memory.items()},
         workers=max(first.workers, second.workers),
@@ -154,7 +156,8 @@ def compacted(period: Period, tree: CallTree) -> Period:
             if (caller, kind, state) not in weights:
                 heapq.heappush(deepest_first, (-caller, kind, state))
             weights[caller, kind, state] += weights.pop((-node, kind, state))
-    kept = _functions(tree, (node for node, _, _ in weights)) if period.calls else set()
+    frames = _frames(tree, (node for node, _, _ in weights)) if period.calls else set()
+    kept = set(map(function_of, frames))
     return replace(
         period,
         samples=[(*key, us) for key, us in weights.items()],
@@ -162,6 +165,9 @@ def compacted(period: Period, tree: CallTree) -> Period:
             node: round(count, 2)
             for node, count in period.calls.items()
             if function_of(tree.frame(node)) in kept
+        },
+        line_calls={
+            n: round(c, 2) for n, c in period.line_calls.items() if tree.frame(n) in frames
         },
         histogram=_with_fewer_buckets(period.histogram),
     )
@@ -171,13 +177,13 @@ def function_of(frame: Frame) -> tuple[str, str]:
     return frame.file, frame.function
 
 
-def _functions(tree: CallTree, nodes: Iterable[int]) -> set[tuple[str, str]]:
+def _frames(tree: CallTree, nodes: Iterable[int]) -> set[Frame]:
     seen = {ROOT}
     for node in nodes:
         while node not in seen:
             seen.add(node)
             node = tree.parent(node)
-    return {function_of(tree.frame(node)) for node in seen - {ROOT}}
+    return {tree.frame(node) for node in seen - {ROOT}}
 
 
 def _with_fewer_buckets(histogram: dict[int, int]) -> dict[int, int]:

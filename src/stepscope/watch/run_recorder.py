@@ -8,6 +8,7 @@ from pathlib import Path
 from traceback import walk_stack
 
 from stepscope.backends.registry import current_backend
+from stepscope.base.host_memory import free_bytes
 from stepscope.base.signal_errors import ignoring
 from stepscope.runtime.context import Context
 from stepscope.runtime.writer import ControlWriter
@@ -58,6 +59,7 @@ class RunRecorder:
         self._cpu = cpu_use.so_far(sampler.native_id)
         self._captures: set[str] = set()
         self._has_settings = False
+        self._device_bytes = current_backend().memory_bytes()
 
     def flush(self, writer: ControlWriter, memory: dict[str, int], *, last: bool) -> None:
         """With `last`, nothing is kept back."""
@@ -72,6 +74,7 @@ class RunRecorder:
         if last or period.end - period.start >= length_s:
             self._open, cpu = None, cpu_use.so_far(self._sampler.native_id)
             period.cpu, self._cpu = cpu_use.difference(self._cpu, cpu), cpu
+            period.memory |= self._free_memory(memory)
             self._file.run = self._context.run
             self._file.add(period)
             writer.write(run_log.FOLDER, self._file.write)
@@ -91,6 +94,11 @@ class RunRecorder:
             if not self._has_settings:
                 self._has_settings = True
                 settings.complete(header.settings)
+
+    def _free_memory(self, used: dict[str, int]) -> dict[str, int]:
+        on_device = self._device_bytes and self._device_bytes - used.get("device", 0)
+        free = {"host_free": free_bytes(), "device_free": on_device}
+        return {name: amount for name, amount in free.items() if amount is not None}
 
     def _new_captures(self) -> list[str]:
         outcomes = list(self._context.event_log.outcomes)

@@ -1,19 +1,21 @@
 """Writes this rank's stacks when it hangs or is asked, on the control thread."""
 
-import json
 import os
-import time
+from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
 
 from stepscope.base.signal_errors import ignoring
+from stepscope.base.units import duration
 from stepscope.runtime.context import Context
 from stepscope.runtime.writer import ControlWriter
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import meter
 from stepscope.store import stacks
-from stepscope.store.files import read_snapshot, write_atomically
-from stepscope.watch.frames import all_stacks
+from stepscope.store.files import write_atomically
+from stepscope.watch import fatal_signals
+from stepscope.watch.stack_requests import StackRequests
+from stepscope.watch.stall_evidence import StallEvidence
 from stepscope.watch.watcher import Watcher
 
 _LOOK_EVERY_S = 1.9
@@ -31,8 +33,9 @@ class StackDumps:
         self._context = context
         self._watcher = watcher
         self._writer = writer
-        self._requests = [str(home / stacks.REQUEST) for home in context.control.homes]
-        self._answered = self._read_request()
+        self._requests = StackRequests(context, writer)
+        self._evidence = StallEvidence(context, writer, watcher.vitals.health)
+        self._fatal_signals = ExitStack()
         self._looked_at = perf_counter()
         self._hung_at: int | None = None
         self._frozen: Path | None = None
@@ -47,6 +50,10 @@ class StackDumps:
         quiet_s = now - counter.ticked_at if counter.ticked_at else 0
         if config.watch:
             self._look_for_a_hang(now, quiet_s, config.hang_s)
+            self._watcher.vitals.health.poll(self._watcher.steps.longest_s, config.hang_s)
+            self._evidence.poll(lambda: self._requests.write("hang.json", "hang"))
+        else:
+            self._watcher.vitals.health.stalled = False
         if config.watch and not self._tried_frozen:
             self._tried_frozen = True
             self._writer.write(stacks.FOLDER, self._open_frozen)
@@ -56,8 +63,8 @@ class StackDumps:
         self._notice_freeze()
         usual_s = (self._watcher.steps.usual_us or 0) / 1e6
         stalled = quiet_s > _LEADER_MAY_BE_STUCK_S + 2 * usual_s
-        request = self._read_request() if leads or stalled else None
-        return request if request is not None and self.answer(request) else None
+        request = self._requests.read() if leads or stalled else None
+        return request if self._requests.answer(request) else None
 
     def _look_for_a_hang(self, now: float, quiet_s: float, hang_s: float) -> None:
         """A job that runs backward or replays graphs is not hung."""
@@ -70,62 +77,42 @@ class StackDumps:
                 self._said_uncounted = True
                 self._context.event_log.warn(_UNCOUNTED.format(counter.count), loud=False)
         if min(quiet_s, now - self._worked_at) > limit_s and self._hung_at != counter.count:
-            self._report_hang(hang_s)
+            self._report_hang(quiet_s)
 
-    def answer(self, request: str) -> bool:
-        is_new, self._answered = request != self._answered, request
-        if is_new:
-            self._write("asked.json", request)
-        return is_new
+    def answer(self, request: str) -> None:
+        self._requests.answer(request)
 
     def close(self) -> None:
         """After the watch has stopped."""
+        self._evidence.close()
+        self._fatal_signals.close()
         if self._frozen is not None:
             with ignoring(OSError):
                 if self._frozen.read_bytes().count(b"\n") == 1:
                     self._frozen.unlink()
 
-    def _read_request(self) -> str | None:
-        for path in self._requests:
-            if os.access(path, os.R_OK):
-                with ignoring(OSError):
-                    return read_snapshot(path, 1000).id
-        return None
+    def forget(self) -> None:
+        """In the child of a fork."""
+        self._fatal_signals.close()
 
-    def _report_hang(self, hang_s: float) -> None:
+    def _report_hang(self, quiet_s: float) -> None:
         first, self._hung_at = self._hung_at is None, counter.count
-        self._write("hang.json", "hang")
-        self._watcher.steps.note("hang", counter.count, f"no step for {hang_s:g} s")
+        self._requests.write("hang.json", "hang")
+        self._watcher.steps.note("hang", counter.count, f"no step for {duration(quiet_s)}")
         self._context.event_log.warn(
-            f"no step for {hang_s:g} s, at step {counter.count}. To see where each rank is, run: "
-            f"stepscope stacks {self._context.control.path}",
+            f"no step for {duration(quiet_s)}, at step {counter.count}. To see who waits for whom, "
+            f"run: stepscope report {self._context.control.path}",
             loud=first,
         )
 
-    def _name(self, kind: str) -> str:
-        return stacks.file_name(self._context.run, self._context.identity.rank, kind)
-
-    def _write(self, kind: str, cause: str) -> None:
-        dump = stacks.Dump(
-            version=stacks.VERSION,
-            rank=self._context.identity.rank,
-            time=time.time(),
-            step=counter.count,
-            cause=cause,
-            threads=all_stacks(meter.thread),
-        )
-        content = json.dumps(dump, indent=1).encode()
-        self._writer.write(
-            stacks.FOLDER, lambda home: write_atomically(home / self._name(kind), content)
-        )
-
     def _open_frozen(self, home: Path) -> None:
-        path = home / self._name("frozen.txt")
+        path = home / stacks.file_name(self._context.run, self._context.identity.rank, "frozen.txt")
         write_atomically(path, stacks.frozen_header(meter.thread))
         # Nothing will close or flush it when it matters.
         descriptor = os.open(path, os.O_WRONLY | os.O_DSYNC)
         os.lseek(descriptor, 0, os.SEEK_END)
         self._watcher.frozen_file, self._frozen = descriptor, path
+        fatal_signals.write_to(descriptor, self._fatal_signals)
 
     def _notice_freeze(self) -> None:
         descriptor = self._watcher.frozen_file

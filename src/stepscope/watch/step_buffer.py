@@ -43,6 +43,14 @@ class StepBuffer:
             self.usual_us = sorted(plain)[len(plain) // 2]
             self.recurring_us = _recurring_us([row[1] for row in self._latest], self.usual_us)
 
+    @property
+    def longest_s(self) -> float | None:
+        """Of an ordinary step, or of a long one that keeps coming. None with too few steps."""
+        if self.usual_us is None:
+            return None
+        walls = sorted(row[1] for row in self._latest)
+        return max(walls[len(walls) * 3 // 4], self.recurring_us) / 1e6
+
     def add_device_times(self, rows: list[list[int]]) -> None:
         if rows:
             self._on_device = (self._on_device + rows)[-RECENT:]

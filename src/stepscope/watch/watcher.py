@@ -11,14 +11,14 @@ from stepscope.backends import python_hook
 from stepscope.backends.registry import current_backend
 from stepscope.base.backoff import Backoff
 from stepscope.base.guard import guarded
-from stepscope.base.host_memory import resident_bytes
+from stepscope.base.host_memory import resident_bytes, worker_pids
 from stepscope.base.signal_errors import ignoring
 from stepscope.base.thread_states import FRAMES_CAN_BE_READ
 from stepscope.base.threads import Thread
 from stepscope.base.units import duration_us
 from stepscope.config.model import Config
 from stepscope.runtime.context import Context
-from stepscope.sampling.continuous import ContinuousSampler
+from stepscope.runtime.memory_trend import memory_trend
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import SLOTS, meter
 from stepscope.watch import gil_watchdog, probes
@@ -29,6 +29,7 @@ from stepscope.watch.ring import RingReader, Steps
 from stepscope.watch.run_recorder import RunRecorder
 from stepscope.watch.step_buffer import StepBuffer
 from stepscope.watch.triggers import Alarm, Alarms
+from stepscope.watch.vitals import Vitals
 
 # A shorter overrun is not sampled: waking up to look for it would cost more than idling may.
 _SHORTEST_OVERRUN_S = 0.25
@@ -38,7 +39,7 @@ _FROZEN_AFTER_S = 10.0
 
 
 class Watcher:
-    def __init__(self, context: Context, sampler: ContinuousSampler) -> None:
+    def __init__(self, context: Context, vitals: Vitals) -> None:
         """On the training thread, whose device is the job's."""
         self._context = context
         self._device_memory = current_backend().memory_gauge()
@@ -60,8 +61,10 @@ class Watcher:
         self._probes = ExitStack()
         self._ring = RingReader()
         self._model = ModelShare()
-        self.sampler, sampler.on_sample = sampler, self._model.observe
-        self.run_log = RunRecorder(context, sampler, self.steps.unsummed)
+        self.vitals, vitals.sampler.on_sample = vitals, self._model.observe
+        vitals.out_of_memory.attach()
+        self.workers_bytes = 0
+        self.run_log = RunRecorder(context, vitals.sampler, self.steps.unsummed)
         self._overruns: deque[Overrun] = deque(maxlen=16)
         self._read_at = self._memory_at = 0.0
         self._read_up_to = 0
@@ -73,7 +76,7 @@ class Watcher:
     def configure(self, config: Config) -> None:
         if config.triggers.factors != self.config.triggers.factors:
             self._detectors = Alarms(config.triggers)
-        self.config = config
+        self.config, self.vitals.out_of_memory.on = config, config.watch
         if not config.watch:
             self.stop()
         elif self._thread is None:
@@ -81,7 +84,7 @@ class Watcher:
             probes.install(self._probes)
             self._ring = RingReader()
             self._stop.acquire(blocking=False)
-            self.sampler.start()
+            self.vitals.sampler.start()
             self._thread = Thread("stepscope-watch", self._run)
         backend = current_backend()
         if config.watch and config.device_time and backend.runtime is not None:
@@ -92,7 +95,7 @@ class Watcher:
             self.steps.forget_device_times()
 
     def stop(self) -> None:
-        self.sampler.stop()
+        self.vitals.sampler.stop()
         thread, self._thread = self._thread, None
         if thread is not None:
             self._stop.release()
@@ -180,7 +183,10 @@ class Watcher:
         if self._read_at - self._memory_at >= 1:
             self._memory_at, host, device = self._read_at, resident_bytes(), self._device_memory()
             self.steps.memory = {"host_bytes": host, "device_bytes": device}
+            self.workers_bytes = sum(map(resident_bytes, worker_pids()))
             if not profiled.any():
+                memory_trend.add(host + (device or 0) + self.workers_bytes)
+                host += self.workers_bytes
                 alarm = alarm or self._detectors.on_memory(counter.count, host, device)
         if alarm is not None:
             self.alarms.append(alarm)

@@ -81,7 +81,7 @@ def _slow_workers(
             remedy="Look at what it costs to hand a batch over: return a few large tensors, not "
             "many small ones or Python objects."
             if profile.workers
-            else "Capture again with a larger sample_s: workers join in only between batches.",
+            else "Capture again with a larger sample_s. A worker that holds the GIL cannot answer.",
         )
     return cause(
         sampled,

@@ -14,12 +14,21 @@ from stepscope.analysis.model.profile import EVALUATES, Profile, total_us, up_to
 from stepscope.analysis.run import growth
 from stepscope.analysis.run.growth import Growth
 from stepscope.analysis.run.pace import Change
-from stepscope.analysis.run.timeline import COMPILATION, Pause, RunTimeline
+from stepscope.analysis.run.timeline import COMPILATION, TRAINING, Pause, RunTimeline
 from stepscope.base.units import clock, duration, duration_us
+from stepscope.store.run_log import Kind
 
 _SMALLEST_SHARE = 0.05
 _FEWEST_SAMPLES = 30
 _WAITS = (Activity.BACKWARD, Activity.COMMUNICATION)
+_PHASES = {
+    Activity.LOADER: "data_loading",
+    Activity.MODEL: "forward",
+    Activity.BACKWARD: "backward",
+    Activity.OPTIMIZER: "optimizer",
+    Activity.COMMUNICATION: "communication",
+    Activity.GARBAGE_COLLECTION: "garbage_collection",
+}
 _FOR_A_CHANGE = {
     Activity.LOADER: "Check the storage and the data that it reads, and what else uses them.",
     Activity.GARBAGE_COLLECTION: "Look for Python objects that pile up, or call gc.freeze().",
@@ -64,12 +73,14 @@ def _about_pause(timeline: RunTimeline, pause: Pause, seconds: float, wall_s: fl
     where = [code.place(function)] if function and own else []
     where = [p for p in owner.where if where and p.function == where[0].function] or where
     where += [place for place in owner.where if place not in where]
+    if pause.lines and pause.caller:
+        where = list(dict.fromkeys([code.place(pause.caller), *where]))
     inner = f", most of it in {owner.name}" if owner.where[:1] != where[:1] else ""
     inner *= 2 * owner.us > total_us(pause.samples)
     generates = kind == "user_code" and runs_the_model
     return Finding(
         kind=kind,
-        summary=f"Training pauses in {where[0] if own else pause.name}",
+        summary=f"Training pauses in {where[0] if own and not pause.lines else pause.name}",
         evidence=f"It took {duration(seconds)} of the run's {duration(wall_s)}: about {count} "
         f"time(s), {duration(seconds / count)} each{inner}.",
         remedy="Run it on larger batches or less often, or in another process beside training."
@@ -81,6 +92,41 @@ def _about_pause(timeline: RunTimeline, pause: Pause, seconds: float, wall_s: fl
         saving_us=round(1e6 * seconds / max(timeline.steps, 1), 1),
         share_of="run",
     )
+
+
+def about_long_steps(timeline: RunTimeline, wall_s: float) -> list[Finding]:
+    """What makes steps long and is no pause, such as a wait for data that comes now and then."""
+    count = sum(period.long_steps for period in timeline.periods)
+    ordinary_steps = sum(period.ordinary_steps for period in timeline.periods)
+    training = [s for key, s in timeline.samples.items() if timeline.part.get(key) == TRAINING]
+    found = []
+    for activity, samples in owners.grouped(training, lambda sample: sample.activity).items():
+        long = [sample for sample in samples if sample.step == Kind.LONG_STEP]
+        usual_us = (total_us(samples) - total_us(long)) / max(ordinary_steps, 1)
+        lost_s = (total_us(long) - count * usual_us) / 1e6
+        if not count or lost_s < 2 * _SMALLEST_SHARE * wall_s:
+            continue
+        owner = owners.owners(list(map(up_to_the_model, long)), timeline.loop.depth)[0]
+        phase = _PHASES.get(activity, "other")
+        found.append(
+            Finding(
+                kind=phase if phase in ("data_loading", "garbage_collection") else "long_steps",
+                summary=f"Some steps take far longer than the rest, in {owner.name}",
+                evidence=f"In {count} long step(s), {phase.replace('_', ' ')} took "
+                f"{duration(lost_s)} more than usual{owner.inside}"
+                f"{sample_rule.doing(owner.samples)}.",
+                remedy=_FOR_A_CHANGE.get(
+                    activity, "See what those steps do that the others do not."
+                ),
+                share=round(lost_s / wall_s, 4),
+                ranks=[timeline.header.rank],
+                where=owner.where,
+                saving_us=round(1e6 * lost_s / max(timeline.steps, 1), 1),
+                call_path=owner.call_path,
+                share_of="run",
+            )
+        )
+    return found
 
 
 def about_ordinary_steps(timelines: Sequence[RunTimeline], since_step: int) -> list[Finding]:
@@ -99,13 +145,15 @@ def about_changes(
     changes: Sequence[Change], timelines: Sequence[RunTimeline], ranks: list[int], last_step: int
 ) -> list[Finding]:
     """Also fills in each change's place. A return to an earlier pace is told with the slowdown."""
-    found, starts = list[Finding](), [0, *(change.step for change in changes)]
+    found, starts = list[Finding](), [0, *(c.gradual_until_step or c.step for c in changes)]
     for index, change in enumerate(changes):
         slower = change.after_us > change.before_us
         sides = [
             (
                 growth.profile_of(each, starts[index], change.step),
-                growth.profile_of(each, change.step, change.until_step or inf),
+                growth.profile_of(
+                    each, change.gradual_until_step or change.step, change.until_step or inf
+                ),
                 each.header.rank,
             )
             for each in timelines
@@ -121,7 +169,7 @@ def about_changes(
         working = [pair for pair in candidates if not _is_a_wait(pair[0])]
         grown, rank = max(working or candidates, key=lambda pair: pair[0].us, default=(None, None))
         if grown is not None:
-            change.where, change.rank = grown.owner.where, rank
+            change.where, change.rank, change.phase = grown.owner.where, rank, _phase_of(grown)
             alike = [its_rank for each, its_rank in working if each.name == grown.name]
             ranks = alike if 0 < len(alike) < len(timelines) else ranks
         is_a_return = index and not slower and found and found[-1].saving_us is not None
@@ -130,6 +178,13 @@ def about_changes(
             crowded = quick is not None and slow is not None and _lost_its_core(quick, slow, change)
             found.append(_about_change(change, grown, ranks, last_step, crowded=crowded))
     return found
+
+
+def _phase_of(grown: Growth) -> str:
+    makes_batches = (
+        grown.activity is Activity.OTHER and user_code.kind_of(grown.owner) == "data_loading"
+    )
+    return "data_loading" if makes_batches else _PHASES.get(grown.activity, "other")
 
 
 def _is_a_wait(grown: Growth) -> bool:
@@ -146,8 +201,10 @@ def _about_change(
     change: Change, grown: Growth | None, ranks: list[int], last_step: int, *, crowded: bool
 ) -> Finding:
     more_us, phase = change.after_us - change.before_us, change.phase.replace("_", " ")
-    phase = "no known phase" if change.phase == "other" else phase
+    phase = "the loop's own code" if change.phase == "other" else phase
     at = f"{'at' if change.exact else 'near'} step {change.step} ({clock(change.time)})"
+    if change.gradual_until_step is not None:
+        at = f"little by little, from before step {change.step} ({clock(change.time)})"
     evidence = f"Most of the difference is in {phase}."
     remedy = "Look at what changed then: the data, a schedule in the job, or the machine's load."
     if crowded:

@@ -70,7 +70,16 @@ def between(before: Profile, after: Profile) -> list[Growth]:
             old, new = (sum(times[place] for place in places) for times in (earlier, later))
             noise = 2 * sqrt(_variance(old, before) + _variance(new, after))
             found.append(Growth(name, owner, activity, old, new, noise))
-    return sorted(found, key=lambda growth: -growth.us)
+    return sorted(_one_for_each_name(found), key=lambda growth: -growth.us)
+
+
+def _one_for_each_name(found: list[Growth]) -> list[Growth]:
+    kept: dict[str, Growth] = {}
+    for each in sorted(found, key=lambda growth: -growth.us):
+        if (first := kept.setdefault(each.name, each)) is not each:
+            first.before_us += each.before_us
+            first.after_us += each.after_us
+    return list(kept.values())
 
 
 def _owners(samples: list[Sample], activity: Activity, after: Profile) -> list[tuple[str, Owner]]:

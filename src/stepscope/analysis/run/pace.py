@@ -14,11 +14,13 @@ from stepscope.analysis.model.spans import Array
 from stepscope.store.run_log import Period, quantile_us
 from stepscope.store.step_log import are_long
 
-PHASES = ("data_loading", "forward", "backward", "optimizer", "other")
-_COLUMNS = ("data_us", "forward_us", "backward_us", "optimizer_us")
+PHASES = ("data_loading", "backward", "optimizer", "forward", "other")
+# The split between the last two is only an estimate, so both count as forward.
+_COLUMNS = ("data_us", "backward_us", "optimizer_us", "forward_us", "loop_us")
 _SMALLEST_FACTOR = 1.2
 # A pace lasts when it holds for this many steps, and for this long or a tenth of the run.
 _FEWEST_STEPS, _SHORTEST_S = 15, 10.0
+_SHORTEST_SPELL_S = 3.0
 _WARM_UP_STEPS = 3
 _MOST_BLOCKS = 1500
 _SMOOTHED_OVER = 5
@@ -38,6 +40,8 @@ class Change(Struct):
     rank: int | None = None
     # False where the step log no longer reaches back, and a period's start is given.
     exact: bool = True
+    # Of a drift: the step from which `after_us` was measured.
+    gradual_until_step: int | None = None
 
 
 @dataclass
@@ -51,11 +55,6 @@ class Blocks:
     # A column for each of PHASES.
     phases_us: Array
     exact: Array
-
-    def phases_between(self, first_step: int, end_step: float) -> Array:
-        chosen = (self.step >= first_step) & (self.step < end_step)
-        rows = self.phases_us[chosen if chosen.any() else slice(None)]
-        return np.asarray(np.median(rows, axis=0))
 
 
 def blocks_of(table: StepTable | None, periods: Sequence[Period]) -> Blocks | None:
@@ -85,7 +84,12 @@ def blocks_of(table: StepTable | None, periods: Sequence[Period]) -> Blocks | No
     step, time, steps, wall_us, exact, *times = np.array(rows).T
     other = np.maximum(wall_us - sum(times), 0)
     return Blocks(
-        step, time, steps, np.maximum(wall_us, 1), np.column_stack((*times, other)), exact
+        step,
+        time,
+        steps,
+        np.maximum(wall_us, 1),
+        np.column_stack((*times[:3], times[3] + times[4], other)),
+        exact,
     )
 
 
@@ -111,6 +115,16 @@ def changes_in(blocks: Blocks, table: StepTable | None) -> list[Change]:
                 blocks.step[max(middle - 3, start)],
                 blocks.step[min(middle + 3, end - 1)],
             )
+        near = max(min(middle - start, end - middle) // 5, 1)
+        jump = np.log(
+            _pace_us(blocks, middle, middle + near) / _pace_us(blocks, middle - near, middle)
+        )
+        if near > _SMOOTHED_OVER and jump / np.log(after / before) < 0.5:
+            change.gradual_until_step = change.step
+            last = found[-1] if found and found[-1].gradual_until_step else None
+            if last is not None and (last.after_us > last.before_us) == (after > before):
+                last.after_us, last.gradual_until_step = change.after_us, change.step
+                continue
         if found:
             found[-1].until_step, found[-1].until = change.step, change.time
         found.append(change)
@@ -154,7 +168,11 @@ def _lasting(blocks: Blocks, bounds: list[int]) -> list[int]:
         spans = list(pairwise(bounds))
         jumps = np.abs(np.diff(np.log([_pace_us(blocks, *span) for span in spans])))
         lengths = [
-            min(blocks.steps[a:b].sum() / _FEWEST_STEPS, seconds[a:b].sum() / shortest_s)
+            min(
+                blocks.steps[a:b].sum() / _FEWEST_STEPS,
+                seconds[a:b].sum()
+                / max(shortest_s, _SHORTEST_SPELL_S * (a > 0 and b < bounds[-1])),
+            )
             for a, b in spans
         ]
         if lengths[briefest := int(np.argmin(lengths))] < 1:

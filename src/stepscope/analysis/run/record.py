@@ -14,6 +14,7 @@ from stepscope.store import capture, run_log, step_log
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
 from stepscope.store.ranks import named_ranks
+from stepscope.store.status import Status, current, read_statuses
 
 _MOST_RANKS = 8
 
@@ -25,6 +26,7 @@ class Record:
     history: History | None = None
     tables: dict[int, StepTable] = field(default_factory=dict)
     timelines: list[RunTimeline] = field(default_factory=list)
+    statuses: list[Status] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -51,14 +53,19 @@ def of_a_capture(path: Path) -> Record | None:
 def in_control_folder(path: Path, run: str | None = None) -> Record | None:
     """That run, or else the last."""
     runs = runs_in(control := ControlFolder(path)) if path.is_dir() else []
+    statuses = read_statuses(control)[0] if runs or (path / "status").is_dir() else []
+    # A job that has not stepped yet has only a status. One that trains goes before it.
+    latest = sorted(current(statuses), key=lambda status: (status.step > 0, status.updated))
+    runs = list(dict.fromkeys([*runs, *(status.run for status in statuses)]))
     if run is not None and run not in runs:
         raise StepscopeError(f"{path} has no run {run}.{did_you_mean(run, runs)}")
-    return read(control, run or runs[-1]) if runs else None
+    return read(control, run or (latest[-1].run if latest else runs[-1])) if runs else None
 
 
 def read(control: ControlFolder, run: str) -> Record | None:
     record = Record(control, run)
     record.history, record.tables = history.read(control, run, record.notes)
+    record.statuses = [status for status in read_statuses(control)[0] if status.run == run]
     paths = run_log.paths(control).get(run, {})
     for rank in (chosen := _telling_ranks(sorted(paths), record.history)):
         try:
@@ -70,7 +77,7 @@ def read(control: ControlFolder, run: str) -> Record | None:
         record.notes.append(
             f"Of {len(paths)} ranks, the samples of {named_ranks(chosen)} are read."
         )
-    return record if record.history or record.timelines else None
+    return record if record.history or record.timelines or record.statuses else None
 
 
 def _telling_ranks(ranks: Sequence[int], past: History | None) -> list[int]:

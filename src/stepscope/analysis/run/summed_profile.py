@@ -1,4 +1,4 @@
-"""The steady training of some periods, in the form in which the rules read a capture's samples."""
+"""The ordinary steps of some periods, in the form in which the rules read a capture's samples."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,12 +20,12 @@ class SummedProfile(Profile):
 
     def __init__(self, timeline: RunTimeline, periods: Sequence[Period]) -> None:
         everything = timeline.within(periods)
-        self.steps = max(sum(period.steps for period in periods), 1)
+        self.steps = max(sum(period.steps - period.long_steps for period in periods), 1)
         self.settings = timeline.header.settings or _UNKNOWN_SETTINGS
         self.samples = [
             replace(sample, us=sample.us / self.steps)
             for key, sample in everything.items()
-            if timeline.part.get(key) == TRAINING
+            if timeline.part.get(key) == TRAINING and key[1] == Kind.ORDINARY_STEP
         ]
         self.step_us = total_us(self.samples)
         sampled_us = total_us(s for key, s in everything.items() if key[1] <= Kind.LONG_STEP)

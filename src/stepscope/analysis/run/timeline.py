@@ -22,7 +22,10 @@ from stepscope.store.run_log import COLLECTING, Key, Kind, Period, RunLog, quant
 from stepscope.store.samples import Frame, State
 
 START_UP, COMPILATION, TRAINING, PROFILING = "start-up", "compilation", "training", "profiling"
-_GENERATES = re.compile(r"roll_?out|(^|[._])generat|experience|trajector|episode|self_?play")
+_GENERATES = re.compile(r"roll_?out|(^|[._])generate|experience|trajector|episode|self_?play")
+_TRAINS = re.compile(r"loss|batch|data|train|forward", re.IGNORECASE)
+_NEARBY_LINES = 4
+_SHORTEST_SITE_US = 400_000
 # A function sets steps apart when this much of its time lies in long steps.
 _MOSTLY = 0.75
 # Forward takes about half as long as backward. A call that takes this many times as long is more.
@@ -46,6 +49,8 @@ class Pause:
     function: Frame | None
     samples: list[Sample] = field(default_factory=list)
     in_every_step: bool = False
+    # Of one that is known by its lines, and not by a function.
+    lines: list[Frame] = field(default_factory=list)
 
 
 class RunTimeline:
@@ -120,21 +125,21 @@ class RunTimeline:
         """How often it came."""
         if pause.in_every_step:
             return self.steps + 1
-        named = pause.function or pause.caller
-        calls = sum(
-            count
-            for period in self.periods
-            for node, count in period.calls.items()
-            if named
-            and (stack := self.log.stacks[node])
-            and code.function_of(stack[-1]) == code.function_of(named)
-        )
-        return max(round(calls), 1)
+        counts: defaultdict[object, float] = defaultdict(float)
+        for period in self.periods:
+            for node, count in (period.line_calls if pause.lines else period.calls).items():
+                for frame in self.log.stacks[node][-1:]:
+                    counts[frame if pause.lines else code.function_of(frame)] += count
+        function = pause.function and code.function_of(pause.function)
+        keys: list[object] = [*pause.lines] or [function]
+        return max([1, *(round(counts[key]) for key in keys)])
 
     def _sample(self, key: Key, us: float) -> Sample:
         stack, state = self.log.stacks[key[0]], key[2]
         activity = code.activity(stack)
-        if state == COLLECTING:
+        if activity is Activity.COMPILATION:
+            state = State.PYTHON if state == COLLECTING else state
+        elif state == COLLECTING:
             activity, state = Activity.GARBAGE_COLLECTION, State.PYTHON
         elif state == State.WAITING_FOR_GIL:
             activity = Activity.WAITING_FOR_GIL
@@ -151,26 +156,33 @@ class RunTimeline:
         training_us = total_us(
             s for s in beside if s.activity in (Activity.BACKWARD, Activity.OPTIMIZER)
         )
-        calls = {stack: self._call(stack) for stack in {sample.stack for sample in beside}}
+        sites = _sites_that_never_train(beside)
+        calls = {stack: self._call(stack, sites) for stack in {sample.stack for sample in beside}}
         by_call = grouped(beside, lambda sample: _identity(*calls[sample.stack]))
-        found: dict[str, Pause] = {}
+        found: list[Pause] = []
         for samples in by_call.values():
-            stepping = [s for s in samples if s.step != Kind.START_UP]
-            if not stepping:
+            if not (stepping := [s for s in samples if s.step != Kind.START_UP]):
                 continue
             caller, function = calls[max(stepping, key=lambda sample: sample.us).stack]
-            for chosen, every_step in _pauses_among(stepping, function, training_us):
-                name = _name(caller, function)
-                pause = found.setdefault(name, Pause(name, caller, function))
-                pause.samples += chosen
-                pause.in_every_step |= every_step
-                if function is not None and len(chosen) == len(stepping):
-                    pause.samples += [s for s in samples if s.step == Kind.START_UP]
-        return sorted(found.values(), key=lambda pause: -total_us(pause.samples))
+            if (every_step := _comes_in_every_step(stepping, function, training_us)) is not None:
+                by_line = function is None or self._is_in_the_loop(function)
+                function = function and _the_users_part(function, stepping)
+                pause = Pause(_name(caller, function), caller, function, stepping, every_step)
+                pause.samples = stepping if function is None else samples
+                pause.lines = [caller] if caller and by_line else []
+                found.append(pause)
+        return sorted(_joined(found), key=lambda pause: -total_us(pause.samples))
 
-    def _call(self, stack: Stack) -> tuple[Frame | None, Frame | None]:
+    def _is_in_the_loop(self, function: Frame) -> bool:
+        return code.function_of(function) in map(code.function_of, self.header.loop)
+
+    def _call(self, stack: Stack, sites: set[Stack]) -> tuple[Frame | None, Frame | None]:
         """The loop's own line, and the outermost function below it that has a telling name."""
         depth, outside = self.loop.depth(stack), outside_the_model(stack)
+        for length in range(1, depth):
+            # The loop's own function, called from a line from which it only evaluates.
+            if stack[:length] in sites and code.origin(stack[length]) is Origin.USER:
+                return stack[length - 1], stack[length]
         own = [frame for frame in stack[:depth] if code.origin(frame) is not Origin.RUNTIME]
         below = [
             frame
@@ -212,27 +224,90 @@ def _identity(caller: Frame | None, function: Frame | None) -> object:
     return caller if function is None else code.function_of(function)
 
 
-def _pauses_among(
+def _sites_that_never_train(samples: list[Sample]) -> set[Stack]:
+    """Beginnings of stacks, with their lines, that only long steps have and that never train."""
+    long_us: defaultdict[Stack, float] = defaultdict(float)
+    trains = set[Stack]()
+    for sample in samples:
+        if sample.step != Kind.START_UP:
+            updates = sample.activity in (Activity.BACKWARD, Activity.OPTIMIZER)
+            for length in range(1, len(outside_the_model(sample.stack))):
+                long_us[sample.stack[:length]] += sample.us
+                if updates or sample.step == Kind.ORDINARY_STEP:
+                    trains.add(sample.stack[:length])
+    return {site for site, us in long_us.items() if us > _SHORTEST_SITE_US} - trains
+
+
+def _comes_in_every_step(
     samples: list[Sample], function: Frame | None, training_us: float
-) -> list[tuple[list[Sample], bool]]:
-    """Of one call from the loop: those that are a pause, and whether it comes in every step."""
-    long = [sample for sample in samples if sample.step == Kind.LONG_STEP]
+) -> bool | None:
+    """Of one call from the loop. None if it is no pause."""
     whole_us, named = total_us(samples), function is not None and _tells(function)
-    in_long_steps = total_us(long) >= _MOSTLY * whole_us
+    in_long_steps = total_us(s for s in samples if s.step == Kind.LONG_STEP) / (whole_us or 1)
     others_us = total_us(s for s in samples if s.activity in _NOT_A_PAUSE)
     model_us = total_us(s for s in samples if s.activity is Activity.MODEL)
-    if named or all(saves(sample.stack) for sample in samples):
-        return [(samples, total_us(long) < whole_us / 4)]
-    if others_us > _MOSTLY * whole_us and not model_us:
-        return []
-    if in_long_steps:
-        return [(samples, False)]
-    generates = function is not None and model_us > 0 and whole_us > _BEYOND_FORWARD * training_us
+    if all(saves(sample.stack) for sample in samples):
+        return in_long_steps < 1 - _MOSTLY
+    if others_us > _MOSTLY * whole_us and not model_us and not named:
+        return None
+    if in_long_steps >= (0.5 if named else _MOSTLY):
+        return False
+    if function is None or whole_us < _BEYOND_FORWARD * training_us:
+        return None
+    name = function.function.rpartition(".")[2].lower()
     without_gradients = all(
         any(frame.function.endswith("decorate_context") for frame in sample.stack)
         for sample in samples
     )
-    return [(samples, True)] if generates and (without_gradients or 2 * model_us < whole_us) else []
+    generates = _GENERATES.search(name) or 0 < model_us < whole_us / 2
+    is_a_pause = (without_gradients and model_us) or (generates and not _TRAINS.search(name))
+    return True if is_a_pause else None
+
+
+def _the_users_part(function: Frame, samples: list[Sample]) -> Frame:
+    """In a framework's pause: the user's function with most of it, such as `validation_step`."""
+
+    def outermost(sample: Sample) -> Frame | None:
+        stack = outside_the_model(sample.stack)
+        names = list(map(code.function_of, stack))
+        below = (
+            stack[names.index(code.function_of(function)) :]
+            if code.function_of(function) in names
+            else ()
+        )
+        own = (
+            f
+            for f in below
+            if code.origin(f) is Origin.USER and not f.function.endswith(_DATA_METHODS)
+        )
+        return next(own, None)
+
+    parts = grouped(samples, lambda sample: (own := outermost(sample)) and code.function_of(own))
+    largest = max(parts.values(), key=total_us)
+    return (2 * total_us(largest) > total_us(samples) and outermost(largest[0])) or function
+
+
+def _joined(pauses: list[Pause]) -> list[Pause]:
+    """Those of one name, and neighbouring lines of the loop, which are one block of code."""
+    kept: dict[str, Pause] = {}
+    last: Pause | None = None
+    for pause in sorted(
+        pauses, key=lambda p: (p.caller.file, p.caller.line) if p.caller else ("", 0)
+    ):
+        into = kept.get(pause.name)
+        if pause.function is None and pause.lines:
+            near = last is not None and pause.lines[0].line - last.lines[-1].line <= _NEARBY_LINES
+            same = last is not None and code.function_of(last.lines[0]) == code.function_of(
+                pause.lines[0]
+            )
+            into = last if near and same else None
+            last = into or pause
+        if into is None:
+            kept[pause.name] = pause
+        else:
+            into.samples += pause.samples
+            into.lines += pause.lines
+    return list(kept.values())
 
 
 def _name(caller: Frame | None, function: Frame | None) -> str:

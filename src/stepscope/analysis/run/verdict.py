@@ -56,6 +56,7 @@ def judge(record: Record) -> tuple[Run, list[Finding], list[str]]:
         seconds, timeline = max(splits, key=lambda split: _named_pauses_s(*split))
         run = _from_samples(record, timeline, seconds)
         found += findings.about_pauses(timeline, seconds)
+        found += findings.about_long_steps(timeline, run.wall_s)
         notes += _caveats(timeline, run)
     else:
         run = _from_steps(record.run, *min(record.tables.items()))
@@ -66,7 +67,6 @@ def judge(record: Record) -> tuple[Run, list[Finding], list[str]]:
         run.changes = pace.changes_in(blocks, table)
     ranks = [each.rank for each in record.history.ranks] if record.history else [run.rank]
     changes = registry.by_saving(findings.about_changes(run.changes, timelines, ranks, run.steps))
-    _take_phases_from_the_rank_at_fault(run, record)
     if len(changes) > _MOST_CHANGE_FINDINGS:
         notes.append(
             f"Of {len(changes)} changes of pace, the {_MOST_CHANGE_FINDINGS} largest are findings."
@@ -89,18 +89,6 @@ def judge(record: Record) -> tuple[Run, list[Finding], list[str]]:
 def _named_pauses_s(seconds: dict[str, float], timeline: RunTimeline) -> tuple[float, int]:
     working = (p for p in timeline.pauses if not p.name.startswith("torch.") and p.function)
     return round(sum(seconds[pause.name] for pause in working)), -timeline.header.rank
-
-
-def _take_phases_from_the_rank_at_fault(run: Run, record: Record) -> None:
-    starts = [0, *(change.step for change in run.changes)]
-    for start, change in zip(starts, run.changes, strict=False):
-        if change.rank is None or change.rank == run.rank:
-            continue
-        periods = next(each.periods for each in record.timelines if each.header.rank == change.rank)
-        if (blocks := pace.blocks_of(record.tables.get(change.rank), periods)) is not None:
-            grown = blocks.phases_between(change.step, change.until_step or np.inf)
-            grown = grown - blocks.phases_between(start, change.step)
-            change.phase = pace.PHASES[int(np.argmax(grown * (change.after_us - change.before_us)))]
 
 
 def _from_samples(record: Record, timeline: RunTimeline, seconds: dict[str, float]) -> Run:

@@ -19,11 +19,17 @@ class Collector:
         self._config = config
         self.warnings: list[str] = []
 
+    def before_start(self) -> None:
+        """On the training thread, before the profiler is prepared."""
+
     def start(self) -> None:
         """On the training thread, as the first recorded step begins."""
 
     def stop(self) -> None:
         """On any thread, whether or not it has started. After a cut it comes again."""
+
+    def after_stop(self) -> None:
+        """On the training thread, if the profiler has stopped between two steps."""
 
     def after_close(self, wanted: Callable[[], bool]) -> None:
         """Off the training thread, once the profiler is free. It may go on while `wanted`."""

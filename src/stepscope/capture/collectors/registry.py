@@ -9,6 +9,7 @@ from stepscope.base.guard import guarded
 from stepscope.capture.collectors.collector import Collector
 from stepscope.capture.collectors.cprofile import CProfileCollector
 from stepscope.capture.collectors.garbage_collection import GcCollector
+from stepscope.capture.collectors.memory import AllocatorSnapshot, GrowingContainers
 from stepscope.capture.collectors.stack_samples import StackSamples
 from stepscope.config.model import Config
 
@@ -17,6 +18,8 @@ COLLECTORS: list[Callable[[Config], Collector]] = [
     GcCollector,
     StackSamples,
     CProfileCollector,
+    GrowingContainers,
+    AllocatorSnapshot,
 ]
 
 
@@ -28,6 +31,16 @@ class Collectors:
     @property
     def warnings(self) -> list[str]:
         return [warning for collector in self._all for warning in dict.fromkeys(collector.warnings)]
+
+    def before_start(self) -> None:
+        for collector in self._all:
+            with _noting_failure(collector):
+                collector.before_start()
+
+    def after_stop(self) -> None:
+        for collector in self._all:
+            with _noting_failure(collector):
+                collector.after_stop()
 
     def start(self) -> None:
         for collector in self._all:

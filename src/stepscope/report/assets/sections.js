@@ -1,11 +1,11 @@
 function findings(report) {
   const finding = (f) => el("div", { class: "finding" },
-    el("div", { class: "share", title: `Share of the ${f.share_of}` }, percent(f.share)),
+    el("div", { class: "share", title: f.share_of ? `Share of the ${f.share_of}` : words(f.kind) }, f.share_of ? percent(f.share) : "!"),
     el("div", {}, el("h3", {}, f.summary), el("p", {}, f.evidence), el("p", { class: "faint" }, f.remedy),
       f.where.length > 0 && el("p", {}, f.where.map((place) => el("a",
         { class: "place", href: report.ranks.length ? "#samples" : "#span", onclick: () => showInSamples(report, f, place) },
         `${place.function} (${place.file}:${place.line})`)))));
-  return section("findings", "What is slow",
+  return section("findings", report.findings[0]?.share_of === null ? "What is wrong" : "What is slow",
     report.run && report.about === "run" && el("h3", {}, report.run_headline),
     report.findings.length ? report.findings.map(finding) : el("p", {}, report.verdict),
     report.problems.map((problem) => el("p", { class: "problem" }, `Not read: ${problem}`)),
@@ -109,6 +109,8 @@ function show(report) {
     el("p", { class: "faint" }, `${report.title}: ${report.scope}`),
     findings(report),
     traced && [el("div", { class: "pair" }, stepTime(report), rankByStep(report)), devices(report)],
+    report.snapshots.map(([headline, rows], i) => section(`snapshot-${i}`, "Memory at its peak", el("p", {}, headline),
+      sortableTable([["Allocated by"], ["Size", size]], rows))),
     report.run && wholeRun(report),
     report.history && stepHistory(report.history),
     traced && el("div", { id: "details", style: "margin-top:14px" },

@@ -1,0 +1,178 @@
+"""The findings on ranks that crashed or were killed: which failed first, and which followed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from stepscope.analysis.findings.rule import Finding
+from stepscope.analysis.trouble import memory, places
+from stepscope.base.units import clock, shortened
+from stepscope.store.ranks import named_ranks
+from stepscope.store.samples import Frame
+from stepscope.store.status import Status
+from stepscope.store.trouble import Crash
+
+_LOST_A_PEER = re.compile(
+    r"Connection (closed by|reset)|Broken pipe|ncclRemoteError|remote process exited"
+    r"|(NCCL|HCCL) communicator was aborted|Dist(Network|Store)Error|Read error|failed to recv"
+    r"|Timed out (waiting|after)|Watchdog caught collective|Application timeout caused pair closure"
+    r"|Socket closed",
+    re.IGNORECASE,
+)
+# A status is written every two seconds, and a launcher ends the others at once.
+_SEEN_WITHIN_S = 5.0
+
+
+@dataclass
+class Ending:
+    status: Status
+    # faulthandler's name for the signal, and the stack of the thread that got it.
+    fatal: tuple[str, list[Frame]] | None = None
+
+    @property
+    def only_followed(self) -> bool:
+        """It lost a peer, gave up waiting for one, or was told to stop."""
+        crash = self.status.crash
+        if crash is None:
+            return False
+        stopped = crash.kind == "KeyboardInterrupt" or crash.message in (
+            "exit code 143",
+            "exit code 130",
+        )
+        in_torch = bool(crash.frames) and crash.frames[-1].module.startswith("torch.")
+        is_torchs = in_torch or "gloo" in crash.message or crash.kind.startswith("Dist")
+        return stopped or (is_torchs and bool(_LOST_A_PEER.search(f"{crash.kind} {crash.message}")))
+
+    @property
+    def was_killed_for_memory(self) -> bool:
+        return bool(self.status.kills and self.status.kills.since)
+
+
+def first_failures(endings: Sequence[Ending]) -> list[Ending]:
+    """Those with a cause of their own. A plain kill is one only if nothing else explains it."""
+    own = [e for e in endings if e.fatal or (e.status.crash and not e.only_followed)]
+    killed = [e for e in endings if e.status.crash is None and not e.fatal]
+    first = min(map(_time, own), default=float("inf"))
+    earlier = [ending for ending in killed if _time(ending) + _SEEN_WITHIN_S < first]
+    if earlier:
+        last = min(map(_time, earlier)) + _SEEN_WITHIN_S
+        return [ending for ending in earlier if _time(ending) <= last]
+    return sorted(own, key=_time)
+
+
+def _time(ending: Ending) -> float:
+    return ending.status.crash.time if ending.status.crash else ending.status.updated
+
+
+def about_endings(endings: Sequence[Ending], trends: Mapping[int, str]) -> list[Finding]:
+    """`trends` has a sentence on the memory of some ranks."""
+    first = first_failures(endings) or sorted(endings, key=_time)
+    alike = defaultdict(list)
+    for ending in first:
+        crash = ending.status.crash
+        alike[
+            (crash.kind, *crash.frames[-1:]) if crash else ending.fatal and ending.fatal[0]
+        ].append(ending)
+    found = [
+        _about_crash(same, crash) if (crash := same[0].status.crash) else _about_kill(same, trends)
+        for same in alike.values()
+    ]
+    failed = {ending.status.rank for ending in first}
+    rest = [ending for ending in endings if ending.status.rank not in failed]
+    for chosen, what in (
+        ([e for e in rest if e.status.crash], "only lost a peer or were told to stop"),
+        (
+            [e for e in rest if not e.status.crash],
+            "ended with no record, as when a launcher ends them",
+        ),
+    ):
+        if chosen:
+            found[0].evidence += f" Then {named_ranks(e.status.rank for e in chosen)} {what}."
+    return found[:3]
+
+
+def _who(same: Sequence[Ending]) -> str:
+    if same[0].status.world_size == 1:
+        return "The job"
+    return named_ranks(ending.status.rank for ending in same).capitalize()
+
+
+def _after(status: Status) -> str:
+    return (
+        f"after step {status.step}"
+        if status.last_step_at or status.step
+        else "before its first step"
+    )
+
+
+def _about_crash(same: Sequence[Ending], crash: Crash) -> Finding:
+    status = same[0].status
+    frames = places.in_a_message(crash.message) or crash.frames
+    lines = [line for line in crash.message.splitlines() if line.strip()] or [""]
+    message = lines[-1] if "Original Traceback" in crash.message else lines[0]
+    where = places.where(frames)
+    at = f" in {where[0]}" if where else ""
+    finding = Finding(
+        kind="crash",
+        summary=f"{_who(same)} crashed{at}, with {crash.kind}: {shortened(message, 200)}".rstrip(
+            ": ."
+        ),
+        evidence=f"That was at {clock(crash.time)}, {_after(status)}, on {status.host}.",
+        remedy="The rank that it lost left no record: read the launcher's log, and check its node."
+        if same[0].only_followed and _LOST_A_PEER.search(crash.message)
+        else "The whole traceback is in the job's own output.",
+        share=1,
+        share_of=None,
+        ranks=sorted(ending.status.rank for ending in same),
+        where=where,
+        call_path=[str(place) for place in where[::-1]],
+    )
+    if crash.memory is not None:
+        finding.kind, finding.summary = "out_of_memory", f"{_who(same)} ran out of memory{at}"
+        finding.evidence += (
+            f" {shortened(message, 200).rstrip('.')}. {memory.held_by(crash.memory)}"
+        )
+        finding.remedy = memory.remedy(crash.memory)
+    return finding
+
+
+def _about_kill(same: Sequence[Ending], trends: Mapping[int, str]) -> Finding:
+    ending, status = same[0], same[0].status
+    frames = (ending.fatal and ending.fatal[1]) or status.stack
+    where = places.where(frames)
+    at = f" in {where[0]}" if where else ""
+    said = [f"It was last seen at {clock(status.updated)}, {_after(status)}, on {status.host}."]
+    remedy = "Look in the scheduler's and the kernel's logs for who ended it."
+    if ending.fatal:
+        how, remedy = (
+            f"died of a fatal signal ({ending.fatal[0]})",
+            "Native code failed there. Check the libraries that it calls.",
+        )
+        how += at if ending.fatal[1] else f", last seen{at}" * bool(at)
+    else:
+        how = (
+            "was killed" if status.state == "dead" else "stopped writing, and was killed or frozen"
+        )
+        how += f", last seen{at}" * bool(at)
+        said.append("It ran no exit handler: a signal such as SIGKILL or SIGTERM, or os._exit.")
+    if ending.was_killed_for_memory and status.kills and not ending.fatal:
+        said.append(f"Its control group counts {status.kills.since} kill(s) for lack of memory.")
+        remedy = (
+            "Give the job more memory, or use less: fewer workers, or a smaller prefetch_factor."
+        )
+    elif status.kills and status.kills.since == 0:
+        said.append("Its control group counts no kill for memory.")
+    if len(same) > 1:
+        said.append("They ended within seconds of each other, so which was first is not known.")
+    return Finding(
+        kind="killed",
+        summary=f"{_who(same)} {how}",
+        evidence=" ".join([*said, *filter(None, [trends.get(status.rank)])]),
+        remedy=remedy,
+        share=1,
+        share_of=None,
+        ranks=sorted(each.status.rank for each in same),
+        where=where,
+        call_path=[str(place) for place in where[::-1]],
+    )

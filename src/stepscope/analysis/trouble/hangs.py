@@ -1,0 +1,220 @@
+"""The finding on a hang: who holds the job up, where, and what the others wait in."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from stepscope.analysis.findings.rule import Finding
+from stepscope.analysis.model import code
+from stepscope.analysis.trouble import places, wait_graph
+from stepscope.analysis.trouble.flight_dumps import Operation, RankRecord
+from stepscope.analysis.trouble.wait_graph import Culprit, Waits
+from stepscope.base.units import duration
+from stepscope.store.ranks import named_ranks
+from stepscope.store.samples import Frame
+from stepscope.store.trouble import WorkerStack
+
+_MOST_GROUPS = 4
+_COMMUNICATES = ("torch.distributed.", "torch.nn.parallel.")
+_REMEDIES = {
+    "absent": "Look at why it stays there: a lock, a file, a loop, or a branch that only it takes.",
+    "differs": "Make every rank call the same collectives in the same order, with the same sizes.",
+    "unfinished": "Check that rank's device and its link, in the kernel's and the driver's logs.",
+    "circle": "Make the ranks enter their collectives, sends and receives in one order.",
+    "missing": "Read that rank's own output. It has died, is frozen, or never got this far.",
+    "gone": "Give every rank the same number of steps and of collectives.",
+    "worker": "Look at what that worker waits for. The DataLoader's timeout makes it an error.",
+}
+
+
+@dataclass
+class Standing:
+    """What is known of one rank."""
+
+    frames: list[Frame] = field(default_factory=list)
+    record: RankRecord | None = None
+    # The text of its innermost line, and the rank that a blocking send or receive is with.
+    line: str = ""
+    peer: int | None = None
+    workers: list[WorkerStack] = field(default_factory=list)
+    # Such as "has finished", for one that cannot go on.
+    gone: str | None = None
+    frozen: bool = False
+
+    @property
+    def seems_to_wait(self) -> bool:
+        frames = places.with_modules(self.frames)
+        if self.gone or self.frozen or not frames:
+            return False
+        innermost = next((f for f in frames[::-1] if code.package(f) != "threading"), frames[-1])
+        in_backward = innermost.module.startswith("torch.autograd")
+        awaits = ".wait()" in self.line and code.origin(innermost) is code.Origin.USER
+        return innermost.module.startswith(_COMMUNICATES) or in_backward or awaits
+
+
+def about_a_hang(ranks: Mapping[int, Standing], world_size: int, heading: str) -> Finding | None:
+    """`heading` says for how long there has been no step, if that is known."""
+    world = range(max(world_size, max(ranks, default=0) + 1))
+    waits = wait_graph.follow(_records(ranks), world)
+    if not waits.waiting and not waits.culprits and not heading:
+        return None
+    if not waits.culprits:
+        waits.culprits = _by_their_stacks(ranks, world, waits)
+    _prefer_those_outside_collectives(waits, ranks)
+    missing = [rank for rank in waits.culprits if rank not in ranks]
+    if len(missing) > max(len(world) / 2, 1) and not heading:
+        waits.culprits = {r: culprit for r, culprit in waits.culprits.items() if r in ranks}
+    told = defaultdict(list)
+    for rank, culprit in sorted(waits.culprits.items()):
+        told[_told(culprit, ranks.get(rank))].append(rank)
+    clauses = [f"{named_ranks(same)} {text}" for (text, _), same in told.items()]
+    others = _the_others(ranks, waits, set(world) - ranks.keys() - waits.culprits.keys())
+    first = min(waits.culprits, default=None)
+    frames = [] if first is None else _frames(waits.culprits[first], ranks.get(first))
+    cause = clauses[0] if clauses else "no rank stands out, so this is inconclusive"
+    return Finding(
+        kind="hang",
+        summary=f"{heading or 'The job hung'}: {cause}",
+        evidence=" ".join(f"{_capital(text)}." for text in [*clauses[1:_MOST_GROUPS], *others])
+        or "It is the only process of the job.",
+        remedy=_REMEDIES[next(iter(told))[1]]
+        if told
+        else "Check the network between the ranks, and their devices.",
+        share=1,
+        share_of=None,
+        ranks=sorted(waits.culprits),
+        where=places.where(frames),
+    )
+
+
+def heading(quiet_s: float, step: int, *, is_over: bool) -> str:
+    since = f"after step {step}" if step else "before its first step"
+    return f"The job {'stood' if is_over else 'has stood'} still for {duration(quiet_s)}, {since}"
+
+
+def _records(ranks: Mapping[int, Standing]) -> dict[int, RankRecord]:
+    records = {rank: each.record for rank, each in ranks.items() if each.record is not None}
+    for rank, each in ranks.items():
+        record = records.get(rank, RankRecord())
+        if each.peer is not None and all(operation.peer is None for operation in record.unfinished):
+            name = each.frames[-1].function
+            record.unfinished.append(Operation("", "", 0, name, each.peer, "", each.frames))
+            records[rank] = record
+    return records
+
+
+def _by_their_stacks(
+    ranks: Mapping[int, Standing], world: range, waits: Waits
+) -> dict[int, Culprit]:
+    """Where the flight recorder does not tell."""
+    if len(world) == 1:
+        return {rank: Culprit("absent", None) for rank in ranks}
+    idle = [
+        r for r in world if r not in waits.waiting and not (r in ranks and ranks[r].seems_to_wait)
+    ]
+    if len(idle) == len(world) and any(rank not in ranks for rank in world):
+        idle = list(ranks)
+    return {rank: Culprit("absent", None) for rank in idle}
+
+
+def _prefer_those_outside_collectives(waits: Waits, ranks: Mapping[int, Standing]) -> None:
+    """A wait that is not on record, such as for a receive of gloo's, still shows in the stack."""
+    stuck = [
+        r for r, each in ranks.items() if (each.frames or each.gone) and not each.seems_to_wait
+    ]
+    stuck = [rank for rank in stuck if rank not in waits.waiting or waits.culprits.get(rank)]
+    in_a_circle = any(culprit.fault == "circle" for culprit in waits.culprits.values())
+    if in_a_circle:
+        stuck = [r for r, each in ranks.items() if each.frames and not each.seems_to_wait]
+    if not stuck:
+        return
+    for rank, culprit in list(waits.culprits.items()):
+        if culprit.fault in ("absent", "circle") and rank in ranks and ranks[rank].seems_to_wait:
+            del waits.culprits[rank]
+            for other in stuck:
+                waits.culprits[other] = Culprit(
+                    "absent", getattr(waits.culprits.get(other), "awaited", None)
+                )
+                waits.waiting.pop(other, None)
+
+
+def _busy_workers(standing: Standing) -> list[WorkerStack]:
+    fetch = "torch.utils.data._utils.fetch"
+    busy = [w for w in standing.workers if any(frame.module == fetch for frame in w.frames)]
+    return busy or [w for w in standing.workers if not code.is_a_wait(tuple(w.frames))]
+
+
+def _in_the_worker(frames: list[Frame]) -> list[Frame]:
+    loops = [index for index, frame in enumerate(frames) if frame.function == "_worker_loop"]
+    return frames[loops[-1] :] if loops else frames
+
+
+def _frames(culprit: Culprit, standing: Standing | None) -> list[Frame]:
+    if standing is None:
+        return []
+    if workers := _busy_workers(standing):
+        return _in_the_worker(workers[0].frames)
+    return standing.frames or (culprit.own.frames if culprit.own else [])
+
+
+def _told(culprit: Culprit, standing: Standing | None) -> tuple[str, str]:
+    """What it does, and the key of the remedy."""
+    awaited, own = culprit.awaited, culprit.own
+    never = f" and has not entered {_named(awaited)}" if awaited else ""
+    if standing is None:
+        return f"left no record{never}", "missing"
+    at = places.at(_frames(culprit, standing))
+    if standing.gone:
+        return f"{standing.gone}{never}", "gone" if "finished" in standing.gone else "missing"
+    if culprit.fault == "differs" and own and awaited:
+        if own.name == awaited.name:
+            return f"gave {own.sizes} to {own}{at}, where others gave {awaited.sizes}", "differs"
+        return f"entered {own}{at}, where others entered {awaited.name}", "differs"
+    if culprit.fault == "circle" and own:
+        return (
+            f"waits in {_named(own)}{at}, while others wait for it in {_named(awaited)}",
+            "circle",
+        )
+    if culprit.fault == "unfinished" and own and not standing.frames:
+        return f"never finished {_named(own)}{at}, though nothing holds that up", "unfinished"
+    if workers := _busy_workers(standing):
+        stack = " > ".join(
+            str(code.place(frame)) for frame in _in_the_worker(workers[0].frames)[-4:]
+        )
+        return (
+            f"waits for DataLoader worker {workers[0].pid}, which is{at or ' stuck'} ({stack})",
+            "worker",
+        )
+    if not standing.frames:
+        last = places.at(standing.record.last_frames) if standing.record else ""
+        return f"never entered {_named(awaited)}" + f"; its last collective was{last}" * bool(
+            last
+        ), "absent"
+    state = "is frozen (it holds the GIL, or is suspended)" if standing.frozen else "is stuck"
+    return f"{state}{at}{never}", "absent"
+
+
+def _named(operation: Operation | None) -> str:
+    if operation is None:
+        return "what the others wait in"
+    return str(operation) if operation.group else f"a {operation.name} with rank {operation.peer}"
+
+
+def _the_others(ranks: Mapping[int, Standing], waits: Waits, unseen: set[int]) -> list[str]:
+    alike = defaultdict(list)
+    for rank, each in ranks.items():
+        if rank in waits.culprits:
+            continue
+        operation = waits.waiting.get(rank)
+        at = places.at(each.frames or (operation.frames if operation else []))
+        what = f"wait in {_named(operation)}," if operation else "stand"
+        alike[each.gone or f"{what}{at}".rstrip(",")].append(rank)
+    largest = sorted(alike.items(), key=lambda item: -len(item[1]))
+    said = [f"{named_ranks(same)}: {text}" for text, same in largest[:_MOST_GROUPS]]
+    if rest := [rank for _, same in largest[_MOST_GROUPS:] for rank in same]:
+        said.append(f"{named_ranks(rest)}: wait in {len(largest) - _MOST_GROUPS} other places")
+    return said + [f"{named_ranks(unseen)}: no record"] * bool(unseen)
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,85 @@
+"""What grows during a window, and the allocator's own history of it."""
+
+import pickle
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from time import sleep
+from typing import Any
+
+from stepscope.backends.registry import current_backend
+from stepscope.capture.collectors.collector import Collector
+from stepscope.config.model import Config
+from stepscope.runtime.memory_trend import memory_trend
+from stepscope.sampling import census, worker_census
+from stepscope.steps.counter import counter
+from stepscope.store import trouble
+from stepscope.store.files import encode_document, write_atomically
+
+
+class GrowingContainers(Collector):
+    """It counts before and after the recorded steps, and only where memory is in question."""
+
+    name = "holders"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._before: census.Census | None = None
+        self._after: census.Census | None = None
+        self._steps = counter.count
+        self._workers = worker_census.Request()
+
+    def before_start(self) -> None:
+        if self._config.profile_memory or memory_trend.grows:
+            self._workers.open()
+            self._before = census.take()
+
+    def after_stop(self) -> None:
+        if self._before is not None:
+            self._after, self._steps = census.take(), counter.count - self._steps
+
+    def after_close(self, wanted: Callable[[], bool]) -> None:
+        while self._workers.may_yet_answer() and wanted():
+            sleep(0.1)
+
+    def forget(self) -> None:
+        self._before = None
+
+    def save(self, stem: Path) -> list[Path]:
+        in_workers = self._workers.close()
+        if self._before is None or self._after is None:
+            return []
+        holders = census.grown(self._before, self._after) + in_workers
+        document = trouble.Holders(trouble.VERSION, max(self._steps, 1), holders)
+        write_atomically(path := Path(f"{stem}{trouble.HOLDERS_SUFFIX}"), encode_document(document))
+        return [path]
+
+
+class AllocatorSnapshot(Collector):
+    name = "allocator"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._backend = current_backend()
+        self._undo = ExitStack()
+        self._snapshot: Any = None
+
+    def before_start(self) -> None:
+        if self._config.profile_memory:
+            self._backend.record_memory_history(self._undo)
+
+    def after_stop(self) -> None:
+        with self._undo:
+            if self._config.profile_memory:
+                self._snapshot = self._backend.memory_snapshot()
+
+    def after_close(self, wanted: Callable[[], bool]) -> None:
+        self._undo.close()  # A window that was cut has had no `after_stop`.
+
+    def save(self, stem: Path) -> list[Path]:
+        if self._snapshot is None:
+            return []
+        write_atomically(
+            path := Path(f"{stem}{trouble.SNAPSHOT_SUFFIX}"), pickle.dumps(self._snapshot)
+        )
+        return [path]

@@ -1,0 +1,62 @@
+"""A census in the DataLoader's workers, which take it between batches while a folder exists."""
+
+import os
+import shutil
+from pathlib import Path
+from time import monotonic
+
+import msgspec
+
+from stepscope.base.host_memory import worker_pids
+from stepscope.base.signal_errors import ignoring
+from stepscope.sampling import census
+from stepscope.sampling.request_folder import census_folder
+from stepscope.store.files import encode_document, write_atomically
+from stepscope.store.local import make_private
+from stepscope.store.trouble import Holder
+
+_APART_S, _ANSWER_WITHIN_S = 0.5, 3.0
+_first: tuple[census.Census, float] | None = None
+
+
+def answer(folder: str) -> None:
+    """In a worker, on the thread that fetches."""
+    global _first
+    path = Path(folder, f"{os.getpid()}.json")
+    if path.exists():
+        return
+    if _first is None:
+        _first = census.take(), monotonic()
+    elif monotonic() - _first[1] >= _APART_S:
+        (before, _), _first = _first, None
+        write_atomically(path, encode_document(census.grown(before, census.take(), in_worker=True)))
+
+
+class Request:
+    """In the parent."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        self._until = 0.0
+
+    def open(self) -> None:
+        if worker_pids():
+            folder = Path(census_folder(os.getpid()))
+            self._folder, self._until = (
+                make_private(folder, folder.parent),
+                monotonic() + _ANSWER_WITHIN_S,
+            )
+
+    def may_yet_answer(self) -> bool:
+        waiting = self._folder is not None and not any(self._folder.glob("*.json"))
+        return waiting and monotonic() < self._until
+
+    def close(self) -> list[Holder]:
+        """Workers are alike, so one speaks for all."""
+        folder, self._folder, holders = self._folder, None, list[Holder]()
+        if folder is not None:
+            for path in folder.glob("*.json"):
+                with ignoring(OSError, ValueError):
+                    holders = holders or msgspec.json.decode(path.read_bytes(), type=list[Holder])
+            shutil.rmtree(folder, ignore_errors=True)
+        return holders

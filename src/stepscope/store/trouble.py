@@ -1,0 +1,116 @@
+"""What a process records when it stalls, fails or runs out of memory."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from stepscope.store.samples import Frame
+
+VERSION = 1
+# The kinds of `stacks.file_name` that hold these.
+STALL, COLLECTIVES, OUT_OF_MEMORY, SNAPSHOT = (
+    "stall.json",
+    "collectives.json",
+    "oom.json",
+    "oom.pickle",
+)
+# In a capture.
+HOLDERS_SUFFIX, SNAPSHOT_SUFFIX = ".holders", ".memory.pickle"
+_OUTER_AND_INNER = 20
+
+
+def shortened_stack(frames: tuple[Frame, ...] | list[Frame]) -> list[Frame]:
+    kept = [frame for frame in frames if not frame.module.startswith("stepscope.")]
+    del kept[_OUTER_AND_INNER:-_OUTER_AND_INNER]
+    return kept
+
+
+class MemoryUse(Struct):
+    """In bytes, on one device."""
+
+    device: str
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    # By tensors, or on the CPU by the process; and by the allocator, which includes that.
+    allocated: int
+    reserved: int
+    requested: int | None = None
+
+
+class Crash(Struct):
+    time: float
+    # The exception's class, or "SystemExit" where the job chose an exit code with no exception.
+    kind: str
+    message: str
+    frames: list[Frame]
+    # If it is a lack of memory.
+    memory: MemoryUse | None = None
+
+
+class OutOfMemory(Struct):
+    """The allocator's last refusal, whether or not the job caught it."""
+
+    version: int
+    time: float
+    step: int
+    count: int
+    frames: list[Frame]
+    memory: MemoryUse
+
+
+class KillCount(Struct):
+    """Of the processes in the control group that the kernel has killed for memory."""
+
+    file: str
+    at_start: int
+    # Filled in by a reader on that host, once the process is gone.
+    since: int | None = None
+
+
+def kills_in(file: str) -> int | None:
+    try:
+        rows = map(str.split, Path(file).read_text().splitlines())
+        return next(int(row[1]) for row in rows if row[0] == "oom_kill")
+    except (OSError, ValueError, IndexError, StopIteration):
+        return None
+
+
+class WorkerStack(Struct):
+    pid: int
+    frames: list[Frame]
+
+
+class Stall(Struct):
+    """Where a rank stood while it took no step."""
+
+    version: int
+    time: float
+    step: int
+    frames: list[Frame]
+    # The text of the innermost line, and the rank that a blocking send or receive is with.
+    line: str
+    peer: int | None
+    workers: list[WorkerStack] = []
+
+
+class Holder(Struct):
+    """A container, or a tensor's graph, that grew during a window."""
+
+    # Such as `history["loss"]`.
+    name: str
+    # "graphs", "tensors" or "objects".
+    holds: str
+    count: int
+    added: int
+    # Of the last few, and without any graph.
+    bytes_each: int
+    # The lines that add to it, or else one that names it.
+    lines: list[Frame]
+    in_worker: bool = False
+
+
+class Holders(Struct):
+    version: int
+    steps: int
+    holders: list[Holder]

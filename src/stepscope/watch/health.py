@@ -1,0 +1,69 @@
+"""Whether the job is stalled, by its own pace and the pauses that it has come out of before."""
+
+from collections import deque
+from time import perf_counter
+
+from stepscope.sampling.continuous import ContinuousSampler
+from stepscope.steps.counter import counter
+from stepscope.steps.meter import meter
+from stepscope.store.run_log import Stack
+
+_SHORTEST_S, _WITH_NO_PACE_S = 3.0, 10.0
+_STEPS, _PAUSES = 3, 2
+_NOTED_FROM_S = 1.0
+_MOST_PLACES = 2000
+# A thread is at work if it was at this many places lately, or at two within the model or compiler.
+_MANY_PLACES = 5
+_AT_WORK = ("torch.nn.modules", "torch._dynamo", "torch._inductor")
+
+
+class Health:
+    def __init__(self, sampler: ContinuousSampler) -> None:
+        self._sampler = sampler
+        self._began = self._moved_at = perf_counter()
+        self._ticked_at, self._work = 0.0, (0.0, 0)
+        # The longest pause that each stack was seen in, and the stacks of the present one.
+        self._pauses_s: dict[int, float] = {}
+        self._places: set[int] = set()
+        self._lately: deque[Stack] = deque(maxlen=12)
+        # True from the usual limit on, and `stalled` only beyond the pauses that are known.
+        self.overdue = self.stalled = False
+        self.limit_s = _WITH_NO_PACE_S
+
+    @property
+    def quiet_s(self) -> float:
+        return perf_counter() - (counter.ticked_at or self._began)
+
+    def poll(self, longest_step_s: float | None, hang_s: float) -> None:
+        now, stack = perf_counter(), self._sampler.last_stack
+        if counter.ticked_at != self._ticked_at:
+            self._learn(counter.ticked_at - (self._ticked_at or counter.ticked_at))
+        if self._work != (work := (meter.backward_s, meter.replays)):
+            self._work, self._moved_at = work, now
+        usual_s = _WITH_NO_PACE_S
+        if longest_step_s is not None:
+            usual_s = max(_SHORTEST_S, _STEPS * longest_step_s)
+        if self.quiet_s > _NOTED_FROM_S:
+            moved = bool(self._lately) and self._lately[-1] != stack
+            self._lately.append(stack)
+            if len(self._places) < _MOST_PLACES:
+                self._places.add(hash(stack))
+            if moved and (not counter.ticked_at or (self._is_at_work() and self.quiet_s < hang_s)):
+                self._moved_at = now
+        known_s = max((self._pauses_s.get(place, 0) for place in self._places), default=0)
+        self.limit_s = max(usual_s, _PAUSES * known_s + _SHORTEST_S * bool(known_s))
+        self.overdue = min(self.quiet_s, now - self._moved_at) > usual_s
+        self.stalled = self.overdue and self.quiet_s > self.limit_s
+
+    def _learn(self, pause_s: float) -> None:
+        if len(self._pauses_s) > _MOST_PLACES:
+            self._pauses_s.clear()
+        for place in self._places:
+            self._pauses_s[place] = max(self._pauses_s.get(place, 0), pause_s)
+        self._ticked_at, self._places = counter.ticked_at, set()
+        self._lately.clear()
+
+    def _is_at_work(self) -> bool:
+        stacks = set(self._lately)
+        in_the_model = any(frame.module.startswith(_AT_WORK) for s in stacks for frame in s)
+        return len(stacks) >= (2 if in_the_model else _MANY_PLACES)

@@ -1,0 +1,86 @@
+"""Crashes and kills of real processes."""
+
+import pytest
+from harness import cli
+from rank_harness import forked_ranks, until_ranks
+
+from stepscope.analysis import analyse
+from stepscope.base.host_memory import kill_count_files
+from stepscope.store.trouble import kills_in
+
+SPAWNS = """
+import torch
+
+def train(rank):
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+    for step in range(5):
+        optimizer.step()
+    raise KeyError("label")
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(train, start_method="fork")
+"""
+
+
+def test_the_rank_that_failed_first_is_set_apart_from_those_that_lost_it(launch):
+    setup = """
+        def between_steps():
+            assert rank != 1 or step < 40, "the loss is NaN"
+    """
+    job = launch(command=forked_ranks(3, setup=setup))
+    assert [member.wait() for member in job.process.members] == [1, 1, 1]
+    crash, *others = analyse(job.control).findings
+    assert (crash.kind, crash.ranks, crash.where[0].function) == ("crash", [1], "between_steps")
+    assert "AssertionError: the loss is NaN" in crash.summary and "0,2 only lost" in crash.evidence
+    assert "crash" not in [finding.kind for finding in others]
+    assert {status["health"] for status in job.statuses()} == {"crashed"}
+
+
+def test_a_crash_under_spawn_and_one_before_the_first_step_are_recorded(launch, tmp_path):
+    (script := tmp_path / "spawns.py").write_text(SPAWNS)
+    assert launch(command=[script]).wait() == 1
+    assert str(analyse(tmp_path / "control").findings[0].where[0]) == "train (spawns.py:8)"
+    early = launch("open('no such data')", folder=tmp_path / "early")
+    assert early.wait() == 1
+    assert "FileNotFoundError" in analyse(early.control).findings[0].summary
+
+
+def test_the_jobs_hook_and_exit_code_stay(launch):
+    job = launch("sys.excepthook = lambda *_: print('own hook')").started()
+    job.do("1 / 0", wait=False)
+    assert (job.wait(), job.output) == (1, "own hook\n")
+    assert "ZeroDivisionError" in analyse(job.control).findings[0].summary
+
+
+@pytest.mark.parametrize(
+    ("ends", "words"),
+    [("os.kill(os.getpid(), 9)", "was killed"), ("ctypes.string_at(0)", "Segmentation fault")],
+)
+def test_a_killed_rank_is_named_with_its_last_stack(launch, ends, words):
+    setup = f"""
+        import ctypes
+        def decode():
+            time.sleep(2.6)
+            {ends}
+        def between_steps():
+            if rank == 1 and step == 300:
+                decode()
+    """
+    job = until_ranks(launch(command=forked_ranks(2, setup=setup)), 2)
+    assert [member.wait() != 0 for member in job.process.members] == [True, True]
+    killed = analyse(job.control).findings[0]
+    assert (killed.kind, killed.ranks, killed.where[0].function) == ("killed", [1], "decode")
+    assert words in killed.summary and "Host memory went" in killed.evidence
+    assert "Crashed: rank 0; killed: rank 1" in cli("top", job.control, "--once").stdout
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [("0::/job", "job/memory.events"), ("4:memory:/x", "memory/memory.oom_control")],
+)
+def test_the_control_groups_kills_are_counted(tmp_path, membership, file):
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self/cgroup").write_text(membership)
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).write_text("oom_kill_disable 0\noom 5\noom_kill 2\n")
+    assert [n for n in map(kills_in, kill_count_files(tmp_path, tmp_path)) if n] == [2]

@@ -1,0 +1,180 @@
+"""Hangs of real processes, and torch's own dumps."""
+
+import json
+import os
+import pickle
+import shutil
+import textwrap
+
+import pytest
+from harness import cli, shared_data
+from rank_harness import forked_ranks, until_ranks
+from watch_harness import HOLD_THE_GIL
+
+from stepscope.analysis import analyse
+from stepscope.analysis.trouble import flight_dumps, wait_graph
+
+AT_STEP_30 = """
+pair = dist.new_group([1, 2])
+def between_steps():
+    if step == 30:
+        fault()
+def wait_for_a_lock():
+    time.sleep(999)
+"""
+FAULTS = {
+    "absent": (
+        "def fault(): rank == 1 and wait_for_a_lock()",
+        [1],
+        "wait_for_a_lock",
+        "has not entered",
+    ),
+    "another group": (
+        """
+        def fault():
+            rank == 2 and wait_for_a_lock()
+            rank == 1 and dist.all_reduce(torch.ones(1), group=pair)
+        """,
+        [2],
+        "wait_for_a_lock",
+        "of group 1",
+    ),
+    "another collective": (
+        "def fault(): rank == 2 and dist.barrier()",
+        [2],
+        "fault",
+        "entered barrier",
+    ),
+    "a chain of receives": (
+        """
+        def fault():
+            rank == 0 and wait_for_a_lock()
+            dist.recv(torch.ones(1), src=rank - 1)
+        """,
+        [0],
+        "wait_for_a_lock",
+        "recv with rank 0",
+    ),
+    "the GIL": (
+        HOLD_THE_GIL + "def fault(): rank == 0 and hold_the_gil(999)",
+        [0],
+        "hold_the_gil",
+        "frozen",
+    ),
+}
+
+
+def hang_of(job, where):
+    def found():
+        first = analyse(job.control).findings[:1]
+        settled = all(status["health"] in ("stalled", "killed") for status in job.statuses())
+        return settled and first and where in [p.function for p in first[0].where] and first[0]
+
+    return job.until(found, "the hang's place")
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_culprit_is_named_while_it_hangs_and_after_it_is_gone(launch, name):
+    fault, ranks, function, words = FAULTS[name]
+    job = until_ranks(launch(command=forked_ranks(3, setup=AT_STEP_30 + textwrap.dedent(fault))), 3)
+    hang = hang_of(job, function)
+    assert (hang.kind, hang.ranks) == ("hang", ranks), hang
+    assert words in hang.summary + hang.evidence, hang
+    doctor = cli("doctor", job.control)
+    assert doctor.returncode == 1 and "Stalled: ranks 0-2" in doctor.stdout
+    for member in job.process.members:
+        os.kill(member.pid, 19)
+    job.kill()
+    after = analyse(job.control).findings[0]
+    assert (after.kind, after.ranks, after.where[0].function) == ("hang", ranks, function), after
+
+
+def test_a_hang_before_the_first_step_names_the_rank_that_never_came(launch, tmp_path):
+    (script := tmp_path / "meets.py").write_text(
+        "import os, time, torch.distributed as dist\n"
+        "time.sleep(999 * int(os.environ['RANK']))\n"
+        "dist.init_process_group('gloo')"
+    )
+    job = launch(command=forked_ranks(2, script=script))
+    job.until(lambda: [status["health"] for status in job.statuses()] == ["starting"])
+    job.until(lambda: [status["health"] for status in job.statuses()] == ["stalled"])
+    hang = analyse(job.control).findings[0]
+    assert (hang.kind, hang.ranks) == ("hang", [1]) and "meets.py:3" in hang.evidence
+
+
+def test_a_stuck_worker_shows_its_stack(launch):
+    job = launch("""
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 999
+            def __getitem__(self, index):
+                return time.sleep(999 * (index == 30)) or 0
+        batches = iter(torch.utils.data.DataLoader(Rows(), num_workers=2))
+        between_steps = lambda: next(batches)
+    """).started()
+    assert "DataLoader worker" in hang_of(job, "Rows.__getitem__").summary
+
+
+def test_a_known_pause_and_a_running_model_are_no_stall(launch):
+    job = launch("""
+        def save():
+            time.sleep(5)
+        def evaluate(until):
+            while time.time() < until:
+                model(torch.ones(4, 8))
+    """).started()
+    job.until(lambda: job.status()["step"] > 20)
+
+    def healths(code):
+        seen = set()
+        job.do(code, wait=False)
+        job.until(lambda: seen.add(job.status()["health"]) or (job.folder / "done").exists())
+        job.until(lambda: job.status()["health"] == "training")
+        return seen
+
+    assert "stalled" in healths("save()")
+    assert healths("save()") | healths("evaluate(time.time() + 6)") == {"training"}
+    job.finish()
+    assert job.status()["health"] == "finished"
+    assert "hang" not in [finding.kind for finding in analyse(job.control).findings]
+
+
+@pytest.mark.parametrize("name", ["gpu_error_2nd", "lock_gil_1st"])
+@pytest.mark.parametrize("lost", [None, "_dump_9"])
+def test_real_dumps_name_the_injected_ranks(tmp_path, name, lost):
+    skipped = shutil.ignore_patterns("*.log", *filter(None, [lost]))
+    folder = shutil.copytree(
+        shared_data(f"flight-recorder/{name}"), tmp_path / "dumps", ignore=skipped
+    )
+    (hang,) = json.loads(cli("report", folder, "--json").stdout)["findings"]
+    assert (hang["kind"], hang["ranks"]) == ("hang", [9, 14])
+
+
+def dump(entries, groups):
+    config = {name: {"ranks": str(list(ranks))} for name, ranks in groups.items()}
+    keys = ("process_group", "collective_seq_id", "profiling_name", "input_sizes", "retired")
+    return {"pg_config": config, "entries": [dict(zip(keys, e, strict=True)) for e in entries]}
+
+
+def test_other_sizes_and_a_circle_of_groups_are_told():
+    def culprits(dumps):
+        records = dict(enumerate(map(flight_dumps.record_of, dumps)))
+        return {r: c.fault for r, c in wait_graph.follow(records, records).culprits.items()}
+
+    groups = {"0": range(4), "1": range(4)}
+    sizes = [dump([(["0", ""], 5, "nccl:all_reduce", [[n]], False)], groups) for n in (8, 8, 9, 8)]
+    assert culprits(sizes) == {2: "differs"}
+    orders = [dump([([name, ""], 1, "nccl:all_reduce", [[8]], False)], groups) for name in "0100"]
+    assert culprits(orders) == {1: "circle"}
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    class Makes:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (tmp_path / "trace_0").write_bytes(pickle.dumps({"entries": Makes()}))
+    done = cli("report", tmp_path)
+    assert (
+        done.returncode == 1 and "never loaded" in done.stderr and not (tmp_path / "made").exists()
+    )

@@ -1,0 +1,156 @@
+"""Leaks in real jobs, a lack of memory, and torch's snapshots."""
+
+import pickle
+import textwrap
+
+import numpy as np
+import pytest
+from harness import cli, shared_data
+from torch.cuda._memory_viz import segsum
+
+from stepscope.analysis import analyse
+from stepscope.analysis.trouble.leaks import Series, leak_in
+
+LEAKS = {
+    "graphs": (
+        """
+        total, weight = 0, torch.ones(50_000, requires_grad=True)
+        def between_steps():
+            global total
+            total = total + (weight * torch.ones(50_000)).sum()
+        """,
+        "between_steps (setup.py:5)",
+    ),
+    "tensors": (
+        """
+        class Meter:
+            def __init__(self):
+                self.history = {"outputs": [], "steps": []}
+            def update(self):
+                self.history["steps"].append(step)
+                self.history["outputs"].append(torch.ones(50_000))
+        meter = Meter()
+        between_steps = meter.update
+        """,
+        "Meter.update (setup.py:7)",
+    ),
+    "objects": (
+        """
+        def loop(plain=loop):
+            global between_steps
+            seen = {}
+            def between_steps():
+                seen[step] = "x" * 200_000 + str(step)
+            plain()
+        """,
+        "loop.between_steps (setup.py:6)",
+    ),
+    "a worker": (
+        """
+        class Rows(torch.utils.data.Dataset):
+            cache = {}
+            def __len__(self):
+                return 10**6
+            def __getitem__(self, index):
+                self.cache[index] = torch.ones(50_000)
+                return index
+        batches = iter(torch.utils.data.DataLoader(Rows(), num_workers=1))
+        between_steps = lambda: next(batches)
+        """,
+        "Rows.__getitem__ (setup.py:7)",
+    ),
+}
+ON_A_DEVICE = """
+import async_device as device
+device.install()
+def attend():
+    device.Allocator.refuse(200 << 20)
+"""
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_the_run_finds_a_leak_and_a_plain_capture_its_line(launch, tmp_path, name):
+    setup, line = LEAKS[name]
+    (script := tmp_path / "setup.py").write_text(textwrap.dedent(setup))
+    job = launch(f"""
+        sys.modules["setup"] = module = type(sys)("setup")
+        module.__file__ = {str(script)!r}
+        exec(compile(open(module.__file__).read(), module.__file__, "exec"))
+    """).started()
+
+    def leak():
+        return next((f for f in analyse(job.control).findings[:1] if f.kind == "memory_leak"), None)
+
+    found = job.until(leak, "the leak", timeout=90)
+    assert (
+        100 < float(found.summary.split("by ")[1].split(" KiB")[0]) < 300
+        and "last" in found.evidence
+    )
+    first = analyse(job.capture(active=3).parent).findings[0]
+    assert (first.kind, str(first.where[0])) == ("memory_leak", line), first
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "leaks"),
+    [
+        (lambda n: 500 + n, True),
+        (lambda n: 500 + n + 300 * (n % 7 == 3), True),
+        (lambda n: 500 + max(n - 45, 0), True),
+        (lambda n: 500 + 10 * min(n, 70), False),
+        (lambda n: 900 - 400 * 0.95**n, False),
+        (lambda n: 500 + 30 * (n % 20), False),
+        (lambda n: 500 + 300 * (n > 60), False),
+    ],
+)
+def test_warm_up_and_caches_that_level_off_are_no_leak(megabytes, leaks):
+    steps = np.arange(100.0)
+    series = Series(
+        0, "host", steps, steps, np.array([megabytes(n) * 2.0**20 for n in range(100)]), None
+    )
+    assert (leak_in(series) is not None) == leaks
+
+
+@pytest.mark.parametrize("caught", [True, False])
+def test_a_refusal_saves_the_allocators_state(launch, caught):
+    job = launch(ON_A_DEVICE).started()
+    job.do(
+        "try: attend()\nexcept RuntimeError: last_step = step + 5" if caught else "attend()",
+        wait=False,
+    )
+    assert job.wait() == (0 if caught else 1)
+    found = analyse(job.control).findings[0]
+    assert (found.kind, found.where[1].function) == ("out_of_memory", "attend")
+    assert "fragments 600.0 MiB" in found.evidence and ("went on" in found.evidence) == caught
+    (snapshot,) = job.control.glob("stacks/*.oom.pickle")
+    assert "600.0 MiB of 1.5 GiB are reserved but unused" in cli("report", snapshot).stdout
+
+
+def test_a_failed_allocation_on_the_host_tells_what_is_held(job):
+    job.do("torch.ones(10**15)", wait=False)
+    assert job.wait() == 1
+    found = analyse(job.control).findings[0]
+    assert found.kind == "out_of_memory" and "parameters 644 B" in found.evidence
+
+
+def test_a_window_records_the_allocators_history_and_turns_it_off(launch):
+    job = launch(ON_A_DEVICE).started()
+    capture = job.capture(profile_memory=True, activities=["CPU"]).parent
+    assert job.value("device.Allocator.history") == ["all", None]
+    assert analyse(capture).snapshots[0].unused_bytes == 600 << 20
+
+
+@pytest.mark.parametrize("name", ["snapshot_expandable.pkl", "snapshot_with_multi_devices.pkl"])
+def test_real_snapshots_agree_with_torchs_own_summary(name):
+    path = shared_data(f"memory/{name}")
+    snapshots, raw = analyse(path).snapshots, pickle.loads(path.read_bytes())
+    reserved_mib = sum(each.reserved_bytes for each in snapshots) / 2**20
+    assert f"total_reserved: {reserved_mib:.1f}MiB" in segsum(raw)
+    for each in snapshots:
+        signs = {"alloc": 1, "free_completed": -1}
+        levels = np.cumsum(
+            [signs.get(e["action"], 0) * e["size"] for e in raw["device_traces"][each.device]]
+        )
+        assert each.peak_bytes == pytest.approx(
+            each.allocated_bytes - levels[-1] + levels.max(), rel=0.01
+        )
+        assert each.peak_by_stack[0].where[0].function == "train_one_step"
