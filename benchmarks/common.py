@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -28,6 +29,16 @@ def child(script, *arguments, **environ):
     if done.returncode:
         sys.exit(f"{script} {arguments} ended with {done.returncode}:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def cost(*arguments):
+    """Of a fresh Python: its seconds, its peak memory in MB, and its output."""
+    began = time.perf_counter()
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output)
+        used = os.wait4(process.pid, 0)[2]
+        output.seek(0)
+        return time.perf_counter() - began, used.ru_maxrss / 1024, output.read().decode()
 
 
 def print_table(header, rows):

@@ -4,14 +4,11 @@ The peer is Python's `json`, which only parses the same files.
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from common import HERE, print_machine, print_table
+from common import HERE, cost, print_machine, print_table
 
 sys.path.insert(0, str(HERE.parent / "tests/support"))
 import simulated_run
@@ -21,15 +18,6 @@ import json, pathlib, sys
 paths = pathlib.Path(sys.argv[1]).glob("*/*.jsonl")
 kept = [json.loads(line) for path in paths for line in path.open() if line.strip()]
 """
-
-
-def cost(*arguments):
-    began = time.perf_counter()
-    with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output)
-        used = os.wait4(process.pid, 0)[2]
-        output.seek(0)
-        return time.perf_counter() - began, used.ru_maxrss / 1024, output.read()
 
 
 def main():

@@ -69,7 +69,7 @@ def test_the_straggler_and_its_phase_are_named(launch, tmp_path, fault, phase):
 def test_exposed_communication(launch, tmp_path):
     report = report_on(launch, tmp_path, "communication", ranks=2, steps=4)
     assert kinds(report)[0] == "exposed_communication"
-    assert "gloo:all_reduce" in report.findings[0].evidence
+    assert "all_reduce" in report.findings[0].evidence
 
 
 @pytest.mark.parametrize(

@@ -276,4 +276,6 @@ def test_the_report_on_a_window_that_was_cut_in_a_stall(launch, tmp_path, whole_
     cut = report.ranks[0].unfinished_step
     assert (cut.step, cut.mostly_in) == (3 + whole_steps, "fetch") and 1e6 < cut.duration_us < 3e6
     assert [o.calls_per_step for o in report.operators if o.name == "fetch"] == [1]
+    assert report.findings[0].where[0].function == "between_steps"
+    (trace.parent / "rank0.samples").unlink()
     assert "Inconclusive. On rank 0 the window was cut" in cli("report", trace).stdout

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from msgspec.structs import fields
 
 from stepscope.cluster.coordinator import Coordinator
 from stepscope.runtime.context import Context
@@ -17,7 +18,7 @@ def status(member, rank, state):
     known = {"version": VERSION, "updated": time.time(), "run": member.node.run, "outcomes": []}
     known |= {"host": "node", "pid": rank + 1, "job": "job", "world_size": 2, "mode": "file"}
     known |= {"daemons": {}, "step": 0, "warnings": [], "rank": rank, "state": state}
-    return Status(**dict.fromkeys(Status.__struct_fields__) | known)
+    return Status(**{field.name: None for field in fields(Status) if field.required} | known)
 
 
 @pytest.mark.parametrize("follower_is_done", [True, False])

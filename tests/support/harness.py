@@ -197,8 +197,9 @@ class Job:
     def traces(self):
         return sorted(self.folder.glob("**/rank*.pt.trace.json*"))
 
-    def statuses(self):
-        return msgspec.to_builtins(read_statuses(ControlFolder(self.control))[0])
+    def statuses(self, *, starting=False):
+        found = read_statuses(ControlFolder(self.control))[0]
+        return msgspec.to_builtins([s for s in found if starting or s.start_up_run is None])
 
     def status(self):
         return next((s for s in self.statuses() if s["pid"] == self.process.pid), None)

@@ -96,8 +96,8 @@ def test_a_hang_before_the_first_step_names_the_rank_that_never_came(launch, tmp
         "dist.init_process_group('gloo')"
     )
     job = launch(command=forked_ranks(2, script=script))
-    job.until(lambda: [status["health"] for status in job.statuses()] == ["starting"])
-    job.until(lambda: [status["health"] for status in job.statuses()] == ["stalled"])
+    job.until(lambda: [status["health"] for status in job.statuses(starting=True)] == ["starting"])
+    job.until(lambda: [status["health"] for status in job.statuses(starting=True)] == ["stalled"])
     hang = analyse(job.control).findings[0]
     assert (hang.kind, hang.ranks) == ("hang", [1]) and "meets.py:3" in hang.evidence
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from stepscope.analysis.across import changes as communication
 from stepscope.analysis.model.digest import PHASES, Digest, Operator, Step
 from stepscope.analysis.report import Report
 from stepscope.errors import StepscopeError
@@ -86,6 +87,7 @@ def compare(before: Report, after: Report) -> Diff:
     for side, report in (("before", before), ("after", after)):
         if apart := _set_apart(report):
             notes.append(f"{len(apart)} step(s) {side} did more than train, and are set apart.")
+    notes += communication.notes(before.ranks[0], after.ranks[0])
     changes.sort(key=lambda change: -abs(change.change_us))
     return Diff(VERSION, before.path, after.path, step, changes, notes)
 
@@ -136,6 +138,7 @@ def _operators(of: Callable[[Digest], list[Operator]]) -> Callable[[Report], Ser
 _SERIES: dict[str, Callable[[Report], Series]] = {
     "phase": _phases,
     "device": _device,
+    "collective": lambda report: communication.series(report.ranks),
     "operator": _operators(lambda digest: digest.operators),
     "kernel": _operators(lambda digest: digest.kernels),
 }

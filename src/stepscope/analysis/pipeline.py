@@ -9,6 +9,7 @@ from stepscope.analysis.findings import registry
 from stepscope.analysis.findings.rule import Measurements
 from stepscope.analysis.metrics import (
     cores,
+    exchange,
     flame,
     memory,
     modules,
@@ -90,6 +91,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
         for i, number in enumerate(timeline.step_numbers)
     ]
     trace.notes += unusual_steps.set_apart(steps, sampled)
+    measured = Measurements(timeline, true_phases, device, lines, sampled, arithmetic)
     return Digest(
         version=VERSION,
         rank=rank + trace.rank_offset,
@@ -101,9 +103,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
         operators=operators.on_host(timeline, lines, arithmetic),
         kernels=operators.on_device(timeline, lines),
         memory=memory.peaks(timeline, host_phases),
-        symptoms=registry.measure(
-            Measurements(timeline, true_phases, device, lines, sampled, arithmetic)
-        ),
+        symptoms=registry.measure(measured),
         measured=registry.names(),
         flame=flame.build(timeline),
         notes=trace.notes,
@@ -116,6 +116,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
         collectives=trace.collectives,
         device_name=None if device is None else trace.device_name,
         device_id=trace.device_id,
+        exchange=exchange.of(timeline, host_phases, measured.places_in),
         recorded_ns=(trace.base_ns + int(windows.start[0]), trace.base_ns + int(windows.end[-1])),
     )
 

@@ -12,6 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepscope.analysis import tables
+from stepscope.analysis.across import merge
+from stepscope.analysis.across.lanes import Lanes
 from stepscope.analysis.findings import registry
 from stepscope.analysis.findings.caveats import caveats
 from stepscope.analysis.findings.rule import Finding
@@ -62,13 +64,23 @@ class Report(Struct):
     snapshots: list[Snapshot] = []
     # For the page only.
     run_chart: RunChart | None = None
+    lanes: Lanes | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """What `stepscope report --json` prints."""
-        document: dict[str, Any] = msgspec.to_builtins(replace(self, run_chart=None))
-        del document["run_chart"]
+        ranks = [replace(digest, exchange=None) for digest in self.ranks]
+        document: dict[str, Any] = msgspec.to_builtins(
+            replace(self, run_chart=None, lanes=None, ranks=ranks)
+        )
+        del document["run_chart"], document["lanes"]
         for rank in document["ranks"]:
-            del rank["version"], rank["flame"], rank["measured"], rank["recorded_ns"]
+            del (
+                rank["version"],
+                rank["flame"],
+                rank["measured"],
+                rank["recorded_ns"],
+                rank["exchange"],
+            )
             if rank["sampled"] is not None:
                 del rank["sampled"]["flame"], rank["sampled"]["causes"]
         return document
@@ -129,17 +141,24 @@ def analyse_found(
     if not digests and past is not None:
         straggler = past.straggler
     mixed = len({(digest.rank, digest.device_id) for digest in digests}) < len(digests)
+    merged, findings = merge.merge(digests, past), registry.find(digests, straggler)
+    if merged.findings is not None:
+        others = [finding for finding in findings if finding.kind not in merge.KINDS]
+        findings = _with_their_causes_behind(merged.findings, others)
     report = Report(
         version=VERSION,
         path=_valid(str(found.folder)),
-        findings=registry.find(digests, straggler),
+        findings=findings,
         step_us=round(sum(phases.values()), 3),
         phases_us=phases,
         straggler=straggler,
         operators=means.mean_operators(digests, lambda digest: digest.operators),
         kernels=means.mean_operators(digests, lambda digest: digest.kernels),
         notes=[
-            *map(_valid, [*dumps.notes, *found.notes, *chosen, *_several_devices(digests)]),
+            *map(
+                _valid,
+                [*dumps.notes, *merged.notes, *found.notes, *chosen, *_several_devices(digests)],
+            ),
             *["Several traces have the same rank, so ranks are not compared."] * mixed,
             *map(_valid, caveats(digests) if digests else []),
         ],
@@ -148,7 +167,8 @@ def analyse_found(
         history=past,
         modules=efficiency.mean_modules(digests),
         efficiency=efficiency.of_a_step(digests, peak_tflops),
-        collectives=efficiency.mean_collectives(digests),
+        collectives=efficiency.mean_collectives(digests) or merged.collectives,
+        lanes=merged.lanes,
         about=about,
         snapshots=dumps.snapshots,
     )
@@ -157,6 +177,17 @@ def analyse_found(
     report.findings[:0] = dumps.findings
     _add_trouble(report, recorded, found.folder)
     return report
+
+
+def _with_their_causes_behind(across: list[Finding], others: list[Finding]) -> list[Finding]:
+    """What only a slow rank has is the cause of the others' wait, and is told with that."""
+    for finding in across:
+        if finding.kind in ("straggler", "pipeline_stage"):
+            own = [each for each in others if set(each.ranks) <= set(finding.ranks)]
+            others = [f for f in others if f not in own or not f.where or f.where != finding.where]
+            for each in own:  # The job gains no more than the others wait.
+                each.saving_us = min(each.saving_us or 0, finding.saving_us or 0)
+    return registry.by_saving(across + others)
 
 
 def _add_trouble(report: Report, recorded: Record | None, folder: Path) -> None:

@@ -17,7 +17,7 @@ def diff_text(diff: Diff, top: int = 10) -> str:
 
 
 _WIDE_NOISE = 0.1
-_ORDER = ("phase", "function", "device", "operator", "kernel")
+_ORDER = ("phase", "function", "device", "collective", "operator", "kernel")
 
 
 def _verdict(step: Change) -> str:

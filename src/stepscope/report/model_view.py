@@ -57,11 +57,21 @@ def collectives_text(report: Report) -> str:
         (
             each.name,
             f"{each.calls_per_step:.4g}",
-            size(round(each.bytes_per_step)),
+            size(round(each.bytes_per_step) or None),
+            duration_us(each.time_us_per_step),
             duration_us(each.wait_us_per_step),
             duration_us(each.transfer_us_per_step),
+            f"{each.bus_bytes_per_second / 1e9:.3g} GB/s" if each.bus_bytes_per_second else "-",
         )
         for each in report.collectives
     ]
-    header = ("Collectives, a step", "calls", "moved", "waiting", "transfer")
+    header = (
+        "Collectives, a step",
+        "calls",
+        "size",
+        "time",
+        "waiting",
+        "transfer",
+        "bus bandwidth",
+    )
     return table(header, rows, left=(0,)) if rows else ""

@@ -21,7 +21,7 @@ _RANKS_IN_DETAIL = 4
 _MOST_CELLS = 20_000
 _MOST_OPERATORS = 200
 _LONGEST_NAME = 300
-_SCRIPTS = ("dom.js", "charts.js", "run.js", "sections.js")
+_SCRIPTS = ("dom.js", "charts.js", "run.js", "lanes.js", "sections.js")
 
 
 def page(report: Report) -> bytes:
@@ -56,6 +56,8 @@ def _report_data(report: Report) -> dict[str, Any]:
         "run": report.run,
         "run_headline": report.run and headline(report.run),
         "snapshots": [(snapshot_headline(s), snapshot_rows(s)) for s in report.snapshots],
+        "lanes": report.lanes,
+        "collectives": report.collectives,
         "run_chart": report.run_chart,
         "scope": scope(report),
         "verdict": verdict_without_findings(report),

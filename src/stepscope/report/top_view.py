@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from stepscope.analysis.findings.straggler import about_straggler
+from stepscope.analysis.findings.straggler import about_moving, about_straggler
 from stepscope.analysis.metrics import stragglers
-from stepscope.analysis.metrics.stragglers import Straggler
+from stepscope.analysis.metrics.stragglers import MovingImbalance, Straggler
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, size
 from stepscope.report.status_view import ago, outliers_first, trouble_line
@@ -26,6 +26,16 @@ def straggler_of(statuses: Sequence[Status]) -> Straggler | None:
         status.rank: status.recent.median for status in statuses if status.recent
     }
     return stragglers.from_medians(medians)
+
+
+def _moving(statuses: Sequence[Status]) -> MovingImbalance | None:
+    by_rank = []
+    for recent in filter(None, (status.recent for status in statuses)):
+        steps = range(recent.last_step - len(recent.work_us) + 1, recent.last_step + 1)
+        by_rank.append(
+            dict(zip(steps, zip(recent.wall_us, recent.work_us, strict=False), strict=False))
+        )
+    return stragglers.moving(by_rank)
 
 
 def top_text(statuses: list[Status], most_rows: int) -> str:
@@ -55,6 +65,7 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
     lines = [printable(f"Job {statuses[0].job}, run {statuses[0].run}")]
     lines += trouble_line(statuses)
     lines += [] if straggler is None else [finding_text(about_straggler(straggler))]
+    lines += [finding_text(about_moving(found)) for found in [_moving(statuses)] if found]
     lines.append(table(header, [_row(status, len(header)) for status in shown], left=(1, 2, 5)))
     if timed := [s for s in shown if s.recent and "device_forward_us" in s.recent.median]:
         lines.append(_device_table(timed))

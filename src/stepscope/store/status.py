@@ -53,6 +53,9 @@ class Recent(Struct):
     device_bytes: int | None
     events: list[str]
     p95_us: int | None = None
+    # Beside `wall_us`: each step's own work, and the number of the last.
+    work_us: list[int] = []
+    last_step: int = 0
 
 
 class Status(Struct):

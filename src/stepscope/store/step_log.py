@@ -32,6 +32,8 @@ COLUMNS = (
     "profiled",
 )
 TIMES = COLUMNS[1:-1]
+# A rank's own work in a step. In backward it also waits, so only its CPU time counts.
+OWN_WORK = ("data_us", "loop_us", "forward_us", "backward_cpu_us", "optimizer_us")
 DEVICE_PHASES = ("data", "forward", "backward", "optimizer", "other")
 # What a line of the kind "device_steps" has a list of.
 DEVICE_COLUMNS = ("step", *(f"{phase}_us" for phase in DEVICE_PHASES), "forward_busy_us")

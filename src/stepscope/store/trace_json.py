@@ -94,8 +94,10 @@ def _events(raw: bytes) -> bytes:
     if _is_valid(b"[", raw, b"]"):
         return raw
     text, at, pieces = _text(raw), 0, []
+    # The last event needs a boundary too, or one within its name would be taken for it.
+    bounded = text + ',{"ph":'
     while at < len(text):
-        boundary = end_of_event(text, at)
+        boundary = end_of_event(bounded, at)
         piece = text[at : None if boundary is None else boundary.start() + 1]
         pieces.append(own if _is_valid(own := piece.encode()) else _json(event(piece)))
         at = len(text) if boundary is None else boundary.end()

@@ -14,6 +14,8 @@ from stepscope.watch.ring import Steps
 _FEWEST_USUAL = 5
 _MOST_UNWRITTEN = 300
 _LONGEST_CYCLE = 16
+_SHORTEST_PAUSE_US = 200_000
+_OWN_WORK = list(map(step_log.COLUMNS.index, step_log.OWN_WORK))
 
 
 class StepBuffer:
@@ -78,6 +80,8 @@ class StepBuffer:
             device_bytes=self.memory["device_bytes"],
             events=list(self.events),
             p95_us=step_log.median_and_p95(times[0])[1],
+            work_us=[sum(row[index] for index in _OWN_WORK) for row in latest],
+            last_step=latest[-1][0],
         )
 
     def take_lines(self) -> bytes:
@@ -91,7 +95,8 @@ class StepBuffer:
 
 
 def _recurring_us(walls: list[int], usual_us: int) -> int:
-    long = [index for index, wall in enumerate(walls) if wall > 2 * usual_us][-2:]
+    least_us = max(2 * usual_us, usual_us + _SHORTEST_PAUSE_US)
+    long = [index for index, wall in enumerate(walls) if wall > least_us][-2:]
     if len(long) < 2 or not 1 < (cycle := long[1] - long[0]) <= _LONGEST_CYCLE:
         return 0
     return min(walls[index] for index in long) if len(walls) - long[1] <= cycle else 0

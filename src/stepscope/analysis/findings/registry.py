@@ -67,7 +67,11 @@ def causes(sampled: SampledSteps) -> list[Cause]:
 
 
 def names() -> tuple[str, ...]:
-    return (*(rule.kind for rule in RULES), *(rule.name for rule in SAMPLE_RULES))
+    return (
+        *(rule.kind for rule in RULES),
+        *(rule.name for rule in SAMPLE_RULES),
+        "waits_across_ranks",
+    )
 
 
 def unmeasured(digest: Digest) -> list[str]:

@@ -1,12 +1,13 @@
-"""The one finding that compares ranks, and so needs no measure of its own."""
+"""The findings that compare the ranks' own work, where their collectives are not matched."""
 
 from stepscope.analysis.findings.garbage_collection import GarbageCollection
 from stepscope.analysis.findings.rule import Finding
-from stepscope.analysis.metrics.stragglers import Straggler
+from stepscope.analysis.metrics.stragglers import MovingImbalance, Straggler
 from stepscope.analysis.model.digest import Digest
 from stepscope.base.units import duration_us
 
-_REMEDIES = {
+EVEN_OUT = "Pack or sort the samples so that every rank gets about as much work in each step."
+REMEDIES = {
     "data_loading": "Look at that rank's storage, its DataLoader workers and its shard.",
     "garbage_collection": GarbageCollection.remedy,
     "other": "Look for work that only that rank does, such as logging or saving, and at its host.",
@@ -30,7 +31,7 @@ def about_straggler(straggler: Straggler, slowest: Digest | None = None) -> Find
         ),
         remedy=cause.remedy
         if cause
-        else _REMEDIES.get(
+        else REMEDIES.get(
             straggler.phase,
             "Check that rank's device for throttling, its host for other load, and whether its "
             "batches are larger.",
@@ -40,4 +41,18 @@ def about_straggler(straggler: Straggler, slowest: Digest | None = None) -> Find
         where=cause.where if cause else [],
         saving_us=straggler.delay_us,
         call_path=cause.call_path if cause else [],
+    )
+
+
+def about_moving(moving: MovingImbalance) -> Finding:
+    return Finding(
+        kind="moving_imbalance",
+        summary="The ranks wait for one another, and the slowest changes from step to step",
+        evidence=f"In {moving.steps} steps of the watch, the slowest rank's own work took "
+        f"{duration_us(moving.lost_us)} longer than the mean, and {moving.ranks} ranks took turns "
+        "at it.",
+        remedy=EVEN_OUT,
+        share=moving.share,
+        ranks=[],
+        saving_us=moving.lost_us,
     )

@@ -22,8 +22,12 @@ class MeanCollective(Struct):
     name: str
     calls_per_step: float
     bytes_per_step: float
-    wait_us_per_step: float
-    transfer_us_per_step: float
+    # None with no other rank's trace, without which the two cannot be told apart.
+    wait_us_per_step: float | None
+    transfer_us_per_step: float | None
+    time_us_per_step: float
+    # As nccl-tests defines it, over the transfer alone.
+    bus_bytes_per_second: float | None = None
 
 
 class Efficiency(Struct):
@@ -84,7 +88,10 @@ def mean_modules(digests: list[Digest]) -> list[MeanModule]:
 
 def mean_collectives(digests: list[Digest]) -> list[MeanCollective]:
     sums = _mean_step(digests, "collectives", ("calls", "bytes", "wait_us", "transfer_us"))
-    return [MeanCollective(name, *figures) for name, figures in sums.items()]
+    return [
+        MeanCollective(name, calls, size, wait, transfer, round(wait + transfer, 3))
+        for name, (calls, size, wait, transfer) in sums.items()
+    ]
 
 
 def _mean_step(

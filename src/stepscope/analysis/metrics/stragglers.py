@@ -1,6 +1,6 @@
 """Which rank the others wait for. In synchronous training all show the same step time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -9,6 +9,7 @@ from stepscope.analysis.model.spans import Array
 
 _SMALLEST_SHARE = 0.15
 _IN_MOST_STEPS = 0.6
+_FEWEST_STEPS, _MOST_STEPS_LAST = 15, 0.8
 _WATCHED = {
     "garbage_collection": ["gc_us"],
     "data_loading": ["data_us"],
@@ -31,6 +32,38 @@ class Straggler(Struct):
     steps: int | None = None
     # Known only from the watch's device time.
     on_device: bool = False
+
+
+class MovingImbalance(Struct):
+    lost_us: float
+    share: float
+    steps: int
+    # How many were the slowest in some step.
+    ranks: int
+
+
+def moving(by_rank: Sequence[Mapping[int, tuple[int, int]]]) -> MovingImbalance | None:
+    """From the watch. Takes each rank's wall time and own work, by step."""
+    steps = sorted(set.intersection(*map(set, by_rank))) if len(by_rank) > 1 else []
+    if len(steps) < _FEWEST_STEPS:
+        return None
+    wall, work = np.array([[each[step] for step in steps] for each in by_rank], float).transpose(
+        2, 0, 1
+    )
+    own = work - np.median(work, axis=1, keepdims=True) + np.median(work)
+    lost_us, step_us = float(np.median(own.max(axis=0) - own.mean(axis=0))), float(np.median(wall))
+    slowest = np.bincount(work.argmax(axis=0))
+    # Ranks that never meet just differ.
+    waits = np.median(np.ptp(wall, axis=0)) < np.median(np.ptp(work, axis=0)) / 2
+    if (
+        not waits
+        or lost_us <= _SMALLEST_SHARE * step_us
+        or slowest.max() > _MOST_STEPS_LAST * len(steps)
+    ):
+        return None
+    return MovingImbalance(
+        round(lost_us, 1), round(lost_us / step_us, 4), len(steps), int((slowest > 0).sum())
+    )
 
 
 def find(ranks: list[int], step_us: Array, work_us: Mapping[str, Array]) -> Straggler | None:

@@ -177,6 +177,30 @@ class Sampled(Struct):
     flame: Flame
 
 
+class Group(Struct, frozen=True):
+    name: str
+    # Empty where the trace does not list them.
+    members: tuple[int, ...]
+    size: int
+
+
+class Exchange(Struct):
+    """The rank's collectives, sends and receives."""
+
+    names: list[str]
+    groups: list[Group]
+    # See `calls.Column`.
+    table: bytes
+    # From the first step or call to the last, since the epoch, and the work in that time.
+    span_ns: tuple[int, int]
+    work_ns: int
+    step_starts_ns: list[int]
+    lanes: list[bytes]
+    # Who makes most of the calls: by the samples, and by the job's own ranges.
+    where: list[Place]
+    caller: str
+
+
 class Digest(Struct):
     version: int
     rank: int
@@ -206,6 +230,7 @@ class Digest(Struct):
     device_id: int | str | None = None
     # From the first step's start to the last one's end, since the epoch.
     recorded_ns: tuple[int, int] | None = None
+    exchange: Exchange | None = None
 
     @property
     def steps_us(self) -> float:

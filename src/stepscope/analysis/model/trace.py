@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -102,6 +102,18 @@ class Allocations(Columns):
     device: Array = _empty()
 
 
+class CallDetails(NamedTuple):
+    """Of a collective, a send or a receive. What a trace does not tell is empty, 0 or UNKNOWN."""
+
+    name: str
+    group: str
+    members: tuple[int, ...]
+    number: int
+    peer: int
+    bytes: int
+    size: int
+
+
 class Numbering(dict[Any, int]):
     """Gives each new key the next number."""
 
@@ -124,6 +136,8 @@ class Trace:
     # By shape, for operators whose FLOPs we count: the inputs' shapes, types and values as written.
     inputs: dict[int, tuple[bytes, bytes, bytes]] = field(default_factory=dict)
     collectives: list[Collective] = field(default_factory=list)
+    # By an event's start and end. A send and a receive may share those, and come in this order.
+    call_details: dict[tuple[int, int], list[CallDetails]] = field(default_factory=dict)
     # In a file with several devices: this one, and its place among the file's ranks.
     device_id: int | str | None = None
     device_process: int | str | None = None

@@ -14,11 +14,13 @@ from stepscope.analysis.model.spans import Array, Spans
 from stepscope.analysis.model.trace import (
     UNKNOWN,
     Allocations,
+    CallDetails,
     Kind,
     Numbering,
     Trace,
     nanoseconds,
 )
+from stepscope.analysis.readers import call_details
 from stepscope.analysis.readers.event_table import EventTable
 from stepscope.analysis.readers.json_stream import EventStream, NotATrace, Progress
 from stepscope.analysis.readers.labels import Labels
@@ -41,6 +43,15 @@ class Arguments(msgspec.Struct, frozen=True, gc=False):
     total: int = msgspec.field(name="Total Allocated", default=0)
     device: int = msgspec.field(name="Device Id", default=UNKNOWN)
     name: Any = None
+    elements_in: msgspec.Raw = msgspec.field(name="In msg nelems", default=msgspec.Raw())
+    elements_out: msgspec.Raw = msgspec.field(name="Out msg nelems", default=msgspec.Raw())
+    dtype: msgspec.Raw = msgspec.Raw()
+    group: msgspec.Raw = msgspec.field(name="Process Group Name", default=msgspec.Raw())
+    group_ranks: msgspec.Raw = msgspec.field(name="Process Group Ranks", default=msgspec.Raw())
+    group_size: msgspec.Raw = msgspec.field(name="Group size", default=msgspec.Raw())
+    number: msgspec.Raw = msgspec.field(name="Seq", default=msgspec.Raw())
+    source: msgspec.Raw = msgspec.field(name="Src Rank", default=msgspec.Raw())
+    destination: msgspec.Raw = msgspec.field(name="Dst Rank", default=msgspec.Raw())
 
 
 class Event(msgspec.Struct, gc=False):
@@ -110,6 +121,7 @@ class Reader:
         self._labels = Labels()
         self._shapes = _Shapes({b"": 0})
         self._flows = Numbering()
+        self._call_details: dict[tuple[int, int], list[CallDetails]] = {}
         self._start, self._end, self._link = (_Column(np.int64) for _ in range(3))
         self._label, self._shape = _Column(np.int32), _Column(np.int32)
         self._allocations = [_Column(np.int64) for _ in range(5)]
@@ -136,6 +148,11 @@ class Reader:
         inputs = (tuple(map(bytes, _INPUTS(event))) for event in _pick(events, counted))
         shapes[counted] = list(map(self._shapes.__getitem__, inputs))
         self._shape.extend(shapes[kept])
+        calls = np.frombuffer(self._labels.is_a_call, bool)[labels] & kept
+        times = zip(start[calls].tolist(), (start + length)[calls].tolist(), strict=True)
+        for key, event in zip(times, _pick(events, calls), strict=True):
+            details = call_details.of_event(event.name, event.args)
+            self._call_details.setdefault(key, []).append(details)
         linked = _pick(events, _is_linked(kinds))
         self._link.extend(
             [self._flows[e.id] if e.ph != "X" else _in_range(e.args.correlation) for e in linked]
@@ -177,6 +194,7 @@ class Reader:
             others = (allocations.device >= 0) & (allocations.device != trace.device_id)
             own = allocations.take(~others) if isinstance(trace.device_id, int) else allocations
             trace.allocations = own.take(np.argsort(own.time, kind="stable"))
+            trace.call_details = self._call_details
             trace.is_ascend = self._labels.is_ascend
         return traces
 

@@ -40,7 +40,7 @@ class Labels(dict[Label, int]):
 
     def __init__(self) -> None:
         self.kinds = bytearray([Kind.IGNORED])
-        self.has_flops = bytearray(1)
+        self.has_flops, self.is_a_call = bytearray(1), bytearray(1)
         self.processes: dict[Place, str] = {}
         self._numbers = Numbering({("", 0, 0, "", Kind.IGNORED): 0})
 
@@ -61,6 +61,8 @@ class Labels(dict[Label, int]):
             if number == len(self.kinds):
                 self.kinds.append(kind)
                 self.has_flops.append(kind is Kind.OPERATOR and flops.is_counted(name))
+                self.is_a_call.append(name.startswith(("gloo:", "hcom_", "record_param_comms")))
+            self.is_a_call[number] |= bool(collective)
         # Ascend gives each flow a name of its own.
         if len(self) < _MOST_REMEMBERED:
             self[label] = number

@@ -28,6 +28,8 @@ def for_a_capture(
             f"Training itself is only {training:.0%} of the run since its start-up, so the pauses "
             "between steps count for more than what is slow within one."
         )
+    # Three steps can hardly show this, and hundreds can.
+    kept += [finding for finding in findings if finding.kind == "moving_imbalance"]
     then_us = _pace_before(record, digests[0])
     if (
         then_us
@@ -55,6 +57,11 @@ def _pace_before(record: Record, digest: Digest) -> float | None:
 def joined(findings: list[Finding], of_the_run: list[Finding]) -> list[Finding]:
     """The run has seen more of a pause than a capture has. A straggler stays the headline."""
     functions = {f.where[0].function for f in of_the_run if f.where and f.share_of == "run"}
+    of_the_run = [
+        f
+        for f in of_the_run
+        if f.kind != "moving_imbalance" or f.kind not in {each.kind for each in findings}
+    ]
     kept = [f for f in findings if not f.where or f.where[0].function not in functions]
     for straggler in (finding for finding in kept if finding.kind == "straggler"):
         own = [f for f in of_the_run if f.ranks == straggler.ranks and f.share_of == "step"]

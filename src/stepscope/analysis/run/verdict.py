@@ -7,18 +7,21 @@ from msgspec import Struct
 
 from stepscope.analysis.findings import registry
 from stepscope.analysis.findings.rule import Finding
+from stepscope.analysis.findings.straggler import about_moving
 from stepscope.analysis.history import StepTable
+from stepscope.analysis.metrics import stragglers
 from stepscope.analysis.run import findings, pace, restarts
 from stepscope.analysis.run.pace import Change
 from stepscope.analysis.run.record import Record
 from stepscope.analysis.run.restarts import Restart
 from stepscope.analysis.run.timeline import START_UP, TRAINING, RunTimeline
 from stepscope.store.run_log import quantile_us
-from stepscope.store.step_log import are_long
+from stepscope.store.step_log import OWN_WORK, are_long
 
 # A smaller pause counts as training, unless it was seen this often: one sample proves little.
 _SMALLEST_SHARE, _FEWEST_SAMPLES = 0.005, 20
 _MOST_CHANGE_FINDINGS = 5
+_STEPS_COMPARED = 500
 
 
 class Part(Struct):
@@ -72,6 +75,7 @@ def judge(record: Record) -> tuple[Run, list[Finding], list[str]]:
             f"Of {len(changes)} changes of pace, the {_MOST_CHANGE_FINDINGS} largest are findings."
         )
     found += changes[:_MOST_CHANGE_FINDINGS]
+    found += filter(None, [_moving_imbalance(record)])
     if timelines:
         steady = findings.about_ordinary_steps(
             timelines, run.changes[-1].step if run.changes else 0
@@ -84,6 +88,17 @@ def judge(record: Record) -> tuple[Run, list[Finding], list[str]]:
             else:
                 same.remedy += f" {finding.remedy}"
     return run, registry.by_saving(found), notes
+
+
+def _moving_imbalance(record: Record) -> Finding | None:
+    by_rank = []
+    for table in record.tables.values():
+        rows = np.flatnonzero(~table.profiled)[-_STEPS_COMPARED:]
+        work = sum(table[name][rows] for name in OWN_WORK)
+        pairs = np.column_stack((table["wall_us"][rows], work)).tolist()
+        by_rank.append(dict(zip(table.step[rows].tolist(), pairs, strict=True)))
+    moving = stragglers.moving(by_rank)
+    return None if moving is None else about_moving(moving)
 
 
 def _named_pauses_s(seconds: dict[str, float], timeline: RunTimeline) -> tuple[float, int]:

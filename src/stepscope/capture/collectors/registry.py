@@ -10,12 +10,14 @@ from stepscope.capture.collectors.collector import Collector
 from stepscope.capture.collectors.cprofile import CProfileCollector
 from stepscope.capture.collectors.garbage_collection import GcCollector
 from stepscope.capture.collectors.memory import AllocatorSnapshot, GrowingContainers
+from stepscope.capture.collectors.messages import Messages
 from stepscope.capture.collectors.stack_samples import StackSamples
 from stepscope.config.model import Config
 
 # They start in this order, and stop in the reverse.
 COLLECTORS: list[Callable[[Config], Collector]] = [
     GcCollector,
+    Messages,
     StackSamples,
     CProfileCollector,
     GrowingContainers,

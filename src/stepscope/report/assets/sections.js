@@ -109,6 +109,8 @@ function show(report) {
     el("p", { class: "faint" }, `${report.title}: ${report.scope}`),
     findings(report),
     traced && [el("div", { class: "pair" }, stepTime(report), rankByStep(report)), devices(report)],
+    report.lanes && stepLanes(report),
+    report.collectives.length > 0 && collectives(report.collectives),
     report.snapshots.map(([headline, rows], i) => section(`snapshot-${i}`, "Memory at its peak", el("p", {}, headline),
       sortableTable([["Allocated by"], ["Size", size]], rows))),
     report.run && wholeRun(report),

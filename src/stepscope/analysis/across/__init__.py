@@ -1,0 +1,1 @@
+"""Who waits for whom across ranks, why, and what it costs."""
