@@ -1,7 +1,7 @@
 """How the report's merging grows with the ranks, and how fast a hang among many ranks is judged.
 
-The digests are of one made-up trace with 1,000 collectives a step, and one rank is slow. The peer is
-the time that it takes only to read them.
+The digests are of one made-up trace with 1,000 collectives a step, and one rank is slow. The peer
+is the time that it takes only to read them.
 """
 
 import json

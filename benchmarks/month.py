@@ -38,7 +38,8 @@ def main():
     rows = [("stepscope", *ours[:2]), ("json alone", *peer[:2])]
     print_table(("", "s", "MB"), [(who, f"{s:.1f}", f"{mb:.0f}") for who, s, mb in rows])
     print(f"\nMB on disk: {sizes}. The slow night began at step {first_slow}, and the report says:")
-    print(json.loads(ours[2])["findings"][0]["summary"])
+    findings = json.loads(ours[2])["findings"]
+    print(*[f["summary"] for f in findings if f["kind"] == "slowdown"] or ["nothing"], sep="\n")
 
 
 if __name__ == "__main__":

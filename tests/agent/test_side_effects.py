@@ -1,6 +1,7 @@
 """What the agent does to the job around it: patches, callbacks, wrappers, threads and signals."""
 
 import ctypes
+import functools
 import gc
 import itertools
 import re
@@ -31,6 +32,14 @@ def test_patches_are_undone_in_any_order(order):
         undo[tag].close()
         assert owner.call() == "".join(sorted(order[done:]))
     assert owner.call is str
+
+
+@pytest.mark.parametrize("kind", [staticmethod, classmethod, functools.partialmethod])
+def test_an_undone_patch_leaves_the_very_same_descriptor(kind):
+    owner = type("Owner", (), {"call": (descriptor := kind(print))})
+    with ExitStack() as undo:
+        patch(undo, owner, "call", lambda applied: None)
+    assert vars(owner)["call"] is descriptor
 
 
 def test_a_patch_under_a_wrapper_of_the_jobs_goes_quiet():

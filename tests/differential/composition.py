@@ -32,6 +32,7 @@ EVENTS = (
     "interpreter_settings",
     "own_fault_handler",
     "caught_exit",
+    "send_and_receive",
 )
 ENDINGS = ("normal", "exception", "exit", "sigterm", "ctrl-c", "segfault")
 _SWITCHES = ("record_shapes", "with_stack", "profile_memory", "with_flops", "cprofile")

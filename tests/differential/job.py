@@ -136,6 +136,13 @@ class Training:
             (os._exit if own or {"jit_task", "ddp"} & {*plan.traits} else sys.exit)(7)
         tell("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
+    def send_and_receive(self):
+        if "ddp" in plan.traits:
+            value, sends = torch.full((2,), 5.0), torch.distributed.get_rank() == 0
+            message = value if sends else value.zero_()
+            (torch.distributed.send if sends else torch.distributed.recv)(message, int(sends))
+            tell("message", message.tolist())
+
     def loader_workers(self):
         options = {"generator": torch.Generator(), "multiprocessing_context": "fork"}
         tell(sum(torch.utils.data.DataLoader(range(4), num_workers=1, **options)).item())

@@ -44,6 +44,12 @@ def test_a_stall_and_a_fatal_signal_end_the_same(tmp_path, guarded_heap):
     same(composition, tmp_path, guarded_heap, windows=2)
 
 
+def test_sends_work_before_in_and_after_a_window(tmp_path, guarded_heap):
+    events = dict.fromkeys((2, 5, 15), "send_and_receive")
+    composition = Composition({3: {"active": 4, "sample_s": 0}}, 17, events, ("ddp",))
+    same(composition, tmp_path, guarded_heap, windows=2)
+
+
 @pytest.mark.parametrize("config", [{"start_step": 10**6}, BACK_TO_BACK | {"repeat": 0}])
 def test_no_signal_is_lost(tmp_path, guarded_heap, config):
     composition = Composition({1: config}, 8, dict.fromkeys((4, 5, 6), "signals"))

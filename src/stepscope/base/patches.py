@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+_INHERITED = object()
+
 
 class Patch:
     """Once `on` is false, the replacement must do nothing but call `original`.
@@ -11,9 +13,10 @@ class Patch:
     Another wrapper may lie on top of it by then, or the job may have kept it.
     """
 
-    def __init__(self, original: Any, *, inherited: bool) -> None:
+    def __init__(self, original: Any, stored: Any) -> None:
         self.original = original
-        self.inherited = inherited
+        # What the owner itself held. A descriptor, such as pybind's method, is not `original`.
+        self.stored = stored
         self.on = True
         self.replacement: Any = None
 
@@ -23,7 +26,7 @@ _covered: list[Patch] = []
 
 
 def patch(undo: ExitStack, owner: object, name: str, wrap: Callable[[Patch], Any]) -> None:
-    applied = Patch(getattr(owner, name), inherited=name not in vars(owner))
+    applied = Patch(getattr(owner, name), vars(owner).get(name, _INHERITED))
     applied.replacement = wrap(applied)
     undo.callback(_undo, owner, name, applied)
     setattr(owner, name, applied.replacement)
@@ -33,8 +36,8 @@ def _undo(owner: object, name: str, applied: Patch) -> None:
     applied.on = False
     _covered.append(applied)
     while top := next((p for p in _covered if p.replacement is vars(owner).get(name)), None):
-        if top.inherited:
+        if top.stored is _INHERITED:
             delattr(owner, name)
         else:
-            setattr(owner, name, top.original)
+            setattr(owner, name, top.stored)
         _covered.remove(top)

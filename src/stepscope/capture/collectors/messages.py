@@ -27,7 +27,11 @@ class Messages(Collector):
         self._undo = ExitStack()
 
     def start(self) -> None:
-        if (distributed := process_group()) is not None and current_backend() is CPU:
+        if (distributed := process_group()) is None or current_backend() is not CPU:
+            return
+        # For a group of a Python subclass, C++ would take our wrapper for its override.
+        groups = list(distributed.distributed_c10d._world.pg_map)
+        if all(type(group) is distributed.ProcessGroup for group in groups):
             for name in ("send", "recv"):
                 patch(self._undo, distributed.ProcessGroup, name, self._noting)
 
