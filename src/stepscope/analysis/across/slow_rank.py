@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from stepscope.analysis.findings.straggler import REMEDIES
-from stepscope.analysis.model.digest import PHASES, Cause, Digest, Operator, Place
+from stepscope.analysis.model.digest import PHASES, Cause, Digest, Flame, Operator, Place
 from stepscope.base.units import duration_us, shortened
 
 _MORE = 1.15
@@ -29,7 +29,7 @@ def explain(slow: Digest, peer: Digest, excess_us: float) -> Explanation:
         remedy = "Give the ranks equal work: balance batches by their tokens or sizes, and shards."
         return Explanation("has more work than they have", f"{longer} {sizes}", remedy)
     if (cause := _its_own_cause(slow, peer, excess_us)) is not None:
-        shared = peer.sampled and any(c.where[:1] == cause.where[:1] for c in peer.sampled.causes)
+        shared = peer.sampled and cause.where and _calls(peer.sampled.flame, cause.where[0])
         is_the_same = shared and cause.kind == "python_in_model" and _largest_with_shapes(slow)
         clause = ("does the same work slower" if is_the_same else slow_in) + "".join(
             f", in {place}" for place in cause.where[:1]
@@ -62,6 +62,11 @@ def explain(slow: Digest, peer: Digest, excess_us: float) -> Explanation:
         f"{longer} Its operators have the same shapes.",
         remedy,
     )
+
+
+def _calls(flame: Flame, place: Place) -> bool:
+    is_it = flame.name == f"{place.function} ({place.file})"
+    return is_it or any(_calls(child, place) for child in flame.children)
 
 
 def _its_own_cause(slow: Digest, peer: Digest, excess_us: float) -> Cause | None:
