@@ -139,7 +139,7 @@ def test_the_disk_cap_refuses_and_deletes_nothing(job):
 
 
 def test_torch_npus_template_works_with_no_npu(job):
-    config = json.loads(template()) | {"activities": ["CPU", "NPU"], "start_step": -1}
+    config = json.loads(template(on_ascend=True)) | {"activities": ["CPU", "NPU"], "start_step": -1}
     config["experimental_config"] |= {"l2_cache": True, "profiler_level": "Level1"}
     for _ in range(2):
         assert "aten::addmm" in names(job.capture(**config), "cpu_op")

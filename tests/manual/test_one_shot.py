@@ -51,6 +51,14 @@ def test_switched_off_it_does_nothing(tmp_path, arguments):
     assert done.stdout.split()[-1] == "5" and not list(tmp_path.iterdir())
 
 
+def test_it_can_count_from_1_as_torch_npu_does(tmp_path):
+    run(tmp_path, "2, 'out', 'TORCH', count_from=1")
+    (trace,) = (tmp_path / "out").iterdir()
+    assert sorted(names(trace, "user_annotation")) == ["ProfilerStep#2", "step 1"]
+    with pytest.raises(ValueError, match="whole number from 1"):
+        Profile(0, count_from=1)
+
+
 def test_a_step_that_never_comes_is_reported(tmp_path):
     assert "ended after 6 steps" in run(tmp_path, "6, profile_type='TORCH'").stderr
 

@@ -1,13 +1,15 @@
 """Turns each saving of `profiler_config.json` into a request, or into a refusal."""
 
 import os
+import sys
 from time import monotonic
 
 from stepscope.base.signal_errors import ignoring
+from stepscope.capture.state_machine import WATCH_IS_SET
 from stepscope.config import loader, text
-from stepscope.config.model import AS_SOON_AS_POSSIBLE
+from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
 from stepscope.config.request import Request
-from stepscope.config.template import template
+from stepscope.config.template import is_a_template, template
 from stepscope.errors import ConfigError, StepscopeError, describe
 from stepscope.runtime.context import Context
 from stepscope.store.control import CONFIG_NAME, ControlFolder
@@ -24,8 +26,9 @@ def prepare_folder(control: ControlFolder) -> None:
     except (OSError, StepscopeError) as error:
         raise StepscopeError(f"cannot use the control folder: {describe(error)}") from None
     if not os.path.lexists(control.config):
+        content = template(on_ascend="torch_npu" in sys.modules)
         with ignoring(OSError):  # Another rank was first, or the folder is read-only.
-            write_atomically(control.config, template(), replace=False)
+            write_atomically(control.config, content, replace=False)
 
 
 class ConfigFile:
@@ -33,9 +36,9 @@ class ConfigFile:
         self._context = context
         self._control = context.control
         self._folder, self._file = str(self._control.path), str(self._control.config)
-        self._template = template()
         self._seen: Snapshot | None = None
         self._seen_at = 0.0
+        self._config: Config | None = None
         self._unsettled: ConfigError | None = None
         self._missing_since: float | None = None
         self._at_launch = True
@@ -65,11 +68,16 @@ class ConfigFile:
                 self._refuse(snapshot, error)
             return None
         event_log.config_error = None
+        earlier, self._config = self._config, config
+        # Such an edit neither repeats nor cancels what an earlier one asked for at some step.
+        if earlier and config.start_step >= 0 and config.changes_only_the_watch(earlier):
+            event_log.outcome(snapshot.id, "ignored", WATCH_IS_SET)
+            return Request(snapshot.id, config, CONFIG_NAME, 0, opens=False)
         if at_launch and config.start_step == AS_SOON_AS_POSSIBLE and self._served(snapshot):
             why = "an earlier run served this request. Save the file again to repeat it"
             event_log.outcome(snapshot.id, "ignored", f"nothing is captured: {why}")
             return Request(snapshot.id, config, CONFIG_NAME, 0, opens=False)
-        if snapshot.content == self._template and at_launch:
+        if at_launch and is_a_template(snapshot.content):
             return None
         return Request(snapshot.id, config, CONFIG_NAME, config.start_step)
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import replace
+from math import ceil
 
 from stepscope.agent.config_file import ConfigFile
 from stepscope.capture import output_check
@@ -97,7 +98,14 @@ class Dispatcher:
             self._runner.submit(request)
         if request.opens and request.trigger is None:
             ours = request.start_step <= 0 or request.config.selects(self._context.identity.rank)
-            self._context.profiled_steps.expect_elsewhere(None if ours else request)
+            self._context.profiled_steps.expect_elsewhere(None if ours else self._in_steps(request))
+
+    def _in_steps(self, request: Request) -> Request:
+        config, step_s = request.config, self._context.step_times.fastest_step_time
+        if not config.seconds or not step_s:
+            return request
+        steps = ceil(config.seconds / step_s)
+        return replace(request, config=config.model_copy(update={"active": steps}))
 
     def close(self) -> None:
         if self.daemon is not None:

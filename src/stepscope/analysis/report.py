@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepscope.analysis import tables
+from stepscope.analysis import tables, trace_files
 from stepscope.analysis.across import merge
 from stepscope.analysis.across.lanes import Lanes
 from stepscope.analysis.findings import registry
@@ -30,6 +30,7 @@ from stepscope.analysis.run import charts, context, record, verdict
 from stepscope.analysis.run.charts import RunChart
 from stepscope.analysis.run.record import Record
 from stepscope.analysis.run.verdict import Run
+from stepscope.analysis.trace_files import TraceFile
 from stepscope.analysis.trouble import files, leaks, live
 from stepscope.analysis.trouble.snapshots import Snapshot
 from stepscope.errors import StepscopeError, describe
@@ -62,6 +63,7 @@ class Report(Struct):
     about: str = "traces"
     run: Run | None = None
     snapshots: list[Snapshot] = []
+    traces: list[TraceFile] = []
     # For the page only.
     run_chart: RunChart | None = None
     lanes: Lanes | None = None
@@ -170,6 +172,7 @@ def analyse_found(
         collectives=efficiency.mean_collectives(digests) or merged.collectives,
         lanes=merged.lanes,
         about=about,
+        traces=trace_files.of(by_source, digests),
         snapshots=dumps.snapshots,
     )
     if recorded is not None and (recorded.tables or recorded.timelines):

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from stepscope.config.model import AS_SOON_AS_POSSIBLE
+from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
 from stepscope.config.request import Request
 from stepscope.steps.counter import NEVER
 from stepscope.store.status import Kind
+
+WATCH_IS_SET = "the watch has its new settings"
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ def on_request(state: State, step: int, request: Request, rank: int) -> Result:
     def ignored(why: str, *, loud: bool) -> Result:
         return state, [*actions, Note(request, "ignored", f"nothing is captured: {why}", loud)]
 
+    if start == 0 and config.changes_only_the_watch(Config.model_validate({})):
+        return state, [*actions, Note(request, "ignored", WATCH_IS_SET)]
     if start == 0 and "start_step" in config.model_fields_set:
         return ignored("start_step is 0", loud=False)
     if start == 0:
@@ -143,7 +147,7 @@ def advance(
         window = replace(window, warmup_left=window.warmup_left - 1)
         return replace(state, open=window), [] if window.warmup_left else [Record(step)]
     window = replace(window, recorded=window.recorded + 1)
-    if window.recorded == window.request.config.active or time_is_up:
+    if window.recorded == window.request.config.most_steps or time_is_up:
         return replace(state, open=None), [Stop(window.recorded)]
     state = replace(state, open=window)
     return cut(state, cut_reason) if cut_reason else (state, [Mark(step)])

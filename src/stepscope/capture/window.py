@@ -46,7 +46,7 @@ class Window:
         config, hook_notes = _leave_python_hook(opening.request.config, backend)
         self.request = replace(opening.request, config=config)
         self.owner = threading.current_thread()
-        self._collectors = Collectors(config)
+        self._collectors = Collectors(config, samples=not opening.request.without_steps)
         opening = replace(opening, request=self.request)
         self.delivery = Delivery(opening, context, backend, self._collectors)
         # Set by any thread, through `ask_to_end`.
@@ -71,7 +71,8 @@ class Window:
         self._patches = ExitStack()
 
         choice = backend.choose(config)
-        self.choice = context.event_log.choice = replace(choice, notes=(*choice.notes, *hook_notes))
+        notes = (*choice.notes, *hook_notes, *config.ignored_switches)
+        self.choice = context.event_log.choice = replace(choice, notes=notes)
         name = f"{context.identity.name}-{time.time_ns()}"
         self._staging = context.control.local_root / "staging" / name
         self.recorder = backend.recorder(self.choice, config, self._staging)
@@ -96,8 +97,8 @@ class Window:
     def record(self, step: int) -> None:
         self._growth.step_ended()
         self.delivery.first_step = step
-        if self.request.duration_s is not None:
-            self._ends_at = monotonic() + self.request.duration_s
+        if seconds := self.request.config.seconds:
+            self._ends_at = monotonic() + seconds
         self.recorder.record(step)
         self._records = True
         self._collectors.start()

@@ -1,4 +1,6 @@
 import argparse
+import os
+from dataclasses import asdict
 from pathlib import Path
 
 from stepscope.analysis import Report
@@ -8,26 +10,28 @@ from stepscope.base.stderr import printable, say
 from stepscope.cli.common import (
     add_folder,
     add_json,
-    control_folder,
+    future_control_folder,
     positive_int,
     print_json,
     seconds,
 )
 from stepscope.cli.report import DEFAULT_JOBS
-from stepscope.client.capture_request import Answer, ask, wait_for_answer
+from stepscope.client.capture_request import Answer, ask, wait_for_answer, wait_for_folder
 from stepscope.config.loader import from_data
 from stepscope.errors import ConfigError, StepscopeError
 from stepscope.report.progress import progress_bar
 from stepscope.report.summary import summary
 from stepscope.store.control import ControlFolder
+from stepscope.store.local import daemon_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder(parser)
     option = parser.add_argument
-    option(
-        "--steps", type=positive_int, default=3, metavar="N", help="steps to record (default: 3)"
-    )
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--steps", type=positive_int, metavar="N", help="steps to record (default: 3)")
+    length("--seconds", type=seconds, metavar="S", help="record for this long; needs no steps")
+    option("--out", metavar="DIR", help="where this capture goes (default: the config's prof_dir)")
     option("--at", type=positive_int, metavar="STEP", help="the first step (default: the next)")
     option("--ranks", metavar="0,2-3", help="the ranks to capture (default: all)")
     option("--stack", action="store_true", help="record Python calls")
@@ -43,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     window = {
         "start_step": arguments.at or -1,
-        "active": arguments.steps,
+        "active": arguments.steps or 3,
         "is_rank": arguments.ranks is not None,
         "rank_list": arguments.ranks or [],
         "with_stack": arguments.stack,
@@ -52,11 +56,22 @@ def run(arguments: argparse.Namespace) -> int:
         "cprofile": arguments.cprofile,
         "detail": "light" if arguments.light else "full",
     }
+    if arguments.seconds:
+        window["seconds"] = arguments.seconds
+    if arguments.out:
+        window["out"] = os.path.abspath(os.path.expanduser(arguments.out))
     try:
         window = from_data(window).as_given()
     except ConfigError as error:
         arguments.usage_error(str(error))
-    answer = capture(control_folder(arguments), window, arguments.timeout)
+    flags = [f"--{name}" for name in ("stack", "shapes", "memory") if getattr(arguments, name)]
+    if arguments.light and flags:
+        say(f"--light records no operators, so it ignores {' and '.join(flags)}")
+        window |= dict.fromkeys(("with_stack", "record_shapes", "profile_memory"), False)
+    control = future_control_folder(arguments)
+    if control.path != daemon_folder():
+        wait_for_folder(control, arguments.timeout, say)
+    answer = capture(control, window, arguments.timeout)
     show(answer, as_json=arguments.json)
     if not arguments.json and not arguments.no_report:
         show_summary(answer)
@@ -71,12 +86,14 @@ def capture(control: ControlFolder, window: dict[str, object], timeout: float | 
 
 def show(answer: Answer, *, as_json: bool) -> None:
     if as_json:
-        print_json({"traces": answer.traces, "problems": answer.problems})
+        print_json(asdict(answer))
     else:
         for trace in answer.traces:
             print(printable(trace))
-        for problem in answer.problems:
-            say(problem)
+        for path in answer.cprofiles:
+            say(f"the cProfile is {path}, and its top lines are in {path}.txt")
+        for message in (*answer.warnings, *answer.problems):
+            say(message)
 
 
 def show_summary(answer: Answer) -> Report | None:

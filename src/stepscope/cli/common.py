@@ -32,11 +32,15 @@ def named_folder(arguments: argparse.Namespace) -> str | None:
     return str(daemon_folder()) if mode is not None or daemon_folder().is_dir() else None
 
 
-def control_folder(arguments: argparse.Namespace) -> ControlFolder:
+def future_control_folder(arguments: argparse.Namespace) -> ControlFolder:
     folder = named_folder(arguments)
     if not folder:
         arguments.usage_error(f"name the control folder, or set {CONFIG_PATH}")
-    control = ControlFolder(os.path.expanduser(str(folder)))
+    return ControlFolder(os.path.expanduser(str(folder)))
+
+
+def control_folder(arguments: argparse.Namespace) -> ControlFolder:
+    control = future_control_folder(arguments)
     if control.path != daemon_folder() and not any(home.is_dir() for home in control.homes):
         raise StepscopeError(f"{control.path} is not a folder. Name the job's {CONFIG_PATH}.")
     return control

@@ -1,10 +1,12 @@
 import argparse
 import re
+import tempfile
 from pathlib import Path
 
 from stepscope.analysis.cut import cut
-from stepscope.base.stderr import printable
+from stepscope.base.stderr import printable, say
 from stepscope.cli.common import add_json, print_json
+from stepscope.client.perfetto import serve_once
 from stepscope.errors import StepscopeError
 from stepscope.report.progress import progress_bar
 
@@ -14,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("trace", metavar="TRACE", type=Path, help="a Kineto trace or trace_view.json")
     option("--step", type=int, required=True, metavar="N", help="as in ProfilerStep#N")
     option("-o", "--output", type=Path, metavar="FILE", help="default: stepN.NAME.json.gz, here")
+    option("--open", action="store_true", help="then open it in Perfetto, in your browser")
     add_json(parser)
 
 
@@ -21,6 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
     trace, step = arguments.trace, arguments.step
     stem = re.sub(r"(\.json)?(\.gz)?$", "", trace.name)
     target = arguments.output or Path(f"step{step}.{stem}.json.gz")
+    if arguments.open and not arguments.output:  # The same command must work twice.
+        target = Path(tempfile.mkdtemp(prefix="stepscope-"), target)
     trace.stat()
     try:
         with progress_bar() as update:
@@ -30,5 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json({"path": str(target), "events": events})
     else:
-        print(printable(str(target)))
+        print(printable(str(target)), flush=True)
+    if arguments.open:
+        serve_once(target, say)
     return 0

@@ -18,7 +18,14 @@ DEFAULT_JOBS = min(os.cpu_count() or 1, 4)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
-    option("path", metavar="PATH", type=Path, help="a capture, or any trace or folder of traces")
+    option(
+        "path",
+        metavar="PATH",
+        type=Path,
+        help="a control folder, for the whole run and any hang, crash or leak; a capture, or what "
+        "attach has saved; Kineto traces or Ascend results; flight-recorder dumps; or a memory "
+        "snapshot",
+    )
     option("--html", type=Path, metavar="FILE", help="also write a self-contained page")
     option("--csv", type=Path, metavar="DIR", help="also write the tables as CSV")
     option("--parquet", type=Path, metavar="DIR", help="also write the tables as Parquet")

@@ -1,6 +1,7 @@
 import argparse
 
 from stepscope.cli.common import add_folder, add_json, control_folder, print_json
+from stepscope.client.capture_list import captures_of
 from stepscope.report.status_view import status_text
 from stepscope.store.status import current, read_statuses
 
@@ -16,8 +17,9 @@ def run(arguments: argparse.Namespace) -> int:
     statuses, problems = read_statuses(control)
     if not arguments.all:
         statuses = current(statuses)
+    captures = captures_of(statuses)
     if arguments.json:
-        print_json({"processes": statuses, "problems": problems})
+        print_json({"processes": statuses, "captures": captures, "problems": problems})
     else:
-        print(status_text(control.path, statuses, problems, every_rank=arguments.all))
+        print(status_text(control.path, statuses, captures, problems, every_rank=arguments.all))
     return 0

@@ -1,24 +1,32 @@
 """Ask a running job for a window, and wait for its answer."""
 
 import json
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from stepscope.client.armed_processes import launched_with
 from stepscope.config import loader, text
 from stepscope.config.model import Config
-from stepscope.config.template import template
-from stepscope.errors import ConfigError
+from stepscope.config.template import is_a_template
+from stepscope.errors import ConfigError, StepscopeError
+from stepscope.store import capture
 from stepscope.store.control import ControlFolder
-from stepscope.store.files import read_snapshot, write_atomically
+from stepscope.store.files import read_document, read_snapshot, write_atomically
 from stepscope.store.ranks import named_ranks
-from stepscope.store.status import FINAL_KINDS, GONE, Outcome, Status, read_statuses
+from stepscope.store.status import FINAL_KINDS, GONE, Outcome, Status, process_start, read_statuses
 
 _NO_ANSWER_S = 15.0
-_ONE_WINDOW = ("warmup", "repeat", "every")
+# A job that was launched just now takes this long to load torch from a slow disk.
+_NO_JOB_S = 20.0
+_AFTER_ITS_END_S = 3.0
+_ONE_WINDOW = ("warmup", "repeat", "every", "seconds", "out")
 _SHARE_DONE = {"waiting": 0.2, "warm-up": 0.4, "recording": 0.5, "writing": 0.8}
 
 
@@ -26,6 +34,26 @@ _SHARE_DONE = {"waiting": 0.2, "warm-up": 0.4, "recording": 0.5, "writing": 0.8}
 class Answer:
     traces: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    # What else the ranks have saved or said, where this host can read their manifests.
+    cprofiles: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def wait_for_folder(
+    control: ControlFolder, timeout: float | None, tell: Callable[[str], None]
+) -> None:
+    """So that a mistyped name makes no folder."""
+    began = time.monotonic()
+    if os.path.lexists(control.path) or control.fallback.is_dir():
+        return
+    tell(f"{control.path} does not exist yet; waiting for a job to start with it")
+    while not (control.path.exists() or control.fallback.is_dir() or launched_with(control)):
+        if (waited := time.monotonic() - began) > (timeout or _NO_JOB_S):
+            raise StepscopeError(
+                f"{control.path} is not a folder, and no job has made it in {waited:.0f} s. Name "
+                "the job's PROF_CONFIG_PATH, or wait longer with --timeout."
+            )
+        time.sleep(0.25)
 
 
 def ask(control: ControlFolder, window: dict[str, Any], tell: Callable[[str], None]) -> str:
@@ -54,7 +82,7 @@ def _old_settings(control: ControlFolder, tell: Callable[[str], None]) -> dict[s
         old = read_snapshot(control.config, text.MAX_BYTES).content
     except FileNotFoundError:
         return {}
-    if old == template() or not old.strip():
+    if is_a_template(old) or not old.strip():
         return {}
     try:
         settings = loader.from_bytes(old).as_given()
@@ -76,35 +104,57 @@ def wait_for_answer(
     tell: Callable[[str], None],
 ) -> Answer:
     began, told = time.monotonic(), set[str]()
+    # From when a process that has not answered yet can be expected to.
+    ready_at, launched = began, list[int]()
     seen_alive: set[tuple[str, int]] = set()
     while True:
-        waited = time.monotonic() - began
-        statuses = read_statuses(control)[0]
+        now, statuses = time.monotonic(), read_statuses(control)[0]
         seen_alive |= {(s.host, s.pid) for s in statuses if s.state not in GONE}
         concerned = [s for s in statuses if (s.host, s.pid) in seen_alive or _last(s, request)]
-        waiting = [s for s in concerned if _still_to_answer(s, request, waited)]
+        starting = [s for s in concerned if s.start_up_run and s.state not in GONE]
+        if not concerned:
+            launched = [pid for pid in launched if process_start(pid)] or launched_with(control)
+        if starting or (launched and not concerned):
+            ready_at = now
+        waiting = [s for s in concerned if _still_to_answer(s, request, now - ready_at)]
         # One rank of a node reads the file for all, and what it refuses goes no further.
         if refusers := [s for s in concerned if (o := _last(s, request)) and o.kind == "refused"]:
             return _collect(refusers, request, config)
-        timed_out = timeout is not None and waited > timeout
+        timed_out = timeout is not None and now - began > timeout
         if concerned and (timed_out or not waiting):
             return _collect(concerned, request, config)
-        if not concerned and (timed_out or waited > _NO_ANSWER_S):
-            problem = (
-                f"no running job watches {control.path}. The request stays in the file for the "
-                f"next job. To find out why, run: stepscope doctor {control.path}"
-            )
-            return Answer(problems=[problem])
-        delays = {o.message for s in waiting if (o := _last(s, request)) and o.kind == "delayed"}
-        for message in sorted(delays - told):
+        patience_s = timeout or (_NO_JOB_S if ready_at == began else _AFTER_ITS_END_S)
+        if not concerned and (timed_out or now - ready_at > patience_s):
+            return Answer(problems=[_no_job(control, launched)])
+        news = {o.message for s in waiting if (o := _last(s, request)) and o.kind == "delayed"}
+        if now - began > 1 and not any(_last(status, request) for status in concerned):
+            if starting or (launched and not concerned):
+                news.add("the job has not taken a step yet; waiting for its first")
+            elif not concerned:
+                news.add(f"no running job watches {control.path} yet; waiting for one")
+        if any(status.health == "stalled" for status in waiting):
+            news.add(f"the job is stalled. For where and why: stepscope report {control.path}")
+        for message in sorted(news - told):
             tell(message)
-        told |= delays
+        told |= news
         if waiting:
             done = sum(_SHARE_DONE.get(s.state, 0) for s in waiting) + len(concerned) - len(waiting)
             on_progress(done / len(concerned), _doing(waiting[0], request))
         else:
             on_progress(0, "looking for the job")
         time.sleep(0.1 + len(statuses) / 1000)
+
+
+def _no_job(control: ControlFolder, launched: list[int]) -> str:
+    found = (
+        f"process {launched[0]} was launched with {control.path}, but has built no model yet"
+        if launched
+        else f"no running job watches {control.path}"
+    )
+    return (
+        f"{found}. The request stays in the file for the next job. To find out why, run: "
+        f"stepscope doctor {control.path}"
+    )
 
 
 def _last(status: Status, request: str) -> Outcome | None:
@@ -134,6 +184,7 @@ def _collect(statuses: list[Status], request: str, config: Config) -> Answer:
         outcome = _last(status, request)
         if outcome is not None and outcome.trace:
             answer.traces.append(outcome.trace)
+            _read_manifest(answer, Path(outcome.trace).parent, status.rank)
             if outcome.flaw:
                 ranks_by_problem[outcome.flaw].append(status.rank)
         elif outcome is None or outcome.kind not in FINAL_KINDS:
@@ -146,11 +197,21 @@ def _collect(statuses: list[Status], request: str, config: Config) -> Answer:
     return answer
 
 
+def _read_manifest(answer: Answer, folder: Path, rank: int) -> None:
+    with suppress(OSError, StepscopeError):
+        path = capture.manifest_path(folder, rank)
+        manifest = read_document(path, capture.VERSION, capture.Manifest)
+        answer.cprofiles += [str(folder / manifest.cprofile)] if manifest.cprofile else []
+        answer.warnings += [text for text in manifest.warnings if text not in answer.warnings]
+
+
 def _why_no_answer(status: Status, outcome: Outcome | None) -> str:
     if status.state in GONE:
         return f"no trace: the process is {status.state}"
     if status.state == "off":
         return status.warnings[-1]
+    if outcome is None and status.start_up_run:
+        return "no trace yet: it has not taken a step. The request stays in the file"
     if outcome is None:
         return "it has not read the request. Did another edit replace it?"
     return f"no trace yet; it is {status.state} at step {status.step}: {outcome.message}"

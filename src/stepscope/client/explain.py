@@ -27,10 +27,12 @@ def _windows(config: Config) -> list[str]:
     when = "as soon as possible" if soon else f"once {config.start_step} steps have finished"
     warmup = f"drops {config.warmup} and " if config.warmup else ""
     ranks = f"ranks {rank_text(config.rank_list)}" if config.is_rank else "every rank"
-    lines = [f"A window opens {when}, {warmup}records {config.active} step(s) on {ranks}."]
+    length = f"for {config.seconds:g} s" if config.seconds else f"{config.active} step(s)"
+    lines = [f"A window opens {when}, {warmup}records {length} on {ranks}."]
+    lines += [f"{text.capitalize()}." for text in config.ignored_switches]
     if config.window_count != 1:
         count = f"{config.window_count} in all" if config.window_count else "until the file changes"
         lines.append(f"A new one opens every {config.period} steps, {count}.")
     if config.rank_list and not config.is_rank:
         lines.append("rank_list is ignored, since is_rank is false.")
-    return [*lines, f"Captures go to {config.prof_dir}"]
+    return [*lines, f"Captures go to {config.out or config.prof_dir}"]

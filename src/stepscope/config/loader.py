@@ -14,6 +14,16 @@ from stepscope.errors import ConfigError, describe
 from stepscope.store.files import read_snapshot
 
 _MOST_ERRORS = 5
+# What people call a key, where the nearest spelling would be another key.
+_OTHER_NAMES = {
+    **dict.fromkeys(("steps", "num_steps", "n_steps", "active_steps", "iterations"), "active"),
+    **dict.fromkeys(("wait", "skip_first", "start", "step"), "start_step"),
+    **dict.fromkeys(("output", "output_dir", "out_dir", "save_path", "log_dir"), "prof_dir"),
+    **dict.fromkeys(("duration", "duration_s"), "seconds"),
+    **dict.fromkeys(("rank", "ranks"), "rank_list"),
+    "light": "detail",
+    "memory": "profile_memory",
+}
 _EXPECTED = {
     "dict_type": "a JSON object",
     "finite_number": "a finite number",
@@ -72,7 +82,8 @@ def _right_key(names: list[str]) -> str:
         if name in keys:
             return f' It belongs inside "{section}".' if section else " It belongs at the top."
     here = places[".".join(parents)]
-    return did_you_mean(name, here) or f" The keys here are: {', '.join(here)}."
+    meant = _OTHER_NAMES.get(name.strip().lower(), name) if not parents else name
+    return did_you_mean(meant, here) or f" The keys here are: {', '.join(here)}."
 
 
 def _keys_by_section(model: type[BaseModel], section: str = "") -> dict[str, list[str]]:

@@ -26,6 +26,7 @@ ClosePath = Literal["auto", "fast", "stock"]
 
 AS_SOON_AS_POSSIBLE = -1
 ENDLESS_DISK_CAP_MB = 10_240
+_UNTIL_TIME_IS_UP = 10**9
 _WATCH_KEYS = ("watch", "triggers", "slow_step_factor", "hang_s", "step_log_mb", "device_time")
 _TRACE_KEYS = {
     "baseTimeNanoseconds",
@@ -50,6 +51,9 @@ class Config(Section):
     )
     warmup: Count = Field(0, description="Steps dropped before recording.")
     active: PositiveCount = Field(1, description="Steps recorded.")
+    seconds: Annotated[float, Field(gt=0, le=10**6), AS_NUMBER] | None = Field(
+        None, description="Record whole steps for this long, whatever active is."
+    )
     repeat: Count | None = Field(
         None, description="Number of windows; 0 is no limit. Default: 1, or 0 with every."
     )
@@ -80,6 +84,7 @@ class Config(Section):
     experimental_config: ExperimentalConfig = ExperimentalConfig()
 
     prof_dir: str = Field("./", description="Output folder, relative to where the job started.")
+    out: str | None = Field(None, description="Takes prof_dir's place for this request alone.")
     gzip: Flag = Field(False, description="Compress the trace (CPU and CUDA).")
     analyse: Flag = Field(False, description="Parse the result in a child process.")
     async_mode: Flag = Field(False, description="Report the capture as saved before it is parsed.")
@@ -89,7 +94,7 @@ class Config(Section):
     max_memory_mb: PositiveNumber | None = Field(
         None, description="Memory budget of a window. Default: a share of what is free."
     )
-    max_window_s: PositiveNumber = Field(600, description="Time limit of a window.")
+    max_window_s: PositiveNumber = Field(600, description="Time limit of a window, beyond seconds.")
     close: Annotated[ClosePath, any_case(ClosePath)] = Field(
         "auto", description="Force the fast or the stock way of closing a window."
     )
@@ -105,9 +110,11 @@ class Config(Section):
         64, description="Size cap of a process's or node's step log."
     )
 
-    @field_validator("prof_dir")
+    @field_validator("prof_dir", "out")
     @classmethod
-    def _usable_path(cls, path: str) -> str:
+    def _usable_path(cls, path: str | None) -> str | None:
+        if path is None:
+            return None
         path = path.strip()
         if not path.replace("\u00a0", " ").isprintable() or len(path) > 3000:
             raise ValueError("expected a path under 3000 characters, with no control character.")
@@ -133,16 +140,32 @@ class Config(Section):
                 f'"every" is {self.every}, expected at least warmup + active, '
                 f"which is {self.warmup + self.active}."
             )
+        if self.seconds and self.window_count != 1 and not self.every:
+            raise ValueError('"repeat" with "seconds" needs "every", the steps between two starts.')
         return self
 
     @property
     def sets_the_watch(self) -> bool:
         return not self.model_fields_set.isdisjoint(_WATCH_KEYS)
 
+    def changes_only_the_watch(self, earlier: "Config") -> bool:
+        changed = {name for name, value in self if value != getattr(earlier, name)}
+        return bool(changed) and changed.issubset(_WATCH_KEYS)
+
+    @property
+    def most_steps(self) -> int:
+        return _UNTIL_TIME_IS_UP if self.seconds else self.active
+
     @property
     def switches(self) -> dict[str, bool]:
         """As the profiler gets them. A light window has no operators for them to describe."""
         return {name: self.detail == "full" and getattr(self, name) for name in SWITCHES}
+
+    @property
+    def ignored_switches(self) -> list[str]:
+        """A sentence, if there are any."""
+        names = [name for name, on in self.switches.items() if getattr(self, name) and not on]
+        return [f"a light window has no operators, so it ignores {', '.join(names)}"] * bool(names)
 
     @property
     def period(self) -> int:

@@ -22,15 +22,22 @@ _SHOWN = (
     "rank_list",
     "metadata",
     "watch",
+    "hang_s",
     "triggers",
     "experimental_config",
 )
 
 
-def template() -> bytes:
+def template(*, on_ascend: bool = False) -> bytes:
     """Plain JSON with no comments, so that any script can load it, edit it and save it."""
     defaults = Config.model_validate({}).model_dump(mode="json")
+    if not on_ascend:
+        defaults["experimental_config"] = {}
     return (json.dumps({key: defaults[key] for key in _SHOWN}, indent=2) + "\n").encode()
+
+
+def is_a_template(content: bytes) -> bool:
+    return content in (template(), template(on_ascend=True))
 
 
 def schema() -> dict[str, Any]:

@@ -117,8 +117,8 @@ def _trace_status(state: state_machine.State) -> wire.TraceStatus:
     if state.open is not None:
         config = state.open.request.config
         start = step - state.open.recorded - (config.warmup - state.open.warmup_left)
-        return wire.TraceStatus(1, step, start, start + config.warmup + config.active)
+        return wire.TraceStatus(1, step, start, start + config.warmup + config.most_steps)
     if state.pending is not None:
         config, start = state.pending.request.config, max(state.pending.start, step)
-        return wire.TraceStatus(2, step, start, start + config.warmup + config.active)
+        return wire.TraceStatus(2, step, start, start + config.warmup + config.most_steps)
     return wire.TraceStatus(0, step)

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepscope.config.ascend import ExperimentalConfig
 from stepscope.config.loader import from_data
-from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
+from stepscope.config.model import AS_SOON_AS_POSSIBLE
 from stepscope.config.request import Request
 from stepscope.config.switches import SWITCHES
 from stepscope.config.text import quote
@@ -29,7 +29,6 @@ _KEYS = {f"PROFILE_{key.upper()}": key for key in _SAME_NAME} | {
 }
 _ASCEND_KEYS = {f"PROFILE_{key.upper()}": key for key in ExperimentalConfig.model_fields}
 _DEFAULT_DURATION_MS = 500
-_UNTIL_TIME_IS_UP = 10**9
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,9 @@ def translate(text: str, pid: int) -> Order:
         data["metadata"] = {"trace_id": trace_id}
     if first := _number(options, "PROFILE_START_ITERATION", 0):
         data["start_step"] = first
-    duration_s: float | None = (
-        _number(options, "ACTIVITIES_DURATION_MSECS", _DEFAULT_DURATION_MS) / 1000
-    )
-    if "active" in data:
-        duration_s = None
-    else:
-        limit = Config.model_fields["max_window_s"].default
-        data |= {"active": _UNTIL_TIME_IS_UP, "max_window_s": limit + duration_s}
+    duration_ms = _number(options, "ACTIVITIES_DURATION_MSECS", _DEFAULT_DURATION_MS)
+    if "active" not in data:
+        data["seconds"] = max(duration_ms, 1) / 1000
 
     # What the CLI prints. A name with no .json in it is shared by all ranks, so it is a folder.
     printed = log_file.replace(".json", f"_{pid}.json")
@@ -78,14 +72,7 @@ def translate(text: str, pid: int) -> Order:
         raise ConfigError(f"ACTIVITIES_LOG_FILE is {quote(log_file)}: it has a control character.")
 
     origin = "dyno nputrace" if from_msmonitor else "dyno gputrace"
-    request = Request(
-        os.urandom(6).hex(),
-        config,
-        origin,
-        config.start_step,
-        duration_s=duration_s,
-        file_name=file_name,
-    )
+    request = Request(os.urandom(6).hex(), config, origin, config.start_step, file_name=file_name)
     not_before = _number(options, "PROFILE_START_TIME", 0) / 1000
     multiple = _number(options, "PROFILE_START_ITERATION_ROUNDUP", 1) or 1
     return Order(request, not_before, multiple, from_msmonitor, _notes(options))

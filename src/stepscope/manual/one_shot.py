@@ -41,12 +41,22 @@ class Profile:
         experimental_config: Any = None,
         *,
         exit_after: bool = True,
+        count_from: int = 0,
         **kwargs: Any,
     ) -> None:
-        _check(start_step, profile_type, kwargs)
-        given = (start_step, save_path, profile_type, use_npu, record_shape, exit_after, kwargs)
+        _check(start_step, count_from, profile_type, kwargs)
+        given = (
+            count_from,
+            start_step,
+            save_path,
+            profile_type,
+            use_npu,
+            record_shape,
+            exit_after,
+            kwargs,
+        )
         if Profile._only is not None:
-            if given not in (self._given, (10, "./npu_profiling", None, True, True, True, {})):
+            if given not in (self._given, (0, 10, "./npu_profiling", None, True, True, True, {})):
                 say("there is one Profile in a process, so the first one's arguments stand")
             return
         self._given: tuple[Any, ...] = given
@@ -55,7 +65,8 @@ class Profile:
         self._start_step, self._exit_after = start_step, exit_after
         self._use_npu, self._ascend = use_npu, experimental_config
         self._options = {"record_shapes": record_shape} | kwargs
-        self._step, self._in_step = 0, False
+        self._count_from = self._step = count_from
+        self._in_step = False
         self._shot: Shot | None = None
         self._failure: str | None = None
         self._pid = os.getpid()
@@ -116,14 +127,17 @@ class Profile:
             self._finish()
         else:
             say(
-                f"Profile took nothing: the job ended after {self._step} steps, "
-                f"and start_step, which counts from 0, is {self._start_step}"
+                f"Profile took nothing: the job ended after {self._step - self._count_from} "
+                f"steps, and start_step, which counts from {self._count_from}, "
+                f"is {self._start_step}"
             )
 
 
-def _check(start_step: object, kind: object, keywords: dict[str, Any]) -> None:
-    if not isinstance(start_step, int) or isinstance(start_step, bool) or start_step < 0:
-        raise ValueError(f"start_step is {start_step!r}, expected a whole number from 0")
+def _check(start_step: object, first: int, kind: object, keywords: dict[str, Any]) -> None:
+    if type(first) is not int or first not in (0, 1):
+        raise ValueError(f"count_from is {first!r}, expected 0 or 1")
+    if not isinstance(start_step, int) or isinstance(start_step, bool) or start_step < first:
+        raise ValueError(f"start_step is {start_step!r}, expected a whole number from {first}")
     if kind not in (None, *_KEYWORDS):
         raise ValueError(f'profile_type is {kind!r}, expected None, "TORCH" or "ASCEND_PROFILER"')
     known = sorted({k for name, some in _KEYWORDS.items() if kind in (None, name) for k in some})

@@ -14,7 +14,7 @@ from stepscope.analysis.report import Report
 from stepscope.report.memory_view import snapshot_headline, snapshot_rows
 from stepscope.report.model_view import efficiency_text
 from stepscope.report.run_view import headline
-from stepscope.report.summary import scope, verdict_without_findings
+from stepscope.report.summary import scope, verdict_without_findings, way_to_perfetto
 
 # These bound the page's size for any number of ranks and steps.
 _RANKS_IN_DETAIL = 4
@@ -56,6 +56,7 @@ def _report_data(report: Report) -> dict[str, Any]:
         "run": report.run,
         "run_headline": report.run and headline(report.run),
         "snapshots": [(snapshot_headline(s), snapshot_rows(s)) for s in report.snapshots],
+        "traces": [(t.rank, t.path, way_to_perfetto(t)) for t in report.traces],
         "lanes": report.lanes,
         "collectives": report.collectives,
         "run_chart": report.run_chart,

@@ -16,13 +16,23 @@ _MOST_REMARKS = 8
 
 
 def status_text(
-    folder: Path, statuses: list[Status], problems: list[str], *, every_rank: bool = False
+    folder: Path,
+    statuses: list[Status],
+    captures: list[str],
+    problems: list[str],
+    *,
+    every_rank: bool = False,
 ) -> str:
     parts = [_run_text(list(run), every_rank) for _, run in groupby(statuses, lambda s: s.run)]
     if not parts:
         parts = [
             f"No job has stepped with {folder} yet. To find out why: stepscope doctor {folder}"
         ]
+    if captures:
+        shown = captures if every_rank else captures[-_MOST_ROWS:]
+        earlier = left_out(len(captures), len(shown), "earlier ones (--all)")
+        listed = [printable(f"  {path}") for path in shown]
+        parts.append("\n".join(["Captures, for stepscope report:", *listed, *earlier]))
     return "\n\n".join([*parts, *map(printable, problems[:3])])
 
 

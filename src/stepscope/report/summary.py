@@ -1,5 +1,6 @@
 """A report for the terminal. Three lines first: what is slow, how we know, and what to do."""
 
+import shlex
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -10,6 +11,7 @@ from stepscope.analysis.history import History
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.model.digest import PHASES, Digest
 from stepscope.analysis.report import Report
+from stepscope.analysis.trace_files import TraceFile
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, shortened, size
 from stepscope.report.memory_view import snapshot_text
@@ -63,6 +65,16 @@ def _sections(report: Report, top: int) -> Iterator[str]:
     yield _history(report.history, top) if report.history and report.history.events else ""
     yield printable(headline(report.run)) if report.run and report.about != "run" else ""
     yield "\n".join(notes)
+    suspects = [rank for finding in report.findings for rank in finding.ranks]
+    traces = sorted(report.traces, key=lambda trace: [*suspects, trace.rank].index(trace.rank))
+    for trace in traces[:1]:
+        yield printable(f"The timeline of rank {trace.rank}: {way_to_perfetto(trace)}")
+
+
+def way_to_perfetto(trace: TraceFile) -> str:
+    if trace.typical_step is None:
+        return f"drag {trace.path} into ui.perfetto.dev"
+    return shlex.join(["stepscope", "cut", trace.path, "--step", str(trace.typical_step), "--open"])
 
 
 def verdict_without_findings(report: Report) -> str:

@@ -64,6 +64,8 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
     )
     lines = [printable(f"Job {statuses[0].job}, run {statuses[0].run}")]
     lines += trouble_line(statuses)
+    refusals = dict.fromkeys(status.config_error for status in statuses if status.config_error)
+    lines += [printable(f"Refused: {refusal}") for refusal in refusals]
     lines += [] if straggler is None else [finding_text(about_straggler(straggler))]
     lines += [finding_text(about_moving(found)) for found in [_moving(statuses)] if found]
     lines.append(table(header, [_row(status, len(header)) for status in shown], left=(1, 2, 5)))

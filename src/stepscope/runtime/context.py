@@ -23,4 +23,4 @@ class Context:
     profiled_steps: ProfiledSteps = field(default_factory=ProfiledSteps)
 
     def prof_dir(self, config: Config) -> Path:
-        return self.cwd / os.path.expanduser(config.prof_dir)
+        return self.cwd / os.path.expanduser(config.out or config.prof_dir)

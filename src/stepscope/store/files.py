@@ -69,6 +69,11 @@ def atomic_file(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
         with open(temporary, "xb") as file:
             yield file
         (os.replace if replace else publish)(temporary, path)
+    except OSError as error:
+        # A failed write names no file, and the user has never heard of the temporary one.
+        if error.errno is None or error.filename not in (None, str(temporary)):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with suppress(OSError):
             os.unlink(temporary)
@@ -87,6 +92,8 @@ def append(path: Path, content: bytes) -> int:
         if os.write(descriptor, content) < len(content):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
         return os.fstat(descriptor).st_size
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         os.close(descriptor)
 

@@ -8,7 +8,7 @@ from stepscope.config.request import Request
 from stepscope.runtime.context import Context
 from stepscope.watch.watcher import Watcher
 
-_NOT_FOR_TRIGGERS = ("repeat", "every", "is_rank", "rank_list")
+_NOT_FOR_TRIGGERS = ("repeat", "every", "is_rank", "rank_list", "seconds", "out")
 
 
 class AutoCapture:

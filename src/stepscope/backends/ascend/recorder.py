@@ -56,7 +56,7 @@ class AscendRecorder:
         warmup = min(config.warmup, 1)
         self._profiler = api.profile(
             activities=[getattr(api.ProfilerActivity, name) for name in self._activities],
-            schedule=api.schedule(wait=0, warmup=warmup, active=config.active, repeat=1),
+            schedule=api.schedule(wait=0, warmup=warmup, active=config.most_steps, repeat=1),
             on_trace_ready=handler,
             experimental_config=self._experimental_config(),
             **config.switches,
@@ -128,7 +128,7 @@ class AscendRecorder:
                 if profiler.current_action == actions.WARMUP:
                     profiler.step()  # Only the native stop undoes a warm-up, and it needs a start.
                 if profiler.current_action == actions.RECORD:
-                    profiler.step_num = self._config.active + min(self._config.warmup, 1) - 1
+                    profiler.step_num = self._config.most_steps + min(self._config.warmup, 1) - 1
                     profiler.current_action = actions.RECORD_AND_SAVE
                 if profiler.current_action == actions.RECORD_AND_SAVE:
                     profiler.step()  # Ends the schedule; a stop before that draws a warning.

@@ -26,8 +26,8 @@ COLLECTORS: list[Callable[[Config], Collector]] = [
 
 
 class Collectors:
-    def __init__(self, config: Config) -> None:
-        self._all = [make(config) for make in COLLECTORS]
+    def __init__(self, config: Config, *, samples: bool = True) -> None:
+        self._all = [make(config) for make in COLLECTORS if samples or make is not StackSamples]
         self.take_python_hook = any(collector.takes_python_hook for collector in self._all)
 
     @property

@@ -101,6 +101,13 @@ function stepHistory({ ranks, events, events_left_out }) {
     events_left_out > 0 && el("p", { class: "faint" }, `${events_left_out} earlier events are left out.`));
 }
 
+function timelines(traces) {
+  const command = (i) => el("pre", {}, traces[i][2]);
+  return section("timelines", "Timeline", el("p", {}, "To open a typical step in Perfetto:"),
+    chooser("Rank", traces.map(([rank]) => `Rank ${rank}`), command),
+    sortableTable([["Rank", String], ["Trace"]], traces.map(([rank, path]) => [rank, path])));
+}
+
 function show(report) {
   const traced = report.ranks.length > 0;
   document.title = `stepscope: ${report.title}`;
@@ -113,6 +120,7 @@ function show(report) {
     report.collectives.length > 0 && collectives(report.collectives),
     report.snapshots.map(([headline, rows], i) => section(`snapshot-${i}`, "Memory at its peak", el("p", {}, headline),
       sortableTable([["Allocated by"], ["Size", size]], rows))),
+    report.traces.length > 0 && timelines(report.traces),
     report.run && wholeRun(report),
     report.history && stepHistory(report.history),
     traced && el("div", { id: "details", style: "margin-top:14px" },

@@ -1,0 +1,1 @@
+"""Judges stack samples in which no steps are marked."""
