@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 from harness import names, python, steps_in, write_config
 
@@ -58,3 +62,54 @@ def test_any_callable_is_the_step(run, tmp_path, method, call):
 def test_a_wrong_name_is_reported_with_the_nearest(run, name, message):
     said = run(name, "Engine().decode()").stderr
     assert message in said and said.count("stepscope:") == 1
+
+
+SCRIPT = """
+import multiprocessing, sys
+import torch
+
+def handle():
+    return torch.ones(2).sum()
+
+class Engine:
+    def run(self):
+        return torch.ones(2).sum()
+
+def serve():
+    for _ in range(9):
+        handle() if "handle" in sys.argv else Engine().run()
+
+if __name__ == "__main__" and "spawn" in sys.argv:
+    (child := multiprocessing.get_context("spawn").Process(target=serve)).start()
+    child.join()
+elif __name__ == "__main__":
+    serve()
+"""
+
+
+def run_script(folder, name, command):
+    (folder / "infer.py").write_text(SCRIPT)
+    write_config(folder / "control", {"start_step": 3, "active": 2})
+    environ = os.environ | {"PROF_CONFIG_PATH": "control", "STEPSCOPE_STEP": name}
+    command = [sys.executable, *command.split()]
+    done = subprocess.run(command, env=environ, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("__main__:handle", "infer.py handle"),
+        ("infer:Engine.run", "-u ./infer.py"),
+        ("infer:handle", "-m infer handle spawn"),
+    ],
+)
+def test_the_step_may_be_in_the_script_itself(tmp_path, name, command):
+    assert run_script(tmp_path, name, command).count("stepscope:") == 1
+    (trace,) = tmp_path.glob("*/rank0.pt.trace.json")
+    assert steps_in(trace) == [3, 4] and names(trace, "cpu_op").count("aten::ones") == 2
+
+
+def test_a_name_that_the_script_lacks_is_reported(tmp_path):
+    assert 'Did you mean "handle"?' in run_script(tmp_path, "__main__:handel", "infer.py")

@@ -40,17 +40,16 @@ POLL_S, _POLL_ALONE_S = 0.25, 0.4
 _FIRST_READ_S = 2.0
 _LAST_WRITE_S = 2.0
 _SLOW_TURN_S = 5.0
-_FORKED = "this process was forked while its parent was profiling"
 
 
 class Agent:
-    def __init__(self, mode: Mode, vitals: Vitals, *, forked_mid_window: bool) -> None:
+    def __init__(self, mode: Mode, vitals: Vitals, *, blocked: str | None) -> None:
         identity = identify(os.environ)
         self.event_log = EventLog(f"rank {identity.rank}: " if identity.world_size > 1 else "")
         control = ControlFolder(mode.folder or daemon_folder())
         self._daemon_mode = mode.folder is None
         self._context = Context(identity, self.event_log, control, Path(mode.cwd), new_run_name())
-        self.runner = Runner(self._context, blocked=_FORKED if forked_mid_window else None)
+        self.runner = Runner(self._context, blocked=blocked)
         self._watcher = Watcher(self._context, vitals)
         self._coordinator: Coordinator | None = None
         self._dispatcher: Dispatcher | None = None

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stepscope.watch.vitals import Vitals
 
 _IMPORT_WITHIN_S = 10.0
+_FORKED = "this process was forked while its parent was profiling"
 
 agent: "Agent | None" = None
 mode: Mode | None = None
@@ -31,21 +32,32 @@ _off = False
 _starting = threading.RLock()
 _forked_mid_window = False
 # A parent's agent is kept, since its destructors would act on what the parent still uses.
-_inherited: list["Agent"] = []
+_inherited: list["Agent | StartUp"] = []
 
 
-def watch_start_up(told: dict[str, str] | None = None) -> None:
-    """For a process that is about to train, as an optimizer or a process group shows."""
+def watch_start_up(told: dict[str, str] | None = None, *, will_train: bool = True) -> None:
+    """For a process with a model. An optimizer or a process group shows that it will train."""
     global _start_up
     with _starting, guarded(switch_off):
-        if environment.armed and _vitals is None and not _off:
-            _import_agent()
+        if environment.armed and _vitals is None and not _off and (will_train or not _is_a_child()):
+            import_agent()
             from stepscope.agent.start_up import StartUp
 
             _start_up = StartUp(environment.armed, _the_vitals())
             _finish_at_exit()
         if _start_up is not None:
             _start_up.told |= told or {}
+            _start_up.will_train |= will_train
+
+
+def _is_a_child() -> bool:
+    """A DataLoader's worker, or a spawned process that is still running its parent's script."""
+    workers, processes = (
+        sys.modules.get(name) for name in ("torch.utils.data._utils.worker", "multiprocessing")
+    )
+    return bool(workers and workers.get_worker_info()) or bool(
+        processes and getattr(processes.current_process(), "_inheriting", False)
+    )
 
 
 def _the_vitals() -> "Vitals":
@@ -66,11 +78,14 @@ def start(chosen: Mode) -> None:
     with _starting:
         if agent is not None or _off:
             return
-        _import_agent()
+        import_agent()
         from stepscope.agent.agent import Agent
 
         mode = chosen
-        agent = Agent(chosen, _the_vitals(), forked_mid_window=_forked_mid_window)
+        blocked = _FORKED if _forked_mid_window else None
+        if _start_up is not None and not _start_up.free_the_profiler():
+            blocked = "a window from before the first step is still open on another thread"
+        agent = Agent(chosen, _the_vitals(), blocked=blocked)
         _finish_at_exit()
         try:
             agent.start()
@@ -79,7 +94,7 @@ def start(chosen: Mode) -> None:
                 _start_up.hand_over()
 
 
-def _import_agent() -> None:
+def import_agent() -> None:
     """On a thread where no signal's handler runs, since imports swallow errors in many places.
 
     The job's thread waits. If it forked meanwhile, its child would have a lock that nobody holds.
@@ -140,10 +155,12 @@ def _after_fork() -> None:
     _starting = threading.RLock()
     counter.reset()
     selection.reset()
-    parent, agent, vitals, _vitals, _start_up = agent, None, _vitals, None, None
+    parents: list[Agent | StartUp | None] = [agent, _start_up]
+    vitals = _vitals
+    agent = _vitals = _start_up = None
     if vitals is not None:
         vitals.forget()
-    if parent is not None:
+    for parent in filter(None, parents):
         _inherited.append(parent)
         with guarded(lambda why: say(f"a forked child could not leave the window: {why}")):
             _forked_mid_window |= parent.forget()

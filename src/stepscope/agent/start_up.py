@@ -1,4 +1,4 @@
-"""Watches a process from its first optimizer or process group until its first step.
+"""Watches a process from its first model, optimizer or process group until its first step.
 
 Its rank may not be known yet, so it keeps to itself: its status has a file and a run's name of its
 own, and readers join it with its job. If it ends well with no step, it leaves nothing behind.
@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from time import monotonic
 
+from stepscope.agent.requests_without_steps import RequestsWithoutSteps
 from stepscope.base import threads
 from stepscope.base.environment import Mode
 from stepscope.base.guard import guarded
@@ -29,6 +30,8 @@ from stepscope.watch.vitals import Vitals
 
 _FIRST_AFTER_S, _POLL_S, _HEARTBEAT_S = 1.5, 0.5, 2.0
 _LAST_WRITE_S = 2.0
+# By then, most jobs that train have made their optimizer.
+_SETTLED_S = 2.0
 _WAITS_FOR_A_CHILD = ("multiprocessing.process", "subprocess", "torch.multiprocessing.spawn")
 
 
@@ -46,13 +49,25 @@ class StartUp:
         self._name = f"status/{self._context.identity.name}.starting.json"
         self._ended, self._exiting = threads.Flag(), False
         self._wrote = False
+        self.will_train = False
+        self._requests = RequestsWithoutSteps(self._context, self._writer)
         vitals.sampler.start()
         self._thread = threads.Thread("stepscope-start-up", self._run)
 
     def hand_over(self) -> None:
         self._ended.set()
 
+    def free_the_profiler(self) -> bool:
+        capture = self._requests.close()
+        return capture is None or capture.end("the job began to step")
+
+    def forget(self) -> bool:
+        """In the child of a fork. Returns whether the parent was using the profiler."""
+        return self._requests.capture is not None and self._requests.capture.forget()
+
     def finish(self) -> None:
+        if (capture := self._requests.close()) is not None:
+            capture.finish()
         self._exiting = not self._ended.is_set()
         self._ended.set()
         self._thread.join(_LAST_WRITE_S)
@@ -65,7 +80,8 @@ class StartUp:
                     vitals.sampler.stop()
                     return
                 self._watch()
-            if self._exiting and vitals.endings.crash(exiting=True) and self._is_wanted():
+            leaves_news = vitals.endings.crash(exiting=True) or self._requests.capture
+            if self._exiting and leaves_news and self._is_wanted():
                 self._context.control.create()
                 self._context.identity = identify(os.environ | self.told)
                 self._publish("exited")
@@ -82,18 +98,22 @@ class StartUp:
         context.control.create()
         evidence = StallEvidence(context, self._writer, vitals.health)
         requests = StackRequests(context, self._writer)
+        began, said = monotonic(), None
         while True:
             context.identity = identify(os.environ | self.told)
             vitals.out_of_memory.attach()
-            vitals.health.poll(None, float("inf"))
+            if self.will_train:  # A server may stand still for days.
+                vitals.health.poll(None, float("inf"))
             if self._is_a_launcher():
                 self._withdraw()
             else:
                 evidence.poll()
-                if monotonic() - beat_at >= _HEARTBEAT_S:
+                has_news = said != (said := (context.event_log.revision, self._requests.state))
+                if has_news or monotonic() - beat_at >= _HEARTBEAT_S:
                     beat_at = monotonic()
-                    self._publish("idle")
-                    requests.answer(requests.read())
+                    self._publish(self._requests.state)
+                requests.answer(requests.read())
+                self._requests.poll(has_settled=monotonic() - began > _SETTLED_S)
             if self._ended.wait(_POLL_S):
                 break
         evidence.close()
@@ -132,10 +152,11 @@ class StartUp:
             driver=None,
             backend=None,
             close=None,
-            config_error=None,
-            outcomes=[],
-            warnings=[],
+            config_error=context.event_log.config_error,
+            outcomes=list(context.event_log.outcomes),
+            warnings=list(context.event_log.warnings),
             start_up_run=context.run,
+            only_a_model=not self.will_train,
             **self._vitals.for_the_status(exiting=state == "exited"),
         )
         content, self._wrote = encode_document(now), True

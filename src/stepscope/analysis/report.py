@@ -23,6 +23,8 @@ from stepscope.analysis.metrics.efficiency import Efficiency, MeanCollective, Me
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model.digest import Digest
+from stepscope.analysis.no_steps import verdict as no_steps
+from stepscope.analysis.no_steps.verdict import SampledProcess
 from stepscope.analysis.pipeline import digests_of
 from stepscope.analysis.readers import sources
 from stepscope.analysis.readers.json_stream import NotATrace, Progress
@@ -59,11 +61,14 @@ class Report(Struct):
     # None where the trace has no shapes to count FLOPs from.
     efficiency: Efficiency | None = None
     collectives: list[MeanCollective] = []
-    # "run" for a control folder, and otherwise "traces".
+    # "run" for a control folder, "samples" for processes that were sampled by the clock, and
+    # otherwise "traces".
     about: str = "traces"
     run: Run | None = None
     snapshots: list[Snapshot] = []
     traces: list[TraceFile] = []
+    # Those that were sampled by the clock, with no steps.
+    processes: list[SampledProcess] = []
     # For the page only.
     run_chart: RunChart | None = None
     lanes: Lanes | None = None
@@ -75,6 +80,8 @@ class Report(Struct):
             replace(self, run_chart=None, lanes=None, ranks=ranks)
         )
         del document["run_chart"], document["lanes"]
+        for process in document["processes"]:
+            del process["flame"]
         for rank in document["ranks"]:
             del (
                 rank["version"],
@@ -128,12 +135,14 @@ def analyse_found(
         elif not isinstance(outcome, NotATrace) or source == found.folder or "trace" in source.name:
             problems.append(f"{source}: {describe(outcome)}.")
     digests, chosen = windows.newest_of_each_job(by_source)
-    has_dumps = bool(dumps.findings or dumps.snapshots or dumps.notes)
-    if problems and not digests and not has_dumps:
+    beside = [sources.samples_path(source) for source in by_source if not recorded]
+    timed = no_steps.judge([*found.samples, *beside], problems)
+    has_more = bool(dumps.findings or dumps.snapshots or dumps.notes or timed)
+    if problems and not digests and not has_more:
         raise StepscopeError(" ".join(problems[:5]))
-    recorded = recorded or record.of_a_capture(found.folder)
+    recorded = recorded or (None if timed else record.of_a_capture(found.folder))
     past = None if recorded is None else recorded.history
-    if not digests and recorded is None and not has_dumps:
+    if not digests and recorded is None and not has_more:
         raise StepscopeError(
             f"{found.folder} holds no Kineto trace, Ascend result or step log, and no "
             "flight-recorder dump or memory snapshot."
@@ -175,6 +184,8 @@ def analyse_found(
         traces=trace_files.of(by_source, digests),
         snapshots=dumps.snapshots,
     )
+    if timed is not None:
+        _add_the_processes(report, timed)
     if recorded is not None and (recorded.tables or recorded.timelines):
         _add_the_run(report, recorded)
     report.findings[:0] = dumps.findings
@@ -191,6 +202,14 @@ def _with_their_causes_behind(across: list[Finding], others: list[Finding]) -> l
             for each in own:  # The job gains no more than the others wait.
                 each.saving_us = min(each.saving_us or 0, finding.saving_us or 0)
     return registry.by_saving(across + others)
+
+
+def _add_the_processes(report: Report, timed: no_steps.Verdict) -> None:
+    """Their trace, if any, has idle time in its one step, which would mislead the trace's rules."""
+    report.about, report.processes = "samples", timed.processes
+    report.findings, report.straggler = timed.findings, None
+    whole = "In the trace's figures, the whole of it counts as one step." * bool(report.ranks)
+    report.notes = list(map(_valid, filter(None, [*timed.notes, whole])))
 
 
 def _add_trouble(report: Report, recorded: Record | None, folder: Path) -> None:

@@ -14,10 +14,13 @@ _SAID = "_STEPSCOPE_SAID"
 _tried = False
 
 
-def arm() -> None:
-    """Wait for torch to be imported, if the environment asks for it. Safe to call again."""
+def arm(*, again: bool = False) -> None:
+    """Wait for torch to be imported, if the environment asks for it. A second call does nothing.
+
+    `again` is for a process in which it did not ask before.
+    """
     global _tried
-    if _tried:
+    if _tried and not again:
         return
     _tried = True
     try:
@@ -33,6 +36,7 @@ def arm() -> None:
             kineto_daemon.active = True
             while_imported("torch", kineto_daemon.Hidden())
         when_imported("torch.optim.optimizer", _hook_optimizers)
+        when_imported("torch", _hook_models)
         when_imported("torch.distributed.distributed_c10d", _hook_process_groups)
         when_imported("torch.utils.data._utils.worker", _hook_workers)
         if step := os.environ.get(environment.STEP, "").strip():
@@ -70,6 +74,12 @@ def _hook_optimizers(module: "ModuleType") -> None:
     optimizer.hook_optimizers(module.Optimizer)
     skipped_steps.install()
     graphs.install()
+
+
+def _hook_models(torch: "ModuleType") -> None:
+    from stepscope.agent.hooks import first_model
+
+    first_model.install(torch)
 
 
 def _hook_process_groups(module: "ModuleType") -> None:

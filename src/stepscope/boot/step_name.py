@@ -1,10 +1,12 @@
 """`STEPSCOPE_STEP=package.module:Class.method`: waits for that module, or says what is wrong."""
 
+import os
 import sys
 
 from stepscope.base.environment import STEP
 from stepscope.base.import_hooks import when_imported
 from stepscope.base.stderr import say
+from stepscope.boot import script_step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,8 +20,6 @@ def why_malformed(name: str) -> str | None:
     module, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *attribute.split("."))):
         return f"{STEP} is {name!r}, expected package.module:Class.method or module:function."
-    if module == "__main__":
-        return f"{STEP} cannot name the script itself. Name something that it imports and calls."
     return None
 
 
@@ -31,7 +31,11 @@ def wait_for(name: str) -> None:
 
         hook_callable(found, name)
 
-    when_imported(module, patch)
+    in_the_script = not _is_a_launcher() and script_step.wait_for(name)
+    if module != "__main__":
+        when_imported(module, patch)
+    if in_the_script:
+        return
     parts = module.split(".")
     when_imported("torch", lambda _: _check_module(name, parts[0], None))
     for depth in range(1, len(parts)):
@@ -42,9 +46,14 @@ def wait_for(name: str) -> None:
         )
 
 
+def _is_a_launcher() -> bool:
+    started = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+    program = os.path.basename(started).removeprefix("-m")
+    return not program.endswith(".py") and program.startswith(_LAUNCHERS)
+
+
 def _check_module(name: str, module: str, path: "list[str] | None") -> None:
-    launcher = any(known in word for word in sys.orig_argv[:3] for known in _LAUNCHERS)
-    if module in sys.modules or launcher:
+    if module in sys.modules or _is_a_launcher():
         return
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
     if not any(finder.find_spec(module, path) for finder in finders):

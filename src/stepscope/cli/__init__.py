@@ -16,6 +16,7 @@ _COMMANDS = {
     "selftest": "prove stepscope on this machine's own device",
     "run": "run a command with stepscope armed",
     "capture": "profile the next steps of a running job",
+    "attach": "look at a job that was not armed, or arm it",
     "status": "show what a job's processes are doing",
     "check": "check a config file",
     "doctor": "find out why nothing is happening",

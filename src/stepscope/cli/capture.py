@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from stepscope.analysis import Report
-from stepscope.analysis.readers.sources import Found
+from stepscope.analysis.readers.sources import Found, with_samples_apart
 from stepscope.analysis.report import analyse_found
 from stepscope.base.stderr import printable, say
 from stepscope.cli.common import (
@@ -104,7 +104,9 @@ def show_summary(answer: Answer) -> Report | None:
         return None
     try:
         with progress_bar() as update:
-            report = analyse_found(Found(traces[0].parent, traces), DEFAULT_JOBS, update)
+            report = analyse_found(
+                with_samples_apart(Found(traces[0].parent, traces)), DEFAULT_JOBS, update
+            )
     except StepscopeError as error:
         say(f"no summary: {error}")
         return None

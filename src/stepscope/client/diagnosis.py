@@ -170,7 +170,7 @@ def _job(control: ControlFolder) -> Iterator[Check]:
             "job",
             f"no process has stepped with {switch}. The variable "
             "must be set before launch, and stepscope installed in the job's own Python. A job "
-            "shows up once it has an optimizer or a process group; one with neither needs "
+            "shows up once it has a model, an optimizer or a process group; one with none needs "
             "STEPSCOPE_STEP",
         )
     yield from (Check("note", "job", remark) for remark in remarks(statuses))

@@ -18,6 +18,7 @@ from stepscope.report.summary import scope, verdict_without_findings, way_to_per
 
 # These bound the page's size for any number of ranks and steps.
 _RANKS_IN_DETAIL = 4
+_MOST_PROCESSES = 16
 _MOST_CELLS = 20_000
 _MOST_OPERATORS = 200
 _LONGEST_NAME = 300
@@ -57,6 +58,7 @@ def _report_data(report: Report) -> dict[str, Any]:
         "run_headline": report.run and headline(report.run),
         "snapshots": [(snapshot_headline(s), snapshot_rows(s)) for s in report.snapshots],
         "traces": [(t.rank, t.path, way_to_perfetto(t)) for t in report.traces],
+        "processes": report.processes[:_MOST_PROCESSES],
         "lanes": report.lanes,
         "collectives": report.collectives,
         "run_chart": report.run_chart,

@@ -13,7 +13,8 @@ from stepscope.store.files import encode_document
 
 
 def speedscope(path: Path) -> bytes:
-    files = dict.fromkeys(map(sources.samples_path, sources.find(path).sources))
+    found = sources.find(path)
+    files = dict.fromkeys([*map(sources.samples_path, found.sources), *found.samples])
     frames, profiles = Numbering(), []
     for file in filter(Path.exists, files):
         stored, rank = samples.read(file), f"rank {sources.rank_from_name(file)}"

@@ -9,7 +9,7 @@ from stepscope.base.stderr import printable
 from stepscope.base.units import duration, duration_us
 from stepscope.report.text import left_out, table
 from stepscope.store.ranks import named_ranks
-from stepscope.store.status import TROUBLE, Status
+from stepscope.store.status import GONE, TROUBLE, Status
 
 _MOST_ROWS = 8
 _MOST_REMARKS = 8
@@ -125,6 +125,8 @@ def remarks(statuses: list[Status]) -> list[str]:
     ranks_by_remark = defaultdict(list)
     for status in statuses:
         said = [f"warning: {warning}" for warning in status.warnings]
+        if status.only_a_model and status.state not in GONE:
+            said.append("it has a model and no optimizer so far; capture --seconds needs no steps")
         if status.config_error:
             said.append(f"refused: {status.config_error}")
         for outcome in status.outcomes[-1:]:

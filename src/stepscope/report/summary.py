@@ -16,6 +16,7 @@ from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, shortened, size
 from stepscope.report.memory_view import snapshot_text
 from stepscope.report.model_view import collectives_text, efficiency_text, flops, modules_text
+from stepscope.report.process_view import no_fault_text, process_text
 from stepscope.report.run_view import headline, run_text
 from stepscope.report.text import SHARES, left_out, shares, sparkline, table
 from stepscope.store.ranks import named_ranks, rank_text
@@ -40,15 +41,19 @@ def _sections(report: Report, top: int) -> Iterator[str]:
     yield from map(finding_text, report.findings[len(trouble) :])
     if report.about == "run" and report.run:
         yield run_text(report.run, top)
+    if report.processes and not report.findings:
+        yield printable(verdict_without_findings(report))
+    yield from (process_text(process, top) for process in report.processes[:_MOST_RANKS])
+    yield from left_out(len(report.processes), _MOST_RANKS, "more ranks")
     if not report.ranks:
         yield from (snapshot_text(snapshot, top) for snapshot in report.snapshots)
         yield _history(report.history, top)
         yield "\n".join([*unread, *notes])
         return
-    if not report.findings:
+    if not report.findings and not report.processes:
         yield printable(verdict_without_findings(report))
     yield "\n".join(unread)
-    yield _phases(report)
+    yield "" if report.processes else _phases(report)
     yield _sampled(report.ranks)
     yield _ranks(report)
     yield _devices(report.ranks)
@@ -78,6 +83,8 @@ def way_to_perfetto(trace: TraceFile) -> str:
 
 
 def verdict_without_findings(report: Report) -> str:
+    if report.processes:
+        return no_fault_text(report.processes)
     if not report.ranks:
         return "No known fault stands out." + " A capture sees more." * (report.about == "run")
     if cut := next(filter(cut_hides_the_answer, report.ranks), None):
@@ -98,6 +105,8 @@ def verdict_without_findings(report: Report) -> str:
 
 
 def scope(report: Report) -> str:
+    if processes := report.processes:
+        return f"{processes[0].seconds:.3g} s of {named_ranks(each.rank for each in processes)}"
     if not report.ranks:
         return f"run {report.run.name}" if report.run else "no steps"
     steps = {step.step for digest in report.ranks for step in digest.steps if step.step is not None}

@@ -55,5 +55,5 @@ class EventLog:
             )
         )
         self.log(f"request {request} {kind}: {message}", "ERROR" if bad else "INFO")
-        if loud or bad:
+        if (loud or bad) and not self._quiet:
             say(self._prefix + message)

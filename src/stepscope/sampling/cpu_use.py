@@ -17,10 +17,12 @@ _BUSY_FIELDS = (1, 2, 3, 6, 7)
 _STOLEN_FIELDS = (8,)
 
 
-def so_far(native_id: int) -> CpuUse:
+def so_far(native_id: int, pid: int | None = None) -> CpuUse:
+    """Of this process, unless another is named."""
+    process, used = str(pid or "self"), 0.0 if pid else time.process_time()
     running = waiting = busy = stolen = None
     with ignoring(OSError, ValueError):
-        fields = (_PROC / f"self/task/{native_id}/schedstat").read_text().split()
+        fields = (_PROC / f"{process}/task/{native_id}/schedstat").read_text().split()
         running, waiting = (int(field) / 1e9 for field in fields[:2])
     with ignoring(OSError, ValueError, IndexError):
         ours = {f"cpu{core}" for core in os.sched_getaffinity(native_id)}
@@ -30,7 +32,11 @@ def so_far(native_id: int) -> CpuUse:
             / os.sysconf("SC_CLK_TCK")
             for fields in (_BUSY_FIELDS, _STOLEN_FIELDS)
         )
-    return CpuUse(time.process_time(), running, waiting, busy, limit()[1], stolen)
+    if pid:
+        with ignoring(OSError):
+            ticks = (_PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
+            used = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    return CpuUse(used, running, waiting, busy, limit(process=process)[1], stolen)
 
 
 def of_other_threads(native_id: int, earlier: dict[str, float]) -> dict[str, float]:
@@ -50,10 +56,12 @@ def difference(earlier: CpuUse, later: CpuUse) -> CpuUse:
     return CpuUse(process or 0, *rest)
 
 
-def limit(proc: Path = _PROC, cgroups: Path = _CGROUPS) -> tuple[float | None, float | None]:
+def limit(
+    proc: Path = _PROC, cgroups: Path = _CGROUPS, process: str = "self"
+) -> tuple[float | None, float | None]:
     """The tightest quota of our control groups in cores, and the seconds it has throttled them."""
     limits = []
-    for folder in _groups(proc, cgroups):
+    for folder in _groups(proc / process, cgroups):
         with ignoring(OSError, ValueError, KeyError):
             stat = dict(map(str.split, (folder / "cpu.stat").read_text().splitlines()))
             if (folder / "cpu.max").exists():
@@ -67,9 +75,9 @@ def limit(proc: Path = _PROC, cgroups: Path = _CGROUPS) -> tuple[float | None, f
     return min(limits) if limits else (None, None)
 
 
-def _groups(proc: Path, cgroups: Path) -> Iterator[Path]:
+def _groups(process: Path, cgroups: Path) -> Iterator[Path]:
     with ignoring(OSError):
-        for line in (proc / "self/cgroup").read_text().splitlines():
+        for line in (process / "cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or "cpu" in controllers.split(","):
                 root, group = cgroups / "cpu" if controllers else cgroups, Path(name.lstrip("/"))

@@ -21,6 +21,10 @@ _USUAL_COST_NS = 100_000
 _MOST_STACKS = 50_000
 
 
+def _native_ids() -> set[int | None]:
+    return {thread.native_id for thread in threading.enumerate()}
+
+
 class Sampler:
     def __init__(self, main_thread: int, period_s: float) -> None:
         self.process = Process(os.getpid())
@@ -29,6 +33,7 @@ class Sampler:
         self._stacks = StackTable(self.process)
         self._threads: dict[int, Thread] = {}
         self._idents: set[int] = set()
+        self._native_ids: set[int | None] = set()
         self._sampled_ns = 0
         self._random = random.Random()
 
@@ -56,7 +61,8 @@ class Sampler:
             cost += (min(monotonic_ns() - now, 2 * cost + _USUAL_COST_NS) - cost) / 20
 
     def _seen(self, wakeup: Wakeup, frames: dict[int, list[Call]]) -> list[tuple[Thread, int, int]]:
-        if frames.keys() != self._idents:
+        # A new thread often gets the ident of one that has just ended.
+        if frames.keys() != self._idents or _native_ids() != self._native_ids:
             self._find_threads(wakeup, set(frames))
         return [
             (thread, self._stacks.number(frames[ident]), int(wakeup.state_of(ident)))
@@ -65,6 +71,7 @@ class Sampler:
 
     def _find_threads(self, wakeup: Wakeup, idents: set[int]) -> None:
         known = {thread.ident: thread for thread in threading.enumerate()}
+        self._native_ids = {thread.native_id for thread in known.values()}
         ours = {thread.ident for thread in threads.running()}
         listed = {thread.name: thread for thread in self.process.threads}
         self._idents, self._threads, native_ids = idents, {}, {}

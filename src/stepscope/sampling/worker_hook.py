@@ -20,6 +20,8 @@ from stepscope.base.signal_errors import ignoring
 from stepscope.sampling.request_folder import census_folder, request_folder
 
 _LOOK_EVERY_S = 0.25
+# The process in which a listener runs.
+_listening = 0
 
 
 @functools.cache
@@ -33,12 +35,20 @@ def _hook(module: ModuleType) -> None:
     original = signal_handling._set_worker_signal_handlers
 
     def set_worker_signal_handlers() -> Any:
-        with guarded(lambda why: None):  # The report says that the workers were not seen.
-            listen = _Listener().between_batches
-            module.ManagerWatchdog.is_alive = _after(listen, module.ManagerWatchdog.is_alive)
+        listen_in_this_worker(get_ident())
         return original()
 
     signal_handling._set_worker_signal_handlers = set_worker_signal_handlers
+
+
+def listen_in_this_worker(fetching_thread: int) -> None:
+    global _listening
+    watchdog = sys.modules["torch.utils.data._utils.worker"].ManagerWatchdog
+    if _listening != os.getpid():
+        _listening = os.getpid()
+        with guarded(lambda why: None):  # The report says that the workers were not seen.
+            listen = _Listener(fetching_thread).between_batches
+            watchdog.is_alive = _after(listen, watchdog.is_alive)
 
 
 def _after(listen: Callable[[], None], original: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -50,11 +60,11 @@ def _after(listen: Callable[[], None], original: Callable[[Any], bool]) -> Calla
 
 
 class _Listener:
-    def __init__(self) -> None:
+    def __init__(self, fetching_thread: int) -> None:
         parent = sys.modules["multiprocessing"].parent_process().pid
         self._folder, self._census = request_folder(parent), census_folder(parent)
         self._look_at = 0.0
-        threads.Thread("stepscope-sampler", functools.partial(self._listen, get_ident()))
+        threads.Thread("stepscope-sampler", functools.partial(self._listen, fetching_thread))
 
     def between_batches(self) -> None:
         if (now := monotonic()) < self._look_at:

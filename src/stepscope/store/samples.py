@@ -107,6 +107,14 @@ class Settings(Struct):
     debug_modes: list[str]
 
 
+class Outside(Struct):
+    """Of samples that `attach` has taken. Their times are only evenly spread."""
+
+    world_size: int
+    # The files and lines that call `.wait()`, which has no frame of its own.
+    waits: list[tuple[str, int]]
+
+
 class Samples(Struct):
     version: int
     job: Process
@@ -117,6 +125,10 @@ class Samples(Struct):
     workers: list[Process]
     loaders: list[Loader]
     settings: Settings
+    # True where they were taken by the clock, so that there is one period, and no step.
+    without_steps: bool = False
+    notes: list[str] = []
+    outside: Outside | None = None
 
 
 def read(path: Path) -> Samples:

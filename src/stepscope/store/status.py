@@ -96,6 +96,8 @@ class Status(Struct):
     kills: KillCount | None = None
     # Before the first step: the name of the run in this process's own files.
     start_up_run: str | None = None
+    # So far it has neither an optimizer nor a process group.
+    only_a_model: bool = False
 
     @property
     def files_run(self) -> str:
@@ -146,7 +148,7 @@ def read_statuses(control: ControlFolder, *patterns: str) -> tuple[list[Status],
                 newest[key] = status
     for status in newest.values():
         status.state = true_state(status)
-    statuses = _with_start_ups_in_their_runs(list(newest.values()))
+    statuses = _without_helpers(_with_start_ups_in_their_runs(list(newest.values())))
     living = {status.run for status in statuses if status.state not in GONE}
     for status in statuses:
         status.health = _true_health(status, others_live=status.run in living)
@@ -183,6 +185,20 @@ def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
         ranks.add((status.run, status.rank))
         joined.append(status)
     return joined
+
+
+def _without_helpers(statuses: list[Status]) -> list[Status]:
+    """A process with only a model, beside a run that trains, has inherited that run's variables."""
+    spans = {s.run: (s.watched_from or 0, s.updated) for s in statuses if not s.only_a_model}
+    return [
+        status
+        for status in statuses
+        if status.run in spans
+        or not any(
+            (status.watched_from or 0) < last + _FROZEN_AFTER_S and first < status.updated
+            for first, last in spans.values()
+        )
+    ]
 
 
 def _true_health(status: Status, *, others_live: bool) -> str:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import wrapt
@@ -50,6 +50,10 @@ def _patch(module: ModuleType, attribute: str, name: str, global_step: str = "")
     else:
         replacement = _counting(original, name, global_step)
     wrapt.apply_patch(owner, last, replacement)
+    # In a spawned process, the script's functions keep variables of their own.
+    for function in [each for each in vars(module).values() if type(each) is FunctionType]:
+        if owner is module and function.__globals__.get("__name__") == "__mp_main__":
+            function.__globals__[last] = replacement
     user_profiler.watch(ACCELERATORS)
 
 

@@ -65,6 +65,16 @@ def _register(optimizer: Any) -> None:
     lifecycle.watch_start_up()
 
 
+def hook_existing(optimizer: Any) -> None:
+    """For one that was made before we came. A scheduler has kept its class's `step` of then."""
+    kind = type(optimizer)
+    hook = getattr(kind.step, _MARK, None) or _wrap_step(kind)
+    selection.register(optimizer, hook)
+    for cell in getattr(vars(optimizer).get("step"), "__closure__", None) or ():
+        if cell.cell_contents is getattr(kind.step, _WRAPS).get(kind.step):
+            cell.cell_contents = kind.step
+
+
 def _wrap_step(kind: Any) -> _StepHook:
     # The callback runs no bytecode, unlike that of a WeakKeyDictionary.
     hook = _hooks.setdefault(weakref.ref(kind, _hooks.pop), _StepHook())

@@ -38,7 +38,7 @@ def _anomaly_detection(sampled: SampledSteps) -> Iterator[Cause]:
             lost_us,
             None,
             summary="Autograd's anomaly detection is on",
-            evidence=f"{duration_us(stacks_us)} a step goes to noting each operator's stack"
+            evidence=f"{duration_us(stacks_us)} {profile.each} goes to noting operators' stacks"
             + f", and {duration_us(checks_us)} to looking for NaN in backward" * bool(checks_us),
             remedy=f"Remove {ANOMALY_DETECTION}, or the detect_anomaly that sets it.",
         )
@@ -67,7 +67,7 @@ def _dtype(sampled: SampledSteps) -> Iterator[Cause]:
             compute_us / 2,
             None,
             summary=f"The model trains in {dtype}",
-            evidence=f"its operators take {duration_us(compute_us)} a step, and {why}",
+            evidence=f"its operators take {duration_us(compute_us)} {profile.each}, and {why}",
             remedy="Use float32, unless you need this dtype: look for .double(), .to(dtype) and "
             "torch.set_default_dtype.",
         )

@@ -29,7 +29,7 @@ class CpuContention(SampleRule):
         held_back = (cpu.throttled or 0) / min(settings.torch_threads, settings.cores) / seconds
         waiting = min(max((cpu.waiting or 0) / seconds, held_back), 1)
         lost_us = waiting * profile.step_us
-        wait = f"the training thread waits {duration_us(lost_us)} a step for a core"
+        wait = f"the training thread waits {duration_us(lost_us)} {profile.each} for a core"
         threads = settings.torch_threads * settings.local_ranks
         crowded = settings.torch_threads > 1 and threads > ceil(usable)
         if crowded and not sampled.on_a_device:
@@ -49,8 +49,8 @@ class CpuContention(SampleRule):
                 lost_us,
                 None,
                 summary=f"torch runs {settings.torch_threads} threads{ranks} on {usable:g} core(s)",
-                evidence=f"the training thread waits up to {duration_us(lost_us)} a step for a "
-                "core, or for threads that have none",
+                evidence=f"the training thread waits up to {duration_us(lost_us)} {profile.each} "
+                "for a core, or for threads that have none",
                 remedy=f"Set OMP_NUM_THREADS={each}, or call torch.set_num_threads({each}).",
             )
         elif held_back > waiting / 2:

@@ -128,6 +128,12 @@ def _start_up(
     starts = max(len(loader.first_waits_ns) if loader else 0, 1)
     each = duration_us(lost_us * profile.steps / starts)
     owner, setup = sampled.owners(samples)[0], workers.largest_owner_at_start(profile)
+    evidence = (
+        f"workers started {starts} time(s) in {profile.steps} sampled steps, and training waited "
+        f"about {each} each time, or {duration_us(lost_us)} a step"
+    )
+    if profile.stored.without_steps:
+        evidence = f"{time_taken(sampled, samples, lost_us)} goes to starting and stopping them"
     found = cause(
         sampled,
         "worker_startup",
@@ -136,9 +142,7 @@ def _start_up(
         summary="DataLoader workers are started again and again"
         if starts > 1
         else "Training waits for DataLoader workers to start",
-        evidence=f"workers started {starts} time(s) in {profile.steps} sampled steps, and training "
-        f"waited about {each} each time, or {duration_us(lost_us)} a step"
-        + (f". They spent most of that in {setup.name}" if setup else ""),
+        evidence=evidence + (f". They spent most of that in {setup.name}" if setup else ""),
         remedy="Make the DataLoader once, with persistent_workers=True, and keep it across epochs.",
     )
     found.where = [*found.where[:1], *(setup.where[:2] if setup else ())]

@@ -63,9 +63,9 @@ def cause(
 def time_taken(sampled: SampledSteps, samples: Sequence[Sample], lost_us: float) -> str:
     """Such as "52.0 ms a step", and how often it comes if not in every step."""
     pauses, steps = sampled.profile.pauses(samples), sampled.profile.steps
-    each_step = f"{duration_us(lost_us)} a step"
+    each_step = f"{duration_us(lost_us)} {sampled.profile.each}"
     if not pauses:
-        return each_step + " with the device idle" * sampled.on_a_device
+        return each_step + " with the device idle" * sampled.sees_the_device
     each = duration_us(lost_us * steps / pauses)
     if pauses == 1:
         return f"{each}, once in the {steps} sampled steps ({each_step} if it recurs that often),"

@@ -147,7 +147,8 @@ def _spread(sampled: SampledSteps, small: list[tuple[Owner, float]], lost_us: fl
         lost_us,
         None,
         summary="The loop spends its time in many small things beside training",
-        evidence=f"{duration_us(lost_us)} a step goes to {len(small)} places, led by {listed}",
+        evidence=f"{duration_us(lost_us)} {sampled.profile.each} goes to {len(small)} places, "
+        f"led by {listed}",
         remedy="Do them every so many steps rather than in each.",
     )
     found.where = [owner.where[0] for owner, _ in largest]

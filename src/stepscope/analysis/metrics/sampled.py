@@ -65,6 +65,10 @@ class SampledSteps:
     def on_a_device(self) -> bool:
         return self.profile.settings.device != "CPU"
 
+    @property
+    def sees_the_device(self) -> bool:
+        return False
+
     def owners(self, samples: Sequence[Sample]) -> list[Owner]:
         """A model's call is not followed into the model."""
         return owners.owners(list(map(up_to_the_model, samples)), self.profile.loop_depth)
@@ -85,6 +89,10 @@ class SampledTrace(SampledSteps):
     @property
     def on_a_device(self) -> bool:
         return self._idle is not None or super().on_a_device
+
+    @property
+    def sees_the_device(self) -> bool:
+        return self._idle is not None
 
     def places_in(self, spans: Spans) -> list[Place]:
         """Where the training thread was during these spans of the trace."""
@@ -172,6 +180,14 @@ class SampledTrace(SampledSteps):
             if self._share_in(line, waits, float(fits)) > 0.5 and not self.profile.pauses(line):
                 for sample in line:
                     sample.activity = Activity.COMMUNICATION
+
+
+def mark_compute_outside_modules(profile: Profile) -> None:
+    """With no trace, a loss or a wait for the device cannot be told from a tensor metric."""
+    for line in owners.grouped(profile.doing(Activity.OTHER), innermost_line).values():
+        if total_us(filter(may_be_in_an_operator, line)) >= total_us(line) / 5:
+            for sample in line:
+                sample.activity = Activity.MODEL
 
 
 def innermost_line(sample: Sample) -> Frame | None:

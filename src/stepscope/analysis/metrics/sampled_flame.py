@@ -13,10 +13,10 @@ _SMALLEST_SHARE = 0.004
 Paths = list[tuple[tuple[str, ...], float]]
 
 
-def build(profile: Profile) -> Flame:
+def build(profile: Profile, title: str = "Training thread") -> Flame:
     """Threads that only wait are left out. Times are those of a mean step."""
-    threads = [("Training thread", profile.samples, 1.0)]
-    each_us = profile.step_us / sum(profile.stored.job.weight_us)
+    threads = [(title, profile.samples, 1.0)]
+    each_us = profile.step_us / (sum(profile.stored.job.weight_us) or 1)
     others = {**profile.other_threads, "DataLoader workers": profile.workers}
     for name, samples in others.items():
         threads.append((name, [s for s in samples if not code.is_a_wait(s.stack)], each_us))

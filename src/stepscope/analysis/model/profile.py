@@ -95,6 +95,9 @@ class Loop:
 
 
 class Profile:
+    # What `Sample.us` and `step_us` are the time in.
+    each = "a step"
+
     def __init__(self, stored: Samples) -> None:
         self.stored, self.settings = stored, stored.settings
         threads = list(threads_of(stored.job))

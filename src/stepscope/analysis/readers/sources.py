@@ -15,6 +15,7 @@ ASCEND_DATABASE = re.compile(r"ascend_pytorch_profiler.*\.db$")
 _TRACE_NAME = re.compile(r"\.json(\.gz)?$|^kernel_details.*\.csv$", re.IGNORECASE)
 _OUR_NAME = re.compile(r"rank(\d+)(\.pt\.trace\.json|\.digest$|_.*_ascend_pt$)")
 _OUR_DIGEST = re.compile(r"rank\d+\.digest")
+_OUR_SAMPLES = re.compile(r"rank\d+\.samples")
 _NO_TRACES = re.compile(r"\..*|status|log|steps|stacks|.*_ascend_pt_op_args")
 
 
@@ -24,12 +25,22 @@ class Found:
     # Trace files, Ascend result folders, and digests whose traces are elsewhere.
     sources: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Files of stack samples that have no trace.
+    samples: list[Path] = field(default_factory=list)
 
 
 def find(path: Path) -> Found:
     if not path.is_dir():
         path.stat()
-        return Found(path, [path])
+    return with_samples_apart(_find_in(path) if path.is_dir() else Found(path, [path]))
+
+
+def with_samples_apart(found: Found) -> Found:
+    alone = [source for source in found.sources if source.suffix == samples.SUFFIX]
+    return Found(found.folder, [s for s in found.sources if s not in alone], found.notes, alone)
+
+
+def _find_in(path: Path) -> Found:
     found = Found(path, _walk(path))
     captures = {s.parent for s in found.sources if capture.CAPTURE_NAME.fullmatch(s.parent.name)}
     if len(captures) > 1:
@@ -44,7 +55,7 @@ def find(path: Path) -> Found:
 
 
 def _walk(top: Path) -> list[Path]:
-    sources, digests = [], []
+    sources, digests, sampled = [], [], []
     for where, folders, files in os.walk(top):
         here = Path(where)
         if ASCEND_OUTPUT in (here.name, *folders) or here.name.endswith("_ascend_pt"):
@@ -58,8 +69,10 @@ def _walk(top: Path) -> list[Path]:
             if name[0] != "." and (_TRACE_NAME.search(name) or ASCEND_DATABASE.match(name))
         ]
         digests += [here / name for name in sorted(files) if _OUR_DIGEST.fullmatch(name)]
+        sampled += [here / name for name in sorted(files) if _OUR_SAMPLES.fullmatch(name)]
     digested = {digest_path(source) for source in sources}
-    return sources + [digest for digest in digests if digest not in digested]
+    sources += [digest for digest in digests if digest not in digested]
+    return sources + sorted(set(sampled) - set(map(samples_path, sources)))
 
 
 def digest_path(source: Path) -> Path | None:

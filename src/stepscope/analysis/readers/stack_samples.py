@@ -13,7 +13,9 @@ def read_profile(path: Path, notes: list[str]) -> Profile | None:
     if not path.exists():
         return None
     try:
-        profile = Profile(samples.read(path))
+        if (stored := samples.read(path)).without_steps:
+            return None
+        profile = Profile(stored)
     except (OSError, StepscopeError) as error:
         notes.append(f"The stack samples are left out: {describe(error).rstrip('.')}.")
         return None

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stepscope.analysis.metrics.owners import grouped
-from stepscope.analysis.metrics.sampled import innermost_line, may_be_in_an_operator
+from stepscope.analysis.metrics.sampled import mark_compute_outside_modules
 from stepscope.analysis.model.code import Activity
 from stepscope.analysis.model.profile import Loop, Profile, Sample, total_us
 from stepscope.analysis.run.timeline import TRAINING, RunTimeline
@@ -38,7 +37,7 @@ class SummedProfile(Profile):
         self._long_steps = set()
         self.lone_collection_ns = 0
         self.stored = self._facts(periods)
-        self._mark_compute_outside_modules()
+        mark_compute_outside_modules(self)
 
     def _pair_with(self, holders: list[Sample]) -> None:
         """The rules join a wait for the GIL with its holder by their time."""
@@ -72,10 +71,3 @@ class SummedProfile(Profile):
             loaders=[Loader("", workers, None, True, False)] * bool(workers),
             settings=self.settings,
         )
-
-    def _mark_compute_outside_modules(self) -> None:
-        """With no trace, a loss or a wait for the device cannot be told from a tensor metric."""
-        for line in grouped(self.doing(Activity.OTHER), innermost_line).values():
-            if total_us(filter(may_be_in_an_operator, line)) >= total_us(line) / 5:
-                for sample in line:
-                    sample.activity = Activity.MODEL

@@ -32,10 +32,12 @@ _PATIENCE = 2
 class StackSamples(Collector):
     name = "samples"
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, main_thread: int | None = None) -> None:
+        """The main thread is this one, unless another is given."""
         super().__init__(config)
-        self._sampler = Sampler(threading.get_ident(), JOB_PERIOD_S)
-        self._native_id = threading.get_native_id()
+        self._sampler = Sampler(main_thread or threading.get_ident(), JOB_PERIOD_S)
+        self._native_id = threading.get_native_id() if main_thread is None else os.getpid()
+        self._has_steps = True
         self._settings = settings.of_the_training_thread(
             current_backend().device, identify(os.environ).local_size
         )
@@ -93,6 +95,11 @@ class StackSamples(Collector):
         if wanted():
             self._sample(counter.count, go_on, traced=False)
 
+    def without_steps(self, go_on: Callable[[], bool]) -> None:
+        """In place of `start` and `stop`, on a thread of ours."""
+        self._has_steps = False
+        self._sample(0, go_on, traced=False)
+
     def _sample(self, first_step: int, go_on: Callable[[], bool], *, traced: bool) -> None:
         python_hook.leave_trace()
         modes = self._settings.debug_modes
@@ -138,6 +145,8 @@ class StackSamples(Collector):
             workers=self._workers,
             loaders=list(self._loaders.seen.values()),
             settings=self._settings,
+            without_steps=not self._has_steps,
+            notes=[] if self._has_steps else self.warnings,
         )
         write_atomically(path := Path(f"{stem}{samples.SUFFIX}"), encode_document(document))
         return [path]

@@ -3,7 +3,7 @@ function findings(report) {
     el("div", { class: "share", title: f.share_of ? `Share of the ${f.share_of}` : words(f.kind) }, f.share_of ? percent(f.share) : "!"),
     el("div", {}, el("h3", {}, f.summary), el("p", {}, f.evidence), el("p", { class: "faint" }, f.remedy),
       f.where.length > 0 && el("p", {}, f.where.map((place) => el("a",
-        { class: "place", href: report.ranks.length ? "#samples" : "#span", onclick: () => showInSamples(report, f, place) },
+        { class: "place", href: report.ranks.length || report.processes.length ? "#samples" : "#span", onclick: () => showInSamples(report, f, place) },
         `${place.function} (${place.file}:${place.line})`)))));
   return section("findings", report.findings[0]?.share_of === null ? "What is wrong" : "What is slow",
     report.run && report.about === "run" && el("h3", {}, report.run_headline),
@@ -14,9 +14,10 @@ function findings(report) {
 
 // In the view of a rank at fault if there is one, since the mean of all may be too thin to show it.
 function showInSamples(report, finding, place) {
-  const menu = document.querySelector("#details > select");
+  const [selector, views] = report.processes.length ? ["#samples > select", report.processes] : ["#details > select", report.views];
+  const menu = document.querySelector(selector);
   if (menu) {
-    menu.selectedIndex = Math.max(report.views.findIndex((view) => finding.ranks.includes(view.rank)), 0);
+    menu.selectedIndex = Math.max(views.findIndex((view) => finding.ranks.includes(view.rank)), 0);
     menu.dispatchEvent(new Event("change"));
   }
   (document.querySelector("#samples .flame") ?? document.querySelector("#run .flame"))?.zoomTo(`${place.function} (${place.file})`);
@@ -101,6 +102,13 @@ function stepHistory({ ranks, events, events_left_out }) {
     events_left_out > 0 && el("p", { class: "faint" }, `${events_left_out} earlier events are left out.`));
 }
 
+function sampledProcesses(processes) {
+  const draw = (i) => [
+    sortableTable([["Place"], ["Share", percent], ["Doing"]], processes[i].places.map((p) => [p.name, p.share, p.doing])),
+    flameGraph(processes[i].flame)];
+  return section("samples", "Python stacks, in each second", chooser("Rank", processes.map((p) => `Rank ${p.rank}`), draw));
+}
+
 function timelines(traces) {
   const command = (i) => el("pre", {}, traces[i][2]);
   return section("timelines", "Timeline", el("p", {}, "To open a typical step in Perfetto:"),
@@ -115,7 +123,8 @@ function show(report) {
     el("h1", {}, "stepscope report"),
     el("p", { class: "faint" }, `${report.title}: ${report.scope}`),
     findings(report),
-    traced && [el("div", { class: "pair" }, stepTime(report), rankByStep(report)), devices(report)],
+    report.processes.length > 0 && sampledProcesses(report.processes),
+    traced && [report.about !== "samples" && el("div", { class: "pair" }, stepTime(report), rankByStep(report)), devices(report)],
     report.lanes && stepLanes(report),
     report.collectives.length > 0 && collectives(report.collectives),
     report.snapshots.map(([headline, rows], i) => section(`snapshot-${i}`, "Memory at its peak", el("p", {}, headline),

@@ -1,0 +1,55 @@
+"""Arms a process that is already running. It runs on a thread of its own, for `attach --arm`."""
+
+import gc
+import os
+import threading
+from importlib import import_module
+from typing import Any
+
+from stepscope import boot
+from stepscope.base import environment
+
+
+def arm(folder: str) -> str:
+    """Returns the answer for the command."""
+    torch = import_module("torch")  # Waits, if the job is just importing it.
+    if torch.utils.data.get_worker_info() is not None:
+        from stepscope.sampling import worker_hook
+
+        worker_hook.listen_in_this_worker(threading.main_thread().ident or 0)
+        return "helper: a DataLoader worker"
+    from stepscope.agent import lifecycle
+    from stepscope.agent.hooks import optimizer
+    from stepscope.steps.meter import meter
+
+    if mode := lifecycle.mode or environment.armed:
+        result = "armed" if mode.folder == folder else "failed"
+        return f"{result}: it was armed already, with {mode.folder or 'the daemon'}"
+    if environment.disabled(os.environ):
+        return f"failed: it was launched with {environment.DISABLE}"
+    # Now, since its first step would otherwise import them while other ranks wait.
+    lifecycle.import_agent()
+    os.environ[environment.CONFIG_PATH] = folder
+    boot.arm(again=True)
+    optimizers, has_a_model = _instances(torch)
+    for each in optimizers:
+        optimizer.hook_existing(each)
+    if has_a_model and not optimizers:
+        lifecycle.watch_start_up(will_train=False)
+        meter.thread = threading.main_thread().ident or 0
+    if optimizers:
+        return f"armed: with {', '.join(type(each).__name__ for each in optimizers)}"
+    return "armed: with a model and no optimizer" if has_a_model else "helper: it has no model yet"
+
+
+def _instances(torch: Any) -> tuple[list[Any], bool]:
+    """By their references to their classes. `gc.get_objects` would expose half-made tuples."""
+    kinds = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    found = gc.get_referrers(torch.nn.Parameter, *kinds)
+    # A framework's wrapper is of such a class too, but torch has never set it up.
+    optimizers = [
+        each for each in found if type(each) in kinds and getattr(type(each).step, "hooked", False)
+    ]
+    return optimizers, any(type(each) is torch.nn.Parameter for each in found)

@@ -1,0 +1,1 @@
+"""`stepscope attach`: a job that nobody armed, from outside."""

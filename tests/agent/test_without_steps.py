@@ -1,0 +1,83 @@
+"""An armed process that runs a model and never steps."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from harness import TESTS, cli, names, steps_in, write_config
+
+from stepscope.analysis import analyse
+
+SERVE = TESTS / "jobs/serve.py"
+
+
+def serving(launch, *arguments, **options):
+    job = launch(command=[SERVE, *arguments], **options)
+    job.until(lambda: job.statuses(starting=True))
+    return job
+
+
+def by_the_clock(job, seconds=2):
+    done = cli("capture", job.control, "--seconds", seconds, "--json")
+    assert done.returncode == 0, done.stdout
+    (saved,) = json.loads(done.stdout)["traces"]
+    report = analyse(Path(saved).parent)
+    return saved, report, [f for f in report.findings if f.kind != "cpu_contention"]
+
+
+def ends_with_one_answer(job):
+    (job.folder / "stop").touch()
+    assert job.wait() == 0 and re.search(r"answers \{[\d.]+\}", job.output)
+    assert "stepscope:" not in job.output
+
+
+@pytest.mark.parametrize("how", ["loop", "queue", "threads"])
+def test_a_capture_by_the_clock_names_the_function_and_has_operators(launch, how):
+    job = serving(launch, how, "tokenize")
+    trace, _, findings = by_the_clock(job, 3)
+    assert [finding.where[0].function for finding in findings] == ["tokenize"]
+    assert how == "threads" or "aten::addmm" in names(trace, "cpu_op")
+    assert str(Path(trace).parent) in cli("status", job.control).stdout
+    ends_with_one_answer(job)
+
+
+def test_waiting_for_requests_is_neither_a_fault_nor_a_hang(launch):
+    job = serving(launch, "idle", "none")
+    assert "work (" in cli("stacks", job.control).stdout
+    assert "--seconds" in cli("capture", job.control, "--timeout", 5).stderr
+    _, report, findings = by_the_clock(job, 6)
+    assert findings == [] and "no module was called" in " ".join(report.notes)
+    assert job.statuses(starting=True)[0]["health"] == "starting"
+    ends_with_one_answer(job)
+
+
+def test_a_server_may_end_during_the_capture(launch):
+    job = serving(launch, "queue", "none")
+    write_config(job.control, {"start_step": -1, "seconds": 100})
+    job.until(lambda: job.statuses(starting=True)[0]["state"] == "recording")
+    ends_with_one_answer(job)
+    assert job.statuses(starting=True)[0]["outcomes"][-1]["kind"] == "saved"
+
+
+def test_a_job_that_begins_to_step_during_the_capture(launch, unharmed):
+    job = launch(
+        """
+        with torch.random.fork_rng():
+            while not os.path.exists("go"):
+                model(torch.ones(8)), time.sleep(0.01)
+        """
+    )
+    write_config(job.control, {"start_step": -1, "seconds": 100})
+    job.until(lambda: any(s["state"] == "recording" for s in job.statuses(starting=True)))
+    (job.folder / "go").touch()
+    unharmed(job.started())
+
+
+def test_a_helper_of_a_training_job_is_not_listed(job, launch, tmp_path):
+    helper = launch(
+        command=[SERVE, "idle", "none"], folder=tmp_path / "helper", PROF_CONFIG_PATH=job.control
+    )
+    helper.until(lambda: list(job.control.glob("status/*.starting.json")))
+    assert [status["pid"] for status in job.statuses(starting=True)] == [job.process.pid]
+    assert len(steps_in(cli("capture", job.control, "--no-report").stdout.strip())) == 3
