@@ -64,7 +64,9 @@ def test_below_a_launcher_it_finds_the_ranks_and_their_workers(unarmed):
 
 
 def test_it_groups_the_stacks_of_a_stuck_job(unarmed):
-    _, (finding,) = attach(unarmed("hang", 3))
+    job = unarmed("hang", 3)
+    _, (finding,) = attach(job, "--out", "seen")
+    assert "Ranks 0-1 (innermost call last):" in cli("report", job.folder / "seen").stdout
     assert (finding["kind"], finding["ranks"]) == ("hang", [2])
     assert finding["where"][0]["function"] == "hold_a_lock" and "Ranks 0-1" in finding["evidence"]
 

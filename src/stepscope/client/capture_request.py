@@ -106,6 +106,7 @@ def wait_for_answer(
     began, told = time.monotonic(), set[str]()
     # From when a process that has not answered yet can be expected to.
     ready_at, launched = began, list[int]()
+    awaited = "it" if config.seconds else "its first step"
     seen_alive: set[tuple[str, int]] = set()
     while True:
         now, statuses = time.monotonic(), read_statuses(control)[0]
@@ -129,7 +130,7 @@ def wait_for_answer(
         news = {o.message for s in waiting if (o := _last(s, request)) and o.kind == "delayed"}
         if now - began > 1 and not any(_last(status, request) for status in concerned):
             if starting or (launched and not concerned):
-                news.add("the job has not taken a step yet; waiting for its first")
+                news.add(f"the job is starting; waiting for {awaited}")
             elif not concerned:
                 news.add(f"no running job watches {control.path} yet; waiting for one")
         if any(status.health == "stalled" for status in waiting):

@@ -16,7 +16,7 @@ from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, shortened, size
 from stepscope.report.memory_view import snapshot_text
 from stepscope.report.model_view import collectives_text, efficiency_text, flops, modules_text
-from stepscope.report.process_view import no_fault_text, process_text
+from stepscope.report.process_view import no_fault_text, processes_text
 from stepscope.report.run_view import headline, run_text
 from stepscope.report.text import SHARES, left_out, shares, sparkline, table
 from stepscope.store.ranks import named_ranks, rank_text
@@ -43,8 +43,7 @@ def _sections(report: Report, top: int) -> Iterator[str]:
         yield run_text(report.run, top)
     if report.processes and not report.findings:
         yield printable(verdict_without_findings(report))
-    yield from (process_text(process, top) for process in report.processes[:_MOST_RANKS])
-    yield from left_out(len(report.processes), _MOST_RANKS, "more ranks")
+    yield from processes_text(report.processes, top)
     if not report.ranks:
         yield from (snapshot_text(snapshot, top) for snapshot in report.snapshots)
         yield _history(report.history, top)

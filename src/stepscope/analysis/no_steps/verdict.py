@@ -47,6 +47,8 @@ class SampledProcess(Struct):
     can_be_judged: bool
     places: list[SampledPlace]
     flame: Flame
+    # Where it stood, if the job did not move.
+    stack: list[str] = []
 
 
 @dataclass
@@ -74,7 +76,7 @@ def judge(paths: Iterable[Path], problems: list[str]) -> Verdict | None:
         for note in [*(() if hang else _caveats(profile)), *profile.stored.notes]:
             ranks_by_note[note].append(rank)
     return Verdict(
-        [_summed_up(rank, profile) for rank, profile in profiles.items()],
+        [_summed_up(rank, profile, hangs=bool(hang)) for rank, profile in profiles.items()],
         [hang] if hang else _findings(profiles),
         [
             note if len(ranks) == len(profiles) else f"{named_ranks(ranks).capitalize()}: {note}"
@@ -149,7 +151,8 @@ def _caveats(profile: TimedProfile) -> Iterator[str]:
         yield "The samples are the host's. Time in which the device was busy anyway is no saving."
 
 
-def _summed_up(rank: int, profile: TimedProfile) -> SampledProcess:
+def _summed_up(rank: int, profile: TimedProfile, *, hangs: bool) -> SampledProcess:
+    still = stuck.standing(profile) if hangs else None
     found = []
     for (activity, unclear), same in owners.grouped(
         profile.samples, lambda sample: (sample.activity, sample in profile.unclear)
@@ -168,4 +171,5 @@ def _summed_up(rank: int, profile: TimedProfile) -> SampledProcess:
         can_be_judged=profile.count >= _FEWEST_SAMPLES,
         places=sorted(found, key=lambda place: -place.share)[:_MOST_PLACES],
         flame=sampled_flame.build(profile, "At work"),
+        stack=[f"{f.function} ({f.file}:{f.line})" for f in (still.frames if still else ())],
     )
