@@ -1,5 +1,6 @@
 """Who waits for whom: on real traces, on real pipelines' timings, and on live gloo jobs."""
 
+import re
 import statistics
 
 import pipelines
@@ -112,6 +113,9 @@ def test_a_live_job_gains_what_was_predicted(launch, fault, kind, ranks, words):
     if fault == "moving":
         assert "slowest changes" in cli("top", job.control, "--once").stdout
         assert analyse(job.control).findings[0].kind in (kind, "python_in_model")
+    if fault == "stage":
+        mean_step_us(job, 3, 35)
+        assert not re.search("wait for rank [01]", cli("top", job.control, "--once").stdout)
     saved = outcomes(job, job.ask(active=10, record_shapes=True, sample_s=2), 3, ["saved"])
     (job.folder / "mended").touch()
     after_us = mean_step_us(job, job.statuses()[0]["step"] + 25, 15)
@@ -123,15 +127,26 @@ def test_a_live_job_gains_what_was_predicted(launch, fault, kind, ranks, words):
     ]
     assert (found[0].kind, found[0].ranks) == (kind, ranks), found
     assert words in found[0].summary + found[0].evidence, found
+    assert cli("report", saved[0]["trace"].rpartition("/")[0], "--json").returncode == 0
     if fault != "small":
         assert found[0].saving_us == pytest.approx(before_us - after_us, rel=0.25)
 
 
-def test_a_balanced_job_names_no_rank(launch):
-    job = until_ranks(
-        launch(command=forked_ranks(3, script=TESTS / "jobs/parallel.py", setup="none")), 3
-    )
-    saved = outcomes(job, job.ask(active=3), 3, ["saved"])
-    report = analyse(saved[0]["trace"].rpartition("/")[0])
-    assert not {"straggler", "moving_imbalance"} & {finding.kind for finding in report.findings}
-    assert report.collectives[0].calls_per_step == 2
+def captured(launch, fault, steps):
+    command = forked_ranks(3, script=TESTS / "jobs/parallel.py", setup=fault)
+    job = until_ranks(launch(command=command), 3)
+    saved = outcomes(job, job.ask(active=steps), 3, ["saved"])
+    return analyse(saved[0]["trace"].rpartition("/")[0])
+
+
+@pytest.mark.parametrize("fault", ["none", "prefetch", "any source"])
+def test_a_balanced_job_waits_for_nothing(launch, fault):
+    report = captured(launch, fault, 5)
+    assert {f.kind for f in report.findings} <= {"python_in_model", "cpu_contention"}
+    assert [c.calls_per_step for c in report.collectives if c.name == "all_reduce"] == [2]
+
+
+def test_a_stall_that_only_one_rank_has_is_no_moving_imbalance(launch):
+    found = {f.kind: f for f in captured(launch, "now and then", 10).findings}
+    assert "moving_imbalance" not in found and found["straggler"].ranks == [1]
+    assert found["straggler"].saving_us == pytest.approx(50_000, rel=0.35)

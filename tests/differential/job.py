@@ -228,9 +228,10 @@ class Training:
 
     def caught_exit(self):
         try:
-            sys.exit(7)
+            type("Trainer", (), {"abort": sys.exit})().abort(7)
         except SystemExit as error:
             tell("exit", error.code, sys.excepthook is sys.__excepthook__)
+        tell(cloudpickle.loads(cloudpickle.dumps(sys.exit)) is sys.exit)
 
     def stall(self):
         """Long enough for its evidence to be saved, while the other rank waits."""

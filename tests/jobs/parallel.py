@@ -3,6 +3,7 @@
 The fault holds until the file `mended` exists.
 """
 
+import itertools
 import logging
 import os
 import random
@@ -18,7 +19,7 @@ dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
 weight = torch.nn.Parameter(torch.ones(32, 32))
 optimizer = torch.optim.SGD([weight], 1e-6)
-chance = random.Random(0)
+chance, steps, pending = random.Random(0), itertools.count(), []
 
 
 class Compute(torch.autograd.Function):
@@ -47,9 +48,26 @@ def data_parallel(faulty):
     Compute.apply(torch.ones(rows, 32) @ weight, seconds).sum().backward()
     if faulty and fault == "logging" and rank == 1:
         log_metrics()
+    if fault == "now and then" and rank == 1 and next(steps) % 5 == 0:
+        time.sleep(0.25)
+    if fault == "prefetch":
+        prefetch()
+    if fault == "any source":
+        sending = dist.isend(torch.ones(4), (rank + 1) % size)
+        dist.recv(torch.ones(4), (rank - 1) % size if rank else None)
+        sending.wait()
     if faulty and fault == "small":
         reduce_each(weight.grad.repeat(5, 1))
     dist.all_reduce(weight.grad)
+
+
+def prefetch():
+    for work in pending:
+        work.wait()
+    pending[:] = [
+        dist.isend(torch.ones(4), (rank + 1) % size),
+        dist.irecv(torch.ones(4), (rank - 1) % size),
+    ]
 
 
 def reduce_each(rows):

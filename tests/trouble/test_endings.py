@@ -36,6 +36,29 @@ def test_the_rank_that_failed_first_is_set_apart_from_those_that_lost_it(launch)
     assert {status["health"] for status in job.statuses()} == {"crashed"}
 
 
+def test_a_rank_that_left_early_is_named_and_not_the_one_that_lost_it(launch):
+    setup = """
+        def between_steps():
+            if rank == 1 and step == 40:
+                raise SystemExit(1)
+    """
+    job = launch(command=forked_ranks(2, setup=setup))
+    assert [member.wait() for member in job.process.members] == [1, 1]
+    crash = analyse(job.control).findings[0]
+    assert crash.ranks == [1] and "Rank 1 left the job after step 40" in crash.summary
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "words"),
+    [("exit(3)", "crash", "exit code 3"), ("raise KeyboardInterrupt", "killed", "by Ctrl-C")],
+)
+def test_other_ways_to_end(job, code, kind, words):
+    job.do(code, wait=False)
+    assert job.wait() != 0
+    ending = analyse(job.control).findings[0]
+    assert ending.kind == kind and words in ending.summary
+
+
 def test_a_crash_under_spawn_and_one_before_the_first_step_are_recorded(launch, tmp_path):
     (script := tmp_path / "spawns.py").write_text(SPAWNS)
     assert launch(command=[script]).wait() == 1

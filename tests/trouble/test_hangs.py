@@ -45,6 +45,18 @@ FAULTS = {
         "fault",
         "entered barrier",
     ),
+    "an error behind a barrier": (
+        """
+        def fault():
+            try:
+                assert rank != 2, "bad batch"
+            except AssertionError:
+                dist.barrier()
+        """,
+        [2],
+        "fault",
+        "AssertionError: bad batch",
+    ),
     "a chain of receives": (
         """
         def fault():
@@ -178,3 +190,19 @@ def test_a_pickle_runs_no_code(tmp_path):
     assert (
         done.returncode == 1 and "never loaded" in done.stderr and not (tmp_path / "made").exists()
     )
+
+
+def test_ranks_that_wait_for_an_evaluation_on_one_do_not_hang(launch):
+    setup = """
+        def evaluate():
+            while True:
+                model.module(torch.ones(4096, 8))
+        def between_steps():
+            if step == 30:
+                evaluate() if rank == 0 else dist.barrier()
+    """
+    job = launch(command=forked_ranks(2, setup=setup))
+    job.until(lambda: [s for s in job.statuses() if (s["since_last_step_s"] or 0) > 8])
+    assert [status["health"] for status in job.statuses()] == ["training"] * 2
+    job.kill()
+    assert "hang" not in [finding.kind for finding in analyse(job.control).findings]

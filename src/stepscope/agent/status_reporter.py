@@ -41,14 +41,15 @@ class StatusReporter:
         event_log, runner, phase = self._context.event_log, self._runner, self._runner.phase
         profiling = phase not in ("idle", "waiting")
         if slower := self._step_times.sample(runner.windows_opened, profiling=profiling):
-            event_log.warn(slower)
+            event_log.warn(". ".join(filter(None, [slower, current_backend().after_a_window])))
         for window in runner.unfinished:
             if why := window.delivery.stalled():
                 event_log.warn(why)
         vitals = self._watcher.vitals
         vitals.out_of_memory.write(self._context, self._writer)
         stalled, crash = vitals.health.stalled, vitals.endings.crash(exiting=ended in _ENDING)
-        news = (ended or phase, event_log.revision, selection.name, stalled, crash)
+        busy = vitals.health.runs_the_model
+        news = (ended or phase, event_log.revision, selection.name, stalled, crash, busy)
         lively = self._watcher.config.watch or self._coordinator is not None or phase != "idle"
         beat = monotonic() - self._beat_at >= (HEARTBEAT_S if lively else _UNWATCHED_HEARTBEAT_S)
         has_news = news != self._news

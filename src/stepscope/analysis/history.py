@@ -80,7 +80,7 @@ def read(
     # For each line of steps: how many it has, and when the last ended.
     batches: dict[int, list[tuple[int, float]]] = defaultdict(list)
     columns: dict[int, list[array[int]]] = defaultdict(lambda: [array("q") for _ in COLUMNS])
-    memory = defaultdict(list)
+    memory, waiting = defaultdict(list), defaultdict[int, float](float)
     on_device: dict[int, deque[tuple[int, ...]]] = defaultdict(lambda: deque(maxlen=_RECENT))
     events: dict[tuple[int, str], Event] = {}
     if (share := _MOST_BYTES / max(reader.size(), 1)) < 1:
@@ -96,11 +96,12 @@ def read(
             event = Event(line["kind"], line["step"], [], line["message"], line.get("places", []))
             events.setdefault((event.step, event.kind), event).ranks.append(rank)
             continue
-        with suppress(TypeError, OverflowError):
+        with suppress(TypeError, ValueError, OverflowError):
             values = [array("q", line[name]) for name in COLUMNS]
             batches[rank].append((len(values[0]), float(line.get("ended") or line.get("time", 0))))
             for column, more in zip(columns[rank], values, strict=True):
                 column.extend(more)
+            waiting[rank] = min(max(0.0, float(line.get("waiting_share", 0))), 1)
             memory[rank].append(
                 (line["step"][-1], line.get("host_bytes"), line.get("device_bytes"))
             )
@@ -113,6 +114,7 @@ def read(
         for rank, table in tables.items()
     ]
     for each in ranks:
+        each.median_us |= step_log.waiting(each.median_us, waiting[each.rank])
         each.median_us |= step_log.device_medians(on_device[each.rank])
     # Slow steps may be many, and must not crowd out the rest.
     kept = sorted(events.values(), key=lambda e: (e.kind != "slow_step", e.step))[-_MOST_EVENTS:]

@@ -34,6 +34,8 @@ class Backend(ABC):
     packages: tuple[str, ...] = ("torch",)
     # The switches with which its profiler takes Python's profile hook on every thread.
     python_tracer_switches: tuple[str, ...] = ("with_stack",)
+    # What a window leaves behind that may slow later steps.
+    after_a_window = ""
     writes_while_recording = False
     # What must parse its result before `report` can read it, if anything.
     parser: str | None = None

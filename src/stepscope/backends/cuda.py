@@ -12,6 +12,10 @@ class CudaBackend(KinetoBackend):
     why_no_device_events = (
         "CUPTI may be missing, lack permission, or be held by another tool such as Nsight or DCGM"
     )
+    after_a_window = (
+        "CUPTI stays attached unless the job is launched with TEARDOWN_CUPTI=1, which is unsafe "
+        "with CUDA graphs before CUDA 12.6"
+    )
 
     def installed(self) -> bool:
         version = sys.modules["torch"].version

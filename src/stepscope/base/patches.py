@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import update_wrapper
+from types import ModuleType
 from typing import Any
 
 _INHERITED = object()
@@ -28,8 +30,22 @@ _covered: list[Patch] = []
 def patch(undo: ExitStack, owner: object, name: str, wrap: Callable[[Patch], Any]) -> None:
     applied = Patch(getattr(owner, name), vars(owner).get(name, _INHERITED))
     applied.replacement = wrap(applied)
+    if isinstance(owner, ModuleType) and not hasattr(applied.original, "__get__"):
+        applied.replacement = _like_a_builtin(applied.replacement, applied.original, owner, name)
     undo.callback(_undo, owner, name, applied)
     setattr(owner, name, applied.replacement)
+
+
+def _like_a_builtin(call: Any, original: Any, module: ModuleType, name: str) -> Any:
+    """A function would become a method in a class that keeps it, and cloudpickle would copy it."""
+    members = {
+        "__call__": staticmethod(call),
+        "__reduce__": lambda self: name,
+        "__repr__": lambda self: repr(original),
+    }
+    stand_in = update_wrapper(type("Builtin", (), members)(), original, updated=())
+    stand_in.__module__ = module.__name__
+    return stand_in
 
 
 def _undo(owner: object, name: str, applied: Patch) -> None:

@@ -58,6 +58,5 @@ def _compare(before: list[float], after: list[float]) -> str | None:
         return None
     return (
         f"steps are slower since the last window: {median(after) * 1e3:.1f} ms, against "
-        f"{median(before) * 1e3:.1f} ms before it. On CUDA, CUPTI stays attached unless the job "
-        "is launched with TEARDOWN_CUPTI=1, which is unsafe with CUDA graphs before CUDA 12.6"
+        f"{median(before) * 1e3:.1f} ms before it"
     )

@@ -90,6 +90,8 @@ class Status(Struct):
     # Readers fill this in.
     since_last_step_s: float | None = None
     stalled_after_s: float | None = None
+    # With no step, as in an evaluation.
+    runs_the_model: bool = False
     # The training thread, as last sampled.
     stack: list[Frame] = []
     crash: Crash | None = None
@@ -150,8 +152,11 @@ def read_statuses(control: ControlFolder, *patterns: str) -> tuple[list[Status],
         status.state = true_state(status)
     statuses = _without_helpers(_with_start_ups_in_their_runs(list(newest.values())))
     living = {status.run for status in statuses if status.state not in GONE}
+    busy = {status.run for status in statuses if status.runs_the_model and _is_writing(status)}
     for status in statuses:
         status.health = _true_health(status, others_live=status.run in living)
+        if status.health == "stalled" and status.run in busy and _is_writing(status):
+            status.health = "training"  # It waits for the rank that evaluates.
         if status.last_step_at is not None:
             status.since_last_step_s = round(max(time.time() - status.last_step_at, 0), 1)
     return sorted(statuses, key=lambda s: (s.run, s.rank, f"{s.host} {s.pid}")), problems
@@ -185,6 +190,10 @@ def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
         ranks.add((status.run, status.rank))
         joined.append(status)
     return joined
+
+
+def _is_writing(status: Status) -> bool:
+    return status.state not in GONE and time.time() - status.updated < _FROZEN_AFTER_S
 
 
 def _without_helpers(statuses: list[Status]) -> list[Status]:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
@@ -56,6 +56,11 @@ def device_medians(rows: Sequence[Sequence[int]]) -> dict[str, int]:
     """Of rows with DEVICE_COLUMNS, by the names that they have beside the host's times."""
     columns = zip(DEVICE_COLUMNS[1:], list(zip(*rows, strict=True))[1:], strict=False)
     return {f"device_{name}": sorted(times)[len(times) // 2] for name, times in columns}
+
+
+def waiting(median: Mapping[str, int], share: float) -> dict[str, int]:
+    """The part of `forward_us` and `loop_us` that goes to waiting for other ranks, if any."""
+    return {"waiting_us": int(share * (median["forward_us"] + median["loop_us"]))} if share else {}
 
 
 def median_and_p95(walls_us: Sequence[int]) -> tuple[int, int]:

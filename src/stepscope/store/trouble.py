@@ -92,6 +92,8 @@ class Stall(Struct):
     line: str
     peer: int | None
     workers: list[WorkerStack] = []
+    # The exception that the thread is handling, as in a `finally`.
+    handling: str = ""
 
 
 class Holder(Struct):

@@ -4,7 +4,7 @@ Python leaves an uncaught exception in `sys.last_value`. A launcher's wrapper, s
 `torch.multiprocessing.spawn`, catches it instead and calls `sys.exit`, so that is watched too.
 """
 
-import functools
+import builtins
 import re
 import sys
 import threading
@@ -33,6 +33,8 @@ class Endings:
         self._exit: tuple[Crash, float] | None = None
         self._undo = ExitStack()
         patch(self._undo, sys, "exit", self._noting_exit)
+        for name in vars(builtins).keys() & {"exit", "quit"}:
+            patch(self._undo, builtins, name, self._noting_exit)
 
     def close(self) -> None:
         self._undo.close()
@@ -52,12 +54,11 @@ class Endings:
             self._uncaught = self._uncaught or _crash_of(error)
 
     def _noting_exit(self, applied: Patch) -> Callable[..., Any]:
-        @functools.wraps(applied.original)
-        def exit_(*status: Any) -> Any:
+        def exit_(*status: Any, **named: Any) -> Any:
             if applied.on and threading.current_thread() is threading.main_thread():
                 with guarded(lambda why: None):
-                    self._note_exit(status[0] if status else None)
-            return applied.original(*status)
+                    self._note_exit(status[0] if status else named.get("code"))
+            return applied.original(*status, **named)
 
         return exit_
 

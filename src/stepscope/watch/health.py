@@ -29,6 +29,9 @@ class Health:
         # True from the usual limit on, and `stalled` only beyond the pauses that are known.
         self.overdue = self.stalled = False
         self.limit_s = _WITH_NO_PACE_S
+        # In a pause, such as an evaluation, that other ranks may be waiting out.
+        self.runs_the_model = False
+        self._in_model_at, self._data_s = float("-inf"), 0.0
 
     @property
     def quiet_s(self) -> float:
@@ -48,8 +51,14 @@ class Health:
             self._lately.append(stack)
             if len(self._places) < _MOST_PLACES:
                 self._places.add(hash(stack))
-            if moved and (not counter.ticked_at or (self._is_at_work() and self.quiet_s < hang_s)):
+            drew_a_batch = self._data_s != meter.data_s
+            at_work = (drew_a_batch or (moved and self._is_at_work())) and self.quiet_s < hang_s
+            if at_work or (moved and not counter.ticked_at):
                 self._moved_at = now
+            if at_work and any(frame.module.startswith(_AT_WORK) for frame in stack):
+                self._in_model_at = now
+        self._data_s = meter.data_s
+        self.runs_the_model = now - self._in_model_at < min(usual_s, self.quiet_s)
         known_s = max((self._pauses_s.get(place, 0) for place in self._places), default=0)
         self.limit_s = max(usual_s, _PAUSES * known_s + _SHORTEST_S * bool(known_s))
         self.overdue = min(self.quiet_s, now - self._moved_at) > usual_s

@@ -3,10 +3,13 @@
 To time every module's call would slow the job, so this goes by the watch's stack samples.
 """
 
+import dis
 import sys
 from collections import deque
+from functools import lru_cache
+from types import CodeType
 
-from stepscope.base.thread_states import Call
+from stepscope.base.thread_states import Call, line_of
 
 _LOOKS_KEPT = 1000
 # What was seen is forgotten when the pace has changed by this factor, but not more often than this.
@@ -23,11 +26,19 @@ _MODEL = ("torch.nn.modules", "torch.nn.functional", "torch._functorch", "torch.
 class ModelShare:
     def __init__(self) -> None:
         self._in_model: deque[bool] = deque(maxlen=_LOOKS_KEPT)
+        self._waiting: deque[bool] = deque(maxlen=_LOOKS_KEPT // 3)
         self._pace_us: int | None = None
 
     def observe(self, frames: list[Call]) -> None:
         if (in_model := _in_model(frames)) is not None:
             self._in_model.append(in_model)
+            self._waiting.append(bool(frames) and _waits_for_ranks(*frames[0]))
+
+    @property
+    def waiting(self) -> float:
+        """The share of that time that goes to blocking calls of torch.distributed."""
+        looks = list(self._waiting)
+        return round(sum(looks) / len(looks), 3) if looks else 0.0
 
     def share(self, usual_us: int | None) -> float:
         """Of the time that no probe measures."""
@@ -37,6 +48,19 @@ class ModelShare:
             looks, self._pace_us = looks[-20:], usual_us
             self._in_model = deque(looks, maxlen=_LOOKS_KEPT)
         return sum(looks) / len(looks) if looks else 1.0
+
+
+def _waits_for_ranks(code: CodeType, instruction: int, module: object) -> bool:
+    if module == "torch.distributed.distributed_c10d":
+        return True
+    return "wait" in code.co_names and _calls_wait(code, line_of(code, instruction))
+
+
+@lru_cache(256)
+def _calls_wait(code: CodeType, line: int) -> bool:
+    """A collective's `work.wait()` has no frame of its own."""
+    named = (each.offset for each in dis.get_instructions(code) if each.argval == "wait")
+    return any(line_of(code, offset) == line for offset in named)
 
 
 def _in_model(frames: list[Call]) -> bool | None:

@@ -1,6 +1,7 @@
 """Saves where a rank stands as soon as it is overdue, long before a time-out ends the job."""
 
 import linecache
+import sys
 import time
 from collections.abc import Callable
 from time import monotonic
@@ -54,6 +55,7 @@ class StallEvidence:
         frames = shortened_stack([describe(*call) for call in reversed(calls)])
         line = linecache.getline(frames[-1].file, frames[-1].line).strip() if frames else ""
         stall = Stall(trouble.VERSION, time.time(), counter.count, frames, line, _peer(frames))
+        stall.handling = _exception_in_flight()
         self._write(trouble.STALL, stall)
         if any(frame.module.startswith("torch.utils.data") for frame in frames):
             with guarded(self._warn):
@@ -97,6 +99,16 @@ def _last_stacks(request: workers.Request) -> list[WorkerStack]:
         for thread in process.threads
         if thread.stack
     ]
+
+
+def _exception_in_flight() -> str:
+    """With no call of the job's own `__str__`."""
+    found: object = sys._current_exceptions().get(meter.thread)
+    error = found[1] if isinstance(found, tuple) else found
+    if not isinstance(error, BaseException):
+        return ""
+    texts = [text[:200] for text in error.args if type(text) is str]
+    return ": ".join([type(error).__name__, *texts[:1]])
 
 
 def _peer(frames: list[Frame]) -> int | None:

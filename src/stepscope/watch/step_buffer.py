@@ -30,6 +30,8 @@ class StepBuffer:
         # Of a long step that comes every few steps, such as one with a rollout. Otherwise 0.
         self.recurring_us = 0
         self.memory: dict[str, int | None] = {"host_bytes": None, "device_bytes": None}
+        # Of forward and the loop together: the part that is a wait for other ranks.
+        self.waiting_share = 0.0
         self.events: deque[str] = deque(maxlen=3)
         # Bounded, for a control folder that does not answer.
         self._unwritten: deque[Steps | dict[str, Any]] = deque(maxlen=_MOST_UNWRITTEN)
@@ -72,9 +74,11 @@ class StepBuffer:
             return None
         plain = [row for row in latest if not row[-1]] or latest
         times = list(zip(*plain, strict=True))[1:-1]
+        median = {n: sorted(t)[len(t) // 2] for n, t in zip(step_log.TIMES, times, strict=True)}
         return Recent(
             wall_us=[row[1] for row in latest],
-            median={n: sorted(t)[len(t) // 2] for n, t in zip(step_log.TIMES, times, strict=True)}
+            median=median
+            | step_log.waiting(median, self.waiting_share)
             | step_log.device_medians(self._on_device),
             host_bytes=self.memory["host_bytes"],
             device_bytes=self.memory["device_bytes"],
@@ -90,6 +94,7 @@ class StepBuffer:
         if batches := [item for item in taken if not isinstance(item, dict)]:
             columns = dict(zip(step_log.COLUMNS, np.concatenate(batches).T.tolist(), strict=True))
             times = {"time": round(time.time(), 3), "ended": self._ended}
+            times |= {"waiting_share": self.waiting_share} if self.waiting_share else {}
             lines.insert(0, {"kind": "steps", **times, **self.memory, **columns})
         return b"".join(step_log.encode({"rank": self._rank} | line) for line in lines)
 

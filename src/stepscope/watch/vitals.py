@@ -34,6 +34,7 @@ class Vitals:
         quiet_s = perf_counter() - counter.ticked_at
         return {
             "health": "stalled" if self.health.stalled else stepping,
+            "runs_the_model": self.health.runs_the_model,
             "watched_from": round(self.sampler.started, 3),
             "last_step_at": round(time.time() - quiet_s, 3) if counter.ticked_at else None,
             "stalled_after_s": round(self.health.limit_s, 1),

@@ -173,6 +173,7 @@ class Watcher:
         profiled = self._context.profiled_steps.among(times[:, 0])
         plain = times[~profiled] if profiled.any() else times
         self._note_slow_steps(plain)
+        self.steps.waiting_share = self._model.waiting
         self.steps.add(np.column_stack((times, profiled)), self._ring.last_ended)
         if (timed := self._device_times) is not None and meter.device is not None:
             rows = [timed.finished.popleft() for _ in range(len(timed.finished))]

@@ -14,7 +14,7 @@ from stepscope.analysis.findings.exposed_communication import ExposedCommunicati
 from stepscope.analysis.findings.rule import Finding
 from stepscope.analysis.findings.straggler import EVEN_OUT
 from stepscope.analysis.history import History
-from stepscope.analysis.model.calls import Column
+from stepscope.analysis.model.calls import RECEIVE, SEND, Column
 from stepscope.analysis.model.spans import Array
 from stepscope.base.units import duration_us, size
 from stepscope.store.ranks import named_ranks
@@ -24,6 +24,10 @@ _SMALLEST, _SMALLEST_IN_FEW, _MANY_STEPS = 0.05, 0.15, 10
 _SMALLEST_MOVING, _SMALLEST_BUBBLE = 0.1, 0.2
 _MANY_CALLS, _SMALL_BYTES, _SMALL_NS = 30, 1 << 20, 1_000_000
 _SLOW_LINK = 2
+# The most that a message between hosts is believed to take.
+_LATENCY_NS, _NS_A_BYTE = 2_000_000, 100
+# With this share of all the work above the usual, it is one rank's fault.
+_ONE_RANKS = 0.8
 
 
 def _add_to(moving: Finding, stage: Finding) -> None:
@@ -41,7 +45,7 @@ class Waiting:
         self.calls, self.matches, self.past = calls, matches, past
         self.balance, self.replay = Balance(calls, matches), Replay(calls, matches)
         self.steps = fmean(len(digest.steps) for digest in calls.digests)
-        self.step_us = fmean(digest.mean_us() for digest in calls.digests)
+        self.step_us = fmean(digest.steps_us / len(digest.steps) for digest in calls.digests)
         self.recorded_ns = self.replay.length_ns(self.balance.work)
         self.waits_ns = totals.waits_ns(calls, matches)
         self._least = _SMALLEST if self.steps >= _MANY_STEPS else _SMALLEST_IN_FEW
@@ -60,6 +64,11 @@ class Waiting:
         even = balance.even_within_roles(work)
         even_ns = self.replay.length_ns(even)
         moving = list(self._about_moving(self._share(after_ns, even_ns)))
+        if moving and not found and (rare := self._slow_now_and_then()):
+            work = balance.like_the_others(rare)
+            share = self._share(after_ns, self.replay.length_ns(work))
+            found += filter(None, [self._about_slow_ranks(rare, share)])
+            moving = [] if found else moving
         found += moving
         if balance.is_a_pipeline and len(balance.roles) > 1:
             ideal = balance.even_between_roles(even)
@@ -78,6 +87,7 @@ class Waiting:
 
     def _finding(self, kind: str, share: float, ranks: list[int], *words: str) -> Finding:
         summary, evidence, remedy = words
+        share = float(share)
         saving_us = round(share * self.step_us, 1)
         return Finding(
             kind, summary, evidence, remedy, round(share, 4), sorted(ranks), saving_us=saving_us
@@ -104,6 +114,18 @@ class Waiting:
         largest = max((each[1] for each in slow.values()), default=0)
         return {member: each for member, each in slow.items() if each[1] > largest / 2}
 
+    def _slow_now_and_then(self) -> dict[int, tuple[int, float, int, int]]:
+        """As `_slow_members`, for one rank that has all the long steps."""
+        role = max(self.balance.roles, key=len)
+        work = self.balance.step_work(role)
+        excess = np.maximum(work - np.sort(work, axis=0)[(len(role) - 1) // 2], 0)
+        totals, steps = excess.sum(axis=1), work.shape[1]
+        if (worst := totals.max()) <= _ONE_RANKS * totals.sum():
+            return {}
+        row = int(totals.argmax())
+        often = int((excess[row] > excess[row].max() / 3).sum())
+        return {role[row]: (role[int(totals.argmin())], float(worst) / steps / 1000, often, steps)}
+
     def _about_slow_ranks(
         self, slow: dict[int, tuple[int, float, int, int]], share: float
     ) -> Finding | None:
@@ -121,10 +143,10 @@ class Waiting:
         why = slow_rank.explain(calls.digests[worst], calls.digests[peer], excess_us)
         if is_confirmed and self.past:
             sure = f"This is sure: the step log's {self.past.ranks[0].steps:,} steps show it too."
-        elif steps >= _MANY_STEPS:
+        elif steps >= _MANY_STEPS and 2 * often > steps:
             sure = "That many steps make this sure."
         else:
-            sure = f"This is likely, not sure: it rests on {steps} step(s)."
+            sure = f"This is likely, not sure: it rests on {often} step(s)."
         ranks = [calls.ranks[member] for member in slow]
         finding = self._finding(
             "straggler",
@@ -220,9 +242,12 @@ class Waiting:
         # One call of each match.
         rows = np.zeros(len(replay.transfer), np.int64)
         rows[replay.match] = np.arange(len(calls))
-        if (share := saving(0 * replay.transfer)) < _SMALLEST:
+        sizes, on_hosts = calls.column(Column.BYTES)[rows], calls.digests[0].device is None
+        # On a host, a message's event lasts until the job asks for it, however early it has come.
+        is_a_message = calls.named(SEND, RECEIVE)[rows] & (sizes > 0) & on_hosts
+        uncollected = np.maximum(replay.transfer - _LATENCY_NS - _NS_A_BYTE * sizes, 0)
+        if (share := saving(uncollected * is_a_message)) < _SMALLEST:
             return
-        sizes = calls.column(Column.BYTES)[rows]
         if (link := self._slow_link(rows, sizes)) and (gain := saving(link[0])) >= _SMALLEST:
             yield self._finding(
                 "slow_link",
@@ -233,7 +258,9 @@ class Waiting:
                 "Check the links between those ranks, and whether they cross nodes or switches.",
             )
             share -= gain
-        small = np.where(sizes > 0, sizes < _SMALL_BYTES, replay.transfer < _SMALL_NS)
+        small = np.where(
+            sizes > 0, sizes < _SMALL_BYTES, replay.transfer < _SMALL_NS * (5 if on_hosts else 1)
+        )
         count = small[replay.match].sum() / len(calls.ranks) / self.steps
         if (
             count >= _MANY_CALLS

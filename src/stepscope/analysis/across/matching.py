@@ -189,6 +189,12 @@ def match(calls: JobCalls) -> Matches:
         rows = addressed[part]
         if sends[rows].any() and receives[rows].any():
             matcher.by_pair(rows[sends[rows]], rows[receives[rows]])
+    # A receive from any rank takes the sends to its rank that are left, in their order.
+    for receiver in np.unique(rank[receives & (peer < 0)]):
+        theirs = np.flatnonzero(sends & (peer == receiver) & (matcher.match == UNKNOWN))
+        if len(theirs):
+            own = np.flatnonzero(receives & (peer < 0) & (rank == receiver))
+            matcher.by_pair(theirs[np.argsort(calls.start[theirs], kind="stable")], own)
     calls.shift_clocks(matcher.offsets())
     left = matcher.match == UNKNOWN
     if not (matcher.match[unknown] >= 0).any():

@@ -167,6 +167,9 @@ def _add_our_messages(
         noted = np.arange(len(rows))
         if len(time) != len(rows):
             noted = np.searchsorted(time - trace.base_ns, events.start[rows], "right") - 1
+            # A later event has no note of its own, as with a receive from any rank.
+            has_one = np.diff(noted, prepend=-1) > 0
+            rows, noted = rows[has_one], noted[has_one]
         described[Column.PEER][rows], described[Column.BYTES][rows] = peer[noted], size[noted]
 
 

@@ -123,10 +123,17 @@ def from_medians(medians: Mapping[int, Mapping[str, int]]) -> Straggler | None:
             share = round(delay / step, 4)
             return Straggler(ranks[suspect], "forward", delay, delay, share, on_device=True)
     for phase, columns in _WATCHED.items():
-        suspect = int(times(*columns).argmax())
-        delay = excess(times(*columns), suspect)
+        own = times(*columns) - times("waiting_us") * (phase == "forward")
+        suspect = int(own.argmax())
+        delay = excess(own, suspect)
+        # The waits are only sampled, so what rests on them alone must be larger.
+        if excess(times(*columns), suspect) < delay / 2 and delay < 2 * _SMALLEST_SHARE * step:
+            continue
         if excess(walls, suspect) < delay / 2 and delay > _SMALLEST_SHARE * step > 0:
-            in_the_loop = phase == "forward" and excess(times("loop_us"), suspect) > delay / 2
+            in_the_loop = (
+                phase == "forward"
+                and excess(times("loop_us") - times("waiting_us"), suspect) > delay / 2
+            )
             named = "other" if in_the_loop else phase
             found.append(Straggler(ranks[suspect], named, delay, delay, round(delay / step, 4)))
     largest = max((straggler.delay_us for straggler in found), default=0)

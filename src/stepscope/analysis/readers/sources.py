@@ -100,8 +100,9 @@ def _absences(folder: Path) -> list[str]:
     with suppress(OSError, StepscopeError):
         path = folder / capture.CAPTURE_MANIFEST
         manifest = read_document(path, capture.VERSION, capture.CaptureManifest)
-        notes = [
-            f"No trace from rank(s) {ranks}: {why}." for why, ranks in manifest.missing.items()
-        ]
+        # Its writer may have ended before the last rank had saved.
+        have_all = len(list(folder.glob("rank*.manifest"))) >= manifest.world_size
+        missing = {} if have_all else manifest.missing
+        notes = [f"No trace from rank(s) {ranks}: {why}." for why, ranks in missing.items()]
         return notes + [f"Rank(s) {r}: {why}." for why, r in manifest.late_or_partial.items()]
     return []

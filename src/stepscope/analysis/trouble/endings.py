@@ -36,10 +36,7 @@ class Ending:
         crash = self.status.crash
         if crash is None:
             return False
-        stopped = crash.kind == "KeyboardInterrupt" or crash.message in (
-            "exit code 143",
-            "exit code 130",
-        )
+        stopped = _stopped_by(crash) is not None
         in_torch = bool(crash.frames) and crash.frames[-1].module.startswith("torch.")
         is_torchs = in_torch or "gloo" in crash.message or crash.kind.startswith("Dist")
         return stopped or (is_torchs and bool(_LOST_A_PEER.search(f"{crash.kind} {crash.message}")))
@@ -47,6 +44,13 @@ class Ending:
     @property
     def was_killed_for_memory(self) -> bool:
         return bool(self.status.kills and self.status.kills.since)
+
+
+def _stopped_by(crash: Crash) -> str | None:
+    """The exit codes are those that a shell gives for these signals, and that handlers copy."""
+    if crash.kind == "KeyboardInterrupt" or crash.message == "exit code 130":
+        return "Ctrl-C or SIGINT"
+    return "SIGTERM, going by its exit code of 143" if crash.message == "exit code 143" else None
 
 
 def first_failures(endings: Sequence[Ending]) -> list[Ending]:
@@ -65,9 +69,15 @@ def _time(ending: Ending) -> float:
     return ending.status.crash.time if ending.status.crash else ending.status.updated
 
 
-def about_endings(endings: Sequence[Ending], trends: Mapping[int, str]) -> list[Finding]:
+def about_endings(
+    endings: Sequence[Ending], trends: Mapping[int, str], finished: Sequence[Status]
+) -> list[Finding]:
     """`trends` has a sentence on the memory of some ranks."""
-    first = first_failures(endings) or sorted(endings, key=_time)
+    first = first_failures(endings)
+    lost = [e for e in endings if e.status.crash and _LOST_A_PEER.search(e.status.crash.message)]
+    if not first and lost and finished and all(ending.status.crash for ending in endings):
+        return [_about_leaving(finished, lost)]
+    first = first or sorted(endings, key=_time)
     alike = defaultdict(list)
     for ending in first:
         crash = ending.status.crash
@@ -81,7 +91,7 @@ def about_endings(endings: Sequence[Ending], trends: Mapping[int, str]) -> list[
     failed = {ending.status.rank for ending in first}
     rest = [ending for ending in endings if ending.status.rank not in failed]
     for chosen, what in (
-        ([e for e in rest if e.status.crash], "only lost a peer or were told to stop"),
+        ([e for e in rest if e.status.crash], "only lost a peer or got told to stop"),
         (
             [e for e in rest if not e.status.crash],
             "ended with no record, as when a launcher ends them",
@@ -90,6 +100,23 @@ def about_endings(endings: Sequence[Ending], trends: Mapping[int, str]) -> list[
         if chosen:
             found[0].evidence += f" Then {named_ranks(e.status.rank for e in chosen)} {what}."
     return found[:3]
+
+
+def _about_leaving(finished: Sequence[Status], lost: Sequence[Ending]) -> Finding:
+    first = min(finished, key=lambda status: (status.step, status.updated))
+    ranks = [status.rank for status in finished if status.step == first.step]
+    return Finding(
+        kind="crash",
+        summary=f"{named_ranks(ranks).capitalize()} left the job {_after(first)}, while others "
+        "still needed it",
+        evidence=f"It ended with no exception that could be seen, at {clock(first.updated)}. Then "
+        f"{named_ranks(ending.status.rank for ending in lost)} lost the connection, and crashed.",
+        remedy="Look in its output for why: a break, less data than the others, a skipped "
+        "collective, or a raise of SystemExit.",
+        share=1,
+        share_of=None,
+        ranks=ranks,
+    )
 
 
 def _who(same: Sequence[Ending]) -> str:
@@ -111,13 +138,12 @@ def _about_crash(same: Sequence[Ending], crash: Crash) -> Finding:
     frames = places.in_a_message(crash.message) or crash.frames
     lines = [line for line in crash.message.splitlines() if line.strip()] or [""]
     message = lines[-1] if "Original Traceback" in crash.message else lines[0]
-    where = places.where(frames)
+    message = message.removeprefix(f"{crash.kind}: ")
+    where, brief = places.where(frames), shortened(message.rstrip("."), 200)
     at = f" in {where[0]}" if where else ""
     finding = Finding(
         kind="crash",
-        summary=f"{_who(same)} crashed{at}, with {crash.kind}: {shortened(message, 200)}".rstrip(
-            ": ."
-        ),
+        summary=f"{_who(same)} crashed{at}, with {crash.kind}: {brief}".rstrip(": "),
         evidence=f"That was at {clock(crash.time)}, {_after(status)}, on {status.host}.",
         remedy="The rank that it lost left no record: read the launcher's log, and check its node."
         if same[0].only_followed and _LOST_A_PEER.search(crash.message)
@@ -128,6 +154,11 @@ def _about_crash(same: Sequence[Ending], crash: Crash) -> Finding:
         where=where,
         call_path=[str(place) for place in where[::-1]],
     )
+    if signal := _stopped_by(crash):
+        finding.kind, finding.summary = "killed", f"{_who(same)} got stopped{at}, by {signal}"
+        finding.remedy = "If nobody meant that, look in the scheduler's log for who sent it."
+    elif crash.kind == "SystemExit":
+        finding.remedy = "The job chose to exit there. Its own output may say why."
     if crash.memory is not None:
         finding.kind, finding.summary = "out_of_memory", f"{_who(same)} ran out of memory{at}"
         finding.evidence += (
@@ -143,18 +174,23 @@ def _about_kill(same: Sequence[Ending], trends: Mapping[int, str]) -> Finding:
     where = places.where(frames)
     at = f" in {where[0]}" if where else ""
     said = [f"It was last seen at {clock(status.updated)}, {_after(status)}, on {status.host}."]
+    said.append("It may have gone on for two more seconds.")
     remedy = "Look in the scheduler's and the kernel's logs for who ended it."
     if ending.fatal:
         how, remedy = (
             f"died of a fatal signal ({ending.fatal[0]})",
             "Native code failed there. Check the libraries that it calls.",
         )
+        if "Abort" in ending.fatal[0] and frames[-1:] and "/torch/distributed/" in frames[-1].file:
+            remedy = "Read its output. gloo aborts a rank when another gives a call other sizes."
         how += at if ending.fatal[1] else f", last seen{at}" * bool(at)
     else:
-        how = (
-            "was killed" if status.state == "dead" else "stopped writing, and was killed or frozen"
-        )
-        how += f", last seen{at}" * bool(at)
+        was = "were" if len(same) > 1 else "was"
+        how = f"{was} killed"
+        if status.state != "dead":
+            how = f"stopped writing, and {was} killed or frozen"
+        alike = all(places.where(each.status.stack)[:1] == where[:1] for each in same)
+        how += f"{',' if alike else f', rank {status.rank}'} last seen{at}" * bool(at)
         said.append("It ran no exit handler: a signal such as SIGKILL or SIGTERM, or os._exit.")
     if ending.was_killed_for_memory and status.kills and not ending.fatal:
         said.append(f"Its control group counts {status.kills.since} kill(s) for lack of memory.")

@@ -20,7 +20,8 @@ _REMEDIES = {
     "absent": "Look at why it stays there: a lock, a file, a loop, or a branch that only it takes.",
     "differs": "Make every rank call the same collectives in the same order, with the same sizes.",
     "unfinished": "Check that rank's device and its link, in the kernel's and the driver's logs.",
-    "circle": "Make the ranks enter their collectives, sends and receives in one order.",
+    "circle": "Make the ranks enter their collectives, sends and receives in one order. The one "
+    "that skipped or swapped a call may be any that waits here.",
     "missing": "Read that rank's own output. It has died, is frozen, or never got this far.",
     "gone": "Give every rank the same number of steps and of collectives.",
     "worker": "Look at what that worker waits for. The DataLoader's timeout makes it an error.",
@@ -40,6 +41,7 @@ class Standing:
     # Such as "has finished", for one that cannot go on.
     gone: str | None = None
     frozen: bool = False
+    handling: str = ""
 
     @property
     def seems_to_wait(self) -> bool:
@@ -71,6 +73,8 @@ def about_a_hang(ranks: Mapping[int, Standing], world_size: int, heading: str) -
     others = _the_others(ranks, waits, set(world) - ranks.keys() - waits.culprits.keys())
     first = min(waits.culprits, default=None)
     frames = [] if first is None else _frames(waits.culprits[first], ranks.get(first))
+    if first is not None and first in ranks and ranks[first].handling:
+        others.insert(0, f"rank {first} is handling an exception, {ranks[first].handling}")
     cause = clauses[0] if clauses else "no rank stands out, so this is inconclusive"
     return Finding(
         kind="hang",
@@ -161,6 +165,8 @@ def _told(culprit: Culprit, standing: Standing | None) -> tuple[str, str]:
     """What it does, and the key of the remedy."""
     awaited, own = culprit.awaited, culprit.own
     never = f" and has not entered {_named(awaited)}" if awaited else ""
+    if awaited and not awaited.group:
+        never = f" and has not answered another rank's {awaited.name}"
     if standing is None:
         return f"left no record{never}", "missing"
     at = places.at(_frames(culprit, standing))
@@ -207,12 +213,12 @@ def _the_others(ranks: Mapping[int, Standing], waits: Waits, unseen: set[int]) -
             continue
         operation = waits.waiting.get(rank)
         at = places.at(each.frames or (operation.frames if operation else []))
-        what = f"wait in {_named(operation)}," if operation else "stand"
+        what = f"waiting in {_named(operation)}," if operation else "standing"
         alike[each.gone or f"{what}{at}".rstrip(",")].append(rank)
     largest = sorted(alike.items(), key=lambda item: -len(item[1]))
     said = [f"{named_ranks(same)}: {text}" for text, same in largest[:_MOST_GROUPS]]
     if rest := [rank for _, same in largest[_MOST_GROUPS:] for rank in same]:
-        said.append(f"{named_ranks(rest)}: wait in {len(largest) - _MOST_GROUPS} other places")
+        said.append(f"{named_ranks(rest)}: waiting in {len(largest) - _MOST_GROUPS} other places")
     return said + [f"{named_ranks(unseen)}: no record"] * bool(unseen)
 
 

@@ -30,8 +30,9 @@ def about(
         for status in statuses
         if status.health in ("crashed", "killed")
     ]
+    finished = [status for status in statuses if status.health == "finished"]
     stalls = {status.rank: _stall(control, status) for status in statuses}
-    found = endings.about_endings(ended, trends) if ended else []
+    found = endings.about_endings(ended, trends, finished) if ended else []
     if _hung(control, statuses, stalls, ended) and (
         hang := _about_the_hang(control, statuses, stalls)
     ):
@@ -77,6 +78,8 @@ def _hung(
     is_stalled = any(status.health == "stalled" for status in statuses)
     if not ended:
         return is_stalled
+    if not is_stalled and any(ending.status.runs_the_model for ending in ended):
+        return False
     was_stalled = is_stalled or any(_was_stalled(e.status, stalls[e.status.rank]) for e in ended)
     for ending in endings.first_failures(ended):
         # A watchdog aborts a rank that has waited too long.
@@ -119,7 +122,9 @@ def _standing(control: ControlFolder, status: Status, stall: Stall | None) -> St
             record = (
                 flight_dumps.record_of(dump) if dump and dump.get("step") == stall.step else None
             )
-        return Standing(stall.frames, record, stall.line, stall.peer, stall.workers)
+        return Standing(
+            stall.frames, record, stall.line, stall.peer, stall.workers, handling=stall.handling
+        )
     if status.health == "finished":
         return Standing(gone=f"has finished, after step {status.step},")
     frozen = stacks.read_dump(control, status.files_run, status.rank, "frozen.txt")

@@ -32,16 +32,18 @@ class Messages(Collector):
         # For a group of a Python subclass, C++ would take our wrapper for its override.
         groups = list(distributed.distributed_c10d._world.pg_map)
         if all(type(group) is distributed.ProcessGroup for group in groups):
-            for name in ("send", "recv"):
+            for name in ("send", "recv", "recv_anysource"):
                 patch(self._undo, distributed.ProcessGroup, name, self._noting)
 
     def _noting(self, applied: Patch) -> Callable[..., Any]:
+        has_a_peer = "anysource" not in applied.original.__name__
+
         @dynamo.never_compiled
         @functools.wraps(applied.original)
         def call(group: Any, *args: Any, **kwargs: Any) -> Any:
             if applied.on and not dynamo.is_tracing():
                 with ignoring(Exception):
-                    peer = process_group().get_global_rank(group, args[1])
+                    peer = process_group().get_global_rank(group, args[1]) if has_a_peer else -1
                     size = sum(tensor.numel() * tensor.element_size() for tensor in args[0])
                     self._messages.append((time_ns(), int(peer), int(size)))
             return applied.original(group, *args, **kwargs)
