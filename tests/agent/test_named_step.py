@@ -13,6 +13,9 @@ class Engine:
         "Its own words."
         return self.decode(depth - 1) if depth else torch.ones(2).sum()
 
+    def stream(self):
+        yield torch.ones(2).sum()
+
     @staticmethod
     async def serve():
         return torch.ones(2).sum()
@@ -26,7 +29,8 @@ def run(tmp_path):
     (tmp_path / "shop/engine.py").write_text(ENGINE)
     write_config(tmp_path / "control", {"start_step": 3, "active": 2})
     return lambda name, call: python(
-        f"import asyncio\nfrom shop.engine import Engine\nfor _ in range(9): assert {call} == 2\n"
+        "import asyncio, inspect\nfrom shop.engine import Engine\n"
+        f"for _ in range(9): assert {call} == 2\n"
         "assert Engine.decode.__doc__ == 'Its own words.'",
         cwd=tmp_path,
         PROF_CONFIG_PATH="control",
@@ -38,6 +42,7 @@ def run(tmp_path):
     ("method", "call"),
     [
         ("decode", "Engine().decode()"),
+        ("stream", "sum(Engine().stream()) * inspect.isgeneratorfunction(Engine.stream)"),
         ("serve", "asyncio.run(Engine.serve())"),
         ("decode", "__import__('torch').compile(lambda: Engine().decode(), backend='eager')()"),
     ],

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import TESTS, cli, names, steps_in, write_config
+from harness import TESTS, TRAIN, cli, names, steps_in, write_config
 
 from stepscope.analysis import analyse
 
@@ -32,11 +32,13 @@ def ends_with_one_answer(job):
     assert "stepscope:" not in job.output
 
 
-@pytest.mark.parametrize("how", ["loop", "queue", "threads"])
-def test_a_capture_by_the_clock_names_the_function_and_has_operators(launch, how):
-    job = serving(launch, how, "tokenize")
+@pytest.mark.parametrize(
+    ("how", "fault"), [("loop", "tokenize"), ("queue", "tokenize"), ("threads", "fetch_features")]
+)
+def test_a_capture_by_the_clock_names_the_function_and_has_operators(launch, how, fault):
+    job = serving(launch, how, fault)
     trace, _, findings = by_the_clock(job, 3)
-    assert [finding.where[0].function for finding in findings] == ["tokenize"]
+    assert [(f.kind, f.where[0].function) for f in findings] == [("user_code", fault)]
     assert how == "threads" or "aten::addmm" in names(trace, "cpu_op")
     assert str(Path(trace).parent) in cli("status", job.control).stdout
     ends_with_one_answer(job)
@@ -45,11 +47,27 @@ def test_a_capture_by_the_clock_names_the_function_and_has_operators(launch, how
 def test_waiting_for_requests_is_neither_a_fault_nor_a_hang(launch):
     job = serving(launch, "idle", "none")
     assert "work (" in cli("stacks", job.control).stdout
-    assert "--seconds" in cli("capture", job.control, "--timeout", 5).stderr
-    _, report, findings = by_the_clock(job, 6)
+    _, report, findings = by_the_clock(job)
+    assert "--seconds" in cli("capture", job.control, "--timeout", 3).stderr
     assert findings == [] and "no module was called" in " ".join(report.notes)
     assert job.statuses(starting=True)[0]["health"] == "starting"
     ends_with_one_answer(job)
+
+
+def test_with_a_named_step_an_idle_event_loop_is_no_fault(launch):
+    job = launch(command=[SERVE, "asyncio", "none"], STEPSCOPE_STEP="serve:handle", cold=True)
+    report = analyse(job.started().capture(active=5, sample_s=2).parent)
+    assert {finding.kind for finding in report.findings} <= {"cpu_contention"}
+    assert report.ranks[0].sampled.activities_us["waiting_for_requests"] > 30_000
+
+
+def test_a_capture_by_the_clock_lets_a_job_finish_its_set_up(launch, tmp_path):
+    (script := tmp_path / "late.py").write_text(
+        "import runpy, time, torch; torch.nn.Linear(1, 1); time.sleep(5); "
+        f"runpy.run_path({str(TRAIN)!r})"
+    )
+    done = cli("capture", launch(command=[script]).control, "--seconds", 1, "--no-report")
+    assert len(steps_in(done.stdout.strip())) > 3
 
 
 def test_a_server_may_end_during_the_capture(launch):

@@ -1,5 +1,6 @@
 """Runs a model and never steps: `serve.py HOW FAULT`. It ends once there is a file `stop`."""
 
+import asyncio
 import os
 import queue
 import sys
@@ -21,11 +22,23 @@ def tokenize():
         sum(range(500))
 
 
+def fetch_features():
+    time.sleep(0.06)
+
+
 def handle():
+    if fault == "fetch_features":
+        fetch_features()
     if fault == "tokenize":
         tokenize()
     with torch.no_grad():
         answers.add(model(batch).sum().item())
+
+
+async def listen():
+    while not os.path.exists("stop"):
+        await asyncio.sleep(0.05)
+        handle()
 
 
 def work():
@@ -50,5 +63,6 @@ if __name__ == "__main__":
     handle()
     (receiver := threading.Thread(target=receive)).start()
     work() if how in ("queue", "idle") else None
+    asyncio.run(listen()) if how == "asyncio" else None
     receiver.join()
     print("answers", answers)

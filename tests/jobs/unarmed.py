@@ -1,5 +1,6 @@
 """A job for `attach`: `unarmed.py FAULT`. It writes `ready`, and ends once there is a `stop`."""
 
+import multiprocessing
 import os
 import sys
 import threading
@@ -50,6 +51,8 @@ if size > 1:
     model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), 1e-3)
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.99)
+if fault == "data":  # A helper that is always blocked, as a fork server is.
+    multiprocessing.get_context("fork").Process(target=hold_a_lock, daemon=True).start()
 if fault == "gil":
     threading.Thread(target=index_forever, daemon=True).start()
 options = {"num_workers": 1, "multiprocessing_context": "fork"} if fault == "data" else {}

@@ -14,6 +14,7 @@ from stepscope.base import threads
 from stepscope.base.environment import Mode
 from stepscope.base.guard import guarded
 from stepscope.base.signal_errors import ignoring
+from stepscope.base.thread_states import current_stacks
 from stepscope.config import loader
 from stepscope.errors import StepscopeError
 from stepscope.runtime.context import Context
@@ -31,8 +32,13 @@ from stepscope.watch.vitals import Vitals
 _FIRST_AFTER_S, _POLL_S, _HEARTBEAT_S = 1.5, 0.5, 2.0
 _LAST_WRITE_S = 2.0
 # By then, most jobs that train have made their optimizer.
-_SETTLED_S = 2.0
+_SETTLED_S = 10.0
 _WAITS_FOR_A_CHILD = ("multiprocessing.process", "subprocess", "torch.multiprocessing.spawn")
+
+
+def _runs_a_model() -> bool:
+    calls = (call for stack in current_stacks().values() for call in stack)
+    return any(code.co_name in ("forward", "_call_impl") for code, _, _ in calls)
 
 
 class StartUp:
@@ -98,7 +104,7 @@ class StartUp:
         context.control.create()
         evidence = StallEvidence(context, self._writer, vitals.health)
         requests = StackRequests(context, self._writer)
-        began, said = monotonic(), None
+        began, said, has_settled = monotonic(), None, False
         while True:
             context.identity = identify(os.environ | self.told)
             vitals.out_of_memory.attach()
@@ -108,12 +114,14 @@ class StartUp:
                 self._withdraw()
             else:
                 evidence.poll()
+                has_settled = has_settled or monotonic() - began > _SETTLED_S
+                has_settled = has_settled or (self._requests.state == "waiting" and _runs_a_model())
                 has_news = said != (said := (context.event_log.revision, self._requests.state))
                 if has_news or monotonic() - beat_at >= _HEARTBEAT_S:
                     beat_at = monotonic()
                     self._publish(self._requests.state)
                 requests.answer(requests.read())
-                self._requests.poll(has_settled=monotonic() - began > _SETTLED_S)
+                self._requests.poll(has_settled=has_settled)
             if self._ended.wait(_POLL_S):
                 break
         evidence.close()

@@ -137,7 +137,11 @@ class TimedCapture:
             note = f"The trace has the operators of one thread, {self._owner.name}."
         else:
             folder = capture.claim_folder(prof_dir, name, rank)
-            why = "no module was called" if last is None else last.message
+            why = (
+                "no module was called, so the job is idle or still starting"
+                if last is None
+                else last.message
+            )
             note = f"There is no trace: {why}."
         samples.warnings.append(note)
         (saved,) = samples.save(folder / f"rank{rank}")

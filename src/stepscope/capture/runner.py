@@ -10,6 +10,7 @@ from time import monotonic
 from stepscope.backends import user_profiler
 from stepscope.backends.libtorch import exit_handlers
 from stepscope.backends.registry import current_backend
+from stepscope.base.environment import STEP
 from stepscope.base.guard import guarded
 from stepscope.capture import state_machine
 from stepscope.capture.window import Window
@@ -27,6 +28,11 @@ _MOST_STALLED = 4
 _USER_PROFILER = "the job's own profiler is running"
 _INTERRUPTED = "the job was interrupted"
 _WRITING = "the last window is still being written"
+
+
+def _hint() -> str:
+    hint = f". For a server with many threads, leave out {STEP} and capture with --seconds"
+    return hint if os.environ.get(STEP) else ""
 
 
 class _ThreadExit:
@@ -170,7 +176,7 @@ class Runner:
             self._apply(lambda state: (state, []))  # The next steps need not wake us for it.
             cut.leave_thread()
         if window is not None and window.owner is not threading.current_thread():
-            self.cut("the job's steps moved to another thread")
+            self.cut("the job's steps moved to another thread" + _hint())
             return
         if window is not None and self._state.open is None:
             self._stop(state_machine.Stop(window.steps_recorded, reason=_INTERRUPTED))
@@ -247,7 +253,7 @@ class Runner:
     def _thread_ended(self, thread: threading.Thread) -> None:
         if self._window is not None and self._window.owner is thread:
             with guarded(self._context.event_log.warn):
-                self.cut("the training thread ended", wait_s=_DEVICE_WAIT_S)
+                self.cut("the training thread ended" + _hint(), wait_s=_DEVICE_WAIT_S)
 
     def _stop(self, stop: state_machine.Stop) -> None:
         if (window := self._window) is not None:

@@ -33,7 +33,7 @@ def efficiency_text(found: Efficiency | None) -> str:
     )
 
 
-def modules_text(modules: list[MeanModule], most: int) -> str:
+def modules_text(modules: list[MeanModule], most: int, each: str = "a step") -> str:
     times = {m.name: m.forward_us_per_step + m.backward_us_per_step for m in modules}
     shown = set(sorted(times, key=lambda name: (-times[name], name.count("/")))[:most])
     rows = [
@@ -48,7 +48,7 @@ def modules_text(modules: list[MeanModule], most: int) -> str:
         if module.name in shown
     ]
     more = f"\n... and {len(modules) - len(rows)} smaller" * (len(modules) > len(rows))
-    header = ("Modules, a step", "forward", "backward", "calls", "")
+    header = (f"Modules, {each}", "forward", "backward", "calls", "")
     return table(header, rows, left=(0,)) + more if rows else ""
 
 

@@ -58,12 +58,13 @@ def _sections(report: Report, top: int) -> Iterator[str]:
     yield _devices(report.ranks)
     yield collectives_text(report)
     yield efficiency_text(report.efficiency)
-    yield modules_text(report.modules, top + 2)
+    each = "in all" if report.processes else "a step"
+    yield modules_text(report.modules, top + 2, each)
     operators = [operator for operator in report.operators if operator.kind != "range"]
-    yield _operators("Top operators", operators, top)
+    yield _operators(f"Top operators, {each}", operators, top)
     ranges = [operator for operator in report.operators if operator.kind == "range"]
-    yield _operators("Top ranges", sorted(ranges, key=lambda r: -r.total_us_per_step), top)
-    yield _operators("Top kernels", report.kernels, top)
+    yield _operators(f"Top ranges, {each}", sorted(ranges, key=lambda r: -r.total_us_per_step), top)
+    yield _operators(f"Top kernels, {each}", report.kernels, top)
     yield _memory(report.ranks)
     yield from (snapshot_text(snapshot, top) for snapshot in report.snapshots[:_MOST_RANKS])
     yield _history(report.history, top) if report.history and report.history.events else ""
@@ -224,7 +225,7 @@ def _operators(title: str, operators: list[MeanOperator], top: int) -> str:
         )
         for operator in operators[:top]
     ]
-    header = (f"{title}, a step", "self", "total", "calls", "")
+    header = (title, "self", "total", "calls", "")
     lines = [table(header, rows, left=(0, 4)), *left_out(len(operators), top, "smaller ones")]
     return "\n".join(lines) if rows else ""
 

@@ -11,7 +11,7 @@ from stepscope.base import threads
 from stepscope.base.thread_states import Call, current_stacks
 from stepscope.sampling.stacks import StackTable
 from stepscope.sampling.wakeup import Wakeup
-from stepscope.store.samples import Process, Thread
+from stepscope.store.samples import Process, State, Thread
 
 JOB_PERIOD_S, WORKER_PERIOD_S = 0.01, 0.02
 # The period grows so that we hold the GIL at most for this share, and a long window stays small.
@@ -61,11 +61,13 @@ class Sampler:
             cost += (min(monotonic_ns() - now, 2 * cost + _USUAL_COST_NS) - cost) / 20
 
     def _seen(self, wakeup: Wakeup, frames: dict[int, list[Call]]) -> list[tuple[Thread, int, int]]:
+        # Asked first, since they were read for the threads that were known before the sleep.
+        states = {id(thread): wakeup.state_of(ident) for ident, thread in self._threads.items()}
         # A new thread often gets the ident of one that has just ended.
         if frames.keys() != self._idents or _native_ids() != self._native_ids:
             self._find_threads(wakeup, set(frames))
         return [
-            (thread, self._stacks.number(frames[ident]), int(wakeup.state_of(ident)))
+            (thread, self._stacks.number(frames[ident]), int(states.get(id(thread), State.UNKNOWN)))
             for ident, thread in self._threads.items()
         ]
 

@@ -35,13 +35,17 @@ class _Program(ctypes.Structure):
     )
 
 
+_CLOEXEC = 1
+
+
 @cache
 def _dumper(pid: int) -> tuple[int, int, int]:
     """faulthandler's handler, its argument, and the memory file that it writes to.
 
     The handler is called as a function. No signal is ever sent.
     """
-    number, memory = signals.find_spare(), os.memfd_create("stepscope-stacks")
+    # Some builds of Python, such as conda-forge's, lack os.memfd_create.
+    number, memory = signals.find_spare(), machine_code.libc.memfd_create(b"stepscope", _CLOEXEC)
     faulthandler.register(number, memory, all_threads=True)
     return signals.handler_of(number) or 0, number, memory
 

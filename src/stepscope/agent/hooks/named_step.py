@@ -32,7 +32,9 @@ def hook_callable(module: ModuleType, name: str) -> None:
             say(f'{STEP} is {name}, but "{part}" is not found.{did_you_mean(part, dir(target))}')
             return
         target = getattr(target, part)
-    if inspect.isroutine(target):
+    if inspect.isasyncgenfunction(target):
+        say(f"{STEP} is {name}, which is an async generator. Name something that it calls.")
+    elif inspect.isroutine(target):
         _patch(module, attribute, name)
     else:
         say(f"{STEP} is {name}, which is not a function or a method.")
@@ -100,4 +102,14 @@ def _counting(function: Callable[..., Any], name: str, global_step: str) -> Call
             tick()
         return result
 
+    @functools.wraps(function)
+    def generating_step(*args: Any, **kwargs: Any) -> Any:
+        counted = counts(args)
+        result = yield from function(*args, **kwargs)
+        if counted:
+            tick()
+        return result
+
+    if inspect.isgeneratorfunction(function):
+        return generating_step
     return async_step if inspect.iscoroutinefunction(function) else step

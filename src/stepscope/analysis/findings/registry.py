@@ -119,13 +119,20 @@ def across_ranks(causes: list[tuple[Cause, int]], *, name_ranks: bool) -> list[F
 def _lost_us(rule: Rule, digest: Digest, slowest: Digest | None) -> float:
     """Zero unless it deserves a finding."""
     symptom = digest.symptoms.get(rule.kind)
-    if symptom is None or not digest.steps_us:
+    if symptom is None or not digest.steps_us or _is_a_fragment(digest):
         return 0
     sampled_too = digest.sampled and any(c.kind == rule.kind for c in digest.sampled.causes)
     if sampled_too or (rule.yields_to_samples and has_enough_samples(digest)):
         return 0
     lost_us = rule.lost_us(digest, symptom, slowest)
     return lost_us if rule.deserves_a_finding(digest, symptom, lost_us / digest.steps_us) else 0
+
+
+def _is_a_fragment(digest: Digest) -> bool:
+    """All that was recorded is the start of one step."""
+    cut = digest.unfinished_step
+    is_all = cut is not None and digest.steps[-1].step == cut.step
+    return is_all and digest.steps_us < (digest.usual_step_us or 0)
 
 
 def _cause(rule: Rule, digest: Digest, lost_us: float) -> Cause:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from stepscope.analysis.findings import sample_rule
 from stepscope.analysis.findings.sample_rule import SampleRule, cause, is_large, time_taken
-from stepscope.analysis.metrics import owners
+from stepscope.analysis.metrics import cores, owners
 from stepscope.analysis.metrics.owners import Owner
 from stepscope.analysis.metrics.sampled import SampledSteps
 from stepscope.analysis.model import code
@@ -58,12 +58,21 @@ class UserCode(SampleRule):
             yield _about(sampled, "evaluation", largest, total_us(evaluation))
         small = []
         for owner in sampled.owners(sampled.profile.doing(Activity.OTHER)):
-            if is_large(sampled, lost_us := sampled.exposed_us(owner.samples)):
+            if is_large(sampled, lost_us := _own_us(sampled, owner)):
                 yield _about(sampled, kind_of(owner), owner, lost_us)
             elif owner.is_users and owner.where:
                 small.append((owner, lost_us))
         if is_large(sampled, lost_us := sum(us for _, us in small), _SPREAD_SHARE):
             yield _spread(sampled, small, lost_us)
+
+
+def _own_us(sampled: SampledSteps, owner: Owner) -> float:
+    """A line that calls the model also frees its tensors, and tends to lose its core just then."""
+    lost_us, profile = sampled.exposed_us(owner.samples), sampled.profile
+    lines = {sample.stack[-1] for sample in owner.samples if sample.stack and sample.runs}
+    if any(not lines.isdisjoint(sample.stack) for sample in profile.doing(*code.COMPUTE)):
+        return max(lost_us - cores.states_us(profile)["waiting_for_a_core"], 0)
+    return lost_us
 
 
 def kind_of(owner: Owner) -> str:

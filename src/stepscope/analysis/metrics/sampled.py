@@ -185,7 +185,8 @@ class SampledTrace(SampledSteps):
 def mark_compute_outside_modules(profile: Profile) -> None:
     """With no trace, a loss or a wait for the device cannot be told from a tensor metric."""
     for line in owners.grouped(profile.doing(Activity.OTHER), innermost_line).values():
-        if total_us(filter(may_be_in_an_operator, line)) >= total_us(line) / 5:
+        known = [sample for sample in line if sample.state is not State.UNKNOWN] or line
+        if total_us(filter(may_be_in_an_operator, known)) >= total_us(known) / 5:
             for sample in line:
                 sample.activity = Activity.MODEL
 

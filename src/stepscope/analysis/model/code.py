@@ -47,10 +47,11 @@ class Activity(Enum):
     COMPILATION = auto()
     ANOMALY_DETECTION = auto()
     PROFILER = auto()
-    # These three are not told by the stack alone.
+    # These four are not told by the stack alone.
     EVALUATION = auto()
     GARBAGE_COLLECTION = auto()
     WAITING_FOR_GIL = auto()
+    WAITING_FOR_REQUESTS = auto()
     OTHER = auto()
 
 
@@ -83,6 +84,7 @@ _NOT_A_MODEL = re.compile(r"torchmetrics\.|torch(vision|audio)\.transforms|korni
 _CALLS_HOOKS = re.compile(
     r"torch\.nn\.modules\.module:.*inner$|torch\.autograd(\.graph)?:\w*backward$|torch\.utils\.hooks:"
 )
+_SERVERS = {"asyncio", "socketserver"}
 _WAITS = {"threading", "queue", "selectors", "concurrent", "multiprocessing"}
 
 
@@ -120,6 +122,12 @@ def is_a_layer(frame: Frame) -> bool:
 def is_a_wait(stack: Stack) -> bool:
     """For another thread or process."""
     return bool(stack) and package(stack[-1]) in _WAITS
+
+
+def listens(stack: Stack) -> bool:
+    """As a server does between its requests."""
+    accepts = bool(stack) and stack[-1].module == "socket" and stack[-1].function.endswith("accept")
+    return accepts or (is_a_wait(stack) and any(package(f) in _SERVERS for f in stack[-3:]))
 
 
 def hook_depth(stack: Stack) -> int | None:

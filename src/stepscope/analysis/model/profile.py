@@ -123,6 +123,7 @@ class Profile:
         self._mark_evaluation()
         self._loop.add(s.stack for s in self.doing(Activity.MODEL))
         self._mark_interruptions()
+        self._mark_waits_for_requests()
 
     def doing(self, *activities: Activity) -> list[Sample]:
         return [sample for sample in self.samples if sample.activity in activities]
@@ -230,6 +231,13 @@ class Profile:
             EVALUATES.search(frame.function) and code.origin(frame) is not Origin.RUNTIME
             for frame in calls
         )
+
+    def _mark_waits_for_requests(self) -> None:
+        """Where the step is a server's handler."""
+        if not self.doing(Activity.BACKWARD, Activity.OPTIMIZER):
+            for sample in self.doing(Activity.OTHER):
+                if code.listens(sample.stack):
+                    sample.activity = Activity.WAITING_FOR_REQUESTS
 
     def _mark_interruptions(self) -> None:
         collections = sorted(self.stored.collections_ns)

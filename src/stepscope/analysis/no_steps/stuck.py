@@ -15,7 +15,6 @@ from stepscope.store.trouble import WorkerStack
 
 _STILL = 0.95
 _AWAKE = 0.02
-_LISTENS = {"asyncio", "socketserver"}
 
 
 def about_a_hang(profiles: Mapping[int, TimedProfile]) -> Finding | None:
@@ -63,7 +62,6 @@ def _own_calls(stack: Stack) -> list[tuple[str, str]]:
 def _is_asleep(profile: TimedProfile) -> bool:
     """Not a server that listens, and not a main thread that waits for a busy one."""
     samples = [*profile.samples, *profile.idle]
-    listens = any(code.package(frame) in _LISTENS for frame in samples[0].stack)
-    listens |= any(frame.function.endswith("accept") for frame in samples[0].stack[-1:])
     is_quiet = profile.plain_period.cpu.process / profile.seconds < _AWAKE
-    return is_quiet and not listens and share_in(samples, State.PYTHON, State.NATIVE) < 1 - _STILL
+    runs = share_in(samples, State.PYTHON, State.NATIVE) >= 1 - _STILL
+    return is_quiet and not runs and not code.listens(samples[0].stack)

@@ -141,7 +141,7 @@ def _caveats(profile: TimedProfile) -> Iterator[str]:
         stacks = owners.grouped(profile.idle, lambda sample: sample.stack).values()
         at = places.at(max(stacks, key=total_us)[0].stack)
         yield f"It waits for work {idle:.0%} of the time{at}. The shares leave that out."
-    if profile.count and (still := stuck.standing(profile)):
+    if profile.count and not profile.doing(Activity.MODEL) and (still := stuck.standing(profile)):
         yield f"It stayed{places.at(still.frames)}. It is stuck there, or needs longer."
     elif profile.stored.outside and not profile.trains:
         yield "No backward pass or optimizer step was seen in these seconds."

@@ -37,6 +37,7 @@ class SummedProfile(Profile):
         self._long_steps = set()
         self.lone_collection_ns = 0
         self.stored = self._facts(periods)
+        self._mark_waits_for_requests()
         mark_compute_outside_modules(self)
 
     def _pair_with(self, holders: list[Sample]) -> None:

@@ -80,9 +80,11 @@ def about_a_hang(ranks: Mapping[int, Standing], world_size: int, heading: str) -
         kind="hang",
         summary=f"{heading or 'The job hung'}: {cause}",
         evidence=" ".join(f"{_capital(text)}." for text in [*clauses[1:_MOST_GROUPS], *others])
-        or "It is the only process of the job.",
+        or "It is the job's only rank.",
         remedy=_REMEDIES[next(iter(told))[1]]
         if told
+        else _REMEDIES["differs"]
+        if len({places.at(each.frames) for each in ranks.values() if each.frames}) > 1
         else "Check the network between the ranks, and their devices.",
         share=1,
         share_of=None,

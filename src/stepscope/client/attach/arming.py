@@ -11,10 +11,12 @@ from pathlib import Path
 from stepscope.base.environment import unarmed
 from stepscope.client import processes
 from stepscope.client.attach import permission
+from stepscope.client.attach.roles import ancestors
 from stepscope.errors import StepscopeError
 from stepscope.store.control import ControlFolder
 
 FOLDER = "attach"
+_HELPERS_ANSWER_WITHIN_S = 2.0
 _FIRST_PYTHON = (3, 14)
 # It runs on the job's main thread, at any point, and what it raises is lost. So it only starts a
 # thread. A fork or an exit waits for that, or it would find a module half imported.
@@ -51,7 +53,8 @@ class Armed:
 def arm(root: int, control: ControlFolder, timeout: float) -> list[Armed]:
     permission.check(root)
     versions = {}
-    for pid in processes.tree(root):
+    parents = processes.tree(root)
+    for pid in parents:
         with suppress(OSError):
             if processes.has_torch(pid):
                 versions[pid] = processes.python_version(pid)
@@ -65,10 +68,16 @@ def arm(root: int, control: ControlFolder, timeout: float) -> list[Armed]:
                 f"Leave out --arm to sample it from outside."
             )
     answers = {pid: _send(pid, control, version) for pid, version in versions.items()}
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while True:
         found = [_outcome(pid, answer) for pid, answer in answers.items()]
-        if time.monotonic() > deadline or all(each.result != "pending" for each in found):
+        armed = {each.pid for each in found if each.result == "armed"}
+        waited = time.monotonic() - began
+        for each in found if waited > _HELPERS_ANSWER_WITHIN_S else ():
+            # Such as a fork server, or a worker with nothing to fetch.
+            if each.result == "pending" and armed.intersection(ancestors(each.pid, parents)):
+                each.result = "helper"
+        if waited > timeout or all(each.result != "pending" for each in found):
             return found
         time.sleep(0.1)
 
