@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 from harness import TESTS, TRAIN, Job, manifest_of, names, python, write_config
 
+from stepscope.backends import python_hook
 from stepscope.backends.libtorch.callback_gate import Callbacks, Gate
 from stepscope.base import gc_timing
 from stepscope.base.machine_code import address_of
@@ -49,6 +50,18 @@ def test_a_patch_under_a_wrapper_of_the_jobs_goes_quiet():
         ours = owner.call
         owner.call = lambda: ours() + "theirs"
     assert owner.call() == "theirs"
+
+
+def test_a_refusal_to_leave_a_trace_is_no_failure(monkeypatch):
+    def refuse(hook):
+        refused.append(hook)
+        raise RuntimeError("Cannot install a profile function while another is being installed")
+
+    refused = []
+    monkeypatch.setattr(python_hook, "getprofile", object)
+    monkeypatch.setattr(python_hook, "setprofile", refuse)
+    python_hook.leave_trace()
+    assert refused == [None]
 
 
 def test_collections_are_timed_with_no_bytecode():

@@ -22,7 +22,9 @@ def finished(folder, *arguments):
 
 @pytest.fixture(scope="module", params=[0, 1], ids=["no workers", "a worker"])
 def night(request, tmp_path_factory):
-    return finished(tmp_path_factory.mktemp("night"), "storage", request.param)
+    job = finished(tmp_path_factory.mktemp("night"), "storage", request.param)
+    job.workers = request.param
+    return job
 
 
 def parts_match_the_jobs_own_clock(job, run):
@@ -56,10 +58,13 @@ def test_the_page_shows_the_stacks_of_a_span(night, browser, tmp_path):
     page.execute_script("arguments[0].scrollIntoView()", chart)
     (change,) = page.find_elements("css selector", "#run .change")
 
+    # A worker is sampled only now and then, but the wait for it always.
+    loading = "_BaseDataLoaderIter" if night.workers else "Shards"
+
     def share_of_loading(first_px, last_px):
         drag = ActionChains(page).move_to_element_with_offset(change, first_px, 0).click_and_hold()
         drag.move_to_element_with_offset(change, last_px, 0).release().perform()
-        frames = page.find_elements("css selector", "#span .frame[title^='Shards']")
+        frames = page.find_elements("css selector", f"#span .frame[title^='{loading}']")
         return sum(frame.size["width"] for frame in frames[:1]) / chart.size["width"]
 
     assert share_of_loading(150, 400) > 0.25 > share_of_loading(-250, -170)

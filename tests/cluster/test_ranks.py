@@ -180,7 +180,7 @@ def test_a_thousand_ranks_fit_on_a_screen_with_the_outliers_first(job):
     statuses = [like | {"rank": rank} for rank in range(999)]
     statuses[700] |= {"state": "dead"}
     statuses[300] |= {"step_time_s": 0.9}
-    lines = status_text(job.control, msgspec.convert(statuses, list[Status]), []).splitlines()
+    lines = status_text(job.control, msgspec.convert(statuses, list[Status]), [], []).splitlines()
     assert len(lines) <= 24 and "Dead: rank 700; not seen: rank 999" in lines[0]
     assert [line.split()[0] for line in lines[2:4]] == ["700", "300"]
 

@@ -75,7 +75,10 @@ def as_far_as(old, new):
 def test_names_arguments_flags_keys_and_variables_stay(release):
     old, new = json.loads((release / "surface.json").read_text()), json.loads(json.dumps(surface()))
     for name, parameters in old["python"].items():
-        now = new["python"][name]
+        # A new keyword may come before `**kwargs`.
+        now = sorted(
+            new["python"][name], key=lambda p: p[1] == "KEYWORD_ONLY" and p not in parameters
+        )
         assert now[: len(parameters)] == parameters, name
         assert all(default is not None for _, _, default in now[len(parameters) :]), name
     for command, flags in old["flags"].items():

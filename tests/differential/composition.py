@@ -14,6 +14,7 @@ TRAITS = {
     "long_ranges": 0.4,
     "training_thread": 0.1,
     "persistent_workers": 0.2,
+    "audit_hook": 0.4,
 }
 EVENTS = (
     "fork",

@@ -323,6 +323,8 @@ def run_operators(finished):
 tell_at_native_exit(b"exit handler")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+if "audit_hook" in plan.traits:
+    sys.addaudithook(lambda event, arguments: None)
 finished = threading.Event()
 worker = threading.Thread(target=run_operators, args=[finished], daemon=True)
 if "worker_thread" in plan.traits:

@@ -149,7 +149,7 @@ def test_output_file_and_line_limit(tmp_path, monkeypatch):
 def test_a_cprofile_of_a_live_window(job, unharmed):
     trace = job.capture(active=3, cprofile=True)
     saved = trace.with_name(manifest_of(trace)["cprofile"])
-    assert pstats.Stats(str(saved)).get_stats_profile().func_profiles["between_steps"].ncalls == "3"
+    assert pstats.Stats(str(saved)).get_stats_profile().func_profiles["train_step"].ncalls == "3"
     assert "train_step" in saved.with_name("rank0.prof.txt").read_text()
     assert job.value("sys.getprofile() is None")
 

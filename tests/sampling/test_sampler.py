@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from harness import cli, warm_python
+from harness import cli, python, warm_python
 
 from stepscope.analysis import analyse
 from stepscope.analysis.model.profile import Profile, threads_of
@@ -106,6 +106,7 @@ def test_a_running_worker_is_sampled_in_each_window_and_only_then(launch, tmp_pa
 def test_locals_end_with_their_function_while_it_is_sampled(launch):
     """One that lingered could hold a tensor, or a view that stops a buffer from being closed."""
     job = launch("""
+        sys.addaudithook(lambda event, arguments: None)  # As filelock does.
         from stepscope.capture.collectors import stack_samples
         stack_samples.JOB_PERIOD_S = 0.0005
         sys.setswitchinterval(1e-5)
@@ -122,6 +123,24 @@ def test_locals_end_with_their_function_while_it_is_sampled(launch):
     """).started()
     found = stored(job.capture(detail="light", sample_s=3))
     assert len(found.job.time_ns) > 100 and job.value("refused") == 0
+
+
+def test_an_audit_hook_runs_only_before_frames_and_threads_are_read():
+    """Its bytecode lets other threads run, and return from those frames, or end."""
+    code = """
+        import sys, threading, time
+        from stepscope.base import thread_states
+        for _ in range(9):
+            threading.Thread(target=time.sleep, args=[99], daemon=True).start()
+        events = []
+        thread_states.idents_by_state(), thread_states.current_stacks()
+        sys.addaudithook(lambda event, _: events.append(event))
+        idents, stacks = thread_states.idents_by_state(), thread_states.current_stacks()
+        assert set(idents.values()) == set(stacks) and len(stacks) == 10
+        assert len(events) <= 2 and events[-1] == "sys._current_frames", events
+        assert stacks[threading.get_ident()][-1][0] is sys._getframe().f_code
+    """
+    python(code)
 
 
 def test_reading_frames_sets_off_no_collection():

@@ -78,8 +78,8 @@ FAULTS = {
 
 def hang_of(job, where):
     def found():
-        first = analyse(job.control).findings[:1]
         settled = all(status["health"] in ("stalled", "killed") for status in job.statuses())
+        first = analyse(job.control).findings[:1]
         return settled and first and where in [p.function for p in first[0].where] and first[0]
 
     return job.until(found, "the hang's place")

@@ -50,7 +50,9 @@ def test_device_time_is_off_unless_asked_for(launch, tmp_path):
 )
 def test_top_tells_a_slow_device_from_a_slow_host(launch, tmp_path, fault, phase):
     write_config(tmp_path / "control", {"device_time": True})
-    setup = f"{ON_A_DEVICE}between_steps = device.drain\n{fault}"
+    loop = "batches = iter(torch.utils.data.DataLoader(range(10**6)))\n"
+    loop += "def between_steps(): device.drain(), next(batches)\n"
+    setup = ON_A_DEVICE + loop + fault
     job = until_ranks(launch(command=forked_ranks(2, setup=setup)), 2)
     job.until(lambda: all(s["step"] > 20 and s["recent"] for s in job.statuses()))
     named = f"wait for rank 1, which is slow in {phase}"

@@ -6,7 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 # By name, so that these stay the real ones while `sys` is patched.
 from sys import getprofile, setprofile
@@ -58,7 +58,8 @@ def in_use() -> bool:
 def leave_trace() -> None:
     """Keeps a thread of ours out of a trace with stacks."""
     if getprofile() is not None:
-        setprofile(None)
+        with suppress(RuntimeError):  # Python 3.11 refuses while another thread sets its own.
+            setprofile(None)
 
 
 def remove_torchs_tracer() -> None:
@@ -111,4 +112,4 @@ def hook_of(thread_state: int) -> ctypes.c_size_t:
 
 def _any_thread_has_one() -> bool:
     """Python shows a thread only its own."""
-    return any(thread_states.words_at(_hook_offset()))
+    return any(thread_states.words_at(_hook_offset()).values())

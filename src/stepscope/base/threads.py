@@ -9,6 +9,7 @@ import _thread
 import os
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from sys import getprofile, setprofile
 from time import sleep
@@ -121,7 +122,8 @@ class Worker:
         while True:
             call = self._calls.get()
             if getprofile() is not None:
-                setprofile(None)  # Keeps this thread out of a trace with stacks.
+                with suppress(RuntimeError):  # Python 3.11 refuses while another thread sets one.
+                    setprofile(None)  # Keeps this thread out of a trace with stacks.
             try:
                 self._answers.put((call(), None))
             except Exception as error:

@@ -16,7 +16,7 @@ from stepscope.base import gc_timing, threads
 from stepscope.base.guard import guarded
 from stepscope.base.thread_states import Call, current_stacks
 from stepscope.sampling import settings
-from stepscope.sampling.stacks import describe, not_too_deep
+from stepscope.sampling.stacks import address_hash, describe, not_too_deep
 from stepscope.sampling.wakeup import PATIENT, Look, Wakeup
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import meter
@@ -147,7 +147,7 @@ class ContinuousSampler:
         if len(known) > _MOST_FRAMES:
             known.clear()
         for call in reversed(not_too_deep(frames)):
-            key = id(call[0]), call[1]
+            key = address_hash(call[0]), call[1]
             stack.append((known.get(key) or known.setdefault(key, (describe(*call), call[0])))[0])
         return tuple(stack)
 

@@ -10,6 +10,8 @@ from stepscope.store.samples import Frame, Process
 
 _DEEPEST = 400
 _CODE, _INSTRUCTION = itemgetter(0), itemgetter(1)
+# As unique as `id`, which would call the job's audit hooks for every frame.
+address_hash = object.__hash__
 
 
 class StackTable:
@@ -26,7 +28,7 @@ class StackTable:
     def number(self, frames: list[Call]) -> int:
         """The innermost comes first."""
         frames = not_too_deep(frames)
-        key = (*map(_INSTRUCTION, frames), *map(id, map(_CODE, frames)))
+        key = (*map(_INSTRUCTION, frames), *map(address_hash, map(_CODE, frames)))
         if (number := self._by_instructions.get(key)) is None:
             lines = tuple(map(self._frame_number, frames))[::-1]
             number = self._by_lines.setdefault(lines, len(self._by_lines))
@@ -36,7 +38,7 @@ class StackTable:
         return number
 
     def _frame_number(self, call: Call) -> int:
-        key = id(call[0]), call[1]
+        key = address_hash(call[0]), call[1]
         if key not in self._frames:
             described = describe(*call)
             number = self._numbers.setdefault(described, len(self._numbers))

@@ -84,6 +84,8 @@ def of(
 
 def _idle_before(events: Events, working: Spans) -> Array:
     busy = working | events.spans()
+    if not len(busy):
+        return np.zeros(len(events), np.int64)
     index = np.maximum(busy.index_of(events.start), 0)
     is_first = np.diff(events.start, prepend=-1) > 0
     begins = (busy.start[index] == events.start) & (index > 0) & is_first
