@@ -16,6 +16,7 @@ from stepscope.base import gc_timing, threads
 from stepscope.base.guard import guarded
 from stepscope.base.thread_states import Call, current_stacks
 from stepscope.sampling import settings
+from stepscope.sampling.cost import Cost
 from stepscope.sampling.stacks import address_hash, describe, not_too_deep
 from stepscope.sampling.wakeup import PATIENT, Look, Wakeup
 from stepscope.steps.counter import counter
@@ -24,9 +25,8 @@ from stepscope.store.run_log import COLLECTING, Stack
 from stepscope.store.samples import Frame, State
 
 PERIOD_S = 0.1
-# The period grows so that we hold the GIL at most for this share.
-_MOST_GIL = 0.002
-_USUAL_COST_NS = 100_000
+# The period grows so that we take at most this share of a core.
+_MOST_CPU = 0.002
 _MOST_WAITING = 50_000
 _MOST_FRAMES = 20_000
 _SHORTEST_COLLECTION_NS = 1_000_000
@@ -95,7 +95,7 @@ class ContinuousSampler:
     def _sample(self, wakeup: Wakeup | None) -> None:
         """As in a window: one sample in each slot of time, at a random moment of it."""
         shortest = int(PERIOD_S * 1e9)
-        period, slot, cost, observed = shortest, monotonic_ns(), 0.0, None
+        period, slot, cost, observed = shortest, monotonic_ns(), Cost(), None
         due, idents = slot + self._random.randrange(period), set[int]()
         while self._wanted:
             python_hook.leave_trace()
@@ -107,14 +107,13 @@ class ContinuousSampler:
             now, us, count = look.monotonic_ns, 0, 0
             while due <= now:
                 us, count, slot = us + period // 1000, count + 1, slot + period
-                period = max(shortest, int(cost / _MOST_GIL))
+                period = max(shortest, int(cost.ns / _MOST_CPU))
                 due = slot + self._random.randrange(period)
             if count and self._wanted:
                 collecting = any(a <= due_since_epoch < b for a, b in list(self._collections_ns))
                 self._keep(look, wakeup, us, count, collecting=collecting)
                 idents = set(look.stacks)
-            # Bounded, since we may have lost the GIL or the core meanwhile.
-            cost += (min(monotonic_ns() - now, 2 * cost + _USUAL_COST_NS) - cost) / 20
+            cost.sample_taken()
 
     def _keep(
         self, look: Look, wakeup: Wakeup | None, us: int, count: int, *, collecting: bool

@@ -9,15 +9,15 @@ from time import monotonic_ns, time_ns
 
 from stepscope.base import threads
 from stepscope.base.thread_states import Call, current_stacks
+from stepscope.sampling.cost import Cost
 from stepscope.sampling.stacks import StackTable
 from stepscope.sampling.wakeup import Wakeup
 from stepscope.store.samples import Process, State, Thread
 
 JOB_PERIOD_S, WORKER_PERIOD_S = 0.01, 0.02
-# The period grows so that we hold the GIL at most for this share, and a long window stays small.
-_MOST_GIL = 0.015
+# The period grows so that we take at most this share of a core, and a long window stays small.
+_MOST_CPU = 0.01
 _SAMPLES_AT_FULL_RATE = 2000
-_USUAL_COST_NS = 100_000
 _MOST_STACKS = 50_000
 
 
@@ -46,7 +46,7 @@ class Sampler:
         """
         wakeup, self._idents = Wakeup(undo), set()
         self._find_threads(wakeup, set(current_stacks()))
-        period, slot, cost = self._shortest_ns, monotonic_ns(), 0.0
+        period, slot, cost = self._shortest_ns, monotonic_ns(), Cost()
         due = slot + self._random.randrange(period)
         while go_on() and len(self.process.stacks) < _MOST_STACKS:
             frames, now, step = wakeup.sleep(due - monotonic_ns())
@@ -54,11 +54,10 @@ class Sampler:
             while due <= now:
                 self._add(due + to_epoch, period, step, seen)
                 slot += period
-                longer = max(cost / _MOST_GIL, self._sampled_ns / _SAMPLES_AT_FULL_RATE)
+                longer = max(cost.ns / _MOST_CPU, self._sampled_ns / _SAMPLES_AT_FULL_RATE)
                 period = max(self._shortest_ns, int(longer))
                 due = slot + self._random.randrange(period)
-            # Bounded, since we may have lost the GIL or the core meanwhile.
-            cost += (min(monotonic_ns() - now, 2 * cost + _USUAL_COST_NS) - cost) / 20
+            cost.sample_taken()
 
     def _seen(self, wakeup: Wakeup, frames: dict[int, list[Call]]) -> list[tuple[Thread, int, int]]:
         # Asked first, since they were read for the threads that were known before the sleep.

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
-from itertools import chain, starmap
+from itertools import chain, compress, starmap
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
@@ -168,12 +168,15 @@ class Wakeup:
     def sleep(self, nanoseconds: int) -> Look:
         """No bytecode runs between getting the GIL and reading the stacks.
 
-        The thread that we took it from asks for it back at once, since the interval is still ours.
+        The interval is put back first, or the thread that we took it from would ask for it at once.
         """
         memory, facts = self._memory, list[int]()
         memory.timespec[:] = divmod(max(nanoseconds, 0), 10**9)
+        is_ours = map(_memories.__contains__, map(getattr, [self._gil], ["interval"]))
+        saved = compress(filter(None, map(getattr, [memory.gil], ["interval"])), is_ours)
         first = chain(
             map(self._follow, [self._first_call]),
+            map(setattr, [self._gil], ["interval"], saved),
             map(facts.append, starmap(monotonic_ns, [()])),
             map(facts.append, map(getattr, [counter], ["count"])),
         )
