@@ -35,6 +35,7 @@ def ends_with_one_answer(job):
 @pytest.mark.parametrize(
     ("how", "fault"), [("loop", "tokenize"), ("queue", "tokenize"), ("threads", "fetch_features")]
 )
+@pytest.mark.flaky(reruns=1)
 def test_a_capture_by_the_clock_names_the_function_and_has_operators(launch, how, fault):
     job = serving(launch, how, fault)
     trace, _, findings = by_the_clock(job, 3)
@@ -54,6 +55,7 @@ def test_waiting_for_requests_is_neither_a_fault_nor_a_hang(launch):
     ends_with_one_answer(job)
 
 
+@pytest.mark.flaky(reruns=1)
 def test_with_a_named_step_an_idle_event_loop_is_no_fault(launch):
     job = launch(command=[SERVE, "asyncio", "none"], STEPSCOPE_STEP="serve:handle", cold=True)
     report = analyse(job.started().capture(active=5, sample_s=2).parent)

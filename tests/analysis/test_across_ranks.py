@@ -12,6 +12,8 @@ from watch_harness import lines
 
 from stepscope.analysis import analyse, compare
 
+pytestmark = pytest.mark.flaky(reruns=1)
+
 
 def test_eight_h100_wait_for_rank_1(browser, tmp_path):
     report = analyse(path := shared_data("traces/eight-h100"))

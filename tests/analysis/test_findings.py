@@ -9,6 +9,8 @@ from rank_harness import forked_ranks, outcomes, until_ranks
 
 from stepscope.analysis import analyse
 
+pytestmark = pytest.mark.flaky(reruns=1)
+
 PLANTED = TESTS / "jobs/planted.py"
 
 

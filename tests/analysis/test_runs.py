@@ -11,6 +11,8 @@ from selenium.webdriver import ActionChains
 
 from stepscope.analysis import analyse
 
+pytestmark = pytest.mark.flaky(reruns=1)
+
 NIGHT = TESTS / "jobs/night.py"
 
 

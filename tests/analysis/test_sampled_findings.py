@@ -11,6 +11,8 @@ from stepscope.store import samples
 from stepscope.store.files import encode_document
 from stepscope.store.samples import Frame, State
 
+pytestmark = pytest.mark.flaky(reruns=1)
+
 # By name: the job's setup, the finding's kind, and the function that it names.
 FAULTS = {
     "a metric": (

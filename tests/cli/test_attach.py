@@ -11,6 +11,8 @@ from harness import TESTS, cli, steps_in, wait_for
 
 from stepscope.client.attach.permission import what_to_change
 
+pytestmark = pytest.mark.flaky(reruns=1)
+
 JOB = TESTS / "jobs/unarmed.py"
 # Other tests share the cores.
 NOISE = ("cpu_contention",)

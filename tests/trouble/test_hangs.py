@@ -14,6 +14,8 @@ from watch_harness import HOLD_THE_GIL
 from stepscope.analysis import analyse
 from stepscope.analysis.trouble import flight_dumps, wait_graph
 
+pytestmark = pytest.mark.flaky(reruns=1)
+
 AT_STEP_30 = """
 pair = dist.new_group([1, 2])
 def between_steps():

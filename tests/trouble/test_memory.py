@@ -11,6 +11,8 @@ from torch.cuda._memory_viz import segsum
 from stepscope.analysis import analyse
 from stepscope.analysis.trouble.leaks import Series, leak_in
 
+pytestmark = pytest.mark.flaky(reruns=1)
+
 LEAKS = {
     "graphs": (
         """

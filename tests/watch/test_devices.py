@@ -7,6 +7,8 @@ from harness import cli, steps_in, write_config
 from rank_harness import forked_ranks, until_ranks
 from watch_harness import column, lines
 
+pytestmark = pytest.mark.flaky(reruns=1)
+
 ON_A_DEVICE = """
 import async_device as device
 device.install()

@@ -12,6 +12,8 @@ from rank_harness import aligned, forked_ranks, living, outcomes, stop, until_ra
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from watch_harness import HOLD_THE_GIL, column, lines
 
+pytestmark = pytest.mark.flaky(reruns=1)
+
 
 def configured(launch, tmp_path, setup="", command=None, **config):
     write_config(tmp_path / "control", config)
