@@ -6,7 +6,7 @@ import json
 import pytest
 import traces
 from harness import load_trace, python, shared_data
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from stepscope.analysis import analyse
@@ -67,6 +67,7 @@ ODD = st.text(st.sampled_from('"\\\n\t\x01,:{}[] aé'), max_size=12)
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(ODD, ODD.map('"{}"'.format) | st.sampled_from(["", "nan", "-inf"]), st.booleans())
+@example("}\n]", "", False)
 def test_damage_costs_a_field_and_never_an_event(tmp_path_factory, name, value, one_line):
     text = unescaped(name, value, ", " if one_line else ",\n", 3)
     mended = json.loads(b"".join(trace_json.mended(io.BytesIO(text))))

@@ -133,7 +133,8 @@ class EventStream(Generic[T]):
             except (ValueError, RecursionError):
                 boundary = trace_json.end_of_event(text, at)
                 if boundary is None and last:
-                    boundary = _LAST_EVENT_END.search(text, at)
+                    # Its name may hold what looks like the end, but its time comes later.
+                    boundary = _LAST_EVENT_END.search(text, max(text.find('"ts"', at), at))
                 if boundary is None:
                     break
                 event, at = trace_json.event(text[at : boundary.start() + 1]), boundary.end()
