@@ -38,10 +38,6 @@ def environ(pid: int) -> dict[str, str]:
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
-def command(pid: int) -> list[str]:
-    return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
-
-
 def has_torch(pid: int) -> bool:
     return "/libtorch_python" in _mapped(pid)
 

@@ -61,18 +61,21 @@ def _created(wrapped: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any
 def _register(optimizer: Any) -> None:
     kind = type(optimizer)
     with guarded(lambda why: say(f"cannot count the steps of {kind.__name__}: {why}")):
-        selection.register(optimizer, getattr(kind.step, _MARK, None) or _wrap_step(kind))
+        selection.register(optimizer, _hook_of(kind))
     lifecycle.watch_start_up()
 
 
 def hook_existing(optimizer: Any) -> None:
     """For one that was made before we came. A scheduler has kept its class's `step` of then."""
     kind = type(optimizer)
-    hook = getattr(kind.step, _MARK, None) or _wrap_step(kind)
-    selection.register(optimizer, hook)
+    selection.register(optimizer, _hook_of(kind))
     for cell in getattr(vars(optimizer).get("step"), "__closure__", None) or ():
         if cell.cell_contents is getattr(kind.step, _WRAPS).get(kind.step):
             cell.cell_contents = kind.step
+
+
+def _hook_of(kind: Any) -> _StepHook:
+    return getattr(kind.step, _MARK, None) or _wrap_step(kind)
 
 
 def _wrap_step(kind: Any) -> _StepHook:

@@ -30,9 +30,10 @@ class Found:
 
 
 def find(path: Path) -> Found:
-    if not path.is_dir():
-        path.stat()
-    return with_samples_apart(_find_in(path) if path.is_dir() else Found(path, [path]))
+    if path.is_dir():
+        return with_samples_apart(_find_in(path))
+    path.stat()
+    return with_samples_apart(Found(path, [path]))
 
 
 def with_samples_apart(found: Found) -> Found:

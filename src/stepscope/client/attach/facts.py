@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,13 +40,13 @@ class Tree:
         self.parents: dict[int, int] = {}
         self.facts: dict[int, Facts] = {}
         # Those that were alive together, at each look.
-        self.alive: Counter[frozenset[int]] = Counter()
+        self.alive: set[frozenset[int]] = set()
         self.look()
 
     def look(self) -> None:
         now = processes.tree(self._root)
         self.parents = now | self.parents
-        self.alive[frozenset(now)] += 1
+        self.alive.add(frozenset(now))
         for pid in now:
             with suppress(OSError):
                 used = time.time_ns(), cpu_use.so_far(pid, pid)
