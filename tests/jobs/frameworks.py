@@ -197,6 +197,7 @@ def deepspeed():
 def ray():
     import tempfile
 
+    import local_ray
     import ray
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer, prepare_model
@@ -206,13 +207,7 @@ def ray():
         train(model, torch.optim.AdamW(model.parameters()))
 
     with tempfile.TemporaryDirectory() as folder:
-        ray.init(
-            "local",
-            num_cpus=3,
-            include_dashboard=False,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=folder,
-        )
+        local_ray.start(folder, num_cpus=3)
         config = RunConfig(storage_path=folder)
         TorchTrainer(loop, scaling_config=ScalingConfig(num_workers=2), run_config=config).fit()
         ray.shutdown()

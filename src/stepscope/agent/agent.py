@@ -56,8 +56,13 @@ class Agent:
         self.mode = mode
         self.event_log = EventLog(self._say, self.publish)
         control = ControlFolder(mode.folder or daemon_folder())
+        identity = identify(os.environ, trains=False)
         self._context = context = Context(
-            identify(os.environ), self.event_log, control, Path(mode.cwd), new_run_name()
+            identity,
+            self.event_log,
+            control,
+            Path(mode.cwd),
+            new_run_name(),
         )
         self.runner = Runner(context, blocked=blocked)
         self._watch = JobWatch(self.event_log, context.identity.local_size)
@@ -90,9 +95,15 @@ class Agent:
         """Before its first step, the process has made an optimizer or a process group."""
         self._told |= told
         self._reporter.will_train |= will_train
-        self._context.identity = identify(os.environ | self._told)
+        self._identify()
         self._watch.out_of_memory.attach()
         self.publish()
+
+    def _identify(self) -> None:
+        with self._beginning:
+            if not self.has_stepped:
+                trains = self._reporter.will_train
+                self._context.identity = identify(os.environ | self._told, trains=trains)
 
     def begin_to_step(self) -> None:
         with self._beginning:
@@ -194,8 +205,7 @@ class Agent:
         self._watch.endings.note_the_exception_in_flight()
         with self._beginning:
             self._ended = self._ended or "exiting"
-        if not self.has_stepped:
-            self._context.identity = identify(os.environ | self._told)
+        self._identify()
         self.publish()  # A launcher may end this rank at any moment, once another has failed.
         with shutdown.ignoring_sigterm() if self.runner.unfinished else nullcontext():
             try:
@@ -256,6 +266,9 @@ class Agent:
                 self._say(message.text)
             case messages.Joined():
                 self._context.run = self._reporter.joined = message.run
+            case messages.Identify():
+                self._identify()
+                self.publish()
             case messages.Ready():
                 self._ready.set()
             case messages.AllowReading():
@@ -272,13 +285,14 @@ class Agent:
             case messages.NpuMonitor():
                 npu_monitor.ask(message.options)
             case messages.CaptureByTheClock():
-                self._capture_by_the_clock(message.request.unpacked(), message.run)
+                self._capture_by_the_clock(message)
 
-    def _capture_by_the_clock(self, request: Request, run: str) -> None:
+    def _capture_by_the_clock(self, asked: messages.CaptureByTheClock) -> None:
+        request = asked.request.unpacked()
         with self._beginning:
             if not self.has_stepped and self._state() == "idle":
                 self._reporter.requests.append(request.id)
-                self._timed = TimedCapture(self._context, request, run)
+                self._timed = TimedCapture(self._context, request, asked.run, traces=asked.traces)
         self.publish()
 
     def _answer(self, question: messages.Question) -> None:

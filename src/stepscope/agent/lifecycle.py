@@ -1,4 +1,4 @@
-"""The process's one agent: made at the first model, forgotten at a fork, finished at exit."""
+"""The process's one agent: made when it is noticed, forgotten at a fork, finished at exit."""
 
 import atexit
 import os
@@ -40,7 +40,7 @@ _inherited: list["Agent"] = []
 
 
 def watch_start_up(told: dict[str, str] | None = None, *, will_train: bool = True) -> None:
-    """For a process with a model. An optimizer or a process group shows that it will train."""
+    """For any process of the job. An optimizer or a process group shows that it will train."""
     with _starting, guarded(switch_off):
         if environment.armed and agent is None and not _off and (will_train or not _is_a_child()):
             _make_agent(environment.armed)

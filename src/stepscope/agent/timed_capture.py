@@ -36,12 +36,12 @@ _TIME_IS_UP = "its time was up"
 
 
 class TimedCapture:
-    def __init__(self, context: Context, request: Request, run: str) -> None:
+    def __init__(self, context: Context, request: Request, run: str, *, traces: bool) -> None:
         """`run` is the same on every rank, and so is the capture's folder."""
         self._event_log, self._request, self._config = context.event_log, request, request.config
         self._context = replace(context, event_log=EventLog(), run=run)
         self._runner = Runner(self._context)
-        self._undo = ExitStack()
+        self._undo, self._traces = ExitStack(), traces
         # Held while the window opens, so that `end` never comes in between.
         self._opening = RLock()
         self._owner: threading.Thread | None = None
@@ -113,7 +113,7 @@ class TimedCapture:
         self._event_log.outcome(self._request.id, "opened", "recording by the clock")
         samples = StackSamples(self._config, (meter.thread, int(meter.words[Word.THREAD])))
         with self._undo:
-            if "torch" in sys.modules:
+            if self._traces and hasattr(sys.modules.get("torch"), "nn"):
                 from stepscope.backends.ranges import patch_module_call
 
                 patch_module_call(self._undo, self._around_a_module)
@@ -142,11 +142,9 @@ class TimedCapture:
             note = f"The trace has the operators of one thread, {self._owner.name}."
         else:
             folder = capture.claim_folder(prof_dir, name, rank)
-            why = (
-                "no module was called, so the job is idle or still starting"
-                if last is None
-                else last.message
-            )
+            why = "no module was called, so the job is idle or still starting"
+            why = why if self._traces else "a role that takes no steps gets one only with --seconds"
+            why = why if last is None else last.message
             note = f"There is no trace: {why}."
         samples.warnings.append(note)
         (saved,) = samples.save(folder / f"rank{rank}")

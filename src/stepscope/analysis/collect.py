@@ -111,6 +111,7 @@ def collect(
         holders={rank: held for rank in ranks if (held := trouble.holders_in(captures, rank))},
         snapshots=dumps.snapshots,
         cann_logs=logs,
+        roles=record.roles if record else None,
         has_several_ranks=len(ranks) > 1 or len(traces) > 1 or (about == "run" and world_size > 1),
         environments=_environments(record, samples, traces),
     )

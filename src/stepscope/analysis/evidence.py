@@ -17,6 +17,7 @@ from stepscope.analysis.metrics.stragglers import Straggler, WatchedSteps
 from stepscope.analysis.model.cann_errors import ProcessLog
 from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.model.endings import Endings
+from stepscope.analysis.model.roles import Roles
 from stepscope.analysis.model.standstill import Standstill
 from stepscope.analysis.readers.snapshots import Snapshot
 from stepscope.analysis.run.summary import MeasuredRun
@@ -34,6 +35,7 @@ Part = Literal[
     "holders",
     "snapshots",
     "cann_logs",
+    "roles",
 ]
 
 
@@ -55,6 +57,7 @@ class Evidence:
     holders: dict[int, Holders] = field(default_factory=dict)
     snapshots: list[Snapshot] = field(default_factory=list)
     cann_logs: list[ProcessLog] = field(default_factory=list)
+    roles: Roles | None = None
     has_several_ranks: bool = False
     # By rank.
     environments: dict[int, dict[str, str]] = field(default_factory=dict)

@@ -12,7 +12,8 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.model.finding import SMALLEST_SHARE, Basis, Finding
+from stepscope.analysis.model.finding import SMALLEST_SHARE, Basis, Finding, Urgency
+from stepscope.classify import place
 from stepscope.store.ranks import named_ranks
 
 _MOST_SLOWDOWNS = 5
@@ -21,6 +22,14 @@ _SMALLEST_REST = 0.15
 _HOLD_OTHERS_UP = ("straggler", "pipeline_stage")
 _UNEVEN_WORK = (*_HOLD_OTHERS_UP, "moving_imbalance", "pipeline_bubble")
 _MAY_BE_A_WAIT = ("user_code", "python_in_model")
+_MAY_BE_FOR_A_ROLE = (
+    *_MAY_BE_A_WAIT,
+    "data_loading",
+    "exposed_communication",
+    "long_steps",
+    "waiting_for_thread",
+    "evaluation",
+)
 _OF_A_WINDOW = (Basis.COLLECTIVES, Basis.WINDOW_SAMPLES, Basis.TRACE)
 
 
@@ -30,7 +39,8 @@ def rank(findings: Sequence[Finding], evidence: Evidence) -> tuple[list[Finding]
     explained_us = sum(sorted(_us(f) for f in found if f.basis in _OF_A_WINDOW)[-1:])
     found = [f for f in found if _is_asked_for(f, evidence, explained_us)]
     notes = [f"{f.summary}. {f.evidence}" for f in found if f.is_a_note]
-    found = _without_what_a_hang_explains([f for f in found if not f.is_a_note])
+    found = _without_what_another_role_explains([f for f in found if not f.is_a_note], evidence)
+    found = _without_what_a_hang_explains(found)
     found = _without_what_a_slow_rank_explains(_without_weaker_imbalances(found))
     found = _one_for_each_cause(list(_joined_across_ranks(found, evidence.has_several_ranks)))
     found = list(_within_a_step(sorted(_without_explained_time(found), key=_order), evidence))
@@ -71,7 +81,7 @@ def _is_asked_for(finding: Finding, evidence: Evidence, explained_us: float) -> 
     if evidence.about == "run" or run is None or finding.basis not in (Basis.RUN, Basis.PAST):
         return True
     if finding.share_of == "run":
-        return run.is_mostly_pauses
+        return run.is_mostly_pauses or finding.is_in_every_window
     if finding.kind != "slowdown":
         return False
     if run.lost_before_the_capture_us > 2 * explained_us:
@@ -79,6 +89,22 @@ def _is_asked_for(finding: Finding, evidence: Evidence, explained_us: float) -> 
     # To a trace, a device that has slowed looks as healthy as any busy one.
     is_the_devices = run.summary.changes[-1].cause in ("device_work", "device_speed")
     return run.capture_came_in_quicker_steps or (is_the_devices and finding.basis is Basis.RUN)
+
+
+def _without_what_another_role_explains(found: list[Finding], evidence: Evidence) -> list[Finding]:
+    """The trainers' own findings would blame the place where they wait."""
+    if (Basis.ANOTHER_ROLE, Urgency.HAS_STOPPED_THE_JOB) in {(f.basis, f.urgency) for f in found}:
+        found = [f for f in found if f.basis is not Basis.ENDING]
+    if evidence.roles is None or not any(f.basis is Basis.ROLES for f in found):
+        return found
+    places = (place(frame) for stack in evidence.roles.stacks_of_the_wait for frame in stack)
+    waits_in = {(each.file, each.function) for each in places}
+
+    def is_the_wait(finding: Finding) -> bool:
+        is_placed_there = any((p.file, p.function) in waits_in for p in finding.where[:1])
+        return finding.kind in _MAY_BE_FOR_A_ROLE and (is_placed_there or not finding.where)
+
+    return [f for f in found if f.basis not in _OF_A_WINDOW or not is_the_wait(f)]
 
 
 def _without_what_a_hang_explains(found: list[Finding]) -> list[Finding]:
@@ -108,7 +134,8 @@ def _without_weaker_imbalances(found: list[Finding]) -> list[Finding]:
 
 
 def _without_what_a_slow_rank_explains(found: list[Finding]) -> list[Finding]:
-    for slow in [f for f in found if f.kind in _HOLD_OTHERS_UP and f.saving_us]:
+    of_ranks = [f for f in found if f.basis is not Basis.ROLES]
+    for slow in [f for f in of_ranks if f.kind in _HOLD_OTHERS_UP and f.saving_us]:
         causes = [f for f in found if f.basis.is_of_one_rank]
         rest = (_beside(slow, f, causes) if f.basis.is_of_one_rank else f for f in found)
         found = list(filter(None, rest))
@@ -186,6 +213,8 @@ def _one_for_each_cause(found: list[Finding]) -> list[Finding]:
 
 def _is_one_cause(better: Finding, other: Finding) -> bool:
     if other.basis in (better.basis, Basis.PAST) or better.kind in _HOLD_OTHERS_UP:
+        return False
+    if better.basis in (Basis.ANOTHER_ROLE, Basis.ROLES):
         return False
     if None in (better.share_of, other.share_of):
         return better.kind == other.kind

@@ -14,10 +14,11 @@ from stepscope.analysis.across import lanes, totals
 from stepscope.analysis.across.lanes import Lanes
 from stepscope.analysis.caveats import about_the_run, caveats
 from stepscope.analysis.collect import collect
-from stepscope.analysis.metrics import efficiency, means
+from stepscope.analysis.metrics import efficiency, means, role_times
 from stepscope.analysis.metrics.efficiency import Efficiency, MeanCollective, MeanModule
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.metrics.processes import SampledProcess
+from stepscope.analysis.metrics.role_times import RoleLanes, RoleTime
 from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.model.finding import Finding
@@ -71,6 +72,9 @@ class Report(Struct):
     throughput: Throughput | None = None
     environment: dict[str, str] = {}
     compiler: Compiler | None = None
+    # Of a job with several.
+    roles: list[RoleTime] = []
+    role_lanes: RoleLanes | None = None
     # For the page only.
     run_chart: RunChart | None = None
     lanes: Lanes | None = None
@@ -154,6 +158,8 @@ def analyse_found(
         throughput=run.throughput if run else None,
         environment=min(evidence.environments.items(), default=(0, {}))[1],
         compiler=next((each.header.compiler for each in evidence.timelines), None),
+        roles=role_times.times(evidence.roles) if evidence.roles else [],
+        role_lanes=role_times.lanes(evidence.roles) if evidence.roles else None,
         run_chart=charts.chart(run.timeline, run.summary) if run and run.timeline else None,
         lanes=lanes.of_a_typical_step(calls.calls, calls.matches, at_fault) if calls else None,
     )

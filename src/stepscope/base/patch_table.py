@@ -98,21 +98,34 @@ PATCHES = (
         ("torch.utils.data._utils.signal_handling._set_worker_signal_handlers",),
     ),
     Patches(
+        "always",
+        "notices a driver, its workers and a server",
+        (
+            "multiprocessing.process.BaseProcess.start",
+            "multiprocessing.util.info",
+            "ray._private.function_manager.FunctionActorManager.get_execution_info",
+            "socket.socket.listen",
+            "subprocess.Popen._get_handles",
+        ),
+    ),
+    Patches(
         "in a worker",
         "sees a window's requests between batches",
         ("torch.utils.data._utils.worker.ManagerWatchdog.is_alive",),
     ),
     Patches(
         "until the first step",
-        "notices the first model, and a process group",
+        "notices the first model, a process group, and backward passes with no optimizer",
         (
+            "torch.autograd._engine_run_backward",
+            "torch.autograd.variable.Variable._execution_engine",
             *_within("torch.nn.modules.module.Module", "register_parameter train"),
             *_within("torch.distributed.distributed_c10d", "rendezvous _update_default_pg"),
         ),
     ),
     Patches(
         "with the watch",
-        "times data loading and backward, and counts the steps of an optimizer inside backward",
+        "times data loading and backward, and counts the steps that end with backward",
         (
             "torch.utils.data.dataloader._BaseDataLoaderIter.__next__",
             "torch.autograd._engine_run_backward",

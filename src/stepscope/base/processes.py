@@ -21,6 +21,19 @@ def stat(pid: int) -> list[str]:
     return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
 
 
+def unique_name(pid: int) -> str:
+    """A container gives every launch the same host name and the same pids."""
+    return f"{os.uname().nodename}-{pid}-{stat(pid)[19]}"
+
+
+def ancestors(pid: int) -> list[int]:
+    found = [pid]
+    with ignoring(OSError):
+        while parent := int(stat(found[-1])[1]):
+            found.append(parent)
+    return found[1:]
+
+
 def is_stopped(pid: int) -> bool:
     """By a signal, or by a debugger."""
     with ignoring(OSError):

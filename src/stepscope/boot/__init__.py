@@ -4,13 +4,14 @@ import os
 
 from stepscope.base import environment, kineto_daemon
 from stepscope.base.import_hooks import when_imported, while_imported
+from stepscope.base.role import role, runs_a_script, runs_a_tool
 from stepscope.base.stderr import say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-_SAID = "_STEPSCOPE_SAID"
+_SAID, _ROLE_IS_TAKEN = "_STEPSCOPE_SAID", "_STEPSCOPE_ROLE"
 _tried = False
 
 
@@ -45,7 +46,13 @@ def arm(*, again: bool = False) -> None:
             when_imported("deepspeed.runtime.engine", _hook_deepspeed)
         when_imported("torch_npu.profiler.dynamic_profile", _take_over_npu_api)
         when_imported("torch_npu.profiler._non_intrusive_profile", _stand_down_npu)
+        when_imported("multiprocessing.util", lambda util: _roles().hook_multiprocessing(util))
+        when_imported("ray._private.worker", lambda worker: _roles().hook_ray(worker))
+        if runs_a_script():
+            when_imported("subprocess", lambda module: _roles().hook_subprocess(module))
+            when_imported("socket", lambda module: _roles().hook_sockets(module))
         _complain_once(complaints)
+        _watch_a_named_role()
     except Exception as error:
         say(f"cannot start ({error}). The job runs unprofiled.")
 
@@ -57,6 +64,19 @@ def _complain_once(complaints: list[str]) -> None:
         os.environ[_SAID] = text
         for complaint in complaints:
             say(complaint)
+
+
+def _roles() -> "ModuleType":
+    from stepscope.boot import roles
+
+    return roles
+
+
+def _watch_a_named_role() -> None:
+    """Not in the programs that it starts in turn, which may be many and brief."""
+    if role.given not in ("", os.environ.get(_ROLE_IS_TAKEN)) and not runs_a_tool():
+        os.environ[_ROLE_IS_TAKEN] = role.given
+        _roles().watch()
 
 
 def _wait_for_step(name: str, complaints: list[str]) -> None:
@@ -77,9 +97,12 @@ def _hook_optimizers(module: "ModuleType") -> None:
 
 
 def _hook_models(torch: "ModuleType") -> None:
-    from stepscope.agent.hooks import first_model
+    from stepscope.agent.hooks import backward, first_model
 
     first_model.install(torch)
+    backward.count_passes_until_a_step()
+    if runs_a_script():
+        _roles().watch_below_a_driver()
 
 
 def _hook_process_groups(module: "ModuleType") -> None:

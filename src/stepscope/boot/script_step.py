@@ -5,6 +5,7 @@ import sys
 
 from stepscope.base.environment import STEP
 from stepscope.base.import_hooks import when_imported
+from stepscope.base.role import program
 from stepscope.base.stderr import say
 
 TYPE_CHECKING = False
@@ -62,9 +63,7 @@ def _check(name: str, first: str) -> None:
 
 def _script() -> str:
     """As a module's name."""
-    if sys.argv[:1] == ["-m"]:
-        return sys.orig_argv[-len(sys.argv)].removeprefix("-m")
-    return _module_at(sys.argv[0] if sys.argv else "")
+    return program() if sys.argv[:1] == ["-m"] else _module_at(program())
 
 
 def _module_at(path: str) -> str:

@@ -196,6 +196,7 @@ class CaptureByTheClock(Message):
     request: PackedRequest
     # The same on every rank, and so is the capture's folder.
     run: str
+    traces: bool
 
 
 class NpuMonitor(Message):
@@ -206,6 +207,10 @@ class NpuMonitor(Message):
 
 class Joined(Message):
     run: str
+
+
+class Identify(Message):
+    """The process may have set its role or its rank since it last said them."""
 
 
 class Ready(Message):
@@ -245,6 +250,7 @@ FromMonitor = (
     | CaptureByTheClock
     | NpuMonitor
     | Joined
+    | Identify
     | Ready
     | FatalFile
     | AllowReading

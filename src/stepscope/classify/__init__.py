@@ -12,6 +12,7 @@ from stepscope.classify.activities import (
     outside_the_model,
     root_module,
 )
+from stepscope.classify.doing import doing, in_its_own_process
 from stepscope.classify.frames import (
     NUMERIC_LIBRARIES,
     Function,
@@ -55,10 +56,12 @@ __all__ = [
     "Stack",
     "activity",
     "at",
+    "doing",
     "fetches",
     "function_of",
     "has_no_gradients",
     "hook_depth",
+    "in_its_own_process",
     "in_the_worker",
     "is_a_layer",
     "is_a_sync",

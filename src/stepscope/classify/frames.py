@@ -54,12 +54,13 @@ class Origin(Enum):
 
 @lru_cache(1 << 16)
 def origin(frame: Frame) -> Origin:
-    if frame.module in ("__main__", "__mp_main__"):
+    if frame.module in ("__main__", "__mp_main__") and "/ray/_private/" not in frame.file:
         return Origin.USER
     if package(frame) in _RUNTIME or is_generated(frame) or frame.file == "<string>":
         return Origin.RUNTIME
     if _INSTALLED.match(frame.file):
-        return Origin.LIBRARY if package(frame) in _LIBRARIES else Origin.PACKAGE
+        is_known = package(frame) in _LIBRARIES or frame.module == "__main__"
+        return Origin.LIBRARY if is_known else Origin.PACKAGE
     return Origin.RUNTIME if _STANDARD.search(frame.file) else Origin.USER
 
 

@@ -12,6 +12,8 @@ class Purpose(Enum):
     CHECKPOINT = "checkpoint"
     EVALUATION = "evaluation"
     GENERATION = "generation"
+    REWARD = "reward"
+    WEIGHT_TRANSFER = "weight_transfer"
     LOGGING = "logging"
     DATA = "data_loading"
 
@@ -21,7 +23,9 @@ _CALLS = {
     r"|torch\.distributed\.checkpoint|.*save_pretrained$|.*(save|dump|write)_(checkpoint|ckpt|model))",
     Purpose.EVALUATION: r"(?!torch\.|.*maybe)\w+\..*[:._](evaluate|evaluation|validate|validation)"
     r"(_loop|_step|_epoch)?$|.*:_?Evaluation_?Loop\.",
-    Purpose.GENERATION: r"transformers\.generation\..*[.:]generate$",
+    Purpose.GENERATION: r"(transformers|trl)\.generation\..*[.:]generate(_batch)?$",
+    Purpose.REWARD: r"trl\..*[.:](_calculate_rewards|get_reward)$",
+    Purpose.WEIGHT_TRANSFER: r"trl\..*[.:](sync_weights|_move_model_to_vllm)$",
     Purpose.LOGGING: r"(logging|loguru|mlflow|tensorboardX?|tqdm|wandb"
     r"|torch\.utils\.tensorboard)\b",
     Purpose.DATA: r"(datasets|webdataset|albumentations|torch\.utils\.data"

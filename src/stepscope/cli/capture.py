@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--out", metavar="DIR", help="where this capture goes (default: the config's prof_dir)")
     option("--at", type=positive_int, metavar="STEP", help="the first step (default: the next)")
     option("--ranks", metavar="0,2-3", help="the ranks to capture (default: all)")
+    option("--role", metavar="NAME", help="only the processes with this role (default: all)")
     option("--stack", action="store_true", help="record Python calls")
     option("--shapes", action="store_true", help="record input shapes")
     option("--memory", action="store_true", help="record tensor allocations")
@@ -58,6 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
     }
     if arguments.seconds:
         window["seconds"] = arguments.seconds
+    if arguments.role is not None:
+        window["role"] = arguments.role
     if arguments.out:
         window["out"] = os.path.abspath(os.path.expanduser(arguments.out))
     try:
@@ -97,9 +100,11 @@ def show(answer: Answer, *, as_json: bool) -> None:
 
 
 def show_summary(answer: Answer) -> Report | None:
-    traces = [trace for trace in map(Path, answer.traces) if trace.exists()]
-    if len(traces) < len(answer.traces):
-        say(f"{len(answer.traces) - len(traces)} trace(s) on other hosts are not summarised")
+    """Of several roles it takes the first, whose report follows its waits to the others."""
+    saved = next(iter(answer.roles.values()), answer.traces)
+    traces = [trace for trace in map(Path, saved) if trace.exists()]
+    if len(traces) < len(saved):
+        say(f"{len(saved) - len(traces)} trace(s) on other hosts are not summarised")
     if not traces:
         return None
     try:

@@ -20,6 +20,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json({"runs": [asdict(each) for each in runs]})
     for each in () if arguments.json else runs:
-        print(printable(f"Run {each.run}"))
-        print(stacks_text(each.groups, each.silent_ranks, all_threads=arguments.all_threads))
+        process = f", process {each.pid}" * bool(each.pid)
+        print(printable(f"{each.role}{process}" if each.role else f"Run {each.run}"))
+        print(
+            stacks_text(each.groups, each.silent_ranks, all_threads=arguments.all_threads),
+            end="\n\n" if each.role else "\n",
+        )
     return 0 if any(each.groups for each in runs) else 1

@@ -16,6 +16,7 @@ from stepscope.config import loader, text
 from stepscope.config.model import Config
 from stepscope.config.template import is_a_template
 from stepscope.errors import ConfigError, StepscopeError
+from stepscope.report.status_view import who
 from stepscope.store import capture
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document, read_snapshot, write_atomically
@@ -26,7 +27,7 @@ _NO_ANSWER_S = 15.0
 # A job that was launched just now takes this long to load torch from a slow disk.
 _NO_JOB_S = 20.0
 _AFTER_ITS_END_S = 3.0
-_ONE_WINDOW = ("warmup", "repeat", "every", "seconds", "out")
+_ONE_WINDOW = ("warmup", "repeat", "every", "seconds", "out", "role")
 _FOR_THE_ASCEND_RULES = {"profiler_level": "Level1", "aic_metrics": "PipeUtilization"}
 _SHARE_DONE = {"waiting": 0.2, "warm-up": 0.4, "recording": 0.5, "writing": 0.8}
 
@@ -38,6 +39,8 @@ class Answer:
     # What else the ranks have saved or said, where this host can read their manifests.
     cprofiles: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # The traces again, by role. Those that step come first.
+    roles: dict[str, list[str]] = field(default_factory=dict)
 
 
 def wait_for_folder(
@@ -60,6 +63,7 @@ def wait_for_folder(
 def ask(control: ControlFolder, window: dict[str, Any], tell: Callable[[str], None]) -> str:
     """Write `window` over the config's other keys, such as prof_dir. Returns the request's id."""
     control.create()
+    _check_the_role(control, window.get("role"))
     kept = {k: v for k, v in _old_settings(control, tell).items() if k not in _ONE_WINDOW}
     settings = {"version": 1} | kept | window
     if _is_on_ascend(control):
@@ -69,6 +73,16 @@ def ask(control: ControlFolder, window: dict[str, Any], tell: Callable[[str], No
             del settings["experimental_config"]
     write_atomically(control.config, _as_bytes(settings))
     return read_snapshot(control.config, text.MAX_BYTES).id
+
+
+def _check_the_role(control: ControlFolder, role: str | None) -> None:
+    """While nothing steps, the role may be yet to start."""
+    living = [status for status in read_statuses(control)[0] if status.state not in GONE]
+    known = sorted({status.role for status in living if status.role})
+    if role not in (None, *known) and any(status.step for status in living):
+        raise StepscopeError(
+            f"no running process has the role {role}. There are: {', '.join(known)}."
+        )
 
 
 def _is_on_ascend(control: ControlFolder) -> bool:
@@ -116,7 +130,11 @@ def wait_for_answer(
         now, statuses = time.monotonic(), read_statuses(control)[0]
         seen_alive |= {(s.host, s.pid) for s in statuses if s.state not in GONE}
         concerned = [s for s in statuses if (s.host, s.pid) in seen_alive or _last(s, request)]
+        concerned = [s for s in concerned if not config.why_not_for(s.role)]
+        # A request for a certain step means nothing to a process that takes none.
+        concerned = [s for s in concerned if config.start_step < 0 or s.health != "serving"]
         starting = [s for s in concerned if s.start_up_run and s.state not in GONE]
+        starting = [s for s in starting if s.health != "serving"]
         if not concerned:
             launched = [pid for pid in launched if process_start(pid)] or launched_with(control)
         if starting or (launched and not concerned):
@@ -184,19 +202,22 @@ def _doing(status: Status, request: str) -> str:
 
 def _collect(statuses: list[Status], request: str, config: Config) -> Answer:
     answer = Answer()
-    ranks_by_problem = defaultdict(list)
-    for status in statuses:
+    by_problem = defaultdict(list)
+    for status in sorted(statuses, key=lambda status: status.takes_no_steps):
         outcome = _last(status, request)
+        if status.takes_no_steps and status.health in ("ended", "finished") and not outcome:
+            continue
         if outcome is not None and outcome.trace:
+            answer.roles.setdefault(status.role or "", []).append(outcome.trace)
             answer.traces.append(outcome.trace)
             _read_manifest(answer, Path(outcome.trace).parent, status.rank)
             if outcome.flaw:
-                ranks_by_problem[outcome.flaw].append(status.rank)
+                by_problem[outcome.flaw].append(status)
         elif outcome is None or outcome.kind not in FINAL_KINDS:
-            ranks_by_problem[_why_no_answer(status, outcome)].append(status.rank)
+            by_problem[_why_no_answer(status, outcome)].append(status)
         elif outcome.kind != "ignored" or config.selects(status.rank):
-            ranks_by_problem[outcome.message].append(status.rank)
-    answer.problems = [f"{named_ranks(ranks)}: {why}" for why, ranks in ranks_by_problem.items()]
+            by_problem[outcome.message].append(status)
+    answer.problems = [f"{who(statuses, its)}: {why}" for why, its in by_problem.items()]
     if not answer.traces and not answer.problems:
         answer.problems.append(f"the job has only {named_ranks(s.rank for s in statuses)}")
     return answer

@@ -165,7 +165,7 @@ def _job(control: ControlFolder) -> Iterator[Check]:
         yield Check(
             "problem" if first.state == "off" or first.health == "unknown" else "ok",
             "job",
-            f"{len(living)} process(es); rank {first.rank} is {first.health} and {first.state} at "
+            f"{len(living)} process(es); rank {first.rank} is {first.health} at "
             f"step {first.step}"
             + f" ({ago(first)}), counted by {first.driver}"
             * bool(first.driver),
@@ -175,7 +175,7 @@ def _job(control: ControlFolder) -> Iterator[Check]:
         yield Check(
             "problem",
             "job",
-            f"the last run has {last.health} and {last.state}, at step {last.step}",
+            f"the last run has {last.health}, at step {last.step}",
         )
     else:
         by_file = f"{environment.CONFIG_PATH}={control.path}"
@@ -186,9 +186,11 @@ def _job(control: ControlFolder) -> Iterator[Check]:
             f"no process has stepped with {switch}. The variable "
             "must be set before launch, and stepscope installed in the job's own Python. A job "
             "shows up once it has a model, an optimizer or a process group; one with none needs "
-            "STEPSCOPE_STEP",
+            "STEPSCOPE_ROLE or STEPSCOPE_STEP",
         )
     yield from (Check("note", "job", remark) for remark in remarks(statuses))
+    closes = {f"{s.backend}, {c['path']} close: {c['reason']}" for s in statuses if (c := s.close)}
+    yield from (Check("note", "job", close) for close in sorted(closes))
     if any(status.device == "NPU" for status in statuses):
         record = run_record.in_control_folder(control.path, None)
         for variables in [*record.environments.values()][:1] if record else ():

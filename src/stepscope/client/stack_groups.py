@@ -13,6 +13,7 @@ from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_snapshot, write_atomically
 from stepscope.store.stacks import Dump, StackGroup
 from stepscope.store.status import Status, current, read_statuses
+from stepscope.store.whole_job import by_job, has_roles
 
 _ANSWER_WITHIN_S = 3.0
 
@@ -22,6 +23,9 @@ class Stacks:
     run: str
     groups: list[StackGroup]
     silent_ranks: list[int]
+    # In a job with several: the role, and the process if it is alone in its group.
+    role: str | None = None
+    pid: int | None = None
 
 
 def gather(control: ControlFolder, timeout: float) -> list[Stacks]:
@@ -47,15 +51,19 @@ def gather(control: ControlFolder, timeout: float) -> list[Stacks]:
             )
             if dump := max(filter(None, left), key=lambda dump: dump["time"], default=None):
                 dumps[key] = dump
-    sizes = {status.run: status.world_size for status in statuses}
-    return [
-        Stacks(
-            run,
-            _group([dump for (its_run, _), dump in sorted(dumps.items()) if its_run == run]),
-            [rank for rank in range(size) if (run, rank) not in dumps],
-        )
-        for run, size in sizes.items()
-    ]
+    found = []
+    for job in by_job(statuses).values():
+        firsts = {status.run: status for status in reversed(job)}
+        for run, first in sorted(firsts.items(), key=lambda item: item[1].role or ""):
+            its = [dump for (its_run, _), dump in sorted(dumps.items()) if its_run == run]
+            silent = [rank for rank in range(first.world_size) if (run, rank) not in dumps]
+            found.append(Stacks(run, _group(its), silent))
+            if has_roles(job):
+                found[-1].role, found[-1].pid = (
+                    first.role,
+                    first.pid if first.world_size == 1 else None,
+                )
+    return found
 
 
 def _ask(control: ControlFolder) -> str:

@@ -19,6 +19,7 @@ from stepscope.config.values import (
     any_case,
     parse_ranks,
 )
+from stepscope.store.status_record import FOR_ANOTHER_ROLE
 
 Activity = Literal["CPU", "CUDA", "NPU"]
 Detail = Literal["full", "light"]
@@ -63,6 +64,9 @@ class Config(Section):
     is_rank: Flag = Field(False, description="Capture only the ranks in rank_list.")
     rank_list: Annotated[tuple[Count, ...], BeforeValidator(parse_ranks)] = Field(
         (), description="Counts only when is_rank is true."
+    )
+    role: Annotated[str, Field(min_length=1, max_length=60)] | None = Field(
+        None, description="Capture only the processes with this role."
     )
 
     activities: Annotated[tuple[Annotated[Activity, any_case(Activity)], ...], AS_LIST] = Field(
@@ -187,6 +191,9 @@ class Config(Section):
 
     def selects(self, rank: int) -> bool:
         return not self.is_rank or rank in self.rank_list
+
+    def why_not_for(self, role: str | None) -> str | None:
+        return None if self.role in (None, role) else f"{FOR_ANOTHER_ROLE} {self.role}"
 
     def as_given(self) -> dict[str, Any]:
         """The keys that the user set, in their clean form."""

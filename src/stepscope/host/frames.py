@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from stepscope.host.outline import Outline
 from stepscope.store.samples import Frame
 
 _IN_A_LIBRARY = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python[\d.]+t?)/(.*)")
@@ -33,6 +34,7 @@ class Frames:
         self.entered = lru_cache(_MOST_FRAMES)(self._entered)
         self._source = lru_cache(_MOST_SOURCES)(self._read)
         self._functions = cache(self._parse)
+        self.outline = lru_cache(_MOST_SOURCES)(lambda file: Outline(self._source(file)))
 
     def _text(self, frame: Frame) -> str:
         return "".join(self._source(frame.file).split("\n")[frame.line - 1 : frame.line])

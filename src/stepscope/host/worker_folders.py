@@ -25,3 +25,11 @@ def heap_scan_folder(pid: int) -> str:
 def workers_folder(pid: int) -> str:
     """Each worker leaves a file there that is named by its pid, and holds its GIL's layout."""
     return f"{request_folder(pid)}.workers"
+
+
+def is_watched(pid: int) -> bool:
+    """Every process with an agent has made its folder of workers."""
+    try:
+        return os.path.isdir(workers_folder(pid))
+    except OSError:
+        return False

@@ -9,8 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
 from contextlib import suppress
+from math import inf
 from pathlib import Path
-from time import monotonic, perf_counter
+from time import monotonic, perf_counter, time
 from typing import Any
 
 import msgspec
@@ -19,7 +20,7 @@ from stepscope.base import processes
 from stepscope.channel import messages
 from stepscope.channel.connection import Connection, Descriptor
 from stepscope.errors import StepscopeError
-from stepscope.host.worker_folders import request_folder, workers_folder
+from stepscope.host.worker_folders import is_watched, request_folder, workers_folder
 from stepscope.runtime.context import Context
 from stepscope.runtime.event_log import Event, EventLog
 from stepscope.steps import shared_memory
@@ -54,6 +55,11 @@ class JobProcess:
         # Its last files are written.
         self.is_finished = False
         self.request_folder = self.workers_folder = ""
+        # With those of its ancestors that are watched too, such as a driver.
+        self.ties: list[str] = []
+        with suppress(OSError):
+            kin = [self.pid, *filter(is_watched, processes.ancestors(self.pid))]
+            self.ties = list(map(processes.unique_name, kin))
         with suppress(OSError):
             self.request_folder = request_folder(self.pid)
             self.workers_folder = workers_folder(self.pid)
@@ -88,6 +94,14 @@ class JobProcess:
     @property
     def has_ended(self) -> bool:
         return self.gone_at is not None or self.facts.state == "exited"
+
+    @property
+    def ended_at(self) -> float | None:
+        """Since the epoch. Its socket closes at the very moment of a kill."""
+        if self.gone_at is None:
+            return None
+        closed_s = perf_counter() - self._disconnected_at if self.connection is None else inf
+        return round(time() - min(closed_s, monotonic() - self.gone_at + _LOOK_EVERY_S), 3)
 
     @property
     def is_stopped(self) -> bool:

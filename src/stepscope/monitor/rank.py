@@ -59,6 +59,10 @@ class Rank:
     def take(self, request: Request) -> None:
         if request.id in self.known_requests or not self.is_served:
             return
+        why = request.opens and request.config.why_not_for(self.process.context.identity.role)
+        if why:
+            self.process.event_log.outcome(request.id, "ignored", why)
+            request = replace(request, opens=False)
         if request.opens:  # First, since either message makes the job remember the request.
             self.submit(request)
         if request.trigger is None:

@@ -1,7 +1,8 @@
-"""Watches a process from its first model, optimizer or process group until its first step.
+"""Watches a process until its first step, which in most roles of a job never comes.
 
 Its rank may not be known yet, so it keeps to itself: its status has a file and a run's name of its
-own, and readers join it with its job. If it ends well with no step, it leaves nothing behind.
+own, and readers join it with its job. If it ends well with no step, and had no part in a job that
+trains, it leaves nothing behind.
 """
 
 import threading
@@ -31,6 +32,8 @@ from stepscope.store.files import encode_document, write_atomically
 _FIRST_AFTER_S, _POLL_S, _HEARTBEAT_S = 1.5, 0.5, 2.0
 # By then, most jobs that train have made their optimizer.
 _SETTLED_S = 10.0
+# A worker may name its role in its own first lines. It is asked at ever longer intervals.
+_LAST_POLL_FOR_THE_ROLE = 64
 
 
 class StartUp:
@@ -48,6 +51,7 @@ class StartUp:
         self._began, self._beat_at = monotonic(), float("-inf")
         self._said: object = None
         self._has_settled = False
+        self._polls = self._polls_as_a_launcher = 0
         # An earlier monitor may have.
         self._wrote = time.time() - process.hello.started > _FIRST_AFTER_S
 
@@ -92,12 +96,19 @@ class StartUp:
     def _write_the_ending(self) -> None:
         was_killed = self._process.facts.state != "exited" and self._wrote
         has_news = was_killed or self._vitals.crash or self._requests.has_captured
-        if has_news and self._is_wanted():
+        has_news = has_news or (self._wrote and self._has_company())
+        facts = self._process.facts
+        only_launched = facts.identity.starts_workers and not facts.will_train
+        if has_news and self._is_wanted() and not (only_launched and self._mostly_launches):
             self._control.create()
             cann_errors.save(self._process, self._writer)
             self._publish()
         else:
             self.withdraw()
+            self._vitals.roles.withdraw()
+
+    def _has_company(self) -> bool:
+        return any(each.pid != self._process.pid for each in self._requests.its_job())
 
     def _is_wanted(self) -> bool:
         with suppress(StepscopeError):
@@ -110,12 +121,17 @@ class StartUp:
             self._control.create()
             self._stack_requests = StackRequests(self._control)
         self._context.identity = process.context.identity
-        if process.facts.will_train:  # A server may stand still for days.
-            vitals.health.poll(None, float("inf"))
+        self._polls += 1
+        self._polls_as_a_launcher += classify.waits_for_children(vitals.samples.last_stack)
+        if self._polls & (self._polls - 1) == 0 and self._polls <= _LAST_POLL_FOR_THE_ROLE:
+            process.send(messages.Identify())
+        vitals.health.poll(None, float("inf"))
+        vitals.health.stalled &= process.facts.will_train  # A server may stand still for days.
         if self._is_a_launcher():
             self.withdraw()
             return
-        vitals.evidence.poll()
+        if process.facts.will_train:
+            vitals.evidence.poll()
         self._has_settled |= monotonic() - self._began > _SETTLED_S
         self._has_settled |= self._requests.state == "waiting" and vitals.samples.saw_a_model_run
         self._publish_news()
@@ -124,8 +140,15 @@ class StartUp:
         self._requests.poll(has_settled=self._has_settled)
 
     def _is_a_launcher(self) -> bool:
-        """It has made an optimizer, but waits for the processes that train."""
-        return classify.waits_for_children(self._vitals.samples.last_stack)
+        """It only waits for the processes that it has started."""
+        waits = classify.waits_for_children(self._vitals.samples.last_stack)
+        return waits and (self._mostly_launches or self._process.facts.has_an_optimizer)
+
+    @property
+    def _mostly_launches(self) -> bool:
+        """A worker may run programs as its work, and a driver waits for its workers at the end."""
+        identity = self._process.facts.identity
+        return not identity.is_a_worker and 2 * self._polls_as_a_launcher >= self._polls
 
     def _publish_news(self) -> None:
         revisions = self._process.event_log.revision, self._context.event_log.revision

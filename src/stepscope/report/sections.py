@@ -13,6 +13,7 @@ from stepscope.analysis.caveats import about_the_cut, cut_hides_the_answer
 from stepscope.analysis.metrics.efficiency import MeanCollective, MeanModule
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.metrics.processes import SampledProcess
+from stepscope.analysis.metrics.role_times import RoleTime
 from stepscope.analysis.model.device_step import DEVICE_PHASE_NAMES, DeviceStep
 from stepscope.analysis.model.digest import Digest, Memory
 from stepscope.analysis.model.finding import Finding
@@ -260,6 +261,23 @@ def snapshot(found: Snapshot, index: int) -> Table:
         f"{size(found.unused_bytes)} of {size(found.reserved_bytes)} are reserved but unused, in "
         f"blocks of at most {size(found.largest_free_bytes)}.",
     )
+
+
+def roles(found: Sequence[RoleTime]) -> Table:
+    columns: list[tuple[str, Format]] = [("role", "text"), ("processes", "count")]
+    columns += [(title, "duration") for title in ("each works", "each waits", "all devices idle")]
+    rows = [
+        (
+            each.name,
+            each.processes,
+            1e6 * each.working_s,
+            1e6 * each.waiting_s,
+            each.device_idle_s and 1e6 * each.device_idle_s,
+            "".join(map(str, each.where[:1])),
+        )
+        for each in found
+    ]
+    return Table("roles", "Roles", [*columns, ("works most in", "text")], list(rows))
 
 
 def places(process: SampledProcess) -> Table:

@@ -1,15 +1,17 @@
 """`stepscope status`: any number of ranks on one screen, outliers first."""
 
 from collections import Counter, defaultdict
-from itertools import groupby
+from itertools import repeat
 from pathlib import Path
 from statistics import median
 
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration, duration_us
-from stepscope.report.text import left_out, table
+from stepscope.report.text import left_out, narrow_table, sentence
 from stepscope.store.ranks import named_ranks
 from stepscope.store.status import GONE, TROUBLE, Status
+from stepscope.store.status_record import FOR_ANOTHER_ROLE
+from stepscope.store.whole_job import by_job, has_roles, job_name, role_names
 
 _MOST_ROWS = 8
 _MOST_REMARKS = 8
@@ -23,7 +25,7 @@ def status_text(
     *,
     every_rank: bool = False,
 ) -> str:
-    parts = [_run_text(list(run), every_rank) for _, run in groupby(statuses, lambda s: s.run)]
+    parts = [_job_text(job, every_rank) for job in by_job(statuses).values()]
     if not parts:
         parts = [
             f"No job has stepped with {folder} yet. To find out why: stepscope doctor {folder}"
@@ -36,54 +38,98 @@ def status_text(
     return "\n\n".join([*parts, *map(printable, problems[:3])])
 
 
-def _run_text(statuses: list[Status], every_rank: bool) -> str:
-    first = statuses[0]
-    ranks_by_state = defaultdict(list)
-    for status in statuses:
-        ranks_by_state[status.state].append(status.rank)
-    if absent := set(range(first.world_size)) - {status.rank for status in statuses}:
-        ranks_by_state["not seen"] = sorted(absent)
-    by_size = sorted(ranks_by_state.items(), key=lambda item: len(item[1]))
-    states = "; ".join(f"{state}: {named_ranks(ranks)}" for state, ranks in by_size)
-    shown = outliers_first(statuses)[: None if every_rank else _MOST_ROWS]
+def _job_text(job: list[Status], every_rank: bool) -> str:
+    roles = by_role(job)
+    shown = [
+        (role, status)
+        for role, its in roles.items()
+        for status in outliers_first(its)[: None if every_rank else _MOST_ROWS]
+    ]
     rows = [
         (
+            role,
             s.rank,
             s.host,
             s.pid,
             s.health,
-            s.state,
-            s.step if s.global_step in (None, s.step) else f"{s.step} (global {s.global_step})",
+            capturing(s),
+            step_text(s),
             ago(s),
             duration(s.step_time_s),
             duration_us(s.recent.p95_us if s.recent else None),
+            at_work(s),
             s.driver or "-",
         )
-        for s in shown
+        for role, s in shown
     ]
-    header = (
+    header: tuple[str, ...] = (
+        "role",
         "rank",
         "host",
         "pid",
         "health",
-        "state",
+        "capture",
         "step",
         "last step",
-        "median",
-        "p95",
-        "steps counted by",
     )
-    lines = [
-        printable(f"Job {first.job}, run {first.run}. {states.capitalize()}."),
-        *trouble_line(statuses),
-        table(header, rows, left=(1, 3, 4, 9)),
-    ]
-    if len(shown) < len(statuses):
-        lines.append(f"... and {len(statuses) - len(shown)} more, nearer to the typical (--all)")
-    said = remarks(statuses)
+    header += ("median", "p95", "at work", "steps counted by")
+    lines = [heading(job), *trouble_line(job), narrow_table(header, rows, left=(0, 2, 4, 5, 11))]
+    if len(shown) < len(job):
+        lines.append(f"... and {len(job) - len(shown)} more, nearer to the typical (--all)")
+    said = remarks(job)
     most = len(said) if every_rank else _MOST_REMARKS
     more = left_out(len(said), most, "more remarks (--all)")
     return "\n".join([*lines, *map(printable, said[:most]), *more])
+
+
+def by_role(job: list[Status]) -> dict[str, list[Status]]:
+    """Those that step come first. A job with one role gives it no name."""
+    found = defaultdict(list)
+    for status, role in zip(job, role_names(job) if has_roles(job) else repeat(""), strict=False):
+        found[role].append(status)
+    return dict(sorted(found.items(), key=lambda item: (item[1][0].takes_no_steps, item[0])))
+
+
+def who(job: list[Status], some: list[Status]) -> str:
+    """Such as "ranks 0-3", or in a job with roles, "rollout (2 processes)"."""
+    if not has_roles(job):
+        return named_ranks(status.rank for status in some)
+    chosen, said = set(map(id, some)), []
+    for role, everyone in by_role(job).items():
+        if len(its := [status for status in everyone if id(status) in chosen]) == 1:
+            said.append(f"{role} (process {its[0].pid})")
+        elif its:
+            said.append(f"{role} ({len(its)} processes)")
+    return ", ".join(said)
+
+
+def heading(job: list[Status]) -> str:
+    lead = next(status for status in job if status.run == (status.whole_job or status.run))
+    by_health = defaultdict(list)
+    for status in job:
+        by_health[status.health].append(status)
+    by_size = sorted(by_health.items(), key=lambda item: len(item[1]))
+    said = [f"{health}: {who(job, its)}" for health, its in by_size]
+    seen = {status.rank for status in job if status.world_size == lead.world_size}
+    if absent := set(range(lead.world_size)) - seen:
+        said.insert(0, f"not seen: {named_ranks(absent)}")
+    return printable(f"Job {job_name(job)}, run {lead.run}. {sentence('; '.join(said))}")
+
+
+def capturing(status: Status) -> str:
+    """An idle profiler is no news, and would read as an idle job."""
+    return "" if status.state in ("idle", "exiting", *GONE) else status.state
+
+
+def step_text(status: Status) -> str:
+    if status.global_step not in (None, status.step):
+        return f"{status.step} (global {status.global_step})"
+    return "-" if status.takes_no_steps and status.health != "starting" else str(status.step)
+
+
+def at_work(status: Status) -> str:
+    is_known = status.working_share is not None and status.state not in GONE
+    return f"{status.working_share:.0%}" if is_known else ""
 
 
 def ago(status: Status) -> str:
@@ -97,12 +143,11 @@ def ago(status: Status) -> str:
     )
 
 
-def trouble_line(statuses: list[Status]) -> list[str]:
-    ranks = {health: [s.rank for s in statuses if s.health == health] for health in TROUBLE}
-    said = "; ".join(f"{health}: {named_ranks(same)}" for health, same in ranks.items() if same)
-    return [
-        f"{said.capitalize()}. For who, where and why, run stepscope report on the folder."
-    ] * bool(said)
+def trouble_line(job: list[Status]) -> list[str]:
+    failed = {health: [s for s in job if s.health == health] for health in TROUBLE}
+    said = "; ".join(f"{health}: {who(job, its)}" for health, its in failed.items() if its)
+    hint = "For who, where and why, run stepscope report on the folder."
+    return [printable(f"{sentence(said)} {hint}")] if said else []
 
 
 def outliers_first(statuses: list[Status]) -> list[Status]:
@@ -122,11 +167,11 @@ def outliers_first(statuses: list[Status]) -> list[Status]:
 
 def remarks(statuses: list[Status]) -> list[str]:
     """Lists errors, warnings and news with the ranks that share each, the rarest first."""
-    ranks_by_remark = defaultdict(list)
+    by_remark = defaultdict(list)
     for status in statuses:
         said = [f"warning: {warning}" for warning in status.warnings]
-        if status.only_a_model and status.state not in GONE:
-            said.append("it has a model and no optimizer so far; capture --seconds needs no steps")
+        if status.only_a_model and status.health == "starting" and status.state not in GONE:
+            said.append("it has no optimizer so far; capture --seconds needs no steps")
         if status.health == "unknown":
             said.append(f"its monitor (pid {status.monitor}) has stopped writing, so this is old")
         said += filter(None, [status.sampling])
@@ -136,12 +181,10 @@ def remarks(statuses: list[Status]) -> list[str]:
             message, trace = outcome.message, outcome.trace
             if trace and len(statuses) > 1:
                 message = message.replace(trace, str(Path(trace).parent))
-            if message != status.config_error:
+            if message != status.config_error and not message.startswith(FOR_ANOTHER_ROLE):
                 said.append(f"last request: {message}")
         said += [f"{where}: {state}" for where, state in status.daemons.items()]
-        if close := status.close:
-            said.append(f"{status.backend}, {close['path']} close: {close['reason']}")
         for remark in said:
-            ranks_by_remark[remark].append(status.rank)
-    by_rarity = sorted(ranks_by_remark.items(), key=lambda item: len(item[1]))
-    return [f"{named_ranks(ranks)}: {remark}" for remark, ranks in by_rarity]
+            by_remark[remark].append(status)
+    by_rarity = sorted(by_remark.items(), key=lambda item: len(item[1]))
+    return [f"{who(statuses, its)}: {remark}" for remark, its in by_rarity]

@@ -14,6 +14,7 @@ from stepscope.base.units import duration_us, shortened, size
 from stepscope.report import sections
 from stepscope.report.efficiency_view import efficiency_text, flops
 from stepscope.report.finding_view import finding_text
+from stepscope.report.roles_view import lanes_text
 from stepscope.report.run_view import headline, run_text, throughput_text
 from stepscope.report.sections import Format, Table, scope
 from stepscope.report.text import SHARES, left_out, shares, sparkline, table
@@ -40,6 +41,8 @@ def _parts(report: Report, top: int) -> Iterator[str]:
         yield printable(said) if isinstance(said, str) else finding_text(said)
     unread = [printable(f"Not read: {problem}") for problem in report.problems[:top]]
     yield "\n".join([*unread, *left_out(len(report.problems), top, "more that were not read")])
+    yield _table_text(sections.roles(report.roles), len(report.roles))
+    yield lanes_text(report.role_lanes)
     if report.about == "run" and report.run:
         yield run_text(report.run, top)
     yield throughput_text(report.throughput)

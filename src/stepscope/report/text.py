@@ -18,6 +18,19 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: Sequ
     )
 
 
+def narrow_table(
+    header: Sequence[str], rows: Sequence[Sequence[object]], *, left: Sequence[int]
+) -> str:
+    """Leaves out the columns in which every cell is empty."""
+    kept = [index for index in range(len(header)) if any(row[index] != "" for row in rows)]
+    names, *cells = ([row[index] for index in kept] for row in (header, *rows))
+    return table(list(map(str, names)), cells, left=[kept.index(n) for n in left if n in kept])
+
+
+def sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
+
+
 def left_out(count: int, shown: int, what: str) -> list[str]:
     """Gives the line that a shortened list needs, if any."""
     return [f"... and {count - shown} {what}"] * (count > shown)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
+from stepscope import classify
 from stepscope.analysis import ranking
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.metrics.stragglers import WatchedSteps
@@ -10,10 +11,19 @@ from stepscope.analysis.rules import registry
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, size
 from stepscope.report.finding_view import finding_text
-from stepscope.report.status_view import ago, outliers_first, trouble_line
-from stepscope.report.text import SHARES, left_out, shares, sparkline, table
+from stepscope.report.status_view import (
+    ago,
+    at_work,
+    by_role,
+    capturing,
+    heading,
+    outliers_first,
+    trouble_line,
+)
+from stepscope.report.text import SHARES, left_out, narrow_table, shares, sparkline, table
 from stepscope.store.status import Status
 from stepscope.store.step_log import DEVICE_PHASES
+from stepscope.store.whole_job import by_job
 
 _MOST_EVENTS = 5
 
@@ -38,8 +48,38 @@ def evidence_of(statuses: Sequence[Status]) -> Evidence:
 
 
 def top_text(statuses: list[Status], most_rows: int) -> str:
-    runs = [_run_text(run, most_rows) for run in by_run(statuses).values()]
-    return "\n\n".join(runs) or "No job has stepped with this folder yet."
+    jobs = [_job_text(job, most_rows) for job in by_job(statuses).values()]
+    return "\n\n".join(jobs) or "No job has stepped with this folder yet."
+
+
+def _job_text(job: list[Status], most_rows: int) -> str:
+    lines, roles = [heading(job), *trouble_line(job)], by_role(job)
+    most_rows = max(most_rows // len(roles), 2)
+    for role, its in roles.items():
+        lines += ["", printable(f"{role}:")] * bool(role)
+        if role and all(status.takes_no_steps for status in its):
+            lines.append(_workers_text(its, most_rows))
+        else:
+            lines += [_run_text(run, most_rows) for run in by_run(its).values()]
+    return "\n".join(lines)
+
+
+def _workers_text(workers: list[Status], most_rows: int) -> str:
+    busiest = sorted(workers, key=lambda s: (s.health == "serving", -(s.working_share or 0)))
+    rows = [
+        (
+            s.rank,
+            s.pid,
+            s.health,
+            capturing(s),
+            at_work(s),
+            *map(str, classify.where(s.stack)[:1] or "-"),
+        )
+        for s in busiest[:most_rows]
+    ]
+    header = ("rank", "pid", "health", "capture", "at work", "last seen in")
+    more = left_out(len(workers), most_rows, "more, which work less")
+    return "\n".join([narrow_table(header, rows, left=(2, 3, 5)), *more])
 
 
 def _run_text(statuses: list[Status], most_rows: int) -> str:
@@ -51,7 +91,7 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
     header = (
         "rank",
         "health",
-        "state",
+        "capture",
         "step",
         "last step",
         "last steps",
@@ -61,12 +101,11 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
         "host",
         "device",
     )
-    lines = [printable(f"Job {statuses[0].job}, run {statuses[0].run}")]
-    lines += trouble_line(statuses)
     refusals = dict.fromkeys(status.config_error for status in statuses if status.config_error)
-    lines += [printable(f"Refused: {refusal}") for refusal in refusals]
+    lines = [printable(f"Refused: {refusal}") for refusal in refusals]
     lines += map(finding_text, ranking.rank(registry.apply(evidence), evidence)[0])
-    lines.append(table(header, [_row(status, len(header)) for status in shown], left=(1, 2, 5)))
+    rows = [_row(status, len(header)) for status in shown]
+    lines.append(narrow_table(header, rows, left=(1, 2, 5)))
     if timed := [s for s in shown if s.recent and "device_forward_us" in s.recent.median]:
         lines.append(_device_table(timed))
     if len(shown) < len(statuses):
@@ -90,7 +129,7 @@ def _device_table(statuses: list[Status]) -> str:
 
 def _row(status: Status, width: int) -> tuple[object, ...]:
     start, recent = (
-        (status.rank, status.health, status.state, status.step, ago(status)),
+        (status.rank, status.health, capturing(status), status.step, ago(status)),
         status.recent,
     )
     if recent is None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import sys
 import time
@@ -9,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from stepscope.base.role import program, program_name, role
 from stepscope.base.signal_errors import ignoring
 
 # (rank, world size, local size), nearest launcher first: torchrun may itself run under Slurm.
@@ -18,6 +20,7 @@ _LAUNCHERS = (
     # An sbatch script has SLURM_PROCID too, but only srun's tasks have the step's variables.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
+_POD_ENDING = re.compile(r"(-(master|worker|node))?(-\d+)*(-[b-df-hj-np-tv-z2-9]{5})?$")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,16 @@ class Identity:
     restart: int = 0
     # torchrun's number for the node; one host may run several.
     group: str = ""
+    known_as: str = ""
+    role: str = ""
+    # The user has given it, in STEPSCOPE_ROLE.
+    names_a_role: bool = False
+    # The same for all its ranks, and another for each other group of the job.
+    peers: str = ""
+    # See `base.role`.
+    ties: tuple[str, ...] = ()
+    is_a_worker: bool = False
+    starts_workers: bool = False
 
     @property
     def name(self) -> str:
@@ -45,32 +58,70 @@ def process_group() -> Any:
     return None
 
 
-def identify(environ: Mapping[str, str]) -> Identity:
+def identify(environ: Mapping[str, str], *, trains: bool = True) -> Identity:
     host, pid = socket.gethostname(), os.getpid()
     rank, world_size, local_size = 0, 1, None
+    environ, distributed = _its_own(environ, process_group(), trains=trains)
     for names in _LAUNCHERS:
         found_rank, found_size, found_local = (_leading_number(environ.get(n)) for n in names)
         if found_rank is not None and (found_size or names[0] == "RANK"):
             rank, world_size, local_size = found_rank, found_size or 1, found_local
             break
-    if distributed := process_group():
+    if distributed:
         rank, world_size = distributed.get_rank(), distributed.get_world_size()
+    job = _job_name(environ, world_size) or f"{host}-{pid}"
+    local_size = local_size or _leading_number(environ.get("RAY_LOCAL_WORLD_SIZE"))
+    meets_at = f"{environ.get('MASTER_ADDR')}:{environ.get('MASTER_PORT')}"
+    peers = job if job.startswith(("torchrun-", "mpi-")) else f"{job} {role.name} {meets_at}"
     return Identity(
         host=host,
         pid=pid,
-        job=_job_name(environ, world_size) or f"{host}-{pid}",
+        job=job,
         rank=rank,
         world_size=world_size,
         # A launcher that does not tell is taken to fill nodes of eight devices.
         local_size=local_size or min(world_size, 8),
         restart=_leading_number(environ.get("TORCHELASTIC_RESTART_COUNT")) or 0,
         group=environ.get("GROUP_RANK", ""),
+        known_as=_known_as(environ, host),
+        role=role.name,
+        names_a_role=bool(role.given),
+        peers=peers if world_size > 1 else f"{job} {host}-{pid}",
+        ties=tuple(role.ties),
+        is_a_worker=role.is_a_worker,
+        starts_workers=role.starts_workers,
     )
 
 
+def _known_as(environ: Mapping[str, str], host: str) -> str:
+    """A pod's host name is its own, which is its job's with a number or a random ending."""
+    script = role.entry if "/ray/" in program() else program_name()
+    if name := environ.get("SLURM_JOB_NAME"):
+        return f"{script} (Slurm {environ.get('SLURM_JOB_ID', 'job')}, {name})"
+    if "KUBERNETES_SERVICE_HOST" in environ:
+        return f"{script} (Kubernetes {_POD_ENDING.sub('', host)})"
+    return script
+
+
+def _its_own(
+    environ: Mapping[str, str], distributed: Any, *, trains: bool
+) -> tuple[Mapping[str, str], Any]:
+    """Leaves out the rank of whichever process has started Ray, or has started this worker."""
+    foreign: tuple[str, ...] = ()
+    if ray_job := next((tie.split("-")[1] for tie in role.ties if tie.startswith("ray-")), None):
+        environ, foreign = {**environ, "RAY_JOB_ID": ray_job}, ("OMPI_", "PMIX_", "SLURM_")
+    if role.inherited is not None and not trains:
+        rank, group = role.inherited
+        if environ.get("RANK") == rank:
+            foreign = ("OMPI_COMM_", "RANK", "SLURM_PROCID")
+        distributed = None if distributed and distributed.group.WORLD is group else distributed
+    own = {name: text for name, text in environ.items() if not name.startswith(foreign)}
+    return own, distributed
+
+
 def launchers_name(environ: Mapping[str, str]) -> str | None:
-    """Of the job, which is known from a process's start if a launcher gives one."""
-    return _job_name(environ, 1)
+    """Of the job, if a launcher gives it to every process from its start. Ray does not."""
+    return _job_name({name: text for name, text in environ.items() if name != "RAY_JOB_ID"}, 1)
 
 
 def _job_name(environ: Mapping[str, str], world_size: int) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepscope.base.dynamo import never_compiled
 from stepscope.steps.counter import counter
+from stepscope.store.step_sources import BACKWARD_PASSES
 
 # A critic may take five steps for each of the generator's without the generator having stopped.
 PATIENCE = 8
@@ -39,6 +40,8 @@ class StepSelection:
     def reset(self) -> None:
         self.driver: Candidate | None = None
         self.pinned: str | None = None
+        # Until an optimizer steps, or the job names its step.
+        self.counts_backward = False
         # For the idle tick, which compares these and looks nothing up.
         self.driver_id = 0
         self.driver_wrapper: object = None
@@ -54,6 +57,8 @@ class StepSelection:
 
     @property
     def name(self) -> str | None:
+        if self.counts_backward:
+            return BACKWARD_PASSES
         return self.pinned or (None if self.driver is None else self.driver.name)
 
     @property
@@ -102,6 +107,7 @@ class StepSelection:
 
     def adopt(self, candidate: Candidate, optimizer: Any) -> bool:
         """Make it the driver and correct the count. Returns whether this step is a new one."""
+        self._stop_counting_backward(0)
         previous, is_new = self.driver, True
         if previous is not None and previous.reference() is not None:
             if candidate.priority < previous.priority:
@@ -118,9 +124,16 @@ class StepSelection:
 
     def pin(self, name: str, born_at: int) -> bool:
         """From now on only `name` counts. Returns whether this step is a new one."""
+        self._stop_counting_backward(born_at)
         is_new = self.driver is None or not self._settle_first_round(born_at)
         self.pinned, self.driver_id, self.global_offset = name, 0, None
         return is_new
+
+    def _stop_counting_backward(self, count: int) -> None:
+        """Those passes have proved to be no steps, so the job's own numbers hold again."""
+        if self.counts_backward:
+            self.counts_backward = False
+            self.renumber(count)
 
     @staticmethod
     def _settle_first_round(born_at: int) -> bool:

@@ -51,6 +51,21 @@ Key = tuple[int, int, int]
 Stack = tuple[Frame, ...]
 
 
+class InferenceLoop(Struct, frozen=True):
+    """A loop of the user's in which the model runs with no gradient."""
+
+    file: str
+    function: str
+    first_line: int
+    last_line: int
+    # The model's output is its next input, as in generation.
+    feeds_back: bool
+
+    def holds(self, frame: Frame) -> bool:
+        is_its = (frame.file, frame.function) == (self.file, self.function)
+        return is_its and self.first_line <= frame.line <= self.last_line
+
+
 class Header(Struct, tag_field="kind", tag="header"):
     version: int
     rank: int
@@ -74,6 +89,7 @@ class Header(Struct, tag_field="kind", tag="header"):
     first_work: Work | None = None
     # Why the device's health is not known, on a device whose driver can tell it.
     no_health: str | None = None
+    inference_loops: list[InferenceLoop] = []
 
 
 class Period(Struct, tag_field="kind", tag="period", omit_defaults=True):

@@ -2,120 +2,34 @@
 
 import os
 import time
-from bisect import bisect_left
 from collections import defaultdict
 from functools import cache
-from itertools import accumulate
-from math import inf
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from stepscope.base import processes
 from stepscope.errors import StepscopeError, describe
+from stepscope.store import whole_job
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
-from stepscope.store.samples import Frame
-from stepscope.store.trouble import Crash, KillCount, kills_in
+from stepscope.store.status_record import FINAL_KINDS as FINAL_KINDS
+from stepscope.store.status_record import GONE as GONE
+from stepscope.store.status_record import TROUBLE as TROUBLE
+from stepscope.store.status_record import Kin as Kin
+from stepscope.store.status_record import Kind as Kind
+from stepscope.store.status_record import Outcome as Outcome
+from stepscope.store.status_record import Recent as Recent
+from stepscope.store.status_record import Status as Status
+from stepscope.store.trouble import kills_in
 
 VERSION = 1
 NODES = "status/nodes"
 SILENT_AFTER_S = 30.0
 _FROZEN_AFTER_S = 6.0
 _LAST_WRITE_S = 1.0
-TROUBLE = ("stalled", "crashed", "killed")
-GONE = ("exited", "dead", "silent")
-
-Kind = Literal[
-    "accepted", "delayed", "opened", "saved", "ignored", "refused", "dropped", "skipped", "failed"
-]
-FINAL_KINDS = ("saved", "ignored", "refused", "dropped", "failed")
-
-
-class Outcome(Struct):
-    """One thing that happened to a request."""
-
-    time: float
-    request: str
-    kind: Kind
-    message: str
-    capture: str | None
-    trace: str | None
-    # Why a saved trace does not hold quite the steps that were asked for.
-    flaw: str | None
-
-
-class Recent(Struct):
-    """The watch's last steps."""
-
-    wall_us: list[int]
-    # By the step log's names, over those outside our windows.
-    median: dict[str, int]
-    host_bytes: int | None
-    device_bytes: int | None
-    events: list[str]
-    p95_us: int | None = None
-    # Beside `wall_us`: each step's own work, and the number of the last.
-    work_us: list[int] = []
-    last_step: int = 0
-
-
-class Status(Struct):
-    version: int
-    updated: float
-    host: str
-    pid: int
-    process_start: str | None
-    job: str
-    run: str
-    rank: int
-    world_size: int
-    mode: str
-    daemons: dict[str, str]
-    state: str
-    step: int
-    global_step: int | None
-    step_time_s: float | None
-    recent: Recent | None
-    driver: str | None
-    backend: str | None
-    close: dict[str, str] | None
-    config_error: str | None
-    outcomes: list[Outcome]
-    warnings: list[str]
-    # Such as CPU, CUDA or NPU.
-    device: str | None = None
-    # The monitor writes "starting", "training" or "stalled", and readers tell the rest.
-    health: str = "training"
-    watched_from: float | None = None
-    last_step_at: float | None = None
-    # Readers fill this in.
-    since_last_step_s: float | None = None
-    stalled_after_s: float | None = None
-    # With no step, as in an evaluation.
-    runs_the_model: bool = False
-    # The training thread, as last sampled.
-    stack: list[Frame] = []
-    crash: Crash | None = None
-    kills: KillCount | None = None
-    # Before the first step: the name of the run in this process's own files.
-    start_up_run: str | None = None
-    # So far it has neither an optimizer nor a process group.
-    only_a_model: bool = False
-    # The pid of the monitor that writes this, until it has written how the process has ended.
-    monitor: int | None = None
-    # Why the stacks are not sampled from outside.
-    sampling: str | None = None
-
-    @property
-    def on_a_device(self) -> bool:
-        return self.device not in (None, "CPU")
-
-    @property
-    def files_run(self) -> str:
-        return self.start_up_run or self.run
 
 
 class NodeFile(Struct):
@@ -189,7 +103,7 @@ def _read_newest(
 def _judged(newest: list[Status]) -> list[Status]:
     for status in newest:
         status.state = true_state(status)
-    statuses = _without_helpers(_with_start_ups_in_their_runs(newest))
+    statuses = _with_start_ups_in_their_runs(newest)
     living = {status.run for status in statuses if status.state not in GONE}
     busy = {status.run for status in statuses if status.runs_the_model and _is_writing(status)}
     for status in statuses:
@@ -198,6 +112,7 @@ def _judged(newest: list[Status]) -> list[Status]:
             status.health = "training"  # It waits for the rank that evaluates.
         if status.last_step_at is not None:
             status.since_last_step_s = round(max(time.time() - status.last_step_at, 0), 1)
+    whole_job.join(statuses)
     return sorted(statuses, key=lambda s: (s.run, s.rank, f"{s.host} {s.pid}"))
 
 
@@ -210,7 +125,10 @@ def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
     spans: dict[tuple[str, int], dict[str, tuple[float, float]]] = defaultdict(dict)
 
     def add(status: Status) -> None:
-        runs, began = spans[status.job, status.world_size], status.watched_from or status.updated
+        runs, began = (
+            spans[_group(status)],
+            status.watched_from or status.updated,
+        )
         first, last = runs.get(status.run, (began, status.updated))
         runs[status.run] = min(first, began), max(last, status.updated)
 
@@ -223,7 +141,10 @@ def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
             add(later.pop())
         if (status.host, status.pid, status.process_start) in stepped:
             continue
-        runs, began = spans[status.job, status.world_size], status.watched_from or 0
+        runs, began = (
+            spans[_group(status)],
+            status.watched_from or 0,
+        )
         for run, (first, last) in list(runs.items()):
             if began >= last + _FROZEN_AFTER_S:
                 del runs[run]  # They come in order, so no later process overlaps it either.
@@ -235,21 +156,12 @@ def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
     return joined
 
 
+def _group(status: Status) -> tuple[str, int]:
+    return status.kin.peers or status.job, status.world_size
+
+
 def _is_writing(status: Status) -> bool:
     return status.state not in GONE and time.time() - status.updated < _FROZEN_AFTER_S
-
-
-def _without_helpers(statuses: list[Status]) -> list[Status]:
-    """A process with only a model, beside a run that trains, has inherited that run's variables."""
-    spans = {s.run: (s.watched_from or 0, s.updated) for s in statuses if not s.only_a_model}
-    ordered = sorted(spans.values())
-    last_ends = list(accumulate((last for _, last in ordered), max, initial=-inf))
-
-    def is_beside_a_run(status: Status) -> bool:
-        last = last_ends[bisect_left(ordered, (status.updated, -inf))]
-        return (status.watched_from or 0) < last + _FROZEN_AFTER_S
-
-    return [status for status in statuses if status.run in spans or not is_beside_a_run(status)]
 
 
 def _true_health(status: Status, *, others_live: bool) -> str:
@@ -311,12 +223,12 @@ def _lives_unwatched(status: Status) -> bool:
 
 
 def current(statuses: list[Status]) -> list[Status]:
-    """The runs that still have a living process, or else the run that ended last."""
-    runs = {
-        s.run
+    """The jobs that still have a living process, or else the job that ended last."""
+    jobs = {
+        s.whole_job
         for s in statuses
         if s.state not in GONE or s.health == "stalled" or _lives_unwatched(s)
     }
-    if statuses and not runs:
-        runs = {max(statuses, key=lambda status: status.updated).run}
-    return [status for status in statuses if status.run in runs]
+    if statuses and not jobs:
+        jobs = {max(statuses, key=lambda status: status.updated).whole_job}
+    return [status for status in statuses if status.whole_job in jobs]

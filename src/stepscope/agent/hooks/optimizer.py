@@ -9,14 +9,14 @@ from types import ModuleType
 from typing import Any
 
 from stepscope.agent import lifecycle
+from stepscope.agent.hooks.backward import AfterBackward
 from stepscope.backends import user_profiler
-from stepscope.backends.autograd_engine import patch_backward
 from stepscope.backends.backend import inside_backward
 from stepscope.backends.registry import ACCELERATORS, current_backend
 from stepscope.base import dynamo
 from stepscope.base.guard import guarded
 from stepscope.base.import_hooks import when_imported
-from stepscope.base.patches import FOR_GOOD, Patch, around, patch
+from stepscope.base.patches import FOR_GOOD, around, patch
 from stepscope.base.stderr import say
 from stepscope.steps import global_step
 from stepscope.steps.counter import counter, tick
@@ -137,7 +137,7 @@ def _stepped(optimizer: Any, wrapper: object, began: float) -> None:
     if candidate is None or candidate.wrapper is not wrapper:
         return
     if candidate is selection.driver:
-        _AfterBackward.due = True
+        AfterBackward.due = True
     elif selection.should_take_over(candidate) and dynamo.outside_compiler(
         _adopt, candidate, optimizer
     ):
@@ -171,7 +171,7 @@ def _adopt(candidate: Candidate, optimizer: Any) -> bool:
         selection.global_offset = None if taken is None else taken - counter.count - is_new
         if inside_backward():
             selection.driver_id = 0
-            _AfterBackward.install()
+            AfterBackward.install()
         return is_new
     return False
 
@@ -185,28 +185,3 @@ def _enclosing_optimizer(optimizer: Any) -> Candidate | None:
                 return selection.find(outer)
         frame = frame.f_back
     return None
-
-
-class _AfterBackward:
-    """An optimizer that steps inside backward ticks when backward returns."""
-
-    due = False
-    installed = False
-
-    @classmethod
-    def install(cls) -> None:
-        if not cls.installed:
-            cls.installed = True
-            patch_backward(FOR_GOOD, cls._ticking)
-
-    @staticmethod
-    def _ticking(applied: Patch, original: Callable[..., Any]) -> Callable[..., Any]:
-        @dynamo.opaque
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if _AfterBackward.due and not dynamo.outside_compiler(inside_backward):
-                _AfterBackward.due = False
-                tick()
-            return result
-
-        return backward

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from msgspec import structs
 
@@ -19,11 +20,19 @@ from stepscope.analysis.model.profile import (
     total_us,
 )
 from stepscope.classify import Activity, Function, Origin, Purpose, Stack
-from stepscope.store.run_log import COLLECTING, Key, Kind, Period, RunLog, quantile_us
+from stepscope.store.run_log import (
+    COLLECTING,
+    InferenceLoop,
+    Key,
+    Kind,
+    Period,
+    RunLog,
+    quantile_us,
+)
 from stepscope.store.samples import Frame, State
 
 START_UP, COMPILATION, TRAINING, PROFILING = "start-up", "compilation", "training", "profiling"
-STALLED = "stalled"
+STALLED, OTHER_ROLES = "stalled", "waiting for other roles"
 _NEARBY_LINES = 4
 _SHORTEST_SITE_US = 400_000
 # A function sets steps apart when this much of its time lies in long steps.
@@ -40,6 +49,8 @@ _NOT_A_PAUSE = (
 # Of the long steps' time: what lies outside this is not put down to the chance of sampling.
 _PLAUSIBLE = (0.5, 2.0)
 _PAUSES = (Purpose.CHECKPOINT, Purpose.EVALUATION, Purpose.GENERATION)
+_OF_REINFORCEMENT_LEARNING = (Purpose.GENERATION, Purpose.REWARD, Purpose.WEIGHT_TRANSFER)
+_UPDATES = (Activity.BACKWARD, Activity.OPTIMIZER)
 # What long steps add counts as training, up to this share of the run.
 LONG_STEPS_SHARE = 0.1
 
@@ -54,10 +65,16 @@ class Pause:
     in_every_step: bool = False
     # Of one that is known by its lines, and not by a function.
     lines: list[Frame] = field(default_factory=list)
+    # Generation, reward or weight transfer, where that is known.
+    purpose: Purpose | None = None
 
 
 class RunTimeline:
-    def __init__(self, log: RunLog, *, has_hung: bool = False) -> None:
+    def __init__(
+        self, log: RunLog, *, has_hung: bool = False, role_waits: frozenset[Stack] = frozenset()
+    ) -> None:
+        """`role_waits` has the stacks in which it waits for another role."""
+        self.role_waits = role_waits
         end, log = log.periods[-1].end, _before_the_stall(log) if has_hung else log
         self.log, self.header, self.periods = log, log.header, log.periods
         self.device = device_step(log.periods)
@@ -81,11 +98,17 @@ class RunTimeline:
         self.pauses = self._find_pauses()
         paused = {sample: pause.name for pause in self.pauses for sample in pause.samples}
         self.part = {
-            key: paused.get(sample) or _part(key[1], sample.activity)
+            key: OTHER_ROLES
+            if self._waits_for_a_role(sample)
+            else paused.get(sample) or _part(key[1], sample.activity)
             for key, sample in self.samples.items()
             if key[1] <= Kind.LONG_STEP
         }
         self.loop.add(s.stack for s in ordinary if s.activity is Activity.MODEL and s not in paused)
+
+    def _waits_for_a_role(self, sample: Sample) -> bool:
+        is_in_a_step = bool(self.role_waits) and sample.step != Kind.START_UP
+        return is_in_a_step and classify.in_its_own_process(sample.stack) in self.role_waits
 
     def of_kind(self, kind: Kind) -> list[Sample]:
         return [sample for key, sample in self.samples.items() if key[1] == kind]
@@ -190,6 +213,7 @@ class RunTimeline:
             for key, sample in self.samples.items()
             if key[1] <= Kind.LONG_STEP
             and sample.activity not in (Activity.COMPILATION, Activity.PROFILER)
+            and not self._waits_for_a_role(sample)
         ]
         training_us = total_us(
             s for s in beside if s.activity in (Activity.BACKWARD, Activity.OPTIMIZER)
@@ -199,10 +223,13 @@ class RunTimeline:
         in_the_model = [
             s for s in beside if s.activity is Activity.MODEL and s.step != Kind.START_UP
         ]
+        found = self._phases_beside_training(beside, training_us)
+        taken = {sample for pause in found for sample in pause.samples}
+        generates = any(pause.purpose is Purpose.GENERATION for pause in found)
+        beside = [sample for sample in beside if sample not in taken]
         sites = _sites_that_never_train(beside)
         calls = {stack: self._call(stack, sites) for stack in {sample.stack for sample in beside}}
         by_call = grouped(beside, lambda sample: _identity(*calls[sample.stack]))
-        found: list[Pause] = []
         for samples in by_call.values():
             if not (stepping := [s for s in samples if s.step != Kind.START_UP]):
                 continue
@@ -211,9 +238,10 @@ class RunTimeline:
             is_known = runs_the_model or (function is not None and _tells(function))
             if self.on_a_device and not is_known and _only_waits(stepping):
                 continue
-            if (
-                every_step := _comes_in_every_step(stepping, function, training_us, in_the_model)
-            ) is not None:
+            every_step = _comes_in_every_step(stepping, function, training_us, in_the_model)
+            if every_step is None and generates and _is_a_call_of_the_users(stepping, function):
+                every_step = True
+            if every_step is not None:
                 by_line = function is None or self._is_in_the_loop(function)
                 function = function and _the_users_part(function, stepping)
                 pause = Pause(_name(caller, function), caller, function, stepping, every_step)
@@ -221,6 +249,54 @@ class RunTimeline:
                 pause.lines = [caller] if caller and by_line else []
                 found.append(pause)
         return sorted(_joined(found), key=lambda pause: -total_us(pause.samples))
+
+    def _phases_beside_training(self, samples: list[Sample], training_us: float) -> list[Pause]:
+        """These are told by what the code does, and so alike in every step and in one of many."""
+        trains = {frame for s in samples if s.activity in _UPDATES for frame in s.stack}
+        trains.update(self.header.loop)
+        loops = [each for each in self.header.inference_loops if not any(map(each.holds, trains))]
+        phases = {s: self._phase(s, loops) for s in {sample.stack for sample in samples}}
+        found = []
+        for key, same in grouped(
+            samples, lambda s: phases[s.stack] and phases[s.stack][:2]
+        ).items():
+            stepping = [sample for sample in same if sample.step != Kind.START_UP]
+            if not key or not stepping:
+                continue
+            purpose, _, function = phases[max(stepping, key=lambda sample: sample.us).stack]
+            every_step = 2 * total_us(s for s in stepping if s.step == Kind.LONG_STEP) < total_us(
+                stepping
+            )
+            if purpose is None and not (every_step and total_us(stepping) > training_us):
+                continue
+            inline = self._is_in_the_loop(function)
+            if purpose is Purpose.REWARD:
+                function = _the_users_part(function, stepping)
+            name = str(classify.place(function)) if inline else _name(None, function)
+            lines = [function] * inline
+            found.append(Pause(name, function, function, same, every_step, lines, purpose))
+        return found
+
+    def _phase(self, stack: Stack, loops: list[InferenceLoop]) -> Any:
+        """Gives its purpose, what tells it from others, and its frame. Or else nothing."""
+        calls = classify.outside_the_model(stack)
+        if Purpose.EVALUATION in classify.purposes(calls[self.loop.depth(stack) :]):
+            return ()
+        for depth, frame in enumerate(calls):
+            if (purpose := classify.purpose(frame)) in _OF_REINFORCEMENT_LEARNING:
+                own = [
+                    f
+                    for f in calls[self.loop.depth(stack) : depth]
+                    if classify.origin(f) is Origin.USER
+                ]
+                frame = own[-1] if own and purpose is Purpose.GENERATION else frame
+                return purpose, classify.function_of(frame), frame
+        for loop in sorted(loops, key=lambda each: not each.feeds_back):
+            for frame in calls:
+                is_its = classify.function_of(frame) == (loop.file, loop.function)
+                if loop.holds(frame) or (is_its and not self._is_in_the_loop(frame)):
+                    return Purpose.GENERATION if loop.feeds_back else None, loop, frame
+        return ()
 
     def _is_in_the_loop(self, function: Frame) -> bool:
         return classify.function_of(function) in map(classify.function_of, self.header.loop)
@@ -247,6 +323,12 @@ class RunTimeline:
         first = [frame for frame in below if frame in users or frame in telling][:1]
         public = [f for f in below if not f.function.rpartition(".")[2].startswith("_")]
         return next(reversed(own), None), next(iter(first or public or below), None)
+
+
+def _is_a_call_of_the_users(samples: list[Sample], function: Frame | None) -> bool:
+    """Beside generation, such a call scores the samples or passes the weights on."""
+    is_users = function is not None and classify.origin(function) is Origin.USER
+    return is_users and not any(s.activity in (*classify.COMPUTE, Activity.LOADER) for s in samples)
 
 
 def _only_waits(samples: list[Sample]) -> bool:

@@ -16,8 +16,11 @@ SMALLEST_SHARE = 0.02
 class Basis(IntEnum):
     """Says what a finding rests on. Of two that claim the same time, the one listed first stays."""
 
+    # What has happened to a process of another role, of which the run's own ending only follows.
+    ANOTHER_ROLE = auto()
     ENDING = auto()
     MEMORY = auto()
+    ROLES = auto()
     COLLECTIVES = auto()
     # The run's pauses, and the changes of step time that still hold.
     RUN = auto()
@@ -70,6 +73,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     is_unconfirmed: bool = False
     # It is worth knowing, but nothing shows that it is a fault.
     is_a_note: bool = False
+    # It is of the run, but holds for any few steps of it too.
+    is_in_every_window: bool = False
     # A kind of finding that tells the same time, and may know its place.
     covers: str | None = None
     # The kinds of finding that would count its time again, without knowing the cause.

@@ -10,6 +10,8 @@ import numpy as np
 from stepscope.analysis.metrics.memory_growth import COPIED, FEWEST_READINGS, Series
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.metrics.stragglers import WatchedSteps
+from stepscope.analysis.model.roles import Roles
+from stepscope.analysis.readers import role_logs
 from stepscope.analysis.readers.step_log import History, StepTable, read_history
 from stepscope.base.spelling import did_you_mean
 from stepscope.errors import StepscopeError, describe
@@ -35,6 +37,7 @@ class Record:
     notes: list[str] = field(default_factory=list)
     # Of every rank, and not only of those whose samples are read.
     environments: dict[int, dict[str, str]] = field(default_factory=dict)
+    roles: Roles | None = None
 
 
 def runs_in(control: ControlFolder) -> list[str]:
@@ -62,7 +65,10 @@ def in_control_folder(path: Path, run: str | None = None) -> Record | None:
     runs = runs_in(control := ControlFolder(path)) if path.is_dir() else []
     statuses = read_statuses(control)[0] if runs or (path / "status").is_dir() else []
     # A job that has not stepped yet has only a status. One that trains goes before it.
-    latest = sorted(current(statuses), key=lambda status: (status.step > 0, status.updated))
+    latest = sorted(current(statuses), key=lambda s: (s.step > 0, not s.takes_no_steps, s.updated))
+    # Of a job's several groups that step, always the same one.
+    leads = [s for s in latest if s.run == latest[-1].whole_job and s.step]
+    latest += leads
     runs = list(dict.fromkeys([*runs, *(status.run for status in statuses)]))
     if run is not None and run not in runs:
         raise StepscopeError(f"{path} has no run {run}.{did_you_mean(run, runs)}")
@@ -75,11 +81,13 @@ def read(control: ControlFolder, run: str, statuses: Sequence[Status]) -> Record
     record = Record(control, run)
     record.history, record.tables = read_history(control, run, record.notes)
     record.statuses = [status for status in statuses if status.run == run]
+    record.roles = role_logs.read(control, run, statuses, record.notes)
+    role_waits = record.roles.stacks_of_the_wait if record.roles else frozenset()
     paths = run_log.paths(control).get(run, {})
     for rank in (chosen := _telling_ranks(sorted(paths), record.history)):
         try:
             if (log := run_log.read(paths[rank])).periods:
-                record.timelines.append(RunTimeline(log))
+                record.timelines.append(RunTimeline(log, role_waits=role_waits))
         except (OSError, StepscopeError) as error:
             record.notes.append(f"The run's samples are left out: {describe(error).rstrip('.')}.")
     for rank, path in paths.items():

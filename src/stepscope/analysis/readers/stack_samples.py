@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable
+from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -37,11 +38,13 @@ def unpacked(content: bytes) -> WindowProfile:
 
 
 def read_by_the_clock(paths: Iterable[Path], problems: list[str]) -> dict[int, TimedProfile]:
-    profiles = {}
+    profiles: dict[int, TimedProfile] = {}
     for path in filter(Path.exists, paths):
         try:
             if (stored := samples.read(path)).without_steps:
-                profiles[rank_from_name(path)] = TimedProfile(stored)
+                # Workers that form no group all have rank 0, and are numbered as they come.
+                rank = next(n for n in count(rank_from_name(path)) if n not in profiles)
+                profiles[rank] = TimedProfile(stored)
         except (OSError, StepscopeError) as error:
             problems.append(describe(error))
     return dict(sorted(profiles.items()))

@@ -20,7 +20,7 @@ from stepscope.analysis.model.endings import (
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.rules import out_of_memory
 from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import clock, shortened
+from stepscope.base.units import clock, duration, shortened
 from stepscope.store.ranks import named_ranks
 from stepscope.store.samples import Frame
 from stepscope.store.status import Status
@@ -47,12 +47,8 @@ class CrashOrKill(Rule):
             crash, signal = ending.status.crash, ending.fatal and ending.fatal[0]
             alike[(crash.kind, *crash.frames[-1:]) if crash else signal].append(ending)
         trends = {each.rank: each.trend for each in evidence.memory if each.holder == "host"}
-        found = [
-            _about_crash(same, crash, evidence.endings.refusals)
-            if (crash := same[0].status.crash)
-            else _about_kill(same, trends)
-            for same in alike.values()
-        ]
+        refusals = evidence.endings.refusals
+        found = [about(same, _who(same), refusals, trends) for same in alike.values()]
         failed = {ending.status.rank for ending in first}
         rest = [ending.status for ending in endings if ending.status.rank not in failed]
         followed = {
@@ -65,6 +61,14 @@ class CrashOrKill(Rule):
             f" Then {named_ranks(ranks)} {how}." for how, ranks in followed.items() if ranks
         )
         return [replace(found[0], evidence=found[0].evidence + then), *found[1:3]]
+
+
+def about(
+    same: Sequence[Ending], who: str, refusals: Sequence[Refusal], trends: Mapping[int, str]
+) -> Finding:
+    """Tells of processes that ended in one way. `trends` has the growth of each rank's memory."""
+    crash = same[0].status.crash
+    return _about_crash(same, who, crash, refusals) if crash else _about_kill(same, who, trends)
 
 
 def _about_leaving(finished: Sequence[Status], lost: Sequence[Ending]) -> Finding:
@@ -89,6 +93,8 @@ def _who(same: Sequence[Ending]) -> str:
 
 
 def _after(status: Status) -> str:
+    if status.takes_no_steps and status.whole_job != status.run:
+        return f"{duration(status.last_seen - (status.watched_from or 0))} after its start"
     return (
         f"after step {status.step}"
         if status.last_step_at or status.step
@@ -96,14 +102,17 @@ def _after(status: Status) -> str:
     )
 
 
-def _about_crash(same: Sequence[Ending], crash: Crash, refusals: Sequence[Refusal]) -> Finding:
+def _about_crash(
+    same: Sequence[Ending], who: str, crash: Crash, refusals: Sequence[Refusal]
+) -> Finding:
     status = same[0].status
     # A DataLoader raises its worker's error again, with the first traceback as text.
     quoted = [
         Frame(f, file, int(line), "") for file, line, f in _IN_A_MESSAGE.findall(crash.message)
     ]
     lines = [line for line in crash.message.splitlines() if line.strip()] or [""]
-    message = lines[-1] if "Original Traceback" in crash.message else lines[0]
+    is_passed_on = "Original Traceback" in crash.message or crash.kind.startswith("RayTaskError")
+    message = lines[-1] if is_passed_on else lines[0]
     brief = shortened(message.removeprefix(f"{crash.kind}: ").rstrip("."), 200)
     where = classify.where(quoted or crash.frames)
     at = f" in {where[0]}" if where else ""
@@ -136,7 +145,7 @@ def _about_crash(same: Sequence[Ending], crash: Crash, refusals: Sequence[Refusa
         )
     return _ending(
         kind=kind,
-        summary=f"{_who(same)} {summary}",
+        summary=f"{who} {summary}",
         evidence=evidence,
         remedy=remedy,
         ranks=sorted(ending.status.rank for ending in same),
@@ -145,7 +154,7 @@ def _about_crash(same: Sequence[Ending], crash: Crash, refusals: Sequence[Refusa
     )
 
 
-def _about_kill(same: Sequence[Ending], trends: Mapping[int, str]) -> Finding:
+def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> Finding:
     ending, status = same[0], same[0].status
     frames = (ending.fatal and ending.fatal[1]) or status.stack
     where = classify.where(frames)
@@ -180,7 +189,7 @@ def _about_kill(same: Sequence[Ending], trends: Mapping[int, str]) -> Finding:
         said.append("They ended within seconds of each other, so which was first is not known.")
     return _ending(
         kind="killed",
-        summary=f"{_who(same)} {how}",
+        summary=f"{who} {how}",
         evidence=" ".join([*said, *filter(None, [trends.get(status.rank)])]),
         remedy=remedy,
         ranks=sorted(each.status.rank for each in same),

@@ -16,7 +16,7 @@ from stepscope.store.ranks import named_ranks
 from stepscope.store.samples import Frame
 from stepscope.store.trouble import Awaited, WorkerStack
 
-_MOST_GROUPS = 4
+MOST_GROUPS = 4
 _IN_NATIVE_CODE = (
     ", waiting for a lock or a thread of native code that a fork has likely left behind"
 )
@@ -68,7 +68,7 @@ def _about(standstill: Standstill) -> Finding | None:
     frames = [] if first is None else _frames(waits.culprits[first], ranks.get(first))
     if first is not None and first in ranks and ranks[first].handling:
         others.insert(0, f"rank {first} is handling an exception, {ranks[first].handling}")
-    said = " ".join(f"{_capital(text)}." for text in [*clauses[1:_MOST_GROUPS], *others])
+    said = " ".join(f"{_capital(text)}." for text in [*clauses[1:MOST_GROUPS], *others])
     cause = clauses[0] if clauses else "no rank stands out, so this is inconclusive"
     return Finding(
         kind="hang",
@@ -246,9 +246,9 @@ def _the_others(ranks: Mapping[int, RankState], waits: Waits, unseen: set[int]) 
         what = f"waiting in {_named(operation)}," if operation else "standing"
         alike[_finished(each) or f"{what}{at}".rstrip(",")].append(rank)
     largest = sorted(alike.items(), key=lambda item: -len(item[1]))
-    said = [f"{named_ranks(same)}: {text}" for text, same in largest[:_MOST_GROUPS]]
-    if rest := [rank for _, same in largest[_MOST_GROUPS:] for rank in same]:
-        said.append(f"{named_ranks(rest)}: waiting in {len(largest) - _MOST_GROUPS} other places")
+    said = [f"{named_ranks(same)}: {text}" for text, same in largest[:MOST_GROUPS]]
+    if rest := [rank for _, same in largest[MOST_GROUPS:] for rank in same]:
+        said.append(f"{named_ranks(rest)}: waiting in {len(largest) - MOST_GROUPS} other places")
     return said + [f"{named_ranks(unseen)}: no record"] * bool(unseen)
 
 

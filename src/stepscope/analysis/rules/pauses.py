@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from msgspec.structs import replace as replace_fields
+
 from stepscope import classify
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.metrics import owners
@@ -16,6 +18,18 @@ from stepscope.classify import Activity, Origin, Purpose
 
 _SMALLEST_SHARE = 0.05
 _GROWS, _ENOUGH_FOR_A_TREND = 2, 15
+_BESIDE_GENERATION = (
+    "Do it for all samples at once, in parallel processes, or for each sample as soon as it is "
+    "generated, so that the devices need not wait."
+)
+_PHASES = {
+    Purpose.GENERATION: ("generation", user_code.FOR_GENERATION),
+    Purpose.REWARD: ("the reward", _BESIDE_GENERATION),
+    Purpose.WEIGHT_TRANSFER: (
+        "the transfer of weights",
+        "Send the weights from device to device in large buckets, or only an adapter's.",
+    ),
+}
 
 
 class Pauses(Rule):
@@ -82,6 +96,19 @@ def _about_a_pause(timeline: RunTimeline, pause: Pause, seconds: float, wall_s: 
         # These two need the device's results, so they cannot run ahead of it.
         is_unconfirmed=timeline.lacks_the_device and kind not in ("checkpoint", "evaluation"),
     )
+    if pause.purpose is not None:
+        (what, remedy), place = _PHASES[pause.purpose], where[0] if own else pause.name
+        found = replace_fields(
+            found,
+            kind="user_code",
+            summary=f"Training waits for {what} in {place}",
+            remedy=remedy,
+            where=where[:3] if own else [classify.place(function), *where[:2]] if function else [],
+            is_unconfirmed=False,
+            is_in_every_window=True,
+        )
+    elif kind == "user_code" and any(p.purpose is Purpose.GENERATION for p in timeline.pauses):
+        found = replace_fields(found, remedy=_BESIDE_GENERATION)
     if count < _ENOUGH_FOR_A_TREND or (growth := _growth(timeline, pause)) < _GROWS:
         return found
     return found.with_more(

@@ -25,6 +25,12 @@ _SUMMARIES = {
 }
 KINDS = tuple(_SUMMARIES)
 FOR_THE_MODEL = "Run it on larger batches or less often, or in another process beside training."
+FOR_GENERATION = (
+    "Generate with an inference engine such as vLLM or SGLang, in larger batches and with a KV "
+    "cache, and cap the length. Give generation more of the devices, or let it run a step ahead of "
+    "training."
+)
+_WITH_NO_TRAINING = "Make it faster, or let it overlap with the work on other samples or requests."
 _REMEDIES = {
     "checkpoint": "Save less often, or in the background (torch.distributed.checkpoint can).",
     "data_loading": "Prepare the data once beforehand, or make batches ahead of time in a "
@@ -97,7 +103,7 @@ def _about_the_model(sampled: SampledSteps, samples: list[Sample]) -> Finding:
         summary=f"The loop runs the model for longer than it trains it, in {owner.name}",
         evidence=f"{time_taken(sampled, samples, owner.us)} goes to {owner.name}, with no "
         "backward pass to match",
-        remedy=FOR_THE_MODEL,
+        remedy=FOR_GENERATION if Purpose.GENERATION in purposes else FOR_THE_MODEL,
     )
 
 
@@ -117,6 +123,7 @@ def _about(sampled: SampledSteps, kind: str, owner: Owner, lost_us: float) -> Fi
             else "Make that work faster, or move it to other processes.",
             where=[*other.where[:2], *owner.where[:1]],
         )
+    trains = not sampled.profile.stored.without_steps or sampled.profile.doing(Activity.BACKWARD)
     doing = "" if kind == "evaluation" else sample_rule.doing(owner.samples)
     return cause(
         sampled,
@@ -125,7 +132,7 @@ def _about(sampled: SampledSteps, kind: str, owner: Owner, lost_us: float) -> Fi
         owner,
         summary=_SUMMARIES[kind].format(who=sampled.profile.subject, place=owner.name),
         evidence=f"{taken} goes to {owner.name}{owner.inside}{doing}",
-        remedy=remedy(kind, owner),
+        remedy=_WITH_NO_TRAINING if kind == "user_code" and not trains else remedy(kind, owner),
     )
 
 

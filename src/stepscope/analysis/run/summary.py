@@ -21,6 +21,7 @@ from stepscope.analysis.run.slowdowns import TracedChange
 from stepscope.analysis.run.work import Throughput
 from stepscope.store.run_log import Kind, quantile_us
 from stepscope.store.step_log import are_long
+from stepscope.store.step_sources import BACKWARD_PASSES
 
 LONG_STEPS = "long steps"
 # A smaller pause counts as training, unless it was seen this often: one sample proves little.
@@ -35,6 +36,8 @@ class Part(Struct):
     seconds: float
     # Of a pause: how often it came.
     count: int | None = None
+    # "generation", "reward" or "weight_transfer", where that is known.
+    purpose: str | None = None
 
 
 class Run(Struct):
@@ -118,7 +121,11 @@ def measure(record: Record, traces: list[Digest], *, has_hung: bool) -> Measured
     """Gives None for a run that has not stepped."""
     timelines, notes = record.timelines, list(record.notes)
     if has_hung:
-        timelines = [RunTimeline(each.log, has_hung=True) for each in timelines]
+        timelines = [
+            RunTimeline(each.log, has_hung=True, role_waits=each.role_waits) for each in timelines
+        ]
+    if any(status.driver == BACKWARD_PASSES for status in record.statuses):
+        notes.append("No optimizer steps in this job, so each backward pass counts as a step.")
     if timeline := max(timelines, key=_holds_others_up, default=None):
         run = _from_samples(record, timeline)
         notes += _caveats(timeline, run)
@@ -168,7 +175,8 @@ def _from_samples(record: Record, timeline: RunTimeline) -> Run:
     if long_s := sum(lost_s for _, lost_s in timeline.long_step_excess):
         kept[TRAINING], kept[LONG_STEPS] = kept[TRAINING] - long_s, long_s
         counts[LONG_STEPS] = sum(period.long_steps for period in periods)
-    parts = [Part(name, round(s, 3), counts.get(name)) for name, s in kept.items()]
+    purposes = {pause.name: pause.purpose.value for pause in timeline.pauses if pause.purpose}
+    parts = [Part(n, round(s, 3), counts.get(n), purposes.get(n)) for n, s in kept.items()]
     histograms = [period.histogram for period in periods]
     median_us, p95_us = (quantile_us(histograms, share) for share in (0.5, 0.95))
     return Run(

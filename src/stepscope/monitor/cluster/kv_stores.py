@@ -103,5 +103,5 @@ def shared_store(processes: list[JobProcess], first: JobProcess) -> KeyValueStor
     """Where the nodes meet. The list may grow later."""
     if first.first_step is not None and first.first_step.store is not None:
         return DistributedStore(processes)
-    job = hashlib.sha256(os.fsencode(first.context.identity.job)).hexdigest()[:12]
+    job = hashlib.sha256(os.fsencode(first.context.identity.peers)).hexdigest()[:12]
     return FolderStore(first.context.control.path / "status/boards" / job)

@@ -13,6 +13,8 @@ from stepscope.monitor.stacks.samples import PERIOD_S, Samples
 
 # The period grows so that all ranks together take at most this share of a core.
 _MOST_CPU = 0.006
+# In a job with roles, the samples are all that tells what most of its processes do.
+_MOST_CPU_WITH_ROLES = 0.018
 # With Austin and the wake-ups, a sample costs about this many times what we can measure of it.
 _WITH_AUSTIN = 2.5
 _USUAL_COST_S = 0.0004
@@ -64,8 +66,10 @@ class Sampler:
         began = thread_time()
         # A rank that is alone may take as much as the whole monitor may with many.
         most_cpu = _MOST_CPU * (1 + 2.5 / ranks**2)
+        most_cpu = max(most_cpu, _MOST_CPU_WITH_ROLES * samples.has_roles)
         with guarded(samples.give_up):
             samples.take(max(PERIOD_S, ranks * self._cost_s / most_cpu), ranks)
         # Bounded, since the first sight of a stack costs far more than later ones.
-        cost_s = min(_WITH_AUSTIN * (thread_time() - began), 2 * self._cost_s)
+        cost_s = _WITH_AUSTIN * (thread_time() - began)
+        cost_s = min(cost_s, max(2 * self._cost_s, 4 * _USUAL_COST_S * samples.has_roles))
         self._cost_s += (cost_s - self._cost_s) / 20

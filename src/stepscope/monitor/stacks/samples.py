@@ -4,7 +4,7 @@ import os
 import random
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,21 +22,25 @@ from stepscope.host import resources
 from stepscope.host.blocking import Target
 from stepscope.host.frames import Frames
 from stepscope.monitor.job_process import JobProcess
+from stepscope.monitor.stacks import looks
 from stepscope.monitor.stacks.outside import Outside
 from stepscope.monitor.stacks.workers import Workers
 from stepscope.steps.shared_memory import Word
+from stepscope.store.role_log import Look
 from stepscope.store.run_log import COLLECTING, Stack
 from stepscope.store.samples import MISSES_SHORT_CALLS, State
 
 PERIOD_S = 0.1
 # As a step overruns, it is sampled this often at first, and less as it drags on.
 _OVERRUN_PERIOD_S = 0.02
-_MOST_WAITING = 50_000
+_MOST_WAITING, _MOST_LOOKS = 50_000, 2000
 # A reader knows code by its address, and an import's is soon another's.
 _NEW_READER_EVERY_S = 120.0
 # To begin to read a process costs as much as dozens of samples.
 _SAMPLES_OF_A_WORKER = 50
 _MOST_UNREAD = 3
+# Native code may begin to run Python on a thread that no sample has met.
+_REPEATS_FOR_S = 2.0
 _FORBIDDEN = "this system does not let the monitor read the job's memory"
 _UNREADABLE = "they cannot be read from outside, perhaps for a path or a name that is not ASCII"
 _IN_A_MODEL = ("forward", "_call_impl")
@@ -59,12 +63,34 @@ class _Asked:
     sample: StackSample
 
 
+class _Asleep(NamedTuple):
+    sample: StackSample
+    look: Look
+    threads: tuple[int, ...]
+    time_on_a_core: bytes
+    until: float
+
+
+def _time_on_a_core(pid: int, threads: tuple[int, ...]) -> bytes | None:
+    """The same for as long as none of those threads runs."""
+    with suppress(OSError):
+        files = (f"/proc/{pid}/task/{thread}/schedstat" for thread in threads)
+        return found if (found := b"".join(map(_read, files)))[:2] != b"0 " else None
+    return None
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(100)
+
+
 class Samples:
     def __init__(self, process: JobProcess, frames: Frames, on_change: Callable[[], None]) -> None:
         self._process, self.frames, self._on_change = process, frames, on_change
         self.workers = Workers(process.workers_folder, frames)
         self.unsummed: deque[StackSample] = deque(maxlen=_MOST_WAITING)
         self.of_workers: deque[StackSample] = deque(maxlen=_MOST_WAITING)
+        self.looks: deque[Look] = deque(maxlen=_MOST_LOOKS)
         self.last_stack: Stack = ()
         self.last_target: Target | None = None
         self.count = 0
@@ -75,7 +101,7 @@ class Samples:
         # The watch sets these.
         self.on_sample: Callable[[StackSample], None] = lambda sample: None
         self.overrun_after_s = float("inf")
-        self.wants_workers = False
+        self.wants_workers = self.has_roles = False
         self.is_on = self.is_closed = False
         self.due_at = self._slot_began = self._slot_ends = 0.0
         self._outside: Outside | None = None
@@ -85,6 +111,8 @@ class Samples:
         self._backoff = Backoff()
         self._unread, self._why_inside, self._inside_share = 0, _UNREADABLE, 0.0
         self._asked: _Asked | None = None
+        self._asleep: _Asleep | None = None
+        self._threads: tuple[int, ...] = ()
 
     # On any thread.
 
@@ -128,6 +156,9 @@ class Samples:
             step = process.step if process.ticked_at else None
             self._sample(StackSample(int(1e6 * (self._slot_began - began)), step, State.UNKNOWN))
             self._sample_a_worker(int(1e6 * (self._slot_began - began)))
+        if self.has_roles:
+            self.due_at = self._slot_ends = monotonic() + looks.until_the_next_moment_s(period_s)
+            return
         if (overrun_s := perf_counter() - process.ticked_at - self.overrun_after_s) > 0:
             period_s = min(period_s, max(_OVERRUN_PERIOD_S * ranks, overrun_s / 20))
         self._slot_ends = self._slot_began + period_s
@@ -149,6 +180,8 @@ class Samples:
 
     def _sample(self, sample: StackSample) -> None:
         self._collect_the_answer()
+        if self.has_roles and self._repeat_if_asleep(sample):
+            return
         sample, is_whole = self._from_outside(sample)
         self._inside_share += (int(not is_whole) - self._inside_share) / 20
         if self._inside_share > 0.3:
@@ -167,6 +200,16 @@ class Samples:
             owed = self._asked.sample
             self._asked.sample = owed._replace(us=owed.us + sample.us)
 
+    def _repeat_if_asleep(self, sample: StackSample) -> bool:
+        """Most processes of a job with roles are waiting, and that is far cheaper to find out."""
+        if (asleep := self._asleep) is None or monotonic() > asleep.until:
+            return False
+        if _time_on_a_core(self._process.pid, asleep.threads) != asleep.time_on_a_core:
+            return False
+        self._keep(asleep.sample._replace(us=sample.us))
+        self.looks.append(asleep.look._replace(time=time.time()))
+        return True
+
     def _from_outside(self, sample: StackSample) -> tuple[StackSample, bool]:
         """Also returns whether it has a stack."""
         if not self._backoff.due:
@@ -179,6 +222,8 @@ class Samples:
         thread = process.thread
         if not os.access(f"/proc/{process.pid}/task/{thread}", os.F_OK):
             thread = process.pid
+        self._asleep, threads = None, self._threads
+        before = _time_on_a_core(process.pid, threads) if self.has_roles else None
         try:
             self._outside = outside = self._outside or self.new_reader()
             state, holder, target = outside.activity(thread)
@@ -205,6 +250,16 @@ class Samples:
         is_ours = held_by is not None and held_by[0].module.startswith("stepscope.")
         stack = outside.stack(calls[thread])
         sample = sample._replace(stack=stack, target=outside.awaited(target, thread, calls))
+        if self.has_roles or sample.step is None:
+            self._threads = tuple(calls)
+            others = (
+                looks.Thread(its, outside.activity(other).state)
+                for other in calls
+                if other != thread and looks.may_serve_the_job(its := outside.stack(calls[other]))
+            )
+            look = self._look(looks.Thread(stack, state), others)
+            if before and state is State.BLOCKED and threads == self._threads:
+                self._asleep = _Asleep(sample, look, threads, before, monotonic() + _REPEATS_FOR_S)
         if Purpose.CHECKPOINT in classify.purposes(stack):
             with suppress(OSError):
                 self.saves_to = resources.folder_being_written(process.pid) or self.saves_to
@@ -218,6 +273,16 @@ class Samples:
             found: messages.Threads = msgspec.convert(asked.answer.result(), messages.Threads)
             self._look_for_a_model([f.function for thread in found.threads for f in thread.frames])
             self._keep(asked.sample._replace(stack=tuple(found.training)))
+            if self.has_roles:
+                others = (each.frames for each in found.threads if not each.training)
+                main = looks.Thread(tuple(found.training), asked.sample.state)
+                self._look(main, (looks.Thread(tuple(its), State.UNKNOWN) for its in others))
+
+    def _look(self, main: looks.Thread, others: Iterable[looks.Thread]) -> Look:
+        now, ticked_at = time.time(), self._process.ticked_at
+        began = now - max(perf_counter() - ticked_at, 0) if ticked_at else None
+        self.looks.append(look := Look(now, *looks.at_work(main, others, self.frames), began))
+        return look
 
     def _look_for_a_model(self, functions: list[str]) -> None:
         self.saw_a_model_run = any(name.rpartition(".")[2] in _IN_A_MODEL for name in functions)

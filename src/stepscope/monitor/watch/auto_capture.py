@@ -9,7 +9,7 @@ from stepscope.config.triggers import Triggers
 from stepscope.monitor.watch.watcher import Watcher
 
 _PREFIX = "trigger-"
-_NOT_FOR_TRIGGERS = ("repeat", "every", "is_rank", "rank_list", "seconds", "out")
+_NOT_FOR_TRIGGERS = ("repeat", "every", "is_rank", "rank_list", "role", "seconds", "out")
 
 
 class AutoCapture:

@@ -12,6 +12,7 @@ from stepscope.host.memory import free_bytes
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.samples import Samples
 from stepscope.monitor.watch.conditions import Conditions
+from stepscope.monitor.watch.inference_loops import InferenceLoops
 from stepscope.monitor.watch.period_builder import PeriodBuilder
 from stepscope.monitor.watch.periods import merged
 from stepscope.monitor.watch.run_file import RunFile
@@ -62,6 +63,7 @@ class RunRecorder:
             loop=self._first_step.loop,
         )
         self._builder = PeriodBuilder(process, sampled_from, samples, steps)
+        self._loops = InferenceLoops(samples.frames, self._header.inference_loops)
         self.conditions = Conditions(process, samples, self._header)
         self._file = RunFile(process.context.run, self._header)
         self._open: Period | None = None
@@ -76,6 +78,7 @@ class RunRecorder:
         with suppress(KeyError, OSError, StepscopeError):
             log = run_log.read(run_log.paths(context.control)[context.run][self._header.rank])
             self._header.sampled_from = log.header.sampled_from
+            self._header.inference_loops += log.header.inference_loops
             self._file.resume(log)
             self._new_captures()
 
@@ -87,6 +90,8 @@ class RunRecorder:
         if not last and now - self._summed_at < min(length_s, _SUM_EVERY_S):
             return
         self._complete_header()
+        for sample in list(self._samples.unsummed):
+            self._loops.observe(sample.stack)
         if (new := self._builder.build(self._file.tree, last=last)) is None:
             return
         self._summed_at = now

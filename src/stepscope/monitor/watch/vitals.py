@@ -1,7 +1,9 @@
 """What is watched from a process's start-up to its end, and the status that tells of it."""
 
 import os
+import pwd
 import time
+from functools import cache
 from time import perf_counter
 
 from stepscope.host.memory import kill_count_files
@@ -9,11 +11,21 @@ from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.sampler import Sampler
 from stepscope.monitor.stacks.window_workers import WindowWorkers
 from stepscope.monitor.watch.health import Health
+from stepscope.monitor.watch.role_recorder import RoleRecorder
 from stepscope.monitor.watch.stall_evidence import StallEvidence
 from stepscope.monitor.writer import ControlWriter
 from stepscope.store import status, trouble
 from stepscope.store.files import encode_document
 from stepscope.store.trouble import Crash, KillCount, exit_with, kills_in, shortened_stack
+
+
+@cache
+def _owner() -> str:
+    """A container's user may have no name."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
 
 
 class Vitals:
@@ -23,6 +35,7 @@ class Vitals:
         self.health = Health(process, self.samples)
         self._writer = ControlWriter(process.context)
         self.evidence = StallEvidence(process, self.samples, self._writer, self.health)
+        self.roles = RoleRecorder(process, self.samples, self._writer)
         self._window_workers = WindowWorkers(process, self.samples.workers)
         files = kill_count_files(process=str(process.pid))
         counts = ((file, kills_in(file)) for file in files)
@@ -31,6 +44,7 @@ class Vitals:
 
     def poll(self) -> None:
         self._window_workers.poll()
+        self.roles.flush(last=self._process.has_ended)
         while self._process.refusals:
             refusal = self._process.refusals.popleft()
             # Autograd's own threads have no Python stack.
@@ -94,6 +108,19 @@ class Vitals:
             kills=self._kills,
             monitor=None if is_gone else os.getpid(),
             sampling=self.samples.caveat,
+            name=identity.known_as,
+            owner=_owner(),
+            role=identity.role,
+            kin=status.Kin(
+                ties=list(dict.fromkeys([*process.ties, *identity.ties])),
+                peers=identity.peers,
+                names_a_role=identity.names_a_role,
+                starts_workers=identity.starts_workers,
+                has_an_optimizer=facts.has_an_optimizer,
+            ),
+            ended_at=process.ended_at,
+            is_suspended=process.is_stopped,
+            working_share=self.roles.working_share,
         )
         if found.state == "dead":
             status.count_kills(found)

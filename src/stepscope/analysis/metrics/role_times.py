@@ -1,0 +1,110 @@
+"""How long each role of a job works and waits, in all and over one iteration."""
+
+from bisect import bisect_right
+from itertools import pairwise
+from statistics import fmean, median
+
+from msgspec import Struct
+
+from stepscope import classify
+from stepscope.analysis.metrics import owners
+from stepscope.analysis.model.profile import Loop, Sample, helpers_in
+from stepscope.analysis.model.roles import Member, Roles
+from stepscope.store.role_log import Doing, Look
+from stepscope.store.samples import State
+
+_MOST_CELLS, _LOOKS_IN_A_CELL = 48, 3
+_FEWEST_ITERATIONS, _ALIKE = 2, 1.5
+# Looks that were taken in one step differ by this much in when it began, at most.
+_SAME_STEP_S = 0.005
+
+
+class RoleTime(Struct):
+    name: str
+    processes: int
+    # These are the means of its processes, over the time that the role logs hold.
+    working_s: float
+    waiting_s: float
+    # Summed over its devices. None for a role that has none.
+    device_idle_s: float | None = None
+    # Where most of its work is.
+    where: list[classify.Place] = []
+
+
+class RoleLanes(Struct):
+    """All iterations of about the usual length, laid over one another."""
+
+    iteration_us: float
+    iterations: int
+    # By role: for equal parts of the iteration, the share of its processes that work.
+    working: dict[str, list[float | None]]
+
+
+class Calls:
+    """The loop of a worker is whatever it waits in."""
+
+    def __init__(self, members: list[Member]) -> None:
+        looks = [look for member in members for look in member.looks]
+        self.loop = Loop(look.stack for look in looks if look.doing is Doing.WAITING)
+        self.helpers = helpers_in((look.stack for look in looks), self.loop)
+
+
+def sample_of(look: Look, process: int = 0) -> Sample:
+    """Its `step` is the number of its process."""
+    return Sample(look.stack, State.UNKNOWN, classify.activity(look.stack), 0, process, 1)
+
+
+def times(roles: Roles) -> list[RoleTime]:
+    each_s = roles.seconds / (len(roles.moments) or 1)
+    found = []
+    for name, members in roles.by_role.items():
+        seen = [[n for n, look in enumerate(each.at) if look] for each in members]
+        pairs = [(each, its) for each, its in zip(members, seen, strict=True) if its]
+        work = [[n for n in its if roles.is_at_work(each, n)] for each, its in pairs]
+        working_s = each_s * fmean(list(map(len, work)) or [0])
+        waiting_s = each_s * fmean([len(its) for _, its in pairs] or [0]) - working_s
+        devices = sum(each.status.on_a_device for each in members)
+        looks = (each.at[n] for (each, _), its in zip(pairs, work, strict=True) for n in its)
+        places = owners.outer_owners(list(map(sample_of, filter(None, looks))), Calls(members))
+        found.append(
+            RoleTime(
+                name=name,
+                processes=len(members),
+                working_s=round(working_s, 3),
+                waiting_s=round(waiting_s, 3),
+                device_idle_s=round(devices * waiting_s, 3) if devices else None,
+                where=places[0].where if places else [],
+            )
+        )
+    return found
+
+
+def iterations(roles: Roles) -> list[float]:
+    """Gives their starts. One begins with each step in which the trainers wait."""
+    waiting = (roles.moments[moment] for moment in roles.waits or range(len(roles.moments)))
+    starts = sorted(look.step_began for look in waiting if look.step_began)
+    return starts[:1] + [later for start, later in pairwise(starts) if later - start > _SAME_STEP_S]
+
+
+def lanes(roles: Roles) -> RoleLanes | None:
+    spans = list(pairwise(iterations(roles)))
+    usual_s = median([end - start for start, end in spans] or [0])
+    spans = [(start, end) for start, end in spans if 1 / _ALIKE < (end - start) / usual_s < _ALIKE]
+    starts, places = [start for start, _ in spans], dict[int, float]()
+    for moment, look in enumerate(roles.moments):
+        for start, end in spans[: bisect_right(starts, look.time)][-1:]:
+            if look.time < end:
+                places[moment] = (look.time - start) / (end - start)
+    count = min(len(places) // _LOOKS_IN_A_CELL, _MOST_CELLS)
+    if len(spans) < _FEWEST_ITERATIONS or count < _LOOKS_IN_A_CELL:
+        return None
+    cells: list[list[int]] = [[] for _ in range(count)]
+    for moment, place in places.items():
+        cells[int(place * count)].append(moment)
+
+    def share(members: list[Member], moments: list[int]) -> float | None:
+        seen = [roles.is_at_work(each, n) for each in members for n in moments if each.at[n]]
+        return round(fmean(seen), 2) if seen else None
+
+    working = {name: [share(its, cell) for cell in cells] for name, its in roles.by_role.items()}
+    return RoleLanes(round(1e6 * usual_s), len(spans), working)

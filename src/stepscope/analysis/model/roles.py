@@ -1,0 +1,87 @@
+"""The processes of a job with several roles, and what each did at the same moments."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from stepscope.classify import Stack
+from stepscope.store.ranks import named_ranks
+from stepscope.store.role_log import Doing, Look
+from stepscope.store.samples import Frame
+from stepscope.store.status import Status
+
+
+@dataclass(eq=False)
+class Member:
+    status: Status
+    role: str
+    looks: list[Look] = field(default_factory=list)
+    # faulthandler's name for the signal that it died of, and the stack of the thread that got it.
+    fatal: tuple[str, list[Frame]] | None = None
+    # By the job's moments. None where it was not looked at, or was not running.
+    at: list[Look | None] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        status = self.status
+        rank = f"{named_ranks([status.rank])}, " * (status.world_size > 1)
+        return f"{self.role} ({rank}process {status.pid} on {status.host})"
+
+    def is_doing(self, moment: int, doing: Doing) -> bool:
+        return (look := self.at[moment]) is not None and look.doing is doing
+
+
+@dataclass
+class Roles:
+    members: list[Member]
+    # Those of the run that is asked about. The step is theirs, and so is the wait that matters.
+    trainers: list[Member]
+    # The looks of the first trainer, from its first step to its last.
+    moments: list[Look]
+    seconds: float
+    step_us: float | None
+
+    @cached_property
+    def by_role(self) -> dict[str, list[Member]]:
+        found: dict[str, list[Member]] = {}
+        for member in sorted(self.members, key=lambda each: (each not in self.trainers, each.role)):
+            found.setdefault(member.role, []).append(member)
+        return found
+
+    @cached_property
+    def waits(self) -> list[int]:
+        """The moments at which no trainer worked. While one does, the others wait for that one."""
+        return [
+            moment
+            for moment in range(len(self.moments))
+            if not any(each.is_doing(moment, Doing.WORKING) for each in self.trainers)
+        ]
+
+    @cached_property
+    def stacks_of_the_wait(self) -> frozenset[Stack]:
+        """Gives those in which the trainers mostly wait while another role works."""
+        others = [member for member in self.members if member not in self.trainers]
+        balance: Counter[Stack] = Counter()
+        for moment in self.waits:
+            is_for_a_role = any(self.is_at_work(member, moment) for member in others)
+            for look in filter(None, (trainer.at[moment] for trainer in self.trainers)):
+                balance[look.stack] += 1 if is_for_a_role else -1
+        return frozenset(+balance)
+
+    def is_at_work(self, member: Member, moment: int) -> bool:
+        """The call of a server counts as work where no process of the job is seen to answer it."""
+        if member.is_doing(moment, Doing.CALLING):
+            return moment not in self._answered
+        return member.is_doing(moment, Doing.WORKING)
+
+    @cached_property
+    def _answered(self) -> set[int]:
+        def calls(members: list[Member], moment: int) -> bool:
+            return any(each.is_doing(moment, Doing.CALLING) for each in members)
+
+        return {
+            moment
+            for moment in range(len(self.moments))
+            for members in self.by_role.values()
+            if not calls(members, moment) and members[0] not in self.trainers
+            if any(each.is_doing(moment, Doing.WORKING) for each in members)
+        }

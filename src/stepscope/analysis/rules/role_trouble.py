@@ -1,0 +1,178 @@
+"""In a job with several roles, finds the process that died or hangs, behind those that wait."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from stepscope import classify
+from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.model.endings import Ending
+from stepscope.analysis.model.finding import Basis, Finding, Urgency
+from stepscope.analysis.model.roles import Member, Roles
+from stepscope.analysis.rules import endings, hang
+from stepscope.analysis.rules.rule import Rule
+from stepscope.base.units import clock, duration
+from stepscope.classify import Origin, Stack
+from stepscope.store.role_log import Doing
+from stepscope.store.status import GONE
+from stepscope.store.whole_job import went_on_after
+
+# What a process raises when another has gone, or does not answer.
+_LOST_ANOTHER = re.compile(
+    r"Actor(Died|Unavailable)Error|RayActorError|WorkerCrashedError|ProcessExitedException|EOFError"
+    r"|BrokenP|Connection\w*Error|RemoteDisconnected|URLError|EngineDeadError|Empty$|Timeout"
+)
+# It is noticed this much later, at most, that a process has died than that another has crashed.
+_AT_ONCE_S = 1.0
+# A place is a process's usual one if it spent this share of its time there before the stall.
+_USUAL = 0.03
+_FOR_A_HANG = (
+    "Look at why that process stays there: a tool, a sandbox or a server that does not answer, a "
+    "lock, or a loop. Give such calls a time-out, so that one sample cannot hold up the job."
+)
+
+
+class RoleTrouble(Rule):
+    kinds = ("hang", "crash", "killed", "out_of_memory")
+    needs = ("roles",)
+
+    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+        if (roles := evidence.roles) is None or evidence.about != "run":
+            return
+        job = [member.status for member in roles.members]
+        failed = [each for each in roles.members if each.status.health in ("crashed", "killed")]
+        survived = [each for each in failed if went_on_after(job, each.status)]
+        for member in survived[-1:]:
+            found = _about_an_ending(member)
+            yield replace(
+                found.with_more("The job went on without it."), urgency=Urgency.WAS_SURVIVED
+            )
+        first = _first_to_fail([each for each in failed if each not in survived])
+        stuck = _about_a_hang(roles, evidence, first)
+        if stuck is not None:
+            yield stuck
+        elif first is not None and first not in roles.trainers:
+            yield _about_an_ending(first).with_more(_what_followed(roles, first))
+
+    def notes(self, evidence: Evidence, findings: Sequence[Finding]) -> Iterator[str]:
+        members = evidence.roles.members if evidence.roles else []
+        job = [member.status for member in members]
+        ended = [m for m in members if m.status.health == "ended" and went_on_after(job, m.status)]
+        if ended:
+            yield (
+                f"{len(ended)} of the job's workers ended with no exit handler, and the job went "
+                f"on. The last was {ended[-1]}, at {clock(ended[-1].status.last_seen)}."
+            )
+
+
+def _first_to_fail(failed: list[Member]) -> Member | None:
+    """Gives None where all were ended together, as by a scheduler."""
+
+    def order(member: Member) -> float:
+        ending, crash = Ending(member.status), member.status.crash
+        follows = (crash and _LOST_ANOTHER.search(crash.kind)) or ending.only_followed
+        return member.status.last_seen + _AT_ONCE_S * bool(follows)
+
+    if not failed:
+        return None
+    first, *later = sorted(failed, key=order)
+    if first.fatal or any(each.status.crash for each in failed):
+        return first
+    trainers = [each.status for each in later if each.status.step]
+    is_with_them = any(each.last_seen - first.status.last_seen < _AT_ONCE_S for each in trainers)
+    return None if is_with_them else first
+
+
+def _about_an_ending(member: Member) -> Finding:
+    ending = Ending(member.status, member.fatal)
+    if member.looks:
+        ending.status = replace(ending.status, stack=list(member.looks[-1].stack))
+    found = endings.about([ending], f"The job's {member}", [], {})
+    ranks = found.ranks * (member.status.world_size > 1)
+    return replace(found, ranks=ranks, basis=Basis.ANOTHER_ROLE)
+
+
+def _what_followed(roles: Roles, first: Member) -> str:
+    fates = {"stalled": "stands still", "crashed": "crashed", "killed": "was ended"}
+    said = dict.fromkeys(
+        f"{member.role} {fates[member.status.health]}"
+        for member in roles.members
+        if member is not first and member.status.health in fates
+    )
+    return f"All else only followed from that: {', '.join(said)}." * bool(said)
+
+
+def _about_a_hang(roles: Roles, evidence: Evidence, failed: Member | None) -> Finding | None:
+    """Applies where the trainers only wait, and stood still before anything ended."""
+    if not roles.trainers or not any(each.looks for each in roles.trainers):
+        return None
+    lead = max(roles.trainers, key=lambda member: member.status.last_step_at or 0).status
+    since = lead.last_step_at or lead.watched_from or 0
+    until = failed.status.last_seen if failed else max(m.status.updated for m in roles.members)
+    has_hung = until - since > (lead.stalled_after_s or 0) if failed else evidence.standstills
+    places = {member: _standing(member, since, until) for member in roles.members}
+    if not has_hung or any(places[each][0] is Doing.WORKING for each in roles.trainers):
+        return None
+    others = [each for each in roles.members if each not in roles.trainers and places[each][1]]
+    suspects = sorted(others, key=lambda member: _suspicion(member, *places[member], since))
+    frozen = [member for member in others if member.status.is_suspended]
+    culprit = next(iter([*frozen, *suspects[::-1]]), None)
+    if culprit is None or not (frozen or _suspicion(culprit, *places[culprit], since)):
+        return None
+    stack = places[culprit][1]
+    waiting = Counter(
+        f"{member.role} waits{classify.at(place)}"
+        for member, (doing, place) in places.items()
+        if member is not culprit and doing is not Doing.WORKING and place
+    )
+    is_over = all(member.status.state in GONE for member in roles.trainers)
+    after = f"after step {lead.step}" if lead.step else "before its first step"
+    return Finding(
+        kind="hang",
+        summary=f"The job {'stood' if is_over else 'has stood'} still for {duration(until - since)}"
+        f", {after}: {culprit} is {'suspended' if frozen else 'stuck'}{classify.at(stack)}",
+        evidence=f"The others only wait: {'; '.join(list(waiting)[: hang.MOST_GROUPS])}.",
+        remedy=_FOR_A_HANG,
+        basis=Basis.ANOTHER_ROLE,
+        urgency=Urgency.HAS_STOPPED_THE_JOB,
+        share_of=None,
+        ranks=[culprit.status.rank] * (culprit.status.world_size > 1),
+        where=classify.where(stack),
+    )
+
+
+def _own_calls(stack: Stack) -> Stack:
+    own = tuple(frame for frame in stack if classify.origin(frame) is Origin.USER)
+    return own or stack
+
+
+def _standing(member: Member, since: float, until: float) -> tuple[Doing, Stack]:
+    """Gives what it mostly did in the later half of the stall."""
+    before_the_end = list(takewhile(lambda look: look.time <= until, member.looks))
+    looks = [look for look in before_the_end if look.time > (since + until) / 2]
+    counts = Counter((look.doing, look.stack) for look in looks)
+    return counts.most_common(1)[0][0] if counts else (Doing.WAITING, ())
+
+
+def _suspicion(member: Member, doing: Doing, stack: Stack, since: float) -> int:
+    """Gives 0 for a process that waits for work as it always has, or that goes on as before."""
+    earlier = [look for look in member.looks if look.time < since]
+    later = [look for look in member.looks if look.time > since]
+    later = later[len(later) // 2 :]
+    place = _own_calls(stack)
+    share_before = sum(_own_calls(each.stack) == place for each in earlier) / (len(earlier) or 1)
+    functions = [classify.function_of(frame) for frame in place]
+    stays = sum([*map(classify.function_of, _own_calls(each.stack))] == functions for each in later)
+    if stays < 0.8 * len(later):
+        return 0
+    if doing is Doing.WORKING:
+        return 4 if share_before < 0.9 else 0
+    if doing is Doing.CALLING:
+        return 3 if share_before < _USUAL else 2
+    # A worker that is always at work has no usual place to wait, but then waits in its own loop.
+    loops = {len(_own_calls(each.stack)) for each in earlier if each.doing is Doing.WORKING}
+    is_within_its_work = bool(loops) and len(place) >= min(loops) and place is not stack
+    return int(share_before < _USUAL and is_within_its_work)

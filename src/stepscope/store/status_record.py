@@ -1,0 +1,136 @@
+"""What a status file says of one process."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from stepscope.store.samples import Frame
+from stepscope.store.trouble import Crash, KillCount
+
+TROUBLE = ("stalled", "crashed", "killed")
+GONE = ("exited", "dead", "silent")
+
+Kind = Literal[
+    "accepted", "delayed", "opened", "saved", "ignored", "refused", "dropped", "skipped", "failed"
+]
+FOR_ANOTHER_ROLE = "it asks for the role"
+FINAL_KINDS = ("saved", "ignored", "refused", "dropped", "failed")
+
+
+class Outcome(Struct):
+    """One thing that happened to a request."""
+
+    time: float
+    request: str
+    kind: Kind
+    message: str
+    capture: str | None
+    trace: str | None
+    # Why a saved trace does not hold quite the steps that were asked for.
+    flaw: str | None
+
+
+class Recent(Struct):
+    """The watch's last steps."""
+
+    wall_us: list[int]
+    # By the step log's names, over those outside our windows.
+    median: dict[str, int]
+    host_bytes: int | None
+    device_bytes: int | None
+    events: list[str]
+    p95_us: int | None = None
+    # Beside `wall_us`: each step's own work, and the number of the last.
+    work_us: list[int] = []
+    last_step: int = 0
+
+
+class Kin(Struct):
+    """What readers need to put the processes of one job together."""
+
+    # Processes that share one belong to one job. The first is the process's own name.
+    ties: list[str] = []
+    # The same for the ranks of one group.
+    peers: str = ""
+    names_a_role: bool = False
+    starts_workers: bool = False
+    has_an_optimizer: bool = True
+
+
+class Status(Struct):
+    version: int
+    updated: float
+    host: str
+    pid: int
+    process_start: str | None
+    job: str
+    run: str
+    rank: int
+    world_size: int
+    mode: str
+    daemons: dict[str, str]
+    state: str
+    step: int
+    global_step: int | None
+    step_time_s: float | None
+    recent: Recent | None
+    driver: str | None
+    backend: str | None
+    close: dict[str, str] | None
+    config_error: str | None
+    outcomes: list[Outcome]
+    warnings: list[str]
+    # Such as CPU, CUDA or NPU.
+    device: str | None = None
+    # The monitor writes "starting", "training" or "stalled", and readers tell the rest.
+    health: str = "training"
+    watched_from: float | None = None
+    last_step_at: float | None = None
+    # Readers fill this in.
+    since_last_step_s: float | None = None
+    stalled_after_s: float | None = None
+    # With no step, as in an evaluation.
+    runs_the_model: bool = False
+    # The training thread, as last sampled.
+    stack: list[Frame] = []
+    crash: Crash | None = None
+    kills: KillCount | None = None
+    # Before the first step: the name of the run in this process's own files.
+    start_up_run: str | None = None
+    # So far it has neither an optimizer nor a process group.
+    only_a_model: bool = False
+    # The pid of the monitor that writes this, until it has written how the process has ended.
+    monitor: int | None = None
+    # Why the stacks are not sampled from outside.
+    sampling: str | None = None
+    # The script, with Slurm's or Kubernetes' name for the job.
+    name: str | None = None
+    owner: str | None = None
+    role: str | None = None
+    kin: Kin = field(default_factory=Kin)
+    ended_at: float | None = None
+    # Of its last looks, in a job with several roles.
+    working_share: float | None = None
+    # By a signal or a debugger.
+    is_suspended: bool = False
+    # Readers fill this in: a run's name, which all processes of the job get.
+    whole_job: str = ""
+
+    @property
+    def takes_no_steps(self) -> bool:
+        """So far, and it has no optimizer either."""
+        has_none = self.only_a_model or not self.kin.has_an_optimizer
+        return self.start_up_run is not None and has_none
+
+    @property
+    def last_seen(self) -> float:
+        """For one that has failed, when it did."""
+        return self.crash.time if self.crash else self.ended_at or self.updated
+
+    @property
+    def on_a_device(self) -> bool:
+        return self.device not in (None, "CPU")
+
+    @property
+    def files_run(self) -> str:
+        return self.start_up_run or self.run
