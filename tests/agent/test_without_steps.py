@@ -89,10 +89,9 @@ def test_a_job_that_begins_to_step_during_the_capture(launch, unharmed):
     unharmed(job.started())
 
 
-def test_a_helper_of_a_training_job_is_not_listed(job, launch, tmp_path):
-    helper = launch(
-        command=[SERVE, "idle", "none"], folder=tmp_path / "helper", PROF_CONFIG_PATH=job.control
-    )
-    helper.until(lambda: list(job.control.glob("status/*.starting.json")))
-    assert [status["pid"] for status in job.statuses(starting=True)] == [job.process.pid]
-    assert len(steps_in(cli("capture", job.control, "--no-report").stdout.strip())) == 3
+def test_a_server_beside_a_training_job_is_one_of_its_roles(job, launch, tmp_path):
+    launch(command=[SERVE, "idle", "none"], folder=tmp_path / "s", PROF_CONFIG_PATH=job.control)
+    job.until(lambda: len(job.statuses(starting=True)) == 2)
+    assert {status["role"] for status in job.statuses(starting=True)} == {"train", "serve"}
+    trace, samples = cli("capture", job.control, "--no-report").stdout.split()
+    assert len(steps_in(trace)) == 3 and samples.endswith(".samples")

@@ -15,5 +15,6 @@ def start(folder, **options):
     """
     assert callable(Node.start_api_server)
     Node.start_api_server = lambda *args, **kwargs: None
+    os.environ["HOME"] = folder  # Ray keeps a token there.
     ray.init("local", include_dashboard=False, _temp_dir=folder, **options)
     assert ray.util.get_node_ip_address() == "127.0.0.1"

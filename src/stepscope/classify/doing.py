@@ -12,8 +12,12 @@ _CARRY_MESSAGES = {
     *("socketserver", "ssl", "threading", "uvloop", "zmq"),
 }
 _CLIENTS = ("http.client", "httpcore", "subprocess", "urllib", "xmlrpc.client")
-# These may spin as they wait.
-_SPIN = ("torch.distributed.distributed_c10d", "vllm.distributed.device_communicators.shm_")
+# These may spin as they wait, or wake all the time to look for signals.
+_SPIN = (
+    "ray._private.worker",
+    "torch.distributed.distributed_c10d",
+    "vllm.distributed.device_communicators.shm_",
+)
 # Calls into C, which leave no frame of their own.
 _RECEIVES = re.compile(
     r"\.(accept|acquire|get|join|poll|read|readline|recv\w*|select|wait)\(|\bstdin\b|\binput\("

@@ -94,10 +94,16 @@ def _feeds_back(loop: _Loop, line: int) -> bool:
             derived |= _written(statement)
         elif isinstance(statement, ast.Assign):
             derived -= {name.id for each in statement.targets for name in _plain_targets(each)}
-    calls = [each for each in ast.walk(inside[at]) if isinstance(each, ast.Call)]
-    firsts = [first for call in calls for first in [*call.args, *call.keywords][:1]]
-    innermost = [first for first in firsts if not any(n in firsts for n in [*ast.walk(first)][1:])]
-    return any(_names(first) & derived for first in innermost)
+    firsts = _first_arguments(inside[at])
+    # A running total is given to a call too, but then the model's own call lies beside it.
+    totals = _written(inside[at]) if any(not _names(each) & derived for each in firsts) else set()
+    return any(_names(first) & (derived - totals) for first in firsts)
+
+
+def _first_arguments(statement: ast.stmt) -> list[ast.AST]:
+    """Those that are constants, such as the dimension of an `argmax`, are left out."""
+    calls = [each for each in ast.walk(statement) if isinstance(each, ast.Call)]
+    return [first for call in calls for first in [*call.args, *call.keywords][:1] if _names(first)]
 
 
 def _plain_targets(target: ast.expr) -> list[ast.Name]:

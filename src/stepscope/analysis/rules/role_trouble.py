@@ -90,7 +90,7 @@ def _about_an_ending(member: Member) -> Finding:
     ending = Ending(member.status, member.fatal)
     if member.looks:
         ending.status = replace(ending.status, stack=list(member.looks[-1].stack))
-    found = endings.about([ending], f"The job's {member}", [], {})
+    found = endings.about([ending], f"A process of {member}", [], {})
     ranks = found.ranks * (member.status.world_size > 1)
     return replace(found, ranks=ranks, basis=Basis.ANOTHER_ROLE)
 

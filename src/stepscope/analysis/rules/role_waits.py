@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from math import comb
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.metrics import owners, role_times
 from stepscope.analysis.metrics.owners import Owner
-from stepscope.analysis.model.finding import Basis, Finding
+from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.model.roles import Member, Roles
 from stepscope.analysis.rules.rule import Rule
 from stepscope.analysis.rules.user_code import FOR_GENERATION
@@ -108,11 +110,13 @@ def _about(roles: Roles, source: _Source) -> Iterator[Finding]:
     even = sum(map(len, working.values())) / (len(members) or 1)
     left = len(working)
     uneven = _about_uneven_work(roles, source, members, even) if len(members) > 1 else None
+    urgency = Urgency.SLOWS_THE_JOB
     if uneven is not None and uneven.share >= _UNEVEN:
+        urgency = Urgency.CAN_WAIT  # The rest is that role's ordinary work.
         left -= round(uneven.share * total)
         yield uneven
     if left >= _WHOLE_ROLE * total:
-        yield _about_the_role(roles, source, members, left / total)
+        yield replace(_about_the_role(roles, source, members, left / total), urgency=urgency)
 
 
 def _about_uneven_work(

@@ -3,7 +3,7 @@
 import sys
 import threading
 from pathlib import Path
-from time import monotonic, sleep, thread_time
+from time import monotonic, perf_counter, sleep, thread_time
 
 from stepscope.base.guard import guarded
 from stepscope.host.frames import Frames
@@ -14,7 +14,9 @@ from stepscope.monitor.stacks.samples import PERIOD_S, Samples
 # The period grows so that all ranks together take at most this share of a core.
 _MOST_CPU = 0.006
 # In a job with roles, the samples are all that tells what most of its processes do.
-_MOST_CPU_WITH_ROLES = 0.018
+_MOST_CPU_WITH_ROLES = 0.012
+# So that there is an answer soon, it takes more for a while after the first step.
+_MOST_CPU_EARLY, _EARLY_S = 0.06, 60.0
 # With Austin and the wake-ups, a sample costs about this many times what we can measure of it.
 _WITH_AUSTIN = 2.5
 _USUAL_COST_S = 0.0004
@@ -25,7 +27,7 @@ class Sampler:
         self._all: list[Samples] = []
         self._frames: dict[str, Frames] = {}
         self._changed = threading.Event()
-        self._cost_s = _USUAL_COST_S
+        self._cost_s, self._first_step_at = _USUAL_COST_S, 0.0
         start_thread(self._run, lambda why: None)
 
     def add(self, process: JobProcess) -> Samples:
@@ -66,7 +68,10 @@ class Sampler:
         began = thread_time()
         # A rank that is alone may take as much as the whole monitor may with many.
         most_cpu = _MOST_CPU * (1 + 2.5 / ranks**2)
-        most_cpu = max(most_cpu, _MOST_CPU_WITH_ROLES * samples.has_roles)
+        self._first_step_at = self._first_step_at or samples.ticked_at
+        if samples.has_roles:
+            is_early = 0 < self._first_step_at > perf_counter() - _EARLY_S
+            most_cpu = max(most_cpu, _MOST_CPU_EARLY if is_early else _MOST_CPU_WITH_ROLES)
         with guarded(samples.give_up):
             samples.take(max(PERIOD_S, ranks * self._cost_s / most_cpu), ranks)
         # Bounded, since the first sight of a stack costs far more than later ones.

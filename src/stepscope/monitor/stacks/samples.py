@@ -91,6 +91,7 @@ class Samples:
         self.unsummed: deque[StackSample] = deque(maxlen=_MOST_WAITING)
         self.of_workers: deque[StackSample] = deque(maxlen=_MOST_WAITING)
         self.looks: deque[Look] = deque(maxlen=_MOST_LOOKS)
+        self.last_look: Look | None = None
         self.last_stack: Stack = ()
         self.last_target: Target | None = None
         self.count = 0
@@ -115,6 +116,10 @@ class Samples:
         self._threads: tuple[int, ...] = ()
 
     # On any thread.
+
+    @property
+    def ticked_at(self) -> float:
+        return self._process.ticked_at
 
     def start(self) -> None:
         if not self.is_on and not self.is_closed:
@@ -229,7 +234,8 @@ class Samples:
             state, holder, target = outside.activity(thread)
             collects = process.words[Word.COLLECTING] and state is not State.NATIVE
             sample = sample._replace(state=COLLECTING if collects else int(state))
-            calls = outside.calls(thread)
+            # In a pool of native threads, one that is idle has no Python stack.
+            calls = outside.calls(process.pid if self.has_roles else thread)
         except (OSError, StepscopeError) as error:
             self._close_the_reader()
             self._why_inside = describe(error)
@@ -248,6 +254,7 @@ class Samples:
         if state is State.WAITING_FOR_GIL and holder is not None and calls.get(holder):
             held_by = outside.stack(calls[holder])
         is_ours = held_by is not None and held_by[0].module.startswith("stepscope.")
+        thread = thread if calls.get(thread) or process.pid not in calls else process.pid
         stack = outside.stack(calls[thread])
         sample = sample._replace(stack=stack, target=outside.awaited(target, thread, calls))
         if self.has_roles or sample.step is None:
@@ -282,6 +289,7 @@ class Samples:
         now, ticked_at = time.time(), self._process.ticked_at
         began = now - max(perf_counter() - ticked_at, 0) if ticked_at else None
         self.looks.append(look := Look(now, *looks.at_work(main, others, self.frames), began))
+        self.last_look = look
         return look
 
     def _look_for_a_model(self, functions: list[str]) -> None:

@@ -7,6 +7,7 @@ from stepscope.channel import messages
 from stepscope.channel.messages import ThreadFrames, Threads
 from stepscope.errors import StepscopeError
 from stepscope.monitor.job_process import JobProcess
+from stepscope.monitor.stacks import looks
 from stepscope.monitor.stacks.samples import Samples
 from stepscope.steps.shared_memory import Word
 from stepscope.store.samples import State
@@ -24,7 +25,9 @@ def read(process: JobProcess, samples: Samples) -> ThreadStacks:
     """It may take seconds."""
     is_suspended = process.is_stopped
     with suppress(StepscopeError):
-        return ThreadStacks(process.call(Threads, _ANSWER_WITHIN_S, messages.ReadThreads))
+        return ThreadStacks(
+            _of_an_actor(process.call(Threads, _ANSWER_WITHIN_S, messages.ReadThreads))
+        )
     is_suspended |= process.is_stopped
     # Our thread in the job may only be busy, or get no core.
     holds_the_gil, threads = not is_suspended and not process.words[Word.IN_A_CALL], []
@@ -40,3 +43,13 @@ def read(process: JobProcess, samples: Samples) -> ThreadStacks:
     return ThreadStacks(
         Threads(threads), holds_the_gil and process.connection is not None, is_suspended
     )
+
+
+def _of_an_actor(found: Threads) -> Threads:
+    """Ray's main thread has none of the user's code, where an actor is threaded or asynchronous."""
+    if found.training and found.training[-1].module == "ray._private.worker":
+        working = (t for t in found.threads if looks.may_serve_the_job(tuple(t.frames)))
+        if (first := next(working, None)) is not None:
+            for thread in found.threads:
+                thread.training = thread is first
+    return found

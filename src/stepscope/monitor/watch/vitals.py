@@ -16,6 +16,7 @@ from stepscope.monitor.watch.stall_evidence import StallEvidence
 from stepscope.monitor.writer import ControlWriter
 from stepscope.store import status, trouble
 from stepscope.store.files import encode_document
+from stepscope.store.run_log import Stack
 from stepscope.store.trouble import Crash, KillCount, exit_with, kills_in, shortened_stack
 
 
@@ -69,6 +70,11 @@ class Vitals:
             return exit_with(process.exit_code, self._ended_at or time.time())
         return process.facts.crash
 
+    def _stack(self) -> Stack:
+        """A server may do its work on any thread."""
+        look, is_a_server = self.samples.last_look, not self._process.facts.will_train
+        return look.stack if look and is_a_server else self.samples.last_stack
+
     def status(self, state: str) -> status.Status:
         process, context, facts = self._process, self._process.context, self._process.facts
         identity, step, ticked_at = context.identity, process.step, process.ticked_at
@@ -103,7 +109,7 @@ class Vitals:
             last_step_at=round(time.time() - perf_counter() + ticked_at, 3) if ticked_at else None,
             stalled_after_s=round(self.health.limit_s, 1),
             runs_the_model=self.health.runs_the_model,
-            stack=shortened_stack(self.samples.last_stack),
+            stack=shortened_stack(self._stack()),
             crash=self.crash,
             kills=self._kills,
             monitor=None if is_gone else os.getpid(),

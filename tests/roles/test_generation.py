@@ -1,0 +1,56 @@
+"""Generation as a part of the run, and steps with no optimizer."""
+
+from importlib.util import find_spec
+
+import pytest
+from harness import TESTS, cli, long, steps_in
+
+from stepscope.analysis import analyse
+
+BY_HAND = TESTS / "jobs/by_hand.py"
+
+
+def after(job, steps):
+    job.until(lambda: (job.status() or {}).get("step", 0) > steps)
+    return job
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("every", [1, 8])
+def test_the_parts_are_the_same_however_often_it_generates(launch, every):
+    report = analyse(after(launch(command=[BY_HAND, "reinforce", every]), 150).control)
+    purposes = {part.name: part.purpose for part in report.run.parts}
+    assert purposes == {"play": "generation", "collect": None, "training": None, "start-up": None}
+    assert report.run.share("play") > 2 * report.run.share("training")
+    first = report.findings[0]
+    assert first.where[0].function == "play" and "less often" not in first.remedy
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("trl"), reason="needs trl")
+@pytest.mark.parametrize(("every", "fault"), [(1, "none"), (4, "none"), (1, "reward")])
+def test_grpo(launch, every, fault):
+    job = launch(command=[TESTS / "jobs/grpo.py", every, fault], cold=True, HF_HUB_OFFLINE=1)
+    assert job.wait() == 0, job.output
+    report = analyse(job.control)
+    seconds = {part.purpose or part.name: part.seconds for part in report.run.parts}
+    assert seconds["generation"] > seconds["training"] / 2
+    named = "check_answers" if fault == "reward" else "GenerationMixin.generate"
+    assert report.findings[0].where[0].function == named
+
+
+@pytest.mark.parametrize("case", ["no_optimizer", long("unused_optimizer")])
+def test_backward_passes_are_the_steps_where_no_optimizer_takes_any(launch, case):
+    job = after(launch(command=[BY_HAND, case]), 10)
+    assert job.status()["driver"].startswith("backward passes")
+    assert len(steps_in(job.capture(active=2))) == 2
+    (job.folder / "stop").touch()
+    assert job.wait() == 0
+    assert "each backward pass counts as a step" in cli("report", job.control).stdout
+
+
+@pytest.mark.parametrize(("case", "steps"), [("late_optimizer", 7), long("long_accumulation", 1)])
+def test_an_optimizer_that_steps_in_the_end_keeps_its_own_numbers(launch, case, steps):
+    job = launch(command=[BY_HAND, case])
+    assert job.wait() == 0 and "stepscope:" not in job.output
+    assert (job.status()["step"], job.status()["driver"]) == (steps, "SGD (optimizer 1)")
