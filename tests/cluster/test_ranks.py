@@ -145,7 +145,7 @@ def test_two_jobs_share_a_folder_and_outlive_a_dead_and_a_late_rank(launch, tmp_
     job.until(lambda: all(abs((s["step_time_s"] or 0) - 0.05) < 0.01 for s in job.statuses()))
     found = outcomes(job, job.ask(active=2, prof_dir=out), 4)
     assert aligned(found[:2], 2) != aligned(found[2:], 2)
-    assert cli("status", job.control).stdout.count("Job slurm-") == 2
+    assert cli("status", job.control).stdout.count("(Slurm ") == 2
 
     for process in other:
         process.kill()

@@ -28,7 +28,7 @@ from stepscope.analysis.readers.step_log import History
 from stepscope.analysis.run import growth, summary
 from stepscope.analysis.trace_files import TraceFile
 from stepscope.errors import StepscopeError, describe
-from stepscope.store import cann_log
+from stepscope.store import bundle, cann_log
 from stepscope.store.ranks import named_ranks
 
 _MOST_SAMPLED_RANKS = 64
@@ -93,6 +93,8 @@ def collect(
             for each in run.timelines
         ]
     captures = list(map(Path, run.summary.captures if run else ()))
+    if record and (bundled := bundle.root_of(record.control.path)):
+        captures = [bundled / bundle.CAPTURES / each.name for each in captures]
     captures += [found.folder] * (about != "run")
     memory = list(run_record.memory_of(record)) if record else []
     ranks = sorted({each.rank for each in traces} | {each.rank for each in memory} | {*timed})

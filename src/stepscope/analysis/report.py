@@ -1,7 +1,7 @@
 """The report: the ranked findings, and the figures that they rest on."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,10 @@ from stepscope.analysis.run.charts import RunChart
 from stepscope.analysis.run.summary import Run
 from stepscope.analysis.run.work import Throughput
 from stepscope.analysis.trace_files import TraceFile
+from stepscope.store import bundle, remote
 from stepscope.store.conditions import Compiler
+from stepscope.store.control import ControlFolder
+from stepscope.store.status import Status
 
 VERSION = 1
 
@@ -107,13 +110,21 @@ def analyse(
     peak_tflops: float | None = None,
     run: str | None = None,
 ) -> Report:
-    """Report on a control folder, a capture, or any Kineto traces or Ascend results."""
-    found = sources.find(Path(path))
-    recorded = run_record.in_control_folder(Path(path), run)
+    """Report on a control folder, a capture, a bundle, or any Kineto traces or Ascend results."""
+    path = remote.copy_of(os.fspath(path)) if remote.is_url(path) else Path(path)
+    path = bundle.unpack(path) if bundle.is_one(path) else path
+    found = sources.find(path)
+    recorded = run_record.in_control_folder(path, run)
     if recorded is not None:
         ours = [source for source in found.sources if source.parent.name.startswith(recorded.run)]
-        found = sources.Found(Path(path), ours, found.notes * bool(ours))
+        found = sources.Found(path, ours, found.notes * bool(ours))
     return analyse_found(found, processes, on_progress, peak_tflops, recorded)
+
+
+def of_a_run(control: ControlFolder, run: str, statuses: Sequence[Status]) -> Report:
+    """For one who has read the statuses already. It leaves the run's captures out."""
+    record = run_record.read(control, run, statuses)
+    return analyse_found(sources.Found(control.path), 1, lambda share, name: None, None, record)
 
 
 def analyse_found(
@@ -133,7 +144,7 @@ def analyse_found(
     at_fault = [rank for finding in findings for rank in finding.ranks[:2]]
     return Report(
         version=VERSION,
-        path=_valid(str(found.folder)),
+        path=_valid(remote.shown(found.folder)),
         findings=findings,
         step_us=round(sum(phases.values()), 3),
         phases_us=phases,

@@ -15,7 +15,9 @@ from stepscope.base.patches import Patch, patch
 Function = Callable[..., Any]
 
 
-def patch_backward(undo: ExitStack, wrap: Callable[[Patch, Function], Function]) -> None:
+def patch_backward(
+    undo: ExitStack, wrap: Callable[[Patch, Function], Function], *, direct_calls: bool = True
+) -> None:
     """`wrap` gets the patch, and the function that its wrapper is to call."""
     torch = sys.modules["torch"]
     # Before torch 2.3, `backward` calls the engine directly.
@@ -57,4 +59,5 @@ def patch_backward(undo: ExitStack, wrap: Callable[[Patch, Function], Function])
 
     if has_helper:
         patch(undo, torch.autograd, "_engine_run_backward", wrap_helper)
-    patch(undo, torch.autograd.Variable, "_execution_engine", wrap_engine)
+    if direct_calls or not has_helper:
+        patch(undo, torch.autograd.Variable, "_execution_engine", wrap_engine)

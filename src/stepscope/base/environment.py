@@ -13,6 +13,8 @@ SWITCHES = (CONFIG_PATH, USE_DAEMON, OLD_USE_DAEMON)
 DISABLE = "STEPSCOPE_DISABLE"
 STEP = "STEPSCOPE_STEP"
 ROLE = "STEPSCOPE_ROLE"
+ALERT_URL = "STEPSCOPE_ALERT_URL"
+MIRROR = "STEPSCOPE_MIRROR"
 DEPRECATION = f"{OLD_USE_DAEMON} is deprecated. Set {USE_DAEMON}=1 instead."
 
 
@@ -41,6 +43,9 @@ def read_mode(environ: "Mapping[str, str]") -> tuple[Mode | None, list[str]]:
     if environ.get(OLD_USE_DAEMON):
         complaints.append(DEPRECATION)
     if folder := environ.get(CONFIG_PATH, "").strip():
+        if "://" in folder:
+            hint = f"Name a local folder, and the URL in {MIRROR}. The job runs unprofiled."
+            return None, [*complaints, f"{CONFIG_PATH} is a URL. {hint}"]
         return Mode(folder), complaints
     name = USE_DAEMON if environ.get(USE_DAEMON) else OLD_USE_DAEMON
     value = environ.get(name, "").strip()
@@ -49,6 +54,16 @@ def read_mode(environ: "Mapping[str, str]") -> tuple[Mode | None, list[str]]:
     if value not in ("", "0"):
         complaints.append(f"{name} is {value!r}, expected 1 or 0. The job runs unprofiled.")
     return None, complaints
+
+
+def why_not_a_web_address(url: str) -> str | None:
+    """The words never have the address, which holds a secret."""
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() not in ("http", "https") or not rest.strip("/"):
+        return "does not begin with https:// or http://"
+    return (
+        None if url.isascii() and url.isprintable() and " " not in url else "has an odd character"
+    )
 
 
 def unarmed(environ: "Mapping[str, str]") -> dict[str, str]:

@@ -118,7 +118,6 @@ PATCHES = (
         "notices the first model, a process group, and backward passes with no optimizer",
         (
             "torch.autograd._engine_run_backward",
-            "torch.autograd.variable.Variable._execution_engine",
             *_within("torch.nn.modules.module.Module", "register_parameter train"),
             *_within("torch.distributed.distributed_c10d", "rendezvous _update_default_pg"),
         ),

@@ -6,8 +6,8 @@ _LONG_UNITS = (("min", 60), ("h", 3600), ("days", 86400))
 
 
 def clock(moment: float) -> str:
-    """In this machine's time zone."""
-    return time.strftime("%F %T", time.localtime(moment))
+    """In this machine's time zone, which it names."""
+    return time.strftime("%F %T %Z", time.localtime(moment))
 
 
 def duration(seconds: float | None) -> str:

@@ -102,6 +102,8 @@ class Hello(Message):
     script: str | None
     on_ascend: bool
     cann_logs: str
+    alert_url: str
+    mirror: str
     daemon_variables: dict[str, str]
     gil: GilLayout | None
     update: Update

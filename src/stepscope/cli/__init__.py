@@ -12,45 +12,69 @@ from stepscope._version import __version__
 from stepscope.base.stderr import say
 from stepscope.errors import StepscopeError, describe
 
-_PURPOSE = "Profile a running PyTorch job by dropping a JSON file, with no code change."
+_PURPOSE = """\
+Says why a PyTorch job is slow, hangs, crashes or runs out of memory, down to
+your own function, line or rank. Launch the job with PROF_CONFIG_PATH=DIR, and
+change no code. Then run: stepscope report DIR"""
 _BLAS_THREADS = "OPENBLAS_NUM_THREADS"
-_COMMANDS = {
-    "demo": "start a training script, capture it live and show the result",
-    "selftest": "prove stepscope on this machine's own device",
-    "run": "run a command with stepscope armed",
-    "capture": "profile the next steps of a running job",
-    "attach": "look at a job that was not armed, or arm it",
-    "status": "show what a job's processes are doing",
-    "check": "check a config file",
-    "doctor": "find out why nothing is happening",
-    "top": "show every rank's last steps, live",
-    "stacks": "show where every rank is right now",
-    "report": "say where the time went, and what to do about it",
-    "diff": "say what got slower or faster between two captures",
-    "cut": "write one step of a trace as a trace of its own",
-    "dump": "convert or inspect Ascend tensor dumps",
+_TASKS = {
+    "Find out what is wrong": {
+        "report": "say why a job is slow, hangs or has crashed, and what to do",
+        "capture": "profile the next steps of a running job",
+        "attach": "look at a job that was not armed, or arm it",
+        "stacks": "show where every rank is right now",
+        "diff": "say what changed between two captures or runs",
+    },
+    "Keep an eye on jobs": {
+        "status": "show what a job's processes are doing",
+        "top": "show every rank's last steps, live",
+        "jobs": "list all jobs below some folders, the worst first",
+        "alert": "watch folders, and tell someone about each incident",
+    },
+    "Share and tidy up": {
+        "bundle": "pack what a colleague needs into one zip file",
+        "cut": "write one step of a trace as a trace of its own",
+        "clean": "remove old runs and captures",
+        "dump": "convert or inspect Ascend tensor dumps",
+    },
+    "Get started": {
+        "demo": "start a training script, capture it live and show the result",
+        "run": "run a command with stepscope armed",
+        "doctor": "find out why nothing is happening",
+        "check": "check a config file",
+        "selftest": "prove stepscope on this machine's own device",
+    },
 }
+_COMMANDS = {name: summary for commands in _TASKS.values() for name, summary in commands.items()}
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal has every character.
-    parser = argparse.ArgumentParser(prog="stepscope", description=_PURPOSE)
+    parser = argparse.ArgumentParser(
+        prog="stepscope", description=_overview(), formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--version", action="version", version=f"stepscope {__version__}")
-    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        dest="name",
+        required=True,
+        metavar="COMMAND",
+        prog="stepscope",
+        help="add --help for its options",
+    )
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
-        )
+        command = commands.add_parser(name, description=f"{summary[0].upper()}{summary[1:]}.")
         # Only the command in use pays for its imports.
         if argv[:1] == [name]:
             module = _import_command(name)
             module.add_arguments(command)
             command.set_defaults(run=module.run, usage_error=command.error)
-    arguments = parser.parse_args(argv)
     try:
+        arguments = parser.parse_args(argv)
         code: int = arguments.run(arguments)
+        if locations := sys.modules.get("stepscope.cli.locations"):
+            locations.deliver()
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -64,6 +88,13 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return code
+
+
+def _overview() -> str:
+    lines = [_PURPOSE]
+    for task, commands in _TASKS.items():
+        lines += [f"\n{task}:", *(f"  {name:10}{text}" for name, text in commands.items())]
+    return "\n".join(lines)
 
 
 def _import_command(name: str) -> ModuleType:

@@ -21,6 +21,7 @@ from stepscope.config.loader import from_data
 from stepscope.errors import ConfigError, StepscopeError
 from stepscope.report.progress import progress_bar
 from stepscope.report.summary import summary
+from stepscope.store import remote
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
 
@@ -62,7 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.role is not None:
         window["role"] = arguments.role
     if arguments.out:
-        window["out"] = os.path.abspath(os.path.expanduser(arguments.out))
+        out = arguments.out
+        window["out"] = out if remote.is_url(out) else os.path.abspath(os.path.expanduser(out))
     try:
         window = from_data(window).as_given()
     except ConfigError as error:
@@ -102,7 +104,10 @@ def show(answer: Answer, *, as_json: bool) -> None:
 def show_summary(answer: Answer) -> Report | None:
     """Of several roles it takes the first, whose report follows its waits to the others."""
     saved = next(iter(answer.roles.values()), answer.traces)
-    traces = [trace for trace in map(Path, saved) if trace.exists()]
+    folders = {os.path.dirname(trace) for trace in saved if remote.is_url(trace)}
+    copies = {folder: remote.copy_of(folder) for folder in folders}
+    paths = (Path(copies.get(folder, folder), name) for folder, name in map(os.path.split, saved))
+    traces = [trace for trace in paths if trace.exists()]
     if len(traces) < len(saved):
         say(f"{len(saved) - len(traces)} trace(s) on other hosts are not summarised")
     if not traces:

@@ -2,6 +2,7 @@ import argparse
 import os
 
 from stepscope.base.stderr import printable
+from stepscope.cli import locations
 from stepscope.cli.common import add_json, print_json
 from stepscope.client.explain import explain
 from stepscope.config.loader import load
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path = arguments.file
+    path = str(locations.without_captures(arguments.file))
     try:
         config = load(os.path.join(path, CONFIG_NAME) if os.path.isdir(path) else path)
     except ConfigError as error:

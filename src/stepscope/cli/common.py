@@ -5,7 +5,9 @@ import math
 import os
 
 from stepscope.base.environment import CONFIG_PATH, read_mode
+from stepscope.cli import locations
 from stepscope.errors import StepscopeError
+from stepscope.store import remote
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import encode_document
 from stepscope.store.local import daemon_folder
@@ -24,6 +26,11 @@ def add_folder(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_roots(parser: argparse.ArgumentParser, *, needed: bool = True) -> None:
+    text = "control folders, or folders or URLs with such below them"
+    parser.add_argument("roots", metavar="ROOT", nargs="+" if needed else "*", help=text)
+
+
 def named_folder(arguments: argparse.Namespace) -> str | None:
     """With no folder named, that of this host's jobs in daemon mode, if there are any."""
     mode = read_mode(os.environ)[0]
@@ -36,10 +43,17 @@ def future_control_folder(arguments: argparse.Namespace) -> ControlFolder:
     folder = named_folder(arguments)
     if not folder:
         arguments.usage_error(f"name the control folder, or set {CONFIG_PATH}")
+    if remote.is_url(str(folder)):
+        raise StepscopeError(
+            "a job takes no requests from its mirror. Name its own control folder."
+        )
     return ControlFolder(os.path.expanduser(str(folder)))
 
 
 def control_folder(arguments: argparse.Namespace) -> ControlFolder:
+    """For reading. Each call brings the copy of a mirror up to date."""
+    if remote.is_url(named := named_folder(arguments) or "") or named.endswith(".zip"):
+        return ControlFolder(locations.without_captures(named))
     control = future_control_folder(arguments)
     if control.path != daemon_folder() and not any(home.is_dir() for home in control.homes):
         raise StepscopeError(f"{control.path} is not a folder. Name the job's {CONFIG_PATH}.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stepscope.analysis.cut import cut
 from stepscope.base.stderr import printable, say
+from stepscope.cli import locations
 from stepscope.cli.common import add_json, print_json
 from stepscope.client.perfetto import serve_once
 from stepscope.errors import StepscopeError
@@ -13,9 +14,17 @@ from stepscope.report.progress import progress_bar
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
-    option("trace", metavar="TRACE", type=Path, help="a Kineto trace or trace_view.json")
+    option(
+        "trace", metavar="TRACE", type=locations.source, help="a Kineto trace or trace_view.json"
+    )
     option("--step", type=int, required=True, metavar="N", help="as in ProfilerStep#N")
-    option("-o", "--output", type=Path, metavar="FILE", help="default: stepN.NAME.json.gz, here")
+    option(
+        "-o",
+        "--output",
+        type=locations.target,
+        metavar="FILE",
+        help="default: stepN.NAME.json.gz, here",
+    )
     option("--open", action="store_true", help="then open it in Perfetto, in your browser")
     add_json(parser)
 

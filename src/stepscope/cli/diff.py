@@ -7,6 +7,7 @@ from stepscope.analysis import Diff, compare
 from stepscope.analysis.readers.run_record import runs_in
 from stepscope.analysis.run_diff import Steps, compare_runs, side
 from stepscope.base.stderr import say
+from stepscope.cli import locations
 from stepscope.cli.common import print_json
 from stepscope.cli.report import add_reading, read
 from stepscope.errors import StepscopeError
@@ -17,9 +18,18 @@ from stepscope.store.control import ControlFolder
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
     option(
-        "before", metavar="A", type=Path, help="the baseline: a capture, traces or a control folder"
+        "before",
+        metavar="A",
+        type=locations.source,
+        help="the baseline: a capture, traces or a control folder",
     )
-    option("after", metavar="B", type=Path, nargs="?", help="what is compared with it (default: A)")
+    option(
+        "after",
+        metavar="B",
+        type=locations.source,
+        nargs="?",
+        help="what is compared with it (default: A)",
+    )
     option("--steps", nargs=2, type=_steps, metavar="FIRST-LAST", help="compare these two ranges")
     option("--runs", nargs=2, metavar="RUN", help="compare these two runs (default: the last)")
     option("--strict", action="store_true", help="with --fail-above, also fail when inconclusive")

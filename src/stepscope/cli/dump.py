@@ -3,6 +3,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from stepscope.base.stderr import printable, say
+from stepscope.cli import locations
 from stepscope.cli.common import add_json, positive_int, print_json
 from stepscope.dump.converter import ENGINES, FAILED_LIST, AsyncDumpConverter
 from stepscope.dump.formats import TARGETS, parse_target
@@ -17,11 +18,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     converting = actions.add_parser("convert", help="write each tensor as a .npy file")
     inspecting = actions.add_parser("inspect", help="summarise each tensor; find the first NaN")
     for action in (converting, inspecting):
-        action.add_argument("paths", metavar="FILES_OR_DIR", nargs="+", type=Path)
+        action.add_argument("paths", metavar="FILES_OR_DIR", nargs="+", type=locations.source)
         action.add_argument("--jobs", type=positive_int, metavar="N", help="processes to use")
         add_json(action)
     option = converting.add_argument
-    option("-o", "--output", metavar="OUT", type=Path, required=True, help="the folder to write")
+    option(
+        "-o",
+        "--output",
+        metavar="OUT",
+        type=locations.target,
+        required=True,
+        help="the folder to write",
+    )
     option("--format", type=_target, choices=TARGETS, default="auto", help="the layout to write")
     option("--engine", choices=ENGINES, default="native", help="cann uses the toolkit's converter")
 

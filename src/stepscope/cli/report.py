@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stepscope.analysis import Report, analyse
 from stepscope.base.stderr import say
+from stepscope.cli import locations
 from stepscope.cli.common import add_json, positive_int, print_json
 from stepscope.report import table_files
 from stepscope.report.page import page
@@ -21,15 +22,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(
         "path",
         metavar="PATH",
-        type=Path,
+        type=locations.source,
         help="a control folder, for the whole run and any hang, crash or leak; a capture, or what "
-        "attach has saved; Kineto traces or Ascend results; flight-recorder dumps; or a memory "
-        "snapshot",
+        "attach has saved; Kineto traces or Ascend results; flight-recorder dumps; a memory "
+        "snapshot; or a bundle. It may be a URL",
     )
-    option("--html", type=Path, metavar="FILE", help="also write a self-contained page")
-    option("--csv", type=Path, metavar="DIR", help="also write the tables as CSV")
-    option("--parquet", type=Path, metavar="DIR", help="also write the tables as Parquet")
-    option("--speedscope", type=Path, metavar="FILE", help="also write the stack samples")
+    option("--html", type=locations.target, metavar="FILE", help="also write a self-contained page")
+    option("--csv", type=locations.target, metavar="DIR", help="also write the tables as CSV")
+    option(
+        "--parquet", type=locations.target, metavar="DIR", help="also write the tables as Parquet"
+    )
+    option(
+        "--speedscope", type=locations.target, metavar="FILE", help="also write the stack samples"
+    )
     option("--peak-tflops", type=_tflops, metavar="N", help="the device's peak, for the MFU")
     option(
         "--run",
@@ -64,7 +69,10 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
 
 def read(path: Path, jobs: int, peak_tflops: float | None = None, run: str | None = None) -> Report:
     with progress_bar() as update:
-        return analyse(path, processes=jobs, on_progress=update, peak_tflops=peak_tflops, run=run)
+        report = analyse(path, processes=jobs, on_progress=update, peak_tflops=peak_tflops, run=run)
+    if (named := locations.shown(path)) != str(path):
+        report.path = named
+    return report
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -86,5 +94,5 @@ def run(arguments: argparse.Namespace) -> int:
     for written in filter(
         None, (arguments.html, arguments.speedscope, arguments.csv, arguments.parquet)
     ):
-        say(f"wrote {written}")
+        say(f"wrote {locations.shown(written)}")
     return 0

@@ -2,14 +2,15 @@ import argparse
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from stepscope.cli.common import add_folder, add_json, control_folder, print_json, seconds
+from stepscope.cli.screen import screen
+from stepscope.client import jobs
 from stepscope.report import metrics
 from stepscope.report.top_view import by_run, evidence_of, top_text
-from stepscope.store.status import Status, current, read_statuses
+from stepscope.store.status import Status
 
 _OTHER_LINES = 12
 
@@ -29,20 +30,22 @@ def run(arguments: argparse.Namespace) -> int:
     board = arguments.tensorboard and metrics.TensorBoard(control, arguments.tensorboard)
     exports = board or arguments.prometheus
     once = arguments.once or arguments.json or not (exports or sys.stdout.isatty())
-    with _screen(live=not once and sys.stdout.isatty()) as show:
+    with screen(live=not once and sys.stdout.isatty()) as show:
         while True:
-            statuses = current(read_statuses(control)[0])
+            found = jobs.in_folder(control_folder(arguments))[0]
+            statuses = [status for job in found for status in job.members]
             if arguments.prometheus:
-                metrics.write_prometheus(statuses, arguments.prometheus)
+                rows = [jobs.row(job, analyses=False) for job in found]
+                metrics.write_prometheus(statuses, rows, arguments.prometheus)
             if board:
                 board.update(list(by_run(statuses)))
             if once or (statuses and all(s.state in ("exited", "dead") for s in statuses)):
                 break
-            show(statuses)
+            show(partial(_text, statuses))
             time.sleep(arguments.interval)
     if arguments.json:
-        found = {run: evidence_of(ranks).straggler for run, ranks in by_run(statuses).items()}
-        print_json({"processes": statuses, "stragglers": found})
+        slow = {run: evidence_of(ranks).straggler for run, ranks in by_run(statuses).items()}
+        print_json({"processes": statuses, "stragglers": slow})
     else:
         print(_text(statuses))
     return 0
@@ -50,15 +53,3 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _text(statuses: list[Status]) -> str:
     return top_text(statuses, max(shutil.get_terminal_size().lines - _OTHER_LINES, 4))
-
-
-@contextmanager
-def _screen(*, live: bool) -> Iterator[Callable[[list[Status]], None]]:
-    if not live:
-        yield lambda statuses: None
-        return
-    from rich.live import Live
-    from rich.text import Text
-
-    with Live(auto_refresh=False, transient=True) as screen:
-        yield lambda statuses: screen.update(Text(_text(statuses), no_wrap=True), refresh=True)

@@ -19,6 +19,7 @@ from stepscope.config.values import (
     any_case,
     parse_ranks,
 )
+from stepscope.store import remote
 from stepscope.store.status_record import FOR_ANOTHER_ROLE
 
 Activity = Literal["CPU", "CUDA", "NPU"]
@@ -87,7 +88,9 @@ class Config(Section):
     metadata: dict[str, Any] = Field({}, description="Entries copied into the trace.")
     experimental_config: ExperimentalConfig = ExperimentalConfig()
 
-    prof_dir: str = Field("./", description="Output folder, relative to where the job started.")
+    prof_dir: str = Field(
+        "./", description="Output folder, relative to where the job started, or a URL."
+    )
     out: str | None = Field(None, description="Takes prof_dir's place for this request alone.")
     gzip: Flag = Field(False, description="Compress the trace (CPU and CUDA).")
     analyse: Flag = Field(False, description="Parse the result in a child process.")
@@ -124,6 +127,8 @@ class Config(Section):
         path = path.strip()
         if not path.replace("\u00a0", " ").isprintable() or len(path) > 3000:
             raise ValueError("expected a path under 3000 characters, with no control character.")
+        if remote.is_url(path) and (why := remote.why_unusable(path)):
+            raise ValueError(f"{why}.")
         return path or "./"
 
     @field_validator("metadata")

@@ -25,6 +25,7 @@ from stepscope.runtime.context import Context
 from stepscope.runtime.event_log import Event, EventLog
 from stepscope.steps import shared_memory
 from stepscope.steps.shared_memory import Word
+from stepscope.store import remote
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
 from stepscope.store.status import process_start
@@ -39,6 +40,10 @@ class JobProcess:
         self.hello, self.pid = hello, hello.update.facts.identity.pid
         self.started = process_start(self.pid)
         self.on_news: Callable[[], None] = lambda: None
+        self.on_capture_for_a_url: Callable[[Event], None] = lambda event: None
+        self.copy_to_the_mirror: Callable[[float], None] = lambda within_s: None
+        # What its last status has said is wrong, if anything.
+        self.trouble: str | None = None
         self.event_log = EventLog(lambda text: self.send(messages.Say(text)), self._tell)
         self.event_log.outcomes += hello.outcomes
         self.event_log.warnings += hello.warnings
@@ -203,7 +208,10 @@ class JobProcess:
         for event in update.events:
             if event not in self._recent_events:
                 self._recent_events.append(event)
-                self.event_log.add(event)
+                if event.outcome and remote.destination(event.outcome.trace or ""):
+                    self.on_capture_for_a_url(event)
+                else:
+                    self.event_log.add(event)
         if update.serial > self._serial:
             self.facts, self._serial = update.facts, update.serial
             self.context.identity = self.facts.identity

@@ -15,14 +15,17 @@ from stepscope._version import __version__
 from stepscope.channel import messages
 from stepscope.channel.connection import Connection, unpack
 from stepscope.errors import StepscopeError, describe
+from stepscope.monitor.alerts import Alerts
 from stepscope.monitor.background import start_thread
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.runs import Runs
 from stepscope.monitor.stacks.sampler import Sampler
+from stepscope.monitor.uploads import Uploads
 
 _TURN_S, _EXIT_TURN_S = 0.5, 0.005
 # For the last files of a process that is gone, and for the ranks to end after our own SIGTERM.
 _LAST_WRITE_S = _AFTER_SIGTERM_S = 3.0
+_LAST_UPLOAD_S = 900.0
 
 
 class Server:
@@ -37,6 +40,7 @@ class Server:
         self._processes: list[JobProcess] = []
         self._sampler = Sampler()
         self._runs = Runs(name, self._sampler)
+        self._alerts, self._uploads = Alerts(), Uploads()
         self._ends_at = float("inf")
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
@@ -53,9 +57,12 @@ class Server:
                     process.is_finished or monotonic() > process.gone_at + _LAST_WRITE_S
                 ):
                     self._drop(process)
+            self._alerts.poll()
         self._selector.close()
         self._listener.close()
+        self._alerts.poll(last=True)
         self._sampler.wait_for_its_readers(_TURN_S)
+        self._uploads.close(_LAST_UPLOAD_S)
 
     def _on_sigterm(self, *_: object) -> None:
         """A scheduler sends it to every process of the job, and we are to tell how those end."""
@@ -97,6 +104,8 @@ class Server:
         if (process := next(known, None)) is None:
             process = JobProcess(hello, connection, memory)
             self._processes.append(process)
+            self._alerts.add(process)
+            self._uploads.add(process)
             start_thread(partial(self._runs.serve, process), process.fail)
         else:  # The job had closed its files.
             self._close(process.connection)

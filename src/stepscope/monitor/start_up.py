@@ -20,6 +20,7 @@ from stepscope.errors import StepscopeError
 from stepscope.monitor.background import attempt
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.requests_without_steps import RequestsWithoutSteps
+from stepscope.monitor.status_reporter import MIRRORED_WITHIN_S
 from stepscope.monitor.watch import cann_errors
 from stepscope.monitor.watch.stack_requests import StackAnswers, StackRequests
 from stepscope.monitor.watch.vitals import Vitals
@@ -103,6 +104,7 @@ class StartUp:
             self._control.create()
             cann_errors.save(self._process, self._writer)
             self._publish()
+            self._process.copy_to_the_mirror(MIRRORED_WITHIN_S)
         else:
             self.withdraw()
             self._vitals.roles.withdraw()
@@ -166,3 +168,4 @@ class StartUp:
         now.warnings, now.config_error = [*now.warnings, *ours.warnings], self._requests.file.error
         content, self._wrote = encode_document(now), True
         self._writer.write("status", lambda home: write_atomically(home / self._name, content))
+        self._process.trouble = self._vitals.trouble

@@ -10,6 +10,7 @@ from stepscope.steps.shared_memory import Word
 from stepscope.store.status import Status
 
 HEARTBEAT_S = 2.0
+MIRRORED_WITHIN_S = 2.0
 
 
 class StatusReporter:
@@ -46,6 +47,12 @@ class StatusReporter:
             self._report(rank, beats=beats)
         if self._coordinator is not None and (beats or leaving or gone):
             self._coordinator.heartbeat(list(self._statuses.values()), wait=bool(leaving or gone))
+        for rank in ranks:
+            if rank.process.trouble != rank.vitals.trouble:
+                rank.process.trouble = rank.vitals.trouble
+                rank.process.copy_to_the_mirror(0)
+        for rank in leaving[:1]:  # The end of its container would take the monitor along.
+            rank.process.copy_to_the_mirror(MIRRORED_WITHIN_S)
         for rank in ended:
             rank.process.words[Word.MAY_EXIT] = 1
         for rank in gone:

@@ -4,21 +4,28 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.report.extras import require
+from stepscope.report.jobs_view import Job
 from stepscope.report.top_view import by_run, evidence_of
 from stepscope.store import step_log
 from stepscope.store.control import ControlFolder
-from stepscope.store.status import GONE, Status
+from stepscope.store.status import GONE, TROUBLE, Status
 
 _GAUGES = {
-    "up": ("Whether the rank is running.", ()),
+    "up": ("Whether the rank is running, and is not stalled.", ()),
     "step": ("Steps finished.", ()),
     "step_seconds": ("Median time of the last steps, whole (wall) and by part.", ("part",)),
     "memory_bytes": ("Memory in use.", ("place",)),
     "straggler_delay_seconds": ("How long the others wait for this rank in a step.", ("phase",)),
 }
+_HEALTH, _NEEDY = "1 for the health that the job has.", "Whether someone should look at the job."
+_HEALTHS = ("starting", "training", *TROUBLE, "finished")
 
 
-def write_prometheus(statuses: list[Status], path: Path) -> None:
+def write_jobs(jobs: list[Job], path: Path) -> None:
+    write_prometheus([], jobs, path)
+
+
+def write_prometheus(statuses: list[Status], jobs: list[Job], path: Path) -> None:
     """Writes the file that node_exporter's text-file collector reads."""
     client = require("prometheus_client", "prometheus-client")
     registry = client.CollectorRegistry()
@@ -26,9 +33,19 @@ def write_prometheus(statuses: list[Status], path: Path) -> None:
         name: client.Gauge(f"stepscope_{name}", text, ("run", "rank", *labels), registry=registry)
         for name, (text, labels) in _GAUGES.items()
     }
+    names = ("name", "path", "run")
+    health = client.Gauge("stepscope_job_health", _HEALTH, (*names, "health"), registry=registry)
+    needy = client.Gauge("stepscope_job_needs_attention", _NEEDY, names, registry=registry)
+    for job in jobs:
+        labels = [
+            text.encode(errors="replace").decode() for text in (job.name, job.path, job.run or "")
+        ]
+        needy.labels(*labels).set(job.needs_attention)
+        for state in dict.fromkeys([*_HEALTHS, job.health]):
+            health.labels(*labels, state).set(state == job.health)
     for status in statuses:
         who = status.run, status.rank
-        gauges["up"].labels(*who).set(status.state not in GONE)
+        gauges["up"].labels(*who).set(status.state not in GONE and status.health != "stalled")
         gauges["step"].labels(*who).set(status.step)
         if recent := status.recent:
             for column, time in recent.median.items():

@@ -1,5 +1,6 @@
 """`stepscope status`: any number of ranks on one screen, outliers first."""
 
+import os
 from collections import Counter, defaultdict
 from itertools import repeat
 from pathlib import Path
@@ -18,7 +19,7 @@ _MOST_REMARKS = 8
 
 
 def status_text(
-    folder: Path,
+    folder: str | Path,
     statuses: list[Status],
     captures: list[str],
     problems: list[str],
@@ -107,12 +108,13 @@ def heading(job: list[Status]) -> str:
     lead = next(status for status in job if status.run == (status.whole_job or status.run))
     by_health = defaultdict(list)
     for status in job:
-        by_health[status.health].append(status)
+        is_lost = status.state in ("dead", "silent") and status.health != "ended"
+        by_health[status.state if is_lost else status.health].append(status)
     by_size = sorted(by_health.items(), key=lambda item: len(item[1]))
     said = [f"{health}: {who(job, its)}" for health, its in by_size]
     seen = {status.rank for status in job if status.world_size == lead.world_size}
     if absent := set(range(lead.world_size)) - seen:
-        said.insert(0, f"not seen: {named_ranks(absent)}")
+        said.insert(len(said) - 1, f"not seen: {named_ranks(absent)}")
     return printable(f"Job {job_name(job)}, run {lead.run}. {sentence('; '.join(said))}")
 
 
@@ -180,7 +182,7 @@ def remarks(statuses: list[Status]) -> list[str]:
         for outcome in status.outcomes[-1:]:
             message, trace = outcome.message, outcome.trace
             if trace and len(statuses) > 1:
-                message = message.replace(trace, str(Path(trace).parent))
+                message = message.replace(trace, os.path.dirname(trace))
             if message != status.config_error and not message.startswith(FOR_ANOTHER_ROLE):
                 said.append(f"last request: {message}")
         said += [f"{where}: {state}" for where, state in status.daemons.items()]

@@ -29,7 +29,8 @@ _MOST_EVENTS = 5
 
 
 def by_run(statuses: list[Status]) -> dict[str, list[Status]]:
-    return {run: list(ranks) for run, ranks in groupby(statuses, lambda status: status.run)}
+    ordered = sorted(statuses, key=lambda status: status.run)
+    return {run: list(ranks) for run, ranks in groupby(ordered, lambda status: status.run)}
 
 
 def evidence_of(statuses: Sequence[Status]) -> Evidence:

@@ -10,6 +10,7 @@ from stepscope.config.model import Config
 from stepscope.runtime.event_log import EventLog
 from stepscope.runtime.identity import Identity
 from stepscope.steps.counter import NEVER
+from stepscope.store import remote
 from stepscope.store.control import ControlFolder
 
 
@@ -32,4 +33,9 @@ class Context:
     last_opened: str | None = None
 
     def prof_dir(self, config: Config) -> Path:
-        return self.cwd / os.path.expanduser(config.out or config.prof_dir)
+        named = config.out or config.prof_dir
+        return (
+            remote.staging_folder(named)
+            if remote.is_url(named)
+            else self.cwd / os.path.expanduser(named)
+        )

@@ -6,6 +6,7 @@ import re
 import socket
 import sys
 import time
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,7 @@ class Identity:
     # torchrun's number for the node; one host may run several.
     group: str = ""
     known_as: str = ""
+    command: str = ""
     role: str = ""
     # The user has given it, in STEPSCOPE_ROLE.
     names_a_role: bool = False
@@ -84,6 +86,7 @@ def identify(environ: Mapping[str, str], *, trains: bool = True) -> Identity:
         restart=_leading_number(environ.get("TORCHELASTIC_RESTART_COUNT")) or 0,
         group=environ.get("GROUP_RANK", ""),
         known_as=_known_as(environ, host),
+        command=f"{zlib.crc32(ascii(getattr(sys, 'argv', None)).encode()):08x}",
         role=role.name,
         names_a_role=bool(role.given),
         peers=peers if world_size > 1 else f"{job} {host}-{pid}",
@@ -96,8 +99,8 @@ def identify(environ: Mapping[str, str], *, trains: bool = True) -> Identity:
 def _known_as(environ: Mapping[str, str], host: str) -> str:
     """A pod's host name is its own, which is its job's with a number or a random ending."""
     script = role.entry if "/ray/" in program() else program_name()
-    if name := environ.get("SLURM_JOB_NAME"):
-        return f"{script} (Slurm {environ.get('SLURM_JOB_ID', 'job')}, {name})"
+    if known := list(filter(None, map(environ.get, ("SLURM_JOB_ID", "SLURM_JOB_NAME")))):
+        return f"{script} (Slurm {', '.join(known)})"
     if "KUBERNETES_SERVICE_HOST" in environ:
         return f"{script} (Kubernetes {_POD_ENDING.sub('', host)})"
     return script

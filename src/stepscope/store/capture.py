@@ -26,6 +26,10 @@ from stepscope.store.files import (
 VERSION = 1
 CAPTURE_MANIFEST = "capture.manifest"
 CAPTURE_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-step\d+(-\d+)?")
+OUR_FILE = re.compile(
+    r"capture\.manifest|rank\d+(_.*_ascend_pt(_op_args)?"
+    r"|\.(pt\.trace\.json(\.gz)?|manifest|samples|holders|memory\.pickle|digest|prof(\.txt)?))"
+)
 _CHUNK_BYTES = 1 << 20
 
 

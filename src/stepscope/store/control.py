@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +12,19 @@ from msgspec import Struct
 from stepscope.errors import StepscopeError
 from stepscope.store.files import encode_document, read_document, write_atomically
 from stepscope.store.local import local_root, make_private
+from stepscope.store.status_record import Status
 
 CONFIG_NAME = "profiler_config.json"
+OUR_FOLDERS = ("alerts", "attach", "log", "roles", "samples", "stacks", "status", "steps")
+RUN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
+# What follows the name of a run, by folder.
+_OF_A_RUN = {
+    "alerts": r"-[0-9a-f]+-\w+-\d+\.json",
+    "samples": r"-rank\d+\.jsonl",
+    "stacks": r"-rank\d+\.(\w+\.json|frozen\.txt|oom\.pickle)",
+    "steps": r"-.*-\d+\.jsonl(\.1)?",
+    "status/nodes": r"-\w+(\.relayed)?\.json",
+}
 _SERVED = "status/served"
 _SERVED_VERSION = 1
 
@@ -64,6 +77,32 @@ class ControlFolder:
                 if served.request == request_id:
                     return served.run
         return None
+
+
+def files_of_job(
+    control: ControlFolder, runs: set[str], job: Sequence[Status], *, with_statuses: bool = False
+) -> dict[str, Path]:
+    """By their names in the control folder."""
+    runs = runs | {run for status in job for run in (status.run, status.files_run)}
+    found = {}
+    for folder, ending in _OF_A_RUN.items():
+        for entry in control.files_in(folder) * (with_statuses or not folder.startswith("status")):
+            run = RUN_NAME.match(entry.name)
+            if run and run[0] in runs and re.fullmatch(ending, entry.name[run.end() :]):
+                found[f"{folder}/{entry.name}"] = Path(entry.path)
+    for status in job:
+        process, start = (
+            f"{status.host}-{status.pid}",
+            (status.process_start or "0").rpartition(":")[2],
+        )
+        logs = (f"log/{process}.log", f"roles/{process}-{start}.jsonl")
+        names = [f"{log}{ending}" for log in logs for ending in ("", ".1")]
+        names += [f"status/{process}{kind}.json" for kind in ("", ".starting")] * with_statuses
+        paths = (
+            (name, home / name) for name in names * ("/" not in process) for home in control.homes
+        )
+        found |= {name: path for name, path in paths if path.is_file()}
+    return found
 
 
 def mark_served(home: Path, request_id: str, run: str) -> None:

@@ -30,6 +30,7 @@ NODES = "status/nodes"
 SILENT_AFTER_S = 30.0
 _FROZEN_AFTER_S = 6.0
 _LAST_WRITE_S = 1.0
+_FAILURES_SHOWN_FOR_S = 3 * 86400.0
 
 
 class NodeFile(Struct):
@@ -101,6 +102,8 @@ def _read_newest(
 
 
 def _judged(newest: list[Status]) -> list[Status]:
+    if newest and all(status.as_of for status in newest):
+        return newest
     for status in newest:
         status.state = true_state(status)
     statuses = _with_start_ups_in_their_runs(newest)
@@ -232,3 +235,14 @@ def current(statuses: list[Status]) -> list[Status]:
     if statuses and not jobs:
         jobs = {max(statuses, key=lambda status: status.updated).whole_job}
     return [status for status in statuses if status.whole_job in jobs]
+
+
+def listed(statuses: list[Status]) -> list[Status]:
+    """The current jobs, and those that have ended badly and have not been launched again."""
+    jobs, shown = whole_job.by_job(statuses), {status.whole_job for status in current(statuses)}
+    for name, job in jobs.items():
+        is_recent = time.time() - max(status.updated for status in job) < _FAILURES_SHOWN_FOR_S
+        if name not in shown and is_recent and any(status.health in TROUBLE for status in job):
+            is_relaunched = any(whole_job.is_relaunched_as(job, other) for other in jobs.values())
+            shown |= set() if is_relaunched else {name}
+    return [status for status in statuses if status.whole_job in shown]

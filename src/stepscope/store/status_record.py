@@ -55,6 +55,9 @@ class Kin(Struct):
     names_a_role: bool = False
     starts_workers: bool = False
     has_an_optimizer: bool = True
+    # A hash of its arguments, by which a relaunch is known.
+    command: str = ""
+    wants_alerts: bool = False
 
 
 class Status(Struct):
@@ -111,6 +114,8 @@ class Status(Struct):
     ended_at: float | None = None
     # Of its last looks, in a job with several roles.
     working_share: float | None = None
+    # In a bundle: when it was judged. It is never judged again.
+    as_of: float | None = None
     # By a signal or a debugger.
     is_suspended: bool = False
     # Readers fill this in: a run's name, which all processes of the job get.

@@ -46,6 +46,15 @@ def went_on_after(job: Sequence[Status], worker: Status) -> bool:
     return last_step_at > worker.last_seen + max(_WENT_ON_S, 2 * step_s)
 
 
+def is_relaunched_as(job: Sequence[Status], later: Sequence[Status]) -> bool:
+    """The same command, or a restart by the same launcher, began after it had ended."""
+    began = min(status.watched_from or status.updated for status in later)
+    if job[0].whole_job == later[0].whole_job or began < min(status.last_seen for status in job):
+        return False
+    commands, others = ({s.kin.command or s.job for s in each} for each in (job, later))
+    return bool(commands & others)
+
+
 def join(statuses: Sequence[Status]) -> None:
     """Fills in `whole_job`, and corrects the health that a process cannot tell by itself."""
     groups = _tied_together(statuses)
@@ -122,6 +131,13 @@ def _excuse_those_that_were_ended(job: Sequence[Status]) -> None:
     fatal = [s for s in failed if s not in ended and not went_on_after(job, s)]
     finished = [status for status in job if status.health == "finished" and not fatal]
     has_a_driver_finished = any(status.kin.starts_workers for status in finished)
+    # `ray.shutdown` ends every actor, and the driver may go on for long.
+    others = [status for status in job if not status.kin.starts_workers]
+    is_on_ray = any(status.job.startswith("ray-") for status in job)
+    has_a_driver = any(s.kin.starts_workers and s.state not in GONE for s in job)
+    is_shut_down = is_on_ray and has_a_driver and not fatal and all(s.state in GONE for s in others)
+    is_shut_down = is_shut_down and _ended_together(ended)
+    has_a_driver_finished |= is_shut_down
     trainers = [status for status in job if status.step]
     have_trainers_finished = bool(trainers) and all(status in finished for status in trainers)
     for status in ended:
@@ -132,3 +148,8 @@ def _excuse_those_that_were_ended(job: Sequence[Status]) -> None:
             is_excused = has_a_driver_finished and status.job.startswith("ray-")
         if is_excused and not (status.kills and status.kills.since):
             status.health = "ended"
+
+
+def _ended_together(ended: Sequence[Status]) -> bool:
+    times = [status.last_seen for status in ended if status.step]
+    return len(ended) > 1 and max(times, default=0) - min(times, default=0) < _WENT_ON_S

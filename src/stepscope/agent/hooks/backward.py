@@ -102,4 +102,6 @@ class _PassesWithoutAStep:
 
 def count_passes_until_a_step() -> None:
     if not os.environ.get(STEP, "").strip():
-        patch_backward(lifecycle.until_first_step, _then(_PassesWithoutAStep().ended))
+        patch_backward(
+            lifecycle.until_first_step, _then(_PassesWithoutAStep().ended), direct_calls=False
+        )

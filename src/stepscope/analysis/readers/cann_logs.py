@@ -54,7 +54,7 @@ def of_a_run(control: ControlFolder, statuses: Sequence[Status]) -> list[Process
 def in_folder(path: Path, notes: list[str], problems: list[str]) -> list[ProcessLog]:
     """Such a folder holds many launches. This takes the last one that has failed."""
     by_process = defaultdict(list)
-    for file in _files(path):
+    for file in files(path):
         node = tuple(part for part in file.parent.parts if part not in ("debug", "run", "plog"))
         try:
             for line in cann_log.telling_lines(file):
@@ -65,12 +65,12 @@ def in_folder(path: Path, notes: list[str], problems: list[str]) -> list[Process
     job = next((each for each in jobs if any(log.failure for log in each)), [])
     if job and len(jobs) > 1:
         notes.append(f"CANN's logs hold {len(jobs)} launches. This is the last one that failed.")
-    elif not job and any(_files(path)):
+    elif not job and any(files(path)):
         notes.append("CANN's logs show no device error and no time-out of HCCL that we know.")
     return job
 
 
-def _files(path: Path) -> Iterable[Path]:
+def files(path: Path) -> Iterable[Path]:
     if path.is_file():
         yield from [path] * bool(cann_log.FILE_NAME.match(path.name))
     for where, folders, names in os.walk(path):

@@ -15,7 +15,7 @@ from stepscope.analysis.readers import role_logs
 from stepscope.analysis.readers.step_log import History, StepTable, read_history
 from stepscope.base.spelling import did_you_mean
 from stepscope.errors import StepscopeError, describe
-from stepscope.store import capture, run_log, step_log
+from stepscope.store import bundle, capture, run_log, step_log
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
 from stepscope.store.ranks import named_ranks
@@ -55,7 +55,8 @@ def of_a_capture(path: Path) -> Record | None:
     for manifest in sorted(path.glob("rank*.manifest"))[:1] if path.is_dir() else ():
         with suppress(OSError, StepscopeError):
             about = read_document(manifest, capture.VERSION, capture.Manifest)
-            control = ControlFolder(about.control)
+            bundled = bundle.root_of(path)
+            control = ControlFolder(bundled / bundle.CONTROL if bundled else about.control)
             return read(control, about.run, read_statuses(control)[0])
     return None
 

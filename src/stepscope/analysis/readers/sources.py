@@ -16,7 +16,7 @@ _TRACE_NAME = re.compile(r"\.json(\.gz)?$|^kernel_details.*\.csv$", re.IGNORECAS
 _OUR_NAME = re.compile(r"rank(\d+)(\.pt\.trace\.json|\.digest$|_.*_ascend_pt$)")
 _OUR_DIGEST = re.compile(r"rank\d+\.digest")
 _OUR_SAMPLES = re.compile(r"rank\d+\.samples")
-_NO_TRACES = re.compile(r"\..*|status|log|steps|stacks|.*_ascend_pt_op_args")
+_NO_TRACES = re.compile(r"\..*|alerts|status|log|steps|stacks|.*_ascend_pt_op_args")
 
 
 @dataclass

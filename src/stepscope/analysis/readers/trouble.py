@@ -106,7 +106,7 @@ def _standstill(
     control: ControlFolder, statuses: Sequence[Status], stalls: Mapping[int, Stall | None]
 ) -> Standstill:
     is_over = all(status.state in GONE and status.health != "stalled" for status in statuses)
-    end = max(status.updated for status in statuses) if is_over else time.time()
+    end = max(status.updated for status in statuses) if is_over else _now(statuses[0])
     since = max(status.last_step_at or status.watched_from or end for status in statuses)
     ranks = {status.rank: _state(control, status, stalls[status.rank]) for status in statuses}
     for status in statuses:
@@ -139,5 +139,9 @@ def _state(control: ControlFolder, status: Status, stall: Stall | None) -> RankS
     if frozen is not None and frozen["time"] >= status.updated:
         texts = next((thread["frames"] for thread in frozen["threads"] if thread["training"]), [])
         return RankState(list(map(stacks.frame_of, texts)), frozen=True)
-    is_silent = status.health == "stalled" and time.time() - status.updated > 2 * _LATER_S
+    is_silent = status.health == "stalled" and _now(status) - status.updated > 2 * _LATER_S
     return RankState(status.stack, frozen=is_silent)
+
+
+def _now(status: Status) -> float:
+    return status.as_of or time.time()

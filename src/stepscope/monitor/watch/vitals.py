@@ -42,6 +42,8 @@ class Vitals:
         counts = ((file, kills_in(file)) for file in files)
         self._kills = next((KillCount(f, n) for f, n in counts if n is not None), None)
         self._ended_at: float | None = None
+        # Of the last status that was made.
+        self.trouble: str | None = None
 
     def poll(self) -> None:
         self._window_workers.poll()
@@ -123,6 +125,8 @@ class Vitals:
                 names_a_role=identity.names_a_role,
                 starts_workers=identity.starts_workers,
                 has_an_optimizer=facts.has_an_optimizer,
+                command=identity.command,
+                wants_alerts=bool(process.hello.alert_url),
             ),
             ended_at=process.ended_at,
             is_suspended=process.is_stopped,
@@ -130,4 +134,8 @@ class Vitals:
         )
         if found.state == "dead":
             status.count_kills(found)
+        is_stalled = found.health == "stalled"
+        self.trouble = (
+            "ended" if found.crash or found.state == "dead" else "stalled" if is_stalled else None
+        )
         return found

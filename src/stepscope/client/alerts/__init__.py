@@ -1,0 +1,1 @@
+"""Tells someone about a job's incidents, once each."""

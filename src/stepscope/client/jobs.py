@@ -1,0 +1,144 @@
+"""Finds the jobs below some folders, and says how each is doing."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from stepscope.analysis.model.finding import Basis, Finding, Urgency
+from stepscope.analysis.report import Report, of_a_run
+from stepscope.client.control_folders import control_folders
+from stepscope.errors import StepscopeError, describe
+from stepscope.report.jobs_view import UNREADABLE, Job
+from stepscope.store import remote, whole_job
+from stepscope.store.control import ControlFolder
+from stepscope.store.status import GONE, TROUBLE, Status, listed, read_statuses
+
+_BY_KIND = {"hang": "stalled", "killed": "killed", "crash": "crashed", "out_of_memory": "crashed"}
+_WORST_FIRST = ("stalled", "crashed", "killed", UNREADABLE, "unknown", "training", "starting")
+# A slowdown is for good once it has held this long, or the shorter time if it is twofold.
+_LASTS_S, _TWOFOLD_LASTS_S, _SMALLEST_FACTOR = 60.0, 15.0, 1.3
+
+
+class Found(Struct):
+    """A job, before it is analysed."""
+
+    control: ControlFolder
+    members: list[Status]
+    # Of all the jobs in its folder.
+    statuses: list[Status]
+
+    @property
+    def lead(self) -> Status:
+        return min(self.members, key=lambda s: (s.run != s.whole_job, s.takes_no_steps, s.rank))
+
+    @property
+    def is_alive(self) -> bool:
+        return any(status.state not in GONE for status in self.members)
+
+    @property
+    def failing(self) -> list[Status]:
+        """A worker that the job has done without is left out."""
+        bad = (status for status in self.members if status.health in TROUBLE)
+        return [
+            s for s in bad if not (s.takes_no_steps and whole_job.went_on_after(self.members, s))
+        ]
+
+    @property
+    def health(self) -> str:
+        healths = {status.health for status in self.failing or self.members}
+        if not self.failing:
+            healths -= set(TROUBLE)
+        rest = "serving" if self.is_alive else "finished"
+        return next((health for health in _WORST_FIRST if health in healths), rest)
+
+    def analyse(self) -> Report:
+        return of_a_run(self.control, self.lead.run, self.statuses)
+
+
+def in_folder(control: ControlFolder) -> tuple[list[Found], list[str]]:
+    statuses, problems = read_statuses(control)
+    if not os.access(control.path / "status", os.R_OK | os.X_OK):
+        problems += ["Permission denied"] * os.path.exists(control.path / "status")
+    jobs = whole_job.by_job(listed(statuses)).values()
+    return [Found(control, members, statuses) for members in jobs], problems
+
+
+def find(roots: Sequence[Path]) -> tuple[list[Found], list[Job]]:
+    """Also gives a row for each folder that cannot be read."""
+    found, unreadable = [], list[tuple[Path, str]]()
+    paths = (path for root in roots for path in control_folders(root.absolute(), unreadable))
+    for control in map(ControlFolder, dict.fromkeys(paths)):
+        its, problems = in_folder(control)
+        found += its
+        unreadable += [(control.path, problem) for problem in problems[: not its]]
+    rows = [Job(path.name, remote.shown(path), UNREADABLE, problem=why) for path, why in unreadable]
+    return found, rows
+
+
+def survey(roots: Sequence[Path], until: float) -> list[Job]:
+    """Jobs in trouble are always analysed, and the others until that time. The worst is first."""
+    found, rows = find(roots)
+    for job in sorted(found, key=lambda job: (not job.failing, not job.is_alive)):
+        rows.append(row(job, analyses=bool(job.failing) or time.monotonic() < until))
+    return sorted(rows, key=_badness)
+
+
+def _badness(job: Job) -> tuple[bool, int, float, str]:
+    order = _WORST_FIRST.index(job.health) if job.health in _WORST_FIRST else len(_WORST_FIRST)
+    share = job.finding.share if job.finding else 0
+    return not job.needs_attention, order + (job.health == "finished"), -share, job.path
+
+
+def row(job: Found, *, analyses: bool) -> Job:
+    lead = job.lead
+    found = Job(
+        name=whole_job.job_name(job.members),
+        path=remote.shown(job.control.path),
+        health=job.health,
+        run=lead.run,
+        owner=lead.owner,
+        id=lead.job,
+        processes=len(job.members),
+        step=lead.step,
+        step_time_s=lead.step_time_s,
+        needs_attention=bool(job.failing),
+    )
+    try:
+        report = job.analyse() if analyses else None
+    except (OSError, StepscopeError) as error:
+        report, found.problem = None, describe(error)
+    if report is not None:
+        pressing = list(incidents(job, report).values())
+        found.is_analysed, found.needs_attention = True, bool(job.failing or pressing)
+        found.finding = next(iter([*pressing, *report.findings]), None)
+        if job.failing and found.finding:
+            found.health = _BY_KIND.get(found.finding.kind, found.health)
+    return found
+
+
+def incidents(job: Found, report: Report) -> dict[str, Finding]:
+    """Gives what someone should act on, by its topic."""
+    found = {}
+    for finding in reversed(report.findings):
+        if finding.urgency is Urgency.HAS_STOPPED_THE_JOB and job.failing:
+            found["stopped"] = finding
+        elif finding.urgency is Urgency.WILL_STOP_THE_JOB and job.is_alive:
+            found["running_out"] = finding
+        elif finding.kind == "slowdown" and finding.basis is Basis.RUN and job.is_alive:
+            found |= {"slowed": finding} if _has_slowed_for_good(report) else {}
+    return {topic: found[topic] for topic in ("stopped", "running_out", "slowed") if topic in found}
+
+
+def _has_slowed_for_good(report: Report) -> bool:
+    if report.run is None or not (changes := report.run.changes):
+        return False
+    end, now_us = report.run.started + report.run.wall_s, changes[-1].after_us
+    return any(
+        (factor := now_us / change.before_us) >= _SMALLEST_FACTOR
+        and all(later.after_us >= _SMALLEST_FACTOR * change.before_us for later in changes[index:])
+        and end - change.time >= (_TWOFOLD_LASTS_S if factor >= 2 else _LASTS_S)
+        for index, change in enumerate(changes)
+    )

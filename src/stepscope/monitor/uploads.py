@@ -1,0 +1,183 @@
+"""Copies a control folder to its mirror, and captures to their `prof_dir`."""
+
+import os
+import shutil
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from msgspec.structs import replace
+
+from stepscope.base.backoff import Backoff
+from stepscope.errors import StepscopeError, describe
+from stepscope.monitor.background import start_thread
+from stepscope.monitor.job_process import JobProcess
+from stepscope.runtime.event_log import Event
+from stepscope.store import remote, role_log
+from stepscope.store.control import CONFIG_NAME
+from stepscope.store.remote import Entry
+from stepscope.store.status import NODES
+
+_EVERY_S, _CAPTURE_TRIES = 3.0, 3
+# A log that grows is sent whole, so a large one is sent less often.
+_LOGS_EVERY_S, _BYTES_A_SECOND = 10.0, 100_000
+# The job may still be parsing a capture, and other ranks may still add to it.
+_KEPT_LOCALLY_S = 600.0
+_MIRRORED = ("alerts", "log", "roles", "samples", "stacks", "steps", "status", NODES)
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._processes: list[JobProcess] = []
+        self._wanted, self._is_idle = threading.Event(), threading.Event()
+        self._is_idle.set()
+        self._thread: threading.Thread | None = None
+        self._sent: dict[Path, tuple[Entry, float]] = {}
+        self._saved: deque[tuple[JobProcess, Event, int]] = deque()
+        self._captures: dict[Path, float] = {}
+        self._mirroring, self._capturing = Backoff(), Backoff()
+        self._is_urgent = self._is_closing = False
+
+    def add(self, process: JobProcess) -> None:
+        process.on_capture_for_a_url = lambda event: self._take(process, event)
+        if process.hello.mirror:
+            process.copy_to_the_mirror = self.flush
+            self._processes.append(process)
+            self._start()
+
+    def flush(self, within_s: float) -> None:
+        """Sends all that has changed, and waits for that for so long."""
+        self._is_urgent = True
+        self._is_idle.clear()
+        self._wanted.set()
+        self._is_idle.wait(within_s * (not self._mirroring.failures))
+
+    def close(self, within_s: float) -> None:
+        if self._thread is not None:
+            self._is_closing = self._is_urgent = True
+            self._wanted.set()
+            self._thread.join(within_s)
+
+    def _take(self, process: JobProcess, event: Event) -> None:
+        self._saved.append((process, event, 1))
+        self._start()
+        self._wanted.set()
+
+    def _start(self) -> None:
+        self._thread = self._thread or start_thread(self._run, lambda why: None)
+
+    def _run(self) -> None:
+        while True:
+            self._wanted.wait(_EVERY_S)
+            self._wanted.clear()
+            is_last, is_urgent, self._is_urgent = self._is_closing, self._is_urgent, False
+            if self._mirroring.due or is_last:
+                self._mirror(is_urgent=is_urgent)
+            if not self._wanted.is_set():
+                self._is_idle.set()
+            while self._saved and (self._capturing.due or is_last):
+                self._upload_a_capture(*self._saved.popleft())
+            self._finish_captures(is_last=is_last)
+            if is_last:
+                return
+
+    def _mirror(self, *, is_urgent: bool) -> None:
+        ended = [process for process in self._processes if process.gone_at and process.is_finished]
+        for process in list(self._processes):
+            try:
+                self._mirror_one(process, is_urgent=is_urgent or process in ended)
+            except StepscopeError as error:
+                if not self._mirroring.failures:
+                    process.event_log.warn(f"the mirror lags: {error}. The job goes on.")
+                self._mirroring.failed()
+                return
+        self._mirroring.succeeded()
+        self._processes[:] = [process for process in self._processes if process not in ended]
+
+    def _mirror_one(self, process: JobProcess, *, is_urgent: bool) -> None:
+        mirror, homes = str(process.hello.mirror).rstrip("/"), process.context.control.homes
+        starting = f"status/{process.context.identity.name}.starting.json"
+        for home in homes:
+            for name in _files_of(process, home):
+                is_prompt = is_urgent or name.startswith(("status", "stacks", "alerts"))
+                self._send(home / name, f"{mirror}/{name}", is_prompt=is_prompt)
+            if home / starting in self._sent and not (home / starting).exists():
+                remote.remove(f"{mirror}/{starting}")
+                del self._sent[home / starting]
+
+    def _send(self, path: Path, url: str, *, is_prompt: bool = True) -> None:
+
+        try:
+            info = path.stat()
+        except OSError:
+            return
+        entry, (sent, at) = Entry(info.st_size, info.st_mtime), self._sent.get(path, (None, 0))
+        is_due = monotonic() - at > max(_LOGS_EVERY_S, entry.size / _BYTES_A_SECOND)
+        if entry != sent and (is_prompt or is_due):
+            remote.upload(path, url)
+            self._sent[path] = entry, monotonic()
+
+    def _upload_a_capture(self, process: JobProcess, event: Event, tries: int) -> None:
+        """The request's outcome is held back until now, so that it names where the trace is."""
+        assert event.outcome is not None and event.outcome.trace is not None
+        outcome, trace = event.outcome, event.outcome.trace
+        try:
+            self._send_a_folder(Path(trace).parent)
+        except StepscopeError as error:
+            self._capturing.failed()
+            if tries < _CAPTURE_TRIES:
+                self._saved.append((process, event, tries + 1))
+                return
+            flaw = f"not uploaded: {describe(error)}. It is kept at {trace}"
+            process.event_log.warn(flaw)
+            outcome = replace(outcome, flaw="; ".join(filter(None, [outcome.flaw, flaw])))
+        else:
+            self._capturing.succeeded()
+            self._captures[Path(trace).parent] = monotonic()
+            url = str(remote.destination(trace))
+            outcome = replace(outcome, trace=url, message=outcome.message.replace(trace, url))
+        process.event_log.add(replace(event, outcome=outcome))
+
+    def _send_a_folder(self, folder: Path) -> list[Path]:
+        paths = [
+            p
+            for p in sorted(folder.rglob("*"))
+            if p.is_file() and "/." not in str(p.relative_to(folder.parent))
+        ]
+        for path in paths:
+            self._send(path, str(remote.destination(str(path))))
+        return paths
+
+    def _finish_captures(self, *, is_last: bool) -> None:
+        for folder, since in list(self._captures.items()):
+            with suppress(OSError, StepscopeError):
+                paths = self._send_a_folder(folder)
+                if is_last or monotonic() - since > _KEPT_LOCALLY_S:
+                    del self._captures[folder]
+                    for path in paths:
+                        self._sent.pop(path, None)
+                        path.unlink()
+                    if not any(map(Path.is_file, folder.rglob("*"))):
+                        shutil.rmtree(folder)
+
+
+def _files_of(process: JobProcess, home: Path) -> Iterator[str]:
+    """Nodes may share a folder, and each sends what it has written. The status comes last."""
+    identity, runs = process.context.identity, (process.context.run, process.hello.start_up_run)
+    marks = [f"{identity.name}.", *(f"{run}-rank{identity.rank}." for run in runs)]
+    marks.append(os.path.basename(role_log.file_name(identity.host, process.pid, process.started)))
+    yield from [CONFIG_NAME] * (identity.rank == 0)
+    for folder in _MIRRORED:
+        with suppress(OSError):
+            for name in sorted(os.listdir(home / folder)):
+                is_its_own = any(mark in name for mark in marks)
+                if folder == NODES and name.startswith(runs[0]):
+                    content = (home / folder / name).read_bytes()
+                    is_its_own = (
+                        f'"host": "{identity.host}", "pid": {process.pid},'.encode() in content
+                    )
+                if is_its_own or (folder == "alerts" and name.startswith(runs)):
+                    yield f"{folder}/{name}"

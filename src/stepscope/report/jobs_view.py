@@ -1,0 +1,85 @@
+"""`stepscope jobs`: one row for each job."""
+
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from stepscope.analysis.model.finding import Finding
+from stepscope.base.units import duration, shortened
+from stepscope.report.text import table
+
+UNREADABLE = "unreadable"
+_HEADER = ("job", "owner", "health", "step", "step time", "folder", "first finding")
+_LONGEST_FINDING = 160
+
+
+class Job(Struct):
+    name: str
+    path: str
+    health: str
+    run: str | None = None
+    owner: str | None = None
+    # The launcher's, such as `slurm-4711.0`.
+    id: str | None = None
+    processes: int = 0
+    step: int | None = None
+    step_time_s: float | None = None
+    needs_attention: bool = False
+    # Where it is false, a null finding says nothing.
+    is_analysed: bool = False
+    finding: Finding | None = None
+    problem: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        document: dict[str, Any] = msgspec.to_builtins(self)
+        return document | {"finding": self.finding and self.finding.to_dict()}
+
+
+def _cells(job: Job) -> tuple[str, ...]:
+    said = job.finding.summary if job.finding else "none" if job.is_analysed else "not analysed"
+    step = "-" if job.step is None else f"{job.step:,}"
+    pace = duration(job.step_time_s)
+    return job.name, job.owner or "-", job.health, step, pace, job.path, job.problem or said
+
+
+def _count(jobs: list[Job]) -> str:
+    needy, skipped = (
+        sum(job.needs_attention for job in jobs),
+        sum(not (job.is_analysed or job.problem) for job in jobs),
+    )
+    said = f"Jobs: {len(jobs)}. Needing someone: {needy}."
+    return said + f" Not analysed, to save time: {skipped} (--all)." * bool(skipped)
+
+
+def jobs_text(jobs: list[Job]) -> str:
+    if not jobs:
+        return "There is no job below those folders."
+    rows = [(*cells[:-1], shortened(cells[-1], _LONGEST_FINDING)) for cells in map(_cells, jobs)]
+    return f"{table(_HEADER, rows, left=(0, 1, 2, 5, 6))}\n{_count(jobs)}"
+
+
+def jobs_page(jobs: list[Job], written: str) -> bytes:
+
+    style = Path(__file__).with_name("assets").joinpath("page.css").read_text("utf-8")
+    head = "".join(f'<th scope="col" class="text">{name.capitalize()}</th>' for name in _HEADER)
+    rows = "".join(
+        f'<tr class="{"problem" * job.needs_attention}">'
+        + "".join(
+            f'<td class="text" data-label="{name}">{escape(cell)}</td>'
+            for name, cell in zip(_HEADER, _cells(job), strict=True)
+        )
+        + "</tr>"
+        for job in jobs
+    )
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>stepscope jobs</title>'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<style>{style}</style><main><h1>Jobs</h1><p>{_count(jobs)} As of {escape(written)}.</p>"
+        f"<section><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table></section>"
+        "</main></html>"
+    ).encode(errors="replace")

@@ -1,0 +1,82 @@
+"""One file for a colleague, and old data removed."""
+
+import json
+import os
+import shutil
+import time
+import zipfile
+
+import pytest
+from harness import cli, long
+from recordings import recording
+from stored_roles import status, store
+
+from stepscope.analysis import analyse
+from stepscope.errors import StepscopeError
+from stepscope.store import bundle
+from stepscope.store.status import Kin
+
+
+@pytest.mark.parametrize("options", [[], long(["--traces"])])
+def test_a_bundle_gives_the_findings_of_its_capture(tmp_path, options):
+    source, packed = recording("dataset"), tmp_path / "a.zip"
+    assert cli("bundle", source, "-o", packed, *options).returncode == 0
+    assert analyse(packed).findings == analyse(source).findings
+    names = zipfile.ZipFile(packed).namelist()
+    assert "report.html" in names and any(".trace.json" in name for name in names) == bool(options)
+    assert cli("diff", packed, packed).returncode == 0
+    assert "exists" in cli("bundle", source, "-o", packed).stderr
+
+
+@pytest.mark.long
+def test_a_job_that_trained_when_it_was_packed_is_not_killed_later(job, tmp_path):
+    job.capture(active=2), time.sleep(3)
+    assert cli("bundle", job.control, "-o", tmp_path / "a.zip").returncode == 0
+    job.kill()
+    shutil.rmtree(job.control)
+    report = analyse(tmp_path / "a.zip")
+    assert report.run.steps > 2 and "killed" not in [each.kind for each in report.findings]
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"../out": b""}, "leads out"),
+        ({"/out": b""}, "leads out"),
+        ({"zeros": bytes(70 << 20)}, "times its size"),
+        ({bundle.MANIFEST: b'{"version": 1, "created": 0, "subject": "../.."}'}, "damaged"),
+        ({bundle.MANIFEST: b'{"version": 2}'}, "Upgrade"),
+        ({"a.json": b"{}"}, "has not made it"),
+        (None, "no zip file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_archive_is_refused(tmp_path, files, words):
+    with zipfile.ZipFile(
+        path := tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=6
+    ) as archive:
+        for name, content in (files or {}).items():
+            archive.writestr(name, content)
+    if files is None:
+        path.write_bytes(b"PK")
+    with pytest.raises(StepscopeError, match=words):
+        analyse(path)
+
+
+def test_clean_removes_only_what_is_old_ours_and_over(tmp_path):
+    over = status(2, "a", steps=9, state="exited", kin=Kin())
+    live = status(3, "b", steps=9, kin=Kin())
+    control, ours = store(tmp_path / "control", over, live), {}
+    for each in (over, live):
+        names = [f"control/samples/{each.run}-rank0.jsonl", f"{each.run}-step000001/rank0.digest"]
+        ours[each.pid] = [tmp_path / name for name in names]
+    theirs = [ours[2][0].with_suffix(".txt"), ours[2][1].with_name("notes"), tmp_path / "model.pt"]
+    for path in [*ours[2], *ours[3], *theirs]:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("x")
+    assert json.loads(cli("clean", tmp_path, "--json").stdout)["items"] == []
+    for path in (before := set(tmp_path.rglob("*"))):
+        os.utime(path, (0, time.time() - 40 * 86400))
+    assert over.run in cli("clean", tmp_path).stdout and set(tmp_path.rglob("*")) == before
+    assert cli("clean", tmp_path, "--max-size", "0", "--yes").returncode == 0
+    assert before - set(tmp_path.rglob("*")) == {*ours[2], control / "status/node-2.json"}

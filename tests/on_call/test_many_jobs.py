@@ -1,0 +1,59 @@
+"""`jobs`, and what `status` and Prometheus say of a job in trouble."""
+
+import json
+import time
+
+import pytest
+from harness import cli
+from stored_roles import status, store
+
+from stepscope.runtime.identity import identify
+from stepscope.store.status import Kin
+from stepscope.store.trouble import Crash
+
+
+@pytest.fixture
+def root(tmp_path):
+    crash = Crash(time.time() - 5, "KeyError", "<b>label", [])
+    alone = {"steps": 9, "kin": Kin()}
+    store(tmp_path / "a/control", status(2, "train", name="healthy", **alone))
+    store(tmp_path / "b", status(3, "train", name="stuck", health="stalled", **alone))
+    store(tmp_path / "a/control", status(4, "t", name="dead", state="exited", crash=crash, **alone))
+    (tmp_path / "c/status").mkdir(parents=True)
+    (tmp_path / "c/status/node-5.json").write_text("{")
+    return tmp_path
+
+
+def test_the_worst_come_first_and_an_unreadable_folder_is_one_row(root):
+    done = cli("jobs", root, root / "missing", "--json", "--check", "--html", root / "jobs.html")
+    rows = json.loads(done.stdout)["jobs"]
+    assert done.returncode == 1 and [(row["name"], row["health"]) for row in rows] == [
+        ("stuck", "stalled"),
+        ("dead", "crashed"),
+        ("c", "unreadable"),
+        ("missing", "unreadable"),
+        ("healthy", "training"),
+    ]
+    assert rows[1]["finding"]["kind"] == "crash"
+    assert "&lt;b&gt;label" in (root / "jobs.html").read_text()
+
+
+def test_status_keeps_a_crashed_job_beside_a_healthy_one_and_points_to_jobs(root):
+    said = cli("status", root / "a/control").stdout
+    assert "crashed" in said and "training" in said and "idle" not in said
+    assert f"stepscope jobs {root}" in cli("status", root).stdout
+
+
+def test_prometheus_has_a_hung_job_as_down(root):
+    cli("top", root / "b", "--once", "--prometheus", root / "b.prom")
+    lines = (root / "b.prom").read_text().splitlines()
+    assert [line[-3:] for line in lines if line.startswith("stepscope_up")] == ["0.0"]
+    assert [line[-3:] for line in lines if 'health="stalled"' in line] == ["1.0"]
+
+
+def test_a_job_has_the_name_that_its_scheduler_gives_it(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["/job/pretrain.py"])
+    slurm = {"SLURM_JOB_NAME": "llama", "SLURM_JOB_ID": "7"}
+    assert identify(slurm).known_as == "pretrain (Slurm 7, llama)"
+    monkeypatch.setattr("socket.gethostname", lambda: "llama-worker-3")
+    assert identify({"KUBERNETES_SERVICE_HOST": "a"}).known_as == "pretrain (Kubernetes llama)"
