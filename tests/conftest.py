@@ -148,5 +148,9 @@ def chromium():
     flags = "headless disable-gpu disable-background-networking disable-component-update"
     for flag in [*flags.split(), "window-size=1280,1000", *["no-sandbox"] * (os.geteuid() == 0)]:
         options.add_argument(f"--{flag}")
+    # No page of a test may reach another host, and Perfetto's viewer would try.
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    options.add_argument("--no-proxy-server")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        opened.set_script_timeout(200)
         yield opened

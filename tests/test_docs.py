@@ -2,8 +2,10 @@
 
 import argparse
 import re
+import shlex
 from importlib import import_module
 
+import guides
 import pytest
 from harness import ROOT
 
@@ -11,7 +13,7 @@ import stepscope
 from stepscope.cli import _COMMANDS
 from stepscope.config.template import schema
 
-PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 TEXT = "".join(page.read_text() for page in PAGES)
 
 
@@ -48,3 +50,31 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("page", filter(guides.commands_in, PAGES), ids=lambda page: page.name)
+def test_a_guides_commands_name_what_it_shows(page, tmp_path):
+    outputs = guides.run(page, tmp_path)
+    for (command, shown), output in zip(guides.commands_in(page), outputs, strict=True):
+        assert bool(shown) <= bool(output), command
+        for place in re.findall(r"[\w.]+ \(\w+\.py:\d+\)", shown)[:1]:
+            assert place in output, command
+
+
+def test_the_commands_that_need_a_cluster_have_options_that_exist():
+    blocks = "".join(re.findall(r"^```sh\n(.*?)^```", TEXT, re.M | re.S))
+    calls = [
+        shlex.split(call, comments=True) for call in re.findall(r"^stepscope (.*)", blocks, re.M)
+    ]
+    for command, *words in calls:
+        parser = argparse.ArgumentParser()
+        import_module(f"stepscope.cli.{command}").add_arguments(parser)
+        usage = parser.format_help() if command != "dump" else TEXT
+        assert all(word in usage for word in words if word.startswith("--")), (command, words)
+    assert len(calls) > 10
+
+
+def test_no_text_leaves_a_plural_open():
+    source = "".join(path.read_text() for path in ROOT.glob("src/stepscope/**/*.py"))
+    assert re.findall(r"[}\d] [a-z ]+\(e?s\)", source + TEXT) == []

@@ -146,7 +146,7 @@ def test_of_another_tools_windows_the_newest_is_taken(tmp_path):
         traces.write(tmp_path / f"host_{rank}.{9 - window}.pt.trace.json", events, rank)
     report = analyse(tmp_path)
     assert [(digest.rank, digest.steps[0].step) for digest in report.ranks] == [(0, 10), (1, 10)]
-    assert "newest of 2 windows" in report.notes[0] and "rank(s) [2]" in report.notes[0]
+    assert "newest of 2 windows" in report.notes[0] and "of rank 2." in report.notes[0]
 
 
 def test_the_report_says_that_other_threads_are_missing(launch):

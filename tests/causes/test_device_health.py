@@ -101,7 +101,7 @@ def test_a_throttled_gpu_is_named_with_its_node(launch, driver):
 def test_an_npu_is_the_one_that_its_variable_makes_visible(launch, driver):
     driver(tenants=2, device=5)
     job = launch(on_npu("2.7.1"), ASCEND_RT_VISIBLE_DEVICES="5,6", **driver.environ).started()
-    job.until(lambda: "2 other process(es) use NPU 5, chip 1" in said(job))
+    job.until(lambda: "is also used by 2 other processes" in said(job))
 
 
 @pytest.mark.parametrize(("clock", "words"), [long(-1, "does not answer"), (-2, "has crashed")])

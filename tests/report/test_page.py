@@ -1,8 +1,18 @@
+import re
+import time
+
 import msgspec
+import pytest
 import traces
-from harness import cli, shared_data
+from harness import cli, long, python, shared_data
+from recordings import recording
+from selenium.webdriver import Keys
+from selenium_axe_python import Axe
+from stored_roles import status, store, timetable
 
 from stepscope.analysis import analyse
+from stepscope.store.samples import Frame
+from stepscope.store.trouble import Crash
 
 
 def all_of(page, selector):
@@ -51,3 +61,119 @@ def test_64_ranks_fit_in_5_mb(browser, tmp_path):
     path = html(tmp_path, tmp_path)
     assert path.stat().st_size < 5_000_000
     assert len(all_of(browser(path), "#heat .cell")) == 64 * 20
+
+
+def test_the_picture_proves_the_headline(browser, tmp_path):
+    page = browser(html(shared_data("traces/eight-h100"), tmp_path))
+    page.find_element("link text", "Show the evidence").send_keys(Keys.ENTER)
+    assert page.switch_to.active_element.get_attribute("id") == "lanes"
+    title, first = all_of(page, "#lanes h2")[0].text, all_of(page, "#lanes [data-rank]")[0]
+    assert title.endswith("42.7 ms") and first.text.startswith("rank 1, at fault")
+    assert not first.find_elements("css selector", ".waiting") and all_of(page, "#lanes .waiting")
+    all_of(page, ".lanes")[0].send_keys("+", Keys.ARROW_RIGHT)
+    assert all_of(page, "#lanes .axis span")[0].text == "15.0 ms"
+    assert f"eight-h100 --step {title.split()[1]} " in all_of(page, "#timelines pre")[0].text
+
+
+def test_a_filter_and_a_sort_outlast_a_change_of_rank(browser, tmp_path):
+    page = browser(html(shared_data("kineto/two-ranks"), tmp_path))
+    all_of(page, "#operators th button")[3].send_keys(Keys.ENTER)
+    all_of(page, "#operators input")[0].send_keys("no such name")
+    all_of(page, "#details > select")[0].send_keys(Keys.ARROW_DOWN)
+    assert all_of(page, "#operators [role=status]")[0].text == 'No row matches "no such name".'
+    assert all_of(page, "#operators [aria-sort]")[0].text == "Calls"
+
+
+def test_a_flame_graph_is_one_tab_stop_with_search_and_a_way_back(browser, tmp_path):
+    page = browser(html(recording("dataset"), tmp_path))
+    (root,) = all_of(page, "#samples .frame[tabindex='0']")
+    root.send_keys(Keys.ARROW_DOWN)
+    page.switch_to.active_element.send_keys(Keys.ENTER)
+    back = all_of(page, "#samples .controls button")[0]
+    assert back.is_enabled() and "%" in page.switch_to.active_element.text
+    page.switch_to.active_element.send_keys(Keys.ESCAPE)
+    all_of(page, "#samples input")[0].send_keys("getitem")
+    assert not back.is_enabled() and "__getitem__" in all_of(page, "#samples .match")[0].text
+
+
+def slower_frames(page, within):
+    frames = all_of(page, f"{within} .frame")
+    return " ".join(f.get_attribute("title") for f in frames if "\n+" in f.get_attribute("title"))
+
+
+def test_a_slowdown_leads_to_the_difference_between_its_spans(browser, tmp_path):
+    arguments = ["report", str(recording("night")), "--html", str(tmp_path / "a.html")]
+    done = python(f"from stepscope.cli import main; main({arguments})", TZ="JST-9")
+    page, moment = browser(tmp_path / "a.html"), re.search(r"\((\S+ \S+ JST)\)", done.stdout)[1]
+    assert all_of(page, "#run .change title")[0].get_attribute("textContent").startswith(moment)
+    page.find_element("link text", "Show the evidence").click()
+    assert "Shards.__getitem__" in slower_frames(page, "#span")
+    before = all_of(page, "#span")[0].text
+    all_of(page, "#run input[type=range]")[1].send_keys(Keys.ARROW_LEFT)
+    assert all_of(page, "#span")[0].text != before
+
+
+def test_two_captures_are_one_differential_flame_graph(browser, tmp_path):
+    cli("diff", recording("dataset-near"), recording("dataset"), "--html", tmp_path / "a.html")
+    assert "__getitem__" in slower_frames(browser(tmp_path / "a.html"), "#samples")
+
+
+def test_a_finding_shows_its_lines_unless_the_file_has_changed(browser, tmp_path):
+    (script := tmp_path / "train.py").write_text("def load():\n    return {}['<b>']\n")
+    crash = Crash(time.time(), "KeyError", "", [Frame("load", str(script), 2, "__main__")])
+    control = store(tmp_path / "control", status(2, "train", steps=9, state="exited", crash=crash))
+    assert all_of(browser(html(control, tmp_path)), ".source mark")[0].text.endswith("['<b>']")
+    script.write_text("def other():\n    pass\n")
+    assert all_of(browser(html(control, tmp_path)), ".source") == []
+
+
+def test_a_hang_opens_with_who_waits_and_a_snapshot_with_memory(browser, tmp_path):
+    page = browser(html(recording("hang"), tmp_path))
+    assert all_of(page, "section")[0].get_attribute("id") == "waits"
+    assert all_of(page, ".group.at-fault")[0].text.startswith("Rank 1")
+    page = browser(html(shared_data("memory/snapshot_expandable.pkl"), tmp_path))
+    assert all_of(page, "section")[0].get_attribute("id") == "memory"
+
+
+def test_a_kernel_from_before_the_recording_is_in_no_step():
+    report = analyse(shared_data("traces/mi300-modules"))
+    nccl = report.kernels[0]
+    assert nccl.total_us_per_step < report.step_us
+    assert nccl.calls_per_step == sum(each.calls_per_step for each in report.collectives) == 4
+
+
+@pytest.mark.parametrize(
+    "name", ["night", *map(long, ["hang", "leak", "dataset", "roles", "traces/eight-h100"])]
+)
+@pytest.mark.parametrize(
+    ("width", "theme"), [(390, "dark"), long(390, "light"), long(1280, "dark"), long(1280, "light")]
+)
+def test_it_works_for_everyone(browser, chromium, tmp_path, name, width, theme):
+    if name == "roles":
+        timetable(
+            path := tmp_path / "control",
+            [
+                ("trainer", lambda _, at: at > 0.7 and "learn"),
+                ("rollout", lambda _, at: at < 0.7 and "generate"),
+            ],
+        )
+    else:
+        path = shared_data(name) if "/" in name else recording(name)
+    screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+    chromium.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    chromium.execute_cdp_cmd(
+        "Emulation.setEmulatedMedia",
+        {"features": [{"name": "prefers-color-scheme", "value": theme}]},
+    )
+    try:
+        page = browser(html(path, tmp_path))
+        (axe := Axe(page)).inject()
+        assert [
+            (each["id"], each["nodes"][0]["html"])
+            for each in axe.run(options={"resultTypes": ["violations"]})["violations"]
+        ] == []
+        assert page.execute_script("return document.documentElement.scrollWidth") <= width
+        assert all(label.size["height"] >= 12 for label in all_of(page, ".axis span:first-child"))
+    finally:
+        chromium.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+        chromium.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": []})

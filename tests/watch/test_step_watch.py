@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from harness import cli, manifest_of, steps_in, write_config
+from harness import cli, manifest_of, steps_in, wait_for, write_config
 from rank_harness import aligned, forked_ranks, outcomes, stop, until_ranks
 from watch_harness import HOLD_THE_GIL, column, lines
 
@@ -76,8 +76,8 @@ def test_each_part_of_a_step_is_recorded_and_survives_a_kill(launch, browser, tm
     done = cli("report", job.control, "--html", tmp_path / "report.html")
     assert done.returncode == 0 and "in save_checkpoint" in done.stdout
     page = browser(tmp_path / "report.html")
-    assert page.find_elements("css selector", "#history polyline")
-    assert "Step 40" in page.find_element("css selector", "#history").text
+    wait_for(lambda: page.find_elements("css selector", "#history canvas"), timeout=10)
+    assert "Step 40" in page.find_element("css selector", "#history").get_attribute("textContent")
 
 
 def test_the_log_is_capped_and_one_key_turns_the_watch_off(launch, tmp_path, unharmed):

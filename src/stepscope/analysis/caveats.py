@@ -7,7 +7,7 @@ from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.rules.registry import unmeasured
-from stepscope.base.units import duration_us, shortened
+from stepscope.base.units import counted, duration_us, shortened
 
 _NOTABLE = 0.15
 _LAGGING = 1.25
@@ -42,7 +42,7 @@ def caveats(evidence: Evidence, digests: list[Digest], findings: list[Finding]) 
         return ["In the trace's figures, the whole of it counts as one step."] * bool(digests)
     hangs = any(finding.kind == "hang" for finding in findings)
     return [
-        f"The dumps of {len(each.ranks)} rank(s) show no unfinished collective."
+        f"The dumps of {counted(len(each.ranks), 'rank')} show no unfinished collective."
         for each in evidence.standstills * (not hangs)
     ] + (_about_traces(digests) if digests else [])
 

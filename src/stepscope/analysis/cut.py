@@ -2,9 +2,10 @@
 
 import gzip
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -24,25 +25,38 @@ _LAUNCH_FLOWS = ("ac2g", "async_cpu_to_gpu", "async_gpu", "async_npu", "HostToDe
 
 def cut(source: Path, step: int, target: Path, on_progress: Callable[[float], None]) -> int:
     """Returns the number of events written. An existing file is never replaced."""
+    found = Step(source, step, on_progress)
+    return write(found.header, found.events(), target)
+
+
+class Step:
+    def __init__(self, source: Path, number: int, on_progress: Callable[[float], None]) -> None:
+        (trace,) = chrome.read(source, lambda share: on_progress(share / 3), by_device=False)
+        self._sieve = _Sieve(Timeline(trace), number)
+        self._stream = EventStream(source, msgspec.Raw, lambda s: on_progress((1 + 2 * s) / 3))
+        self.header, self.base_ns, self.start_ns = trace.header, trace.base_ns, self._sieve.start
+        if trace.ours:
+            self.header["stepscope"] = trace.ours | {
+                "first_step": number,
+                "steps": 1,
+                "partial": False,
+            }
+
+    def events(self) -> Iterator[bytes]:
+        return (event for batch in self._stream for event in map(self._sieve.keep, batch) if event)
+
+
+def write(header: dict[str, Any], events: Iterable[bytes], target: Path) -> int:
     if target.exists():
         raise StepscopeError(f"{target} exists. Name another file with -o")
-    (trace,) = chrome.read(source, lambda share: on_progress(share / 3), by_device=False)
-    timeline = Timeline(trace)
-    sieve = _Sieve(timeline, step)
-    header = timeline.trace.header
-    if ours := timeline.trace.ours:
-        header["stepscope"] = ours | {"first_step": step, "steps": 1, "partial": False}
-    opening = json.dumps(header | {"traceEvents": []}, indent=1).rpartition("]")[0]
-    stream = EventStream(source, msgspec.Raw, lambda share: on_progress((1 + 2 * share) / 3))
-    written = 0
+    opening, written = json.dumps(header | {"traceEvents": []}, indent=1).rpartition("]")[0], 0
     with atomic_file(target, replace=False) as file:
         compress = target.suffix == ".gz"
         with gzip.GzipFile("", "wb", 3, file) if compress else nullcontext(file) as output:
             output.write(opening.encode())
-            for batch in stream:
-                for event in filter(None, map(sieve.keep, batch)):
-                    output.write((b",\n" if written else b"\n") + event)
-                    written += 1
+            for event in events:
+                output.write((b",\n" if written else b"\n") + event)
+                written += 1
             output.write(b"\n]}\n")
     return written
 
@@ -57,9 +71,9 @@ class _Sieve:
                 f"it has steps {steps}, not {step}" if steps else "it marks no steps"
             )
         index, device = timeline.step_numbers.index(step), timeline.device
-        self._start, self._end = int(timeline.steps.start[index]), int(timeline.steps.end[index])
+        self.start, self._end = int(timeline.steps.start[index]), int(timeline.steps.end[index])
         moments = np.where(device.launch == UNKNOWN, device.start, device.launch)
-        ours = (moments >= self._start) & (moments < self._end)
+        ours = (moments >= self.start) & (moments < self._end)
         self._our_kernels = set(device.start[ours].tolist())
         self._name = f"ProfilerStep#{step}"
         self._decode = msgspec.json.Decoder(Event).decode
@@ -79,12 +93,12 @@ class _Sieve:
         if arrives or event.args.task or event.cat.lower() in _ON_DEVICE:
             return text if start in self._our_kernels else None
         end = start + max(exact_time(event.dur), 0)
-        if max(end, start + 1) <= self._start or start >= self._end:
+        if max(end, start + 1) <= self.start or start >= self._end:
             return None
-        if self._start <= start and end <= self._end:
+        if self.start <= start and end <= self._end:
             return text
         # Such as the frame of the training loop, which lasts for the whole trace.
-        start, end = max(start, self._start), min(end, self._end)
+        start, end = max(start, self.start), min(end, self._end)
         stamp = f"{start // 1000}.{start % 1000:03d}"
         times = {"ts": stamp if isinstance(event.ts, str) else float(stamp)}
         return json.dumps(json.loads(text) | times | {"dur": (end - start) / 1000}).encode()

@@ -10,11 +10,13 @@ import msgspec
 from msgspec import Struct
 
 from stepscope.analysis.across import changes as communication
+from stepscope.analysis.metrics import flame
 from stepscope.analysis.metrics.operators import MOST_OPERATORS
-from stepscope.analysis.model.digest import PHASES, Digest, Operator, Step
+from stepscope.analysis.model.digest import PHASES, Digest, Flame, Operator, Step
 from stepscope.analysis.model.environment import Difference, Environment, differences
 from stepscope.analysis.report import Report
 from stepscope.analysis.run.work import Throughput
+from stepscope.base.units import counted
 from stepscope.errors import StepscopeError
 
 VERSION = 1
@@ -61,9 +63,11 @@ class Diff(Struct):
     # The operators that only one side has, or that it calls more often or with other shapes.
     work: list[Difference] = []
     throughput: list[Rate] = []
+    # For the page only: a mean step before and after, by "samples" and by the trace's "flame".
+    flames: dict[str, tuple[Flame, Flame]] = {}
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(msgspec.to_builtins(self))
+        return {key: value for key, value in msgspec.to_builtins(self).items() if key != "flames"}
 
     def slower_than(self, percent: float) -> bool:
         """Tells whether the step got slower by more than this, and by more than the noise."""
@@ -104,7 +108,9 @@ def compare(before: Report, after: Report) -> Diff:
         notes.append("Only one side recorded operators, which itself slows a step down.")
     for side, report in (("before", before), ("after", after)):
         if apart := _set_apart(report):
-            notes.append(f"{len(apart)} step(s) {side} did more than train, and are set apart.")
+            notes.append(
+                f"Set apart, for doing more than training: {counted(len(apart), 'step')} {side}."
+            )
     notes += communication.notes(before.ranks[0], after.ranks[0])
     changes.sort(key=lambda change: -abs(change.change_us))
     notes += about_environments(before.environment, after.environment)
@@ -112,7 +118,17 @@ def compare(before: Report, after: Report) -> Diff:
     found.environment = differences(before.environment, after.environment)
     found.work = list(_other_work(before, after))
     found.throughput = rates(before.throughput, after.throughput, step)
+    earlier, later = _flames(before), _flames(after)
+    found.flames = {name: (earlier[name], later[name]) for name in earlier if name in later}
     return found
+
+
+def _flames(report: Report) -> dict[str, Flame]:
+    found = {
+        "samples": [digest.sampled.flame for digest in report.ranks if digest.sampled],
+        "flame": [flame.scaled(digest.flame, 1 / len(digest.steps)) for digest in report.ranks],
+    }
+    return {name: flame.mean(flames) for name, flames in found.items() if flames}
 
 
 def about_environments(before: Environment, after: Environment) -> list[str]:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepscope.analysis import ranking, tables
+from stepscope.analysis import ranking, source_files, tables, trace_files, waiting_groups
 from stepscope.analysis.across import lanes, totals
 from stepscope.analysis.across.lanes import Lanes
 from stepscope.analysis.caveats import about_the_run, caveats
@@ -21,7 +21,7 @@ from stepscope.analysis.metrics.processes import SampledProcess
 from stepscope.analysis.metrics.role_times import RoleLanes, RoleTime
 from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model.digest import Digest
-from stepscope.analysis.model.finding import Finding
+from stepscope.analysis.model.finding import Basis, Finding
 from stepscope.analysis.readers import run_record, sources
 from stepscope.analysis.readers.run_record import Record
 from stepscope.analysis.readers.snapshots import Snapshot
@@ -32,12 +32,14 @@ from stepscope.analysis.run.charts import RunChart
 from stepscope.analysis.run.summary import Run
 from stepscope.analysis.run.work import Throughput
 from stepscope.analysis.trace_files import TraceFile
+from stepscope.analysis.waiting_groups import WaitingGroup
 from stepscope.store import bundle, remote
 from stepscope.store.conditions import Compiler
 from stepscope.store.control import ControlFolder
 from stepscope.store.status import Status
 
 VERSION = 1
+_OF_OTHER_ROLES = (Basis.ROLES, Basis.ANOTHER_ROLE)
 
 
 class Report(Struct):
@@ -81,13 +83,16 @@ class Report(Struct):
     # For the page only.
     run_chart: RunChart | None = None
     lanes: Lanes | None = None
+    waiting: list[WaitingGroup] = []
+    source_files: dict[str, str] = {}
 
     def to_dict(self) -> dict[str, Any]:
         """Gives what `stepscope report --json` prints."""
         document: dict[str, Any] = msgspec.to_builtins(replace(self, run_chart=None, lanes=None))
         document["findings"] = [finding.to_dict() for finding in self.findings]
         document["suspects"] = [finding.to_dict() for finding in self.suspects]
-        del document["run_chart"], document["lanes"]
+        for key in ("run_chart", "lanes", "waiting", "source_files"):
+            del document[key]
         for process in document["processes"]:
             del process["flame"]
         for rank in document["ranks"]:
@@ -141,7 +146,12 @@ def analyse_found(
     findings, seen = registry.explain(findings, evidence)
     notes = [*collected.notes, *caveats(evidence, digests, findings), *seen, *notes]
     run, phases = evidence.run, means.mean_phases(digests)
-    at_fault = [rank for finding in findings for rank in finding.ranks[:2]]
+    drawn = (
+        lanes.of_a_typical_step(calls.calls, calls.matches, at_fault(findings)) if calls else None
+    )
+    offsets = (
+        dict(zip(calls.calls.ranks, calls.calls.offsets.tolist(), strict=True)) if calls else {}
+    )
     return Report(
         version=VERSION,
         path=_valid(remote.shown(found.folder)),
@@ -162,7 +172,9 @@ def analyse_found(
         about=evidence.about,
         run=run.summary if run else None,
         snapshots=evidence.snapshots,
-        traces=collected.files,
+        traces=trace_files.on_one_step(
+            collected.files, digests, drawn.step if drawn else None, offsets
+        ),
         processes=collected.processes,
         not_looked_for=registry.not_looked_for(evidence),
         suspects=ranking.suspects(unranked, evidence),
@@ -172,8 +184,17 @@ def analyse_found(
         roles=role_times.times(evidence.roles) if evidence.roles else [],
         role_lanes=role_times.lanes(evidence.roles) if evidence.roles else None,
         run_chart=charts.chart(run.timeline, run.summary) if run and run.timeline else None,
-        lanes=lanes.of_a_typical_step(calls.calls, calls.matches, at_fault) if calls else None,
+        lanes=drawn,
+        waiting=waiting_groups.of(evidence, findings),
+        source_files=source_files.of(evidence, findings),
     )
+
+
+def at_fault(findings: Sequence[Finding]) -> list[int]:
+    """Gives the ranks that hold the others up. What all ranks have is the fault of none."""
+    kinds = ("straggler", "pipeline_stage", "slow_link", "device_throttled", "hang")
+    blaming = (f for f in findings if f.kind in kinds and f.basis not in _OF_OTHER_ROLES)
+    return list(dict.fromkeys(rank for finding in blaming for rank in finding.ranks))
 
 
 def _valid(text: str) -> str:

@@ -15,6 +15,7 @@ from stepscope.analysis.diff import (
     change_of,
     rates,
 )
+from stepscope.analysis.metrics import sampled_flame
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.model.environment import Difference, differences
 from stepscope.analysis.readers import run_record
@@ -152,6 +153,9 @@ def compare_runs(before: Side, after: Side) -> Diff:
     found.work = _other_work(before.work, after.work)
     old, new = (work.throughput(each.work, step.before_us) for each in (before, after))
     found.throughput = rates(old, new, step)
+    for rank in sorted(before.timelines.keys() & after.timelines.keys())[:1]:
+        earlier, later = (sampled_flame.of_a_run(each.profile(rank)) for each in (before, after))
+        found.flames = {"samples": (earlier, later)}
     return found
 
 

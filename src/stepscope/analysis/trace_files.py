@@ -12,8 +12,10 @@ from stepscope.analysis.readers.sources import ASCEND_OUTPUT
 class TraceFile(Struct):
     rank: int
     path: str
-    # The one of median length. None where the trace marks no steps.
+    # The same for all ranks that have it. None where the trace marks no steps.
     typical_step: int | None
+    # How far its host's clock is ahead of the others', going by their collectives.
+    clock_offset_ns: int = 0
 
 
 def of(by_source: Mapping[Path, list[Digest]], chosen: list[Digest]) -> list[TraceFile]:
@@ -26,3 +28,17 @@ def of(by_source: Mapping[Path, list[Digest]], chosen: list[Digest]) -> list[Tra
             text = str(path.absolute()).encode(errors="replace").decode()
             found.append(TraceFile(digests[0].rank, text, steps[(len(steps) - 1) // 2].step))
     return sorted(found, key=lambda trace: trace.rank)
+
+
+def on_one_step(
+    files: list[TraceFile], digests: list[Digest], step: int | None, offsets_ns: Mapping[int, int]
+) -> list[TraceFile]:
+    """With no `step`, it is the first rank's typical one."""
+    step = files[0].typical_step if files and step is None else step
+    have_it = {d.rank for d in digests if any(each.step == step for each in d.steps)}
+    return [
+        TraceFile(
+            f.rank, f.path, step if f.rank in have_it else f.typical_step, offsets_ns.get(f.rank, 0)
+        )
+        for f in files
+    ]

@@ -32,5 +32,11 @@ def size(count: float | None) -> str:
     return f"{count / 1024**power:.1f} {' KMG'[power]}iB" if power else f"{count:.0f} B"
 
 
+def counted(count: float, noun: str, digits: str = ",") -> str:
+    """Such as "1 step" or "3 processes". `digits` is the format of the number."""
+    number = format(round(count, 1) if count % 1 else int(count), digits)
+    return f"{number} {noun}" + ("es" if noun.endswith(("s", "ch")) else "s") * (number != "1")
+
+
 def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."

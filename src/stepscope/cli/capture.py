@@ -7,6 +7,7 @@ from stepscope.analysis import Report
 from stepscope.analysis.readers.sources import Found, with_samples_apart
 from stepscope.analysis.report import analyse_found
 from stepscope.base.stderr import printable, say
+from stepscope.base.units import counted
 from stepscope.cli.common import (
     add_folder,
     add_json,
@@ -109,7 +110,7 @@ def show_summary(answer: Answer) -> Report | None:
     paths = (Path(copies.get(folder, folder), name) for folder, name in map(os.path.split, saved))
     traces = [trace for trace in paths if trace.exists()]
     if len(traces) < len(saved):
-        say(f"{len(saved) - len(traces)} trace(s) on other hosts are not summarised")
+        say(f"{counted(len(saved) - len(traces), 'trace')} on other hosts could not be summarised")
     if not traces:
         return None
     try:

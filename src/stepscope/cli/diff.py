@@ -11,8 +11,10 @@ from stepscope.cli import locations
 from stepscope.cli.common import print_json
 from stepscope.cli.report import add_reading, read
 from stepscope.errors import StepscopeError
+from stepscope.report.diff_page import diff_page
 from stepscope.report.diff_view import diff_text
 from stepscope.store.control import ControlFolder
+from stepscope.store.files import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     option("--steps", nargs=2, type=_steps, metavar="FIRST-LAST", help="compare these two ranges")
     option("--runs", nargs=2, metavar="RUN", help="compare these two runs (default: the last)")
+    option("--html", type=locations.target, metavar="FILE", help="also write a page")
     option("--strict", action="store_true", help="with --fail-above, also fail when inconclusive")
     parser.add_argument(
         "--fail-above",
@@ -70,6 +73,10 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         reports = [read(path, arguments.jobs) for path in paths]
         diff, unread = compare(*reports), any(report.problems for report in reports)
+    if arguments.html:
+        arguments.html.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(arguments.html, diff_page(diff))
+        say(f"wrote {locations.shown(arguments.html)}")
     limit = arguments.fail_above
     verdict = None if limit is None else diff.verdict(limit)
     if arguments.json:

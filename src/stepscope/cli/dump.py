@@ -3,6 +3,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from stepscope.base.stderr import printable, say
+from stepscope.base.units import counted
 from stepscope.cli import locations
 from stepscope.cli.common import add_json, positive_int, print_json
 from stepscope.dump.converter import ENGINES, FAILED_LIST, AsyncDumpConverter
@@ -60,8 +61,10 @@ def _convert(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(asdict(result))
     else:
-        line = f"Wrote {len(result.written)} tensor(s) to {arguments.output}."
-        failed = f" {len(result.failed)} file(s) failed, wholly or in part; see {FAILED_LIST}."
+        line = f"Wrote {counted(len(result.written), 'tensor')} to {arguments.output}."
+        failed = (
+            f" {counted(len(result.failed), 'file')} failed, wholly or in part; see {FAILED_LIST}."
+        )
         print(printable(line + failed * bool(result.failed)))
     return int(bool(result.failed))
 

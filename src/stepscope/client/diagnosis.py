@@ -14,6 +14,7 @@ from typing import Literal
 
 from stepscope.analysis.readers import run_record
 from stepscope.base import environment
+from stepscope.base.units import counted
 from stepscope.client.explain import explain
 from stepscope.config.loader import load
 from stepscope.daemon.addresses import NOT_REACHED, Endpoint, endpoints
@@ -165,7 +166,7 @@ def _job(control: ControlFolder) -> Iterator[Check]:
         yield Check(
             "problem" if first.state == "off" or first.health == "unknown" else "ok",
             "job",
-            f"{len(living)} process(es); rank {first.rank} is {first.health} at "
+            f"{counted(len(living), 'process')}; rank {first.rank} is {first.health} at "
             f"step {first.step}"
             + f" ({ago(first)}), counted by {first.driver}"
             * bool(first.driver),

@@ -1,5 +1,6 @@
 """A config in plain words."""
 
+from stepscope.base.units import counted
 from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
 from stepscope.store.ranks import rank_text
 
@@ -27,7 +28,7 @@ def _windows(config: Config) -> list[str]:
     when = "as soon as possible" if soon else f"once {config.start_step} steps have finished"
     warmup = f"drops {config.warmup} and " if config.warmup else ""
     ranks = f"ranks {rank_text(config.rank_list)}" if config.is_rank else "every rank"
-    length = f"for {config.seconds:g} s" if config.seconds else f"{config.active} step(s)"
+    length = f"for {config.seconds:g} s" if config.seconds else f"{counted(config.active, 'step')}"
     lines = [f"A window opens {when}, {warmup}records {length} on {ranks}."]
     lines += [f"{text.capitalize()}." for text in config.ignored_switches]
     if config.window_count != 1:

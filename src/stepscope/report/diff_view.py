@@ -10,10 +10,10 @@ from stepscope.report.text import left_out, table
 
 
 def diff_text(diff: Diff, top: int = 10) -> str:
-    parts = [_verdict(diff.step) + _throughput(diff)]
+    parts = [verdict(diff)]
     for title, differences in (("Environment", diff.environment), ("Work, a step", diff.work)):
         parts += [_differences(title, differences, top)] * bool(differences)
-    for kind in dict.fromkeys(sorted((c.kind for c in diff.changes), key=_ORDER.index)):
+    for kind in dict.fromkeys(sorted((c.kind for c in diff.changes), key=ORDER.index)):
         rows = [_row(change) for change in diff.changes if change.kind == kind]
         header = (f"{kind.capitalize()}, a step", "before", "after", "change", "", "noise")
         lines = [table(header, rows[:top], left=(0,)), *left_out(len(rows), top, "smaller ones")]
@@ -22,10 +22,14 @@ def diff_text(diff: Diff, top: int = 10) -> str:
 
 
 _WIDE_NOISE = 0.1
-_ORDER = ("phase", "function", "device", "collective", "operator", "kernel")
+ORDER = ("phase", "function", "device", "collective", "operator", "kernel")
 
 
-def _verdict(step: Change) -> str:
+def verdict(diff: Diff) -> str:
+    return _about_the_step(diff.step) + _throughput(diff)
+
+
+def _about_the_step(step: Change) -> str:
     times = f"{duration_us(step.before_us)} before, {duration_us(step.after_us)} after"
     noise = "" if step.noise_us is None else f", noise {duration_us(step.noise_us)}"
     if not step.significant and (step.noise_us or 0) > _WIDE_NOISE * step.before_us:

@@ -1,6 +1,7 @@
 """An inspection of dumps for the terminal, with the verdict last, where a long list leaves it."""
 
 from stepscope.base.stderr import printable
+from stepscope.base.units import counted
 from stepscope.dump.inspection import Inspection, TensorSummary
 from stepscope.report.text import table
 
@@ -26,7 +27,9 @@ def _row(tensor: TensorSummary) -> tuple[object, ...]:
 def _verdict(inspection: Inspection) -> str:
     operator = inspection.first_non_finite
     if operator is None:
-        return f"Every output of the {len(inspection.operators)} operator(s) read is finite."
+        return (
+            f"Every output of the {counted(len(inspection.operators), 'operator')} read is finite."
+        )
     output, inputs = operator.non_finite("output")[0], operator.non_finite("input")
     if inputs:
         cause = f"Its {inputs[0].tensor} was not finite either, so the cause may lie before it."

@@ -80,6 +80,7 @@ def jobs_page(jobs: list[Job], written: str) -> bytes:
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<style>{style}</style><main><h1>Jobs</h1><p>{_count(jobs)} As of {escape(written)}.</p>"
-        f"<section><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table></section>"
+        f"<section class='jobs'><table><thead><tr>{head}</tr></thead>"
+        f"<tbody>{rows}</tbody></table></section>"
         "</main></html>"
     ).encode(errors="replace")

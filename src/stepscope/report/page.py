@@ -2,38 +2,52 @@
 
 import base64
 import hashlib
+import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from stepscope.analysis.metrics import efficiency, flame, means
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.model.digest import PHASES, Digest
-from stepscope.analysis.report import Report
+from stepscope.analysis.report import Report, at_fault
 from stepscope.report import sections
 from stepscope.report.efficiency_view import efficiency_text
+from stepscope.report.page_findings import OF_MEMORY, with_evidence
 from stepscope.report.run_view import headline, throughput_text
 
 # These bound the page's size for any number of ranks and steps.
-_RANKS_IN_DETAIL = 4
+_RANKS_IN_DETAIL = 8
 _MOST_PROCESSES = 16
 _MOST_CELLS = 20_000
 _MOST_OPERATORS = 200
-_SCRIPTS = ("dom.js", "charts.js", "run.js", "lanes.js", "sections.js")
+_MOST_HISTORIES, _IN_THEIR_OWN_ORDER = 32, 16
+_SCRIPTS = ("dom", "tables", "charts", "flame", "lanes", "run", "trouble", "findings", "sections")
 
 
 def page(report: Report) -> bytes:
-    assets = Path(__file__).with_name("assets")
-    script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
+    return filled(_report_data(report))
+
+
+def filled(data: dict[str, Any]) -> bytes:
+    def asset(name: str) -> str:
+        return (Path(__file__).with_name("assets") / name).read_text("utf-8")
+
+    library = f"/*\n{asset('uplot/LICENSE')}*/\n{asset('uplot/uPlot.iife.min.js')}"
+    script = "\n".join([library, *(asset(f"{name}.js") for name in _SCRIPTS)])
+    zone = time.localtime(data["run"].started if data.get("run") else None)
+    data |= {"zone": {"name": zone.tm_zone, "offset_s": zone.tm_gmtoff}}
     parts = {
-        "STYLE": (assets / "page.css").read_text("utf-8"),
+        "STYLE": asset("uplot/uPlot.min.css") + asset("page.css"),
         "HASH": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "SCRIPT": script,
         # Last, so that no name from a trace is taken for one of these marks.
-        "DATA": msgspec.json.encode(_report_data(report)).decode().replace("<", "\\u003c"),
+        "DATA": msgspec.json.encode(data).decode().replace("<", "\\u003c"),
     }
-    html = (assets / "page.html").read_text("utf-8")
+    html = asset("page.html")
     for mark, text in parts.items():
         html = html.replace(f"@{mark}@", text, 1)
     return html.encode()
@@ -42,15 +56,35 @@ def page(report: Report) -> bytes:
 def _report_data(report: Report) -> dict[str, Any]:
     digests = report.ranks
     most_steps = max(_MOST_CELLS // (len(digests) or 1), 1)
-    suspects = [rank for finding in report.findings for rank in finding.ranks[:1]]
-    suspects = [report.straggler.rank, *suspects] if report.straggler else suspects
-    by_blame = sorted(digests, key=lambda digest: [*suspects, digest.rank].index(digest.rank))
-    detailed = by_blame[:_RANKS_IN_DETAIL]
+    suspects = [
+        *at_fault(report.findings),
+        *(rank for f in report.findings for rank in f.ranks[:1]),
+    ]
+    by_oddness = _odd_ones_first(digests, suspects)
+    detailed = by_oddness[:_RANKS_IN_DETAIL]
+    hungriest = max(digests, key=lambda d: d.memory[0].peak_bytes if d.memory else -1, default=None)
+    memory_tables = [sections.snapshot(each, index) for index, each in enumerate(report.snapshots)]
+    for index, peak in enumerate(hungriest.memory if hungriest else ()):
+        memory_tables.append(sections.peak_memory(peak, hungriest.rank if hungriest else 0, index))
+    first = next(iter(report.findings), None)
+    history = report.history and replace(
+        report.history,
+        ranks=sorted(report.history.ranks, key=lambda r: r.rank not in suspects)[:_MOST_HISTORIES],
+    )
     views = [_view("Mean of all ranks", digests)] if len(digests) > 1 else []
     notes = [f"Only the first {most_steps} steps of each rank are drawn."]
     return {
         "title": report.path,
-        "history": report.history,
+        "heading": "stepscope report",
+        "subtitle": f"{report.path}: {sections.scope(report)}",
+        "history": history,
+        "at_fault": at_fault(report.findings),
+        "waiting": report.waiting,
+        "roles": sections.roles(report.roles),
+        "role_lanes": report.role_lanes,
+        "memory_tables": memory_tables,
+        "opens_with_memory": first.kind in OF_MEMORY if first else bool(memory_tables),
+        "has_samples": bool(report.processes) or any(digest.sampled for digest in detailed),
         "about": report.about,
         "run": report.run,
         "run_headline": report.run
@@ -58,17 +92,19 @@ def _report_data(report: Report) -> dict[str, Any]:
         "tables": [
             sections.collectives(report.collectives),
             sections.links(report.ranks),
-            *(sections.snapshot(each, index) for index, each in enumerate(report.snapshots)),
         ],
-        "traces": [(t.rank, t.path, sections.way_to_perfetto(t)) for t in report.traces],
+        "traces": [(trace.rank, trace.path) for trace in report.traces],
+        "timeline_commands": sections.ways_to_perfetto(report),
         "processes": [
             {"rank": each.rank, "places": sections.places(each), "flame": each.flame}
             for each in report.processes[:_MOST_PROCESSES]
         ],
         "lanes": report.lanes,
         "run_chart": report.run_chart,
-        "scope": sections.scope(report),
-        "answer": sections.answer(report),
+        "answer": [
+            said if isinstance(said, str) else with_evidence(said, report)
+            for said in sections.answer(report)
+        ],
         "notes": report.notes + notes * any(len(d.steps) > most_steps for d in digests),
         "problems": report.problems,
         "step_us": report.step_us,
@@ -84,27 +120,37 @@ def _report_data(report: Report) -> dict[str, Any]:
                     for step in digest.steps[:most_steps]
                 ],
             }
-            for digest in digests
+            for digest in (by_oddness if len(digests) > _IN_THEIR_OWN_ORDER else digests)
         ],
         "views": views + [_view(f"Rank {digest.rank}", [digest]) for digest in detailed],
     }
+
+
+def _odd_ones_first(digests: list[Digest], suspects: list[int]) -> list[Digest]:
+    own_us = {id(d): d.mean_us(None) - d.mean_us("communication") for d in digests}
+    usual_us, places = (
+        median(own_us.values() or [0]),
+        {r: n for n, r in enumerate(dict.fromkeys(suspects))},
+    )
+    return sorted(
+        digests, key=lambda d: (places.get(d.rank, len(places)), -abs(own_us[id(d)] - usual_us))
+    )
 
 
 def _view(label: str, digests: list[Digest]) -> dict[str, Any]:
     sampled = [digest.sampled.flame for digest in digests if digest.sampled]
     operators = means.mean_operators(digests, lambda digest: digest.operators)
     kernels = means.mean_operators(digests, lambda digest: digest.kernels)
-    hungriest = max(digests, key=lambda d: d.memory[0].peak_bytes if d.memory else -1)
     return {
         "label": label,
-        "rank": digests[0].rank if len(digests) == 1 else None,
         "flame": flame.mean([digest.flame for digest in digests]),
         "sampled_flame": flame.mean(sampled) if sampled else None,
         "tables": [
-            sections.modules("Modules, a step", efficiency.mean_modules(digests)),
-            sections.operators("operators", "Operators and ranges, a step", _largest(operators)),
-            sections.operators("kernels", "Kernels, a step", _largest(kernels)),
-            *(sections.peak_memory(p, hungriest.rank, i) for i, p in enumerate(hungriest.memory)),
+            sections.modules("Modules, in a mean step", efficiency.mean_modules(digests)),
+            sections.operators(
+                "operators", "Operators and ranges, in a mean step", _largest(operators)
+            ),
+            sections.operators("kernels", "Kernels, in a mean step", _largest(kernels)),
         ],
     }
 

@@ -14,7 +14,8 @@ def headline(run: Run) -> str:
     large = [part for part in run.parts if run.share(part.name) >= 0.005][:_NAMED_IN_THE_HEADLINE]
     parts = ", ".join(f"{run.share(part.name):.0%} {part.name}" for part in large)
     changes = len(run.changes)
-    pace = f"Its pace changed {changes} time(s)." if changes else "Its pace had no lasting change."
+    pace = f"Its pace changed {changes} times." if changes else "Its pace had no lasting change."
+    pace = "Its pace changed once." if changes == 1 else pace
     return f"The run has taken {duration(run.wall_s)} for {run.steps:,} steps: {parts}. {pace}"
 
 

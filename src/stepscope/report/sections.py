@@ -1,5 +1,6 @@
 """The parts of a report as plain data, which the terminal and the page both render."""
 
+import os
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,15 +19,15 @@ from stepscope.analysis.model.device_step import DEVICE_PHASE_NAMES, DeviceStep
 from stepscope.analysis.model.digest import Digest, Memory
 from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.readers.snapshots import Snapshot
-from stepscope.analysis.report import Report
+from stepscope.analysis.report import Report, at_fault
 from stepscope.analysis.trace_files import TraceFile
 from stepscope.base.units import duration_us, shortened, size
 from stepscope.report.run_view import headline
 from stepscope.store.ranks import named_ranks, rank_text
 
-Format = Literal["text", "duration", "percent", "size", "count", "flops", "bandwidth"]
+Format = Literal["text", "duration", "percent", "size", "count", "flops", "bandwidth", "change"]
 _WORTH_A_LOOK, _BOUND = 0.25, 0.85
-_LONGEST_NAME = 300
+_LONGEST_NAME, _MOST_TIMELINES = 300, 16
 _TO_SEE_THE_DEVICE = (
     "Whether the device works or starves cannot be told from here: a capture with the device's "
     "events tells, and so does a low utilisation in nvidia-smi or npu-smi."
@@ -41,6 +42,8 @@ class Table(Struct):
     rows: list[tuple[Any, ...]]
     # A sentence that comes before the rows.
     lead: str = ""
+    # The first column has paths, and each row is followed by its children.
+    is_tree: bool = False
 
 
 def answer(report: Report) -> list[Finding | str]:
@@ -157,6 +160,23 @@ def way_to_perfetto(trace: TraceFile) -> str:
     return shlex.join(["stepscope", "cut", trace.path, "--step", str(trace.typical_step), "--open"])
 
 
+def ways_to_perfetto(report: Report) -> list[tuple[str, str]]:
+    """Gives labels and commands. That for all ranks together is the first, if there is one."""
+    suspects = [*at_fault(report.findings), *(rank for f in report.findings for rank in f.ranks)]
+    suspects += [each.rank for each in report.lanes.ranks] if report.lanes else []
+    order = {rank: place for place, rank in enumerate(dict.fromkeys(suspects))}
+    traces = sorted(report.traces, key=lambda trace: order.get(trace.rank, len(order)))
+    traces = traces[:_MOST_TIMELINES]
+    ways = [(f"rank {trace.rank}", way_to_perfetto(trace)) for trace in traces]
+    steps = {trace.typical_step for trace in traces}
+    if len({trace.rank for trace in traces}) < 2 or len(steps) > 1 or None in steps:
+        return ways
+    folder, ranks = os.path.commonpath([t.path for t in traces]), [trace.rank for trace in traces]
+    some = ["--ranks", rank_text(ranks)] * (len(traces) < len(report.traces))
+    command = ["stepscope", "cut", folder, "--step", str(*steps), *some, "--open"]
+    return [(named_ranks(ranks), shlex.join(command)), *ways]
+
+
 def operators(name: str, title: str, found: Sequence[MeanOperator]) -> Table:
     columns: list[tuple[str, Format]] = [("name", "text"), ("self", "duration")]
     columns += [("total", "duration"), ("calls", "count"), ("shapes", "text"), ("source", "text")]
@@ -177,13 +197,27 @@ def operators(name: str, title: str, found: Sequence[MeanOperator]) -> Table:
 
 
 def modules(title: str, found: Sequence[MeanModule], *, indented: bool = False) -> Table:
-    columns: list[tuple[str, Format]] = [("module", "text"), ("forward", "duration")]
-    columns += [("backward", "duration"), ("calls", "count"), ("rate", "flops")]
+    columns: list[tuple[str, Format]] = [
+        ("module", "text"),
+        ("total", "duration"),
+        ("self", "duration"),
+    ]
+    columns += [
+        ("forward", "duration"),
+        ("backward", "duration"),
+        ("calls", "count"),
+        ("rate", "flops"),
+    ]
+    totals = {each.name: each.forward_us_per_step + each.backward_us_per_step for each in found}
+    own = dict(totals)
+    for name, total in totals.items():
+        if (parent := name.rpartition("/")[0]) in own:
+            own[parent] -= total
     rows = [
         (
-            "  " * each.name.count("/") + each.name.rpartition("/")[2]
-            if indented
-            else each.name[-_LONGEST_NAME:],
+            "  " * each.name.count("/") + each.name.rpartition("/")[2] if indented else each.name,
+            totals[each.name],
+            max(own[each.name], 0),
             each.forward_us_per_step,
             each.backward_us_per_step,
             each.calls_per_step,
@@ -191,7 +225,7 @@ def modules(title: str, found: Sequence[MeanModule], *, indented: bool = False) 
         )
         for each in found
     ]
-    return Table("modules", title, columns, rows)
+    return Table("modules", title, columns, rows, is_tree=True)
 
 
 def collectives(found: Sequence[MeanCollective]) -> Table:
@@ -277,7 +311,9 @@ def roles(found: Sequence[RoleTime]) -> Table:
         )
         for each in found
     ]
-    return Table("roles", "Roles", [*columns, ("works most in", "text")], list(rows))
+    return Table(
+        "roles", "Roles, in the sampled steps", [*columns, ("works most in", "text")], list(rows)
+    )
 
 
 def places(process: SampledProcess) -> Table:

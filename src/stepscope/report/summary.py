@@ -56,10 +56,8 @@ def _parts(report: Report, top: int) -> Iterator[str]:
     yield printable(headline(report.run)) if report.run and report.about != "run" else ""
     notes = [printable(f"Note: {note}") for note in report.notes[:top]]
     yield "\n".join([*notes, *left_out(len(report.notes), top, "more notes")])
-    suspects = [rank for finding in report.findings for rank in finding.ranks]
-    traces = sorted(report.traces, key=lambda trace: [*suspects, trace.rank].index(trace.rank))
-    for trace in traces[:1]:
-        yield printable(f"The timeline of rank {trace.rank}: {sections.way_to_perfetto(trace)}")
+    for ranks, command in sections.ways_to_perfetto(report)[:1]:
+        yield printable(f"The timeline of {ranks}: {command}")
 
 
 def _traces(report: Report, top: int) -> Iterator[str]:
@@ -199,7 +197,7 @@ def _devices(digests: list[Digest]) -> str:
                 ", ".join(f"{_words(cause)} {us / device.idle_us:.0%}" for cause, us in causes),
             )
         )
-    header = ("Device of rank", "span", "compute", "comm.", "memory", "idle", "overlap")
+    header = ("Device of rank", "whole window", "compute", "comm.", "memory", "idle", "overlap")
     return table((*header, "launch delay", "idle for"), rows, left=(8,)) if rows else ""
 
 

@@ -1,6 +1,7 @@
 """How many cores the job may use, and how many of them are taken."""
 
 from stepscope.analysis.model.profile import Profile, share_in
+from stepscope.base.units import counted
 from stepscope.store.samples import State
 
 
@@ -53,4 +54,7 @@ def states_us(profile: Profile) -> dict[str, float]:
 
 
 def told(profile: Profile) -> str:
-    return f"{busy(profile):.1f} of {usable(profile):g} core(s) are busy, and training needs one"
+    return (
+        f"the load is {busy(profile):.1f} on {counted(usable(profile), 'core')}, and "
+        "training needs one"
+    )

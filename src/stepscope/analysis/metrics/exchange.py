@@ -59,7 +59,11 @@ def of(
     _add_our_messages(trace, events, names, described)
     in_phase = np.array([host[phase].holds(made_at) for phase in PHASES])
     columns = described | {
-        Column.STEP: timeline.steps.index_of(made_at),
+        Column.STEP: np.where(
+            timeline.is_from_before(kernels) if len(kernels) else False,
+            UNKNOWN,
+            timeline.steps.index_of(made_at),
+        ),
         Column.START: events.start + trace.base_ns,
         Column.END: events.end + trace.base_ns,
         Column.WORK_AT_START: work_at(events.start),
@@ -79,6 +83,8 @@ def of(
         where=places_in(
             exposed if not len(kernels) else Spans.of(kernels.launch, kernels.launch_end)
         ),
+        true_step_starts_ns=(timeline.true_steps.start + trace.base_ns).tolist(),
+        compute_lanes=[_busy(cells, working).tobytes() for cells in _cells(timeline.true_steps)],
         caller=_commonest_caller(timeline, made_at),
     )
 
@@ -200,13 +206,19 @@ def _commonest_caller(timeline: Timeline, made_at: Array) -> str:
 def _lanes(timeline: Timeline, host: Phases, working: Spans) -> list[bytes]:
     """Draws the first steps with a byte for each cell: its phase, plus 8 while it computes."""
     lanes = []
-    for start, end in list(zip(timeline.steps.start, timeline.steps.end, strict=True))[
-        :_STEPS_WITH_LANES
-    ]:
-        edges = np.linspace(start, end, LANE_CELLS + 1).astype(np.int64)
-        cells = Spans(edges[:-1], edges[1:])
+    for cells in _cells(timeline.steps):
         phase = np.argmax([host[name].within(cells) for name in PHASES], axis=0)
-        lanes.append(
-            (phase + 8 * (2 * working.within(cells) > np.diff(edges))).astype(np.uint8).tobytes()
-        )
+        lanes.append((phase + 8 * _busy(cells, working)).astype(np.uint8).tobytes())
     return lanes
+
+
+def _cells(steps: Spans) -> list[Spans]:
+    ends = list(zip(steps.start, steps.end, strict=True))[:_STEPS_WITH_LANES]
+    edges = (
+        start + np.linspace(0, end - start, LANE_CELLS + 1).astype(np.int64) for start, end in ends
+    )
+    return [Spans(each[:-1], each[1:]) for each in edges]
+
+
+def _busy(cells: Spans, working: Spans) -> Array:
+    return np.asarray(2 * working.within(cells) > cells.end - cells.start, np.uint8)

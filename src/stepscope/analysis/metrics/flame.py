@@ -84,3 +84,8 @@ def mean(flames: list[Flame]) -> Flame:
 
     smallest = _SMALLEST_SHARE * sum(flame.total_us for flame in flames) / len(flames)
     return merge(flames)
+
+
+def scaled(flame: Flame, factor: float) -> Flame:
+    children = [scaled(child, factor) for child in flame.children]
+    return Flame(flame.name, round(flame.total_us * factor, 1), children)

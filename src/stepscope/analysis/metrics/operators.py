@@ -54,9 +54,9 @@ def on_device(timeline: Timeline, lines: SourceLines) -> list[Operator]:
     def sources(rows: Array) -> Array:
         return np.where(launcher[rows] == NOBODY, NOBODY, lines.of(launcher[rows]))
 
-    length = device.end - device.start
-    moments = device.launch_or_start
-    tally = _Tally(timeline, device, length, np.ones(len(device), bool), excluded=[])
+    counts = ~timeline.is_from_before(device)
+    length, moments = (device.end - device.start) * counts, device.launch_or_start
+    tally = _Tally(timeline, device, length, counts, excluded=[])
     return tally.operators(length, moments, sources if lines and len(host) else None)
 
 

@@ -81,20 +81,32 @@ def times(roles: Roles) -> list[RoleTime]:
 
 def iterations(roles: Roles) -> list[float]:
     """Gives their starts. One begins with each step in which the trainers wait."""
-    waiting = (roles.moments[moment] for moment in roles.waits or range(len(roles.moments)))
-    starts = sorted(look.step_began for look in waiting if look.step_began)
+    return _starts([roles.moments[moment] for moment in roles.waits])
+
+
+def _starts(looks: list[Look]) -> list[float]:
+    starts = sorted(look.step_began for look in looks if look.step_began)
     return starts[:1] + [later for start, later in pairwise(starts) if later - start > _SAME_STEP_S]
 
 
+def _spans(roles: Roles) -> list[tuple[float, float]]:
+    """Where ordinary steps wait, each is an iteration, though the looks may miss many of them."""
+    step_s, waiting = (roles.step_us or 0) / 1e6, [roles.moments[moment] for moment in roles.waits]
+    into_s = [look.time - look.step_began for look in waiting if look.step_began]
+    if step_s and median(into_s or [0]) <= step_s:
+        return [(start, start + step_s) for start in _starts(roles.moments)]
+    return list(pairwise(iterations(roles)))
+
+
 def lanes(roles: Roles) -> RoleLanes | None:
-    spans = list(pairwise(iterations(roles)))
+    spans = _spans(roles)
     usual_s = median([end - start for start, end in spans] or [0])
     spans = [(start, end) for start, end in spans if 1 / _ALIKE < (end - start) / usual_s < _ALIKE]
     starts, places = [start for start, _ in spans], dict[int, float]()
     for moment, look in enumerate(roles.moments):
-        for start, end in spans[: bisect_right(starts, look.time)][-1:]:
-            if look.time < end:
-                places[moment] = (look.time - start) / (end - start)
+        start, end = spans[index - 1] if (index := bisect_right(starts, look.time)) else (0, 0)
+        if look.time < end:
+            places[moment] = (look.time - start) / (end - start)
     count = min(len(places) // _LOOKS_IN_A_CELL, _MOST_CELLS)
     if len(spans) < _FEWEST_ITERATIONS or count < _LOOKS_IN_A_CELL:
         return None

@@ -24,6 +24,12 @@ def build(profile: Profile, title: str = "Training thread") -> Flame:
     return _tree("all", paths, 0, _SMALLEST_SHARE * sum(us for _, us in paths))
 
 
+def of_a_run(profile: Profile) -> Flame:
+    """Gives the training thread in a mean ordinary step."""
+    paths = _paths("Training thread", profile.samples, 1)
+    return _tree("all", paths, 0, _SMALLEST_SHARE * profile.step_us)
+
+
 def _paths(thread: str, samples: Sequence[Sample], scale: float) -> Paths:
     by_stack = grouped(samples, lambda sample: sample.stack).items()
     return [((thread, *labels(stack)), scale * total_us(same)) for stack, same in by_stack]

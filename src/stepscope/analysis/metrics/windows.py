@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from stepscope.analysis.model.digest import Digest
+from stepscope.store.ranks import named_ranks
 
 _SAME_RUN_NS = 600 * 10**9
 
@@ -37,7 +38,7 @@ def _newest(digests: list[Digest]) -> tuple[list[Digest], list[str]]:
         kept += same[-1] if same else []
         missing += [] if same else [rank]
     note = f"This is the newest of {count} windows in the folder, with {latest.source}."
-    return kept, [note + f" It has no trace of rank(s) {sorted(missing)}." * bool(missing)]
+    return kept, [note + f" It has no trace of {named_ranks(missing)}." * bool(missing)]
 
 
 def _in_windows(digests: list[Digest]) -> list[list[Digest]]:

@@ -227,6 +227,9 @@ class Exchange(Struct):
     # Who makes most of the calls: by the samples, and by the job's own ranges.
     where: list[Place]
     caller: str
+    # The steps as the device ran them, with a byte for each cell: whether it computes.
+    true_step_starts_ns: list[int] = []
+    compute_lanes: list[bytes] = []
 
 
 class Digest(Struct):

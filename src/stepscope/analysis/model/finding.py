@@ -73,6 +73,9 @@ class Finding(Struct, frozen=True, kw_only=True):
     is_unconfirmed: bool = False
     # It is worth knowing, but nothing shows that it is a fault.
     is_a_note: bool = False
+    # For the page: the step of a change of pace, and the process of another role that is at fault.
+    step: int | None = None
+    process: str | None = None
     # It is of the run, but holds for any few steps of it too.
     is_in_every_window: bool = False
     # A kind of finding that tells the same time, and may know its place.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from stepscope.base.units import counted
 from stepscope.store.samples import Settings
 
 _OF_COLLECTIVES = ("exposed_communication", "small_collectives")
@@ -59,6 +60,6 @@ def suspects_in(settings: Settings) -> Iterator[Suspect]:
     usable = min(settings.cores, settings.quota_cores or settings.cores)
     if settings.device == "CPU" and usable >= max(2 * threads + 1, threads + _IDLE_CORES):
         yield Suspect(
-            f"{settings.torch_threads} torch thread(s) a rank",
+            f"{counted(settings.torch_threads, 'torch thread')} a rank",
             f"leaves most of its {usable:g} cores unused; see OMP_NUM_THREADS",
         )

@@ -8,7 +8,7 @@ import numpy as np
 from stepscope.analysis.model import nesting, vocabulary
 from stepscope.analysis.model.digest import UnfinishedStep, micro
 from stepscope.analysis.model.spans import Array, Spans
-from stepscope.analysis.model.trace import UNKNOWN, Kind, Trace
+from stepscope.analysis.model.trace import UNKNOWN, DeviceEvents, Kind, Trace
 
 # An idle device begins a kernel, and answers a sync, far sooner than this.
 _QUEUED_NS = 1_000_000
@@ -96,6 +96,14 @@ class Timeline:
             return np.maximum(moments, done[np.searchsorted(launch[order], moments)])
 
         return Spans(reached(self.steps.start), reached(self.steps.end))
+
+    def is_from_before(self, kernels: DeviceEvents) -> Array:
+        """Marks those that were launched before the recording, and so are in no step of it."""
+        is_known = self.device.launch != UNKNOWN
+        if self.trace.is_ascend or self.step_numbers[0] is None or not is_known.any():
+            return np.zeros(len(kernels), bool)
+        first = self.device.start[is_known].min()
+        return np.asarray((kernels.launch == UNKNOWN) & (kernels.start < first))
 
     @cached_property
     def in_true_steps(self) -> Spans:

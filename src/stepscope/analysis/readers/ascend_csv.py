@@ -13,6 +13,7 @@ from stepscope.analysis.model.ascend import AscendRecords
 from stepscope.analysis.model.trace import UNKNOWN, DeviceEvents, Kind, Numbering, Trace
 from stepscope.analysis.readers import ascend_kernels
 from stepscope.analysis.readers.chrome import exact_time
+from stepscope.base.units import counted
 from stepscope.errors import StepscopeError
 
 _NEEDED = ("Name", "Start Time(us)", "Duration(us)")
@@ -40,7 +41,9 @@ def read(path: Path) -> Trace:
     if table.is_cut_short:
         trace.notes.append(f"{path.name} is cut short, so it lacks the later kernels.")
     elif table.damaged:
-        trace.notes.append(f"{path.name}: {table.damaged} damaged row(s) are left out.")
+        trace.notes.append(
+            f"{path.name}: {counted(table.damaged, 'damaged row')} had to be left out."
+        )
     return trace
 
 

@@ -25,6 +25,7 @@ from stepscope.analysis.readers import call_details
 from stepscope.analysis.readers.event_table import EventTable
 from stepscope.analysis.readers.json_stream import EventStream, NotATrace, Progress
 from stepscope.analysis.readers.labels import Labels
+from stepscope.base.units import counted
 from stepscope.errors import StepscopeError
 
 _LATEST_US = 4e15
@@ -101,7 +102,9 @@ def read(path: Path, on_progress: Progress, *, by_device: bool = True) -> Iterat
         trace.header = stream.header
         trace.collections |= _our_collections(trace)
         if damaged := stream.damaged + reader.damaged:
-            trace.notes.append(f"{path.name}: {damaged} damaged event(s) are left out.")
+            trace.notes.append(
+                f"{path.name}: {counted(damaged, 'damaged event')} had to be left out."
+            )
         yield trace
 
 

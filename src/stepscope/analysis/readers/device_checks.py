@@ -5,7 +5,7 @@ import numpy as np
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.spans import Array
 from stepscope.analysis.model.trace import UNKNOWN, DeviceEvents, Kind, Trace
-from stepscope.base.units import duration_us
+from stepscope.base.units import counted, duration_us
 
 # The two clocks may differ by this much.
 _SKEW_NS = 1_000_000
@@ -46,8 +46,9 @@ def _drop_impossible_starts(trace: Trace) -> None:
     if wrong.any():
         trace.device = device.take(~wrong)
         trace.notes.append(
-            f"{wrong.sum():,} device event(s) with an impossible time, outside the trace or before "
-            "their launch, are left out."
+            f"{counted(wrong.sum(), 'device event')} with an impossible time, outside the "
+            "trace or before "
+            "their launch, had to be left out."
         )
 
 
@@ -68,8 +69,9 @@ def _shorten_impossible_lengths(trace: Trace) -> None:
     device.end[endless] = device.start[endless]
     if count := int(outlasts.sum() + endless.sum()):
         trace.notes.append(
-            f"{count:,} device event(s) with an impossible length, past later work on their stream "
-            "or past the trace, are cut short."
+            f"{counted(count, 'device event')} with an impossible length, past later work "
+            "on their stream "
+            "or past the trace, had to be cut short."
         )
 
 

@@ -104,6 +104,12 @@ def _absences(folder: Path) -> list[str]:
         # Its writer may have ended before the last rank had saved.
         have_all = len(list(folder.glob("rank*.manifest"))) >= manifest.world_size
         missing = {} if have_all else manifest.missing
-        notes = [f"No trace from rank(s) {ranks}: {why}." for why, ranks in missing.items()]
-        return notes + [f"Rank(s) {r}: {why}." for why, r in manifest.late_or_partial.items()]
+        notes = [f"No trace from {_named(ranks)}: {why}." for why, ranks in missing.items()]
+        return notes + [
+            f"{_named(r).capitalize()}: {why}." for why, r in manifest.late_or_partial.items()
+        ]
     return []
+
+
+def _named(ranks: str) -> str:
+    return f"rank {ranks}" if ranks.isdecimal() else f"ranks {ranks}"

@@ -12,7 +12,7 @@ from stepscope.analysis.metrics.timed_profile import TimedProfile
 from stepscope.analysis.model.profile import Profile, share_in
 from stepscope.analysis.model.window_profile import WindowProfile
 from stepscope.analysis.readers.sources import rank_from_name
-from stepscope.base.units import duration_us
+from stepscope.base.units import counted, duration_us
 from stepscope.errors import StepscopeError, describe
 from stepscope.store import samples
 from stepscope.store.files import encode_document
@@ -89,7 +89,8 @@ def _unseen_threads(profile: Profile) -> list[str]:
         return []
     names = ", ".join(sorted(busy, key=lambda name: -busy[name])[:3])
     return [
-        f"Any operators on the job's other threads are missing from the trace. {len(busy)} "
-        f"thread(s) used {duration_us(1e6 * sum(busy.values()))} of CPU time in "
+        f"Any operators on the job's other threads are missing from the trace. "
+        f"{counted(len(busy), 'thread')} used {duration_us(1e6 * sum(busy.values()))} of "
+        "CPU time in "
         f"{duration_us(1e6 * seconds)}: {names}."
     ]

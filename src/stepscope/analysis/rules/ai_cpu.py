@@ -6,7 +6,7 @@ from stepscope.analysis.rules.trace_rule import KernelRule, Measurements
 class AiCpu(KernelRule):
     kind = "ai_cpu"
     summary = "Operators fall back to the AI CPU"
-    evidence = "{count} kernel(s) a step take {lost} there: {culprits}"
+    evidence = "kernels ({count} a step) take {lost} there: {culprits}"
     remedy = (
         "Give them data types that the AI Core supports (int32 for int64, float32 for float64), "
         "or use an equivalent operator."

@@ -21,7 +21,7 @@ class OperatorCompilation(TraceRule):
     explains = OF_AN_IDLE_DEVICE
     smallest_share = 0.10
     summary = "Operators go through CANN's compiler during training"
-    evidence = "{count} call(s) a step leave the device idle for {lost}; most are for {culprits}"
+    evidence = "calls ({count} a step) leave the device idle for {lost}; most are for {culprits}"
     remedy = (
         "Call torch_npu.npu.set_compile_mode(jit_compile=False) and set "
         "torch_npu.npu.config.allow_internal_format = False, so that built kernels serve every "

@@ -9,7 +9,7 @@ from stepscope.analysis.metrics.sampled import SampledSteps
 from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.model.profile import total_us
 from stepscope.analysis.rules.sample_rule import SampleRule, cause, is_large
-from stepscope.base.units import duration_us
+from stepscope.base.units import counted, duration_us
 from stepscope.store.samples import State
 
 _SMALLEST_SHARE = 0.25
@@ -48,7 +48,8 @@ class CpuContention(SampleRule):
                 "too_many_threads",
                 lost_us,
                 None,
-                summary=f"torch runs {settings.torch_threads} threads{ranks} on {usable:g} core(s)",
+                summary=f"torch runs {settings.torch_threads} threads{ranks} on "
+                f"{counted(usable, 'core')}",
                 evidence=f"the training thread waits up to {duration_us(lost_us)} {profile.each} "
                 "for a core, or for threads that have none",
                 remedy=f"Set OMP_NUM_THREADS={each}, or call torch.set_num_threads({each}).",
@@ -59,7 +60,7 @@ class CpuContention(SampleRule):
                 "cpu_throttling",
                 lost_us,
                 None,
-                summary=f"The container's CPU quota of {usable:g} core(s) throttles the job",
+                summary=f"The container's CPU quota of {counted(usable, 'core')} throttles the job",
                 evidence=f"{wait}; the kernel held the job back {held_back:.0%} of the time",
                 remedy="Raise the container's CPU limit, or run fewer workers and threads in it.",
             )
@@ -76,7 +77,7 @@ def _shared(sampled: SampledSteps, lost_us: float, wait: str) -> Finding:
     )
     own_threads = (cpu.process - (cpu.running or 0)) / seconds
     elsewhere = max(cores.busy(profile) - cpu.process / seconds, 0)
-    owner, usable = None, f"of the {cores.usable(profile):g} usable core(s)"
+    owner, usable = None, f"of the {counted(cores.usable(profile), 'usable core')}"
     if cores.of_the_workers(profile) > max(elsewhere, own_threads) * 0.7:
         owner = workers.largest_owner(profile)
         summary = "DataLoader workers take the cores" + (f", in {owner.name}" if owner else "")
@@ -88,7 +89,7 @@ def _shared(sampled: SampledSteps, lost_us: float, wait: str) -> Finding:
         remedy = "Limit the thread pools of its libraries, such as with OMP_NUM_THREADS."
     else:
         summary = "Other processes take the job's cores"
-        among = f", among them {ranks - 1} more rank(s) of this job," * (ranks > 1)
+        among = f", among them {counted(ranks - 1, 'more rank')} of this job," * (ranks > 1)
         users = f"other processes{among} use {elsewhere:.1f} {usable}"
         remedy = "Find them with top, and stop or move them, or give the job cores of its own."
     evidence = f"{wait}, while {users}"

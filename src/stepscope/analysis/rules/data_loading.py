@@ -8,7 +8,7 @@ class DataLoading(TraceRule):
     smallest_share = 0.10
     yields_to_samples = True
     summary = "Training waits for data"
-    evidence = "{lost} a step goes to fetching {count} batch(es), with nothing else to do"
+    evidence = "{lost} a step goes to fetching batches ({count} a step), with nothing else to do"
     remedy = (
         "If cores are free, raise the DataLoader's num_workers. Move decoding out of the loop, or "
         "the data to faster storage. A capture with stack samples names the function."

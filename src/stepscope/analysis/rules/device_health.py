@@ -11,7 +11,7 @@ from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.rules.rule import Rule
 from stepscope.analysis.run import throttling
 from stepscope.analysis.run.throttling import Throttling, readings_of
-from stepscope.base.units import clock, duration_us
+from stepscope.base.units import clock, counted, duration_us
 from stepscope.store import conditions
 
 _ANOTHER_NODE = "Until that is mended, run the job without that node."
@@ -63,7 +63,10 @@ class DeviceHealth(Rule):
         yield from (s for s in map(_tenants, evidence.timelines) if s and s not in said)
         retries = (sum(p.counts.get(_RETRIES, 0) for p in t.periods) for t in evidence.timelines)
         if (most := max(retries, default=0)) and all(f.kind != _RETRIES for f in findings):
-            yield f"The allocator has emptied its cache {most:,} time(s): memory is nearly full."
+            yield (
+                f"The allocator has emptied its cache {counted(most, 'time')}: memory is "
+                "nearly full."
+            )
         for why in dict.fromkeys(filter(None, (t.header.no_health for t in evidence.timelines))):
             yield f"The device's clock and errors are not known: {why.rstrip('.')}."
 
@@ -113,7 +116,9 @@ def _errors(timeline: RunTimeline) -> Iterator[Finding]:
         r for r in readings if (r.memory_errors or 0) > known or r.error_codes != first.error_codes
     ]
     if (count := max((last.memory_errors or 0) - known, 0)) or codes:
-        what = f"{count} uncorrected memory error(s)" if count else f"the error code {codes}"
+        what = (
+            f"{counted(count, 'uncorrected memory error')}" if count else f"the error code {codes}"
+        )
         yield Finding(
             kind="device_error",
             summary=f"{last.name} on {timeline.header.host} reports {what}",
@@ -131,7 +136,10 @@ def _tenants(timeline: RunTimeline) -> str | None:
     if not recent or not all(each.tenants for each in recent):
         return None
     last = recent[-1]
-    return f"{last.tenants} other process(es) use {last.name} on {timeline.header.host}."
+    return (
+        f"{last.name} on {timeline.header.host} is also used by "
+        f"{counted(last.tenants or 0, 'other process')}."
+    )
 
 
 def _retries(timeline: RunTimeline) -> Iterator[Finding]:
@@ -144,7 +152,8 @@ def _retries(timeline: RunTimeline) -> Iterator[Finding]:
         yield Finding(
             kind=_RETRIES,
             summary="The device's memory is so full that the allocator keeps emptying its cache",
-            evidence=f"it does so {each_step:.2g} time(s) a step, and each time waits for the "
+            evidence=f"it does so {counted(each_step, 'time', '.2g')} a step, and each time "
+            "waits for the "
             f"device, which idles for up to {duration_us(idle_us)} a step",
             remedy="Launch with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (on Ascend, "
             "PYTORCH_NPU_ALLOC_CONF), or use a little less memory.",

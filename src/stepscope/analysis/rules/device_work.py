@@ -23,7 +23,7 @@ class DeviceWork(TraceRule):
     smallest_share = 0.15
     summary = "The device spends its time on work beside training"
     evidence = (
-        "{count} kernel(s) a step take {lost}, and are launched outside the model's passes and its "
+        "kernels ({count} a step) take {lost}, and are launched outside the model's passes and its "
         "update, by {culprits}"
     )
     remedy = (

@@ -13,7 +13,7 @@ class DriverCalls(IdleDeviceRule):
     explains = ("host_sync",)
     smallest_share = 0.10
     summary = "The device waits while the driver allocates and frees memory"
-    evidence = "{count} such call(s) a step leave it idle for {lost}; most of it in {culprits}"
+    evidence = "such calls ({count} a step) leave it idle for {lost}; most of it in {culprits}"
     remedy = (
         "Remove any empty_cache() from the loop. Keep shapes steady, or set "
         "expandable_segments:True in the allocator's settings."

@@ -20,7 +20,7 @@ from stepscope.analysis.model.endings import (
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.rules import out_of_memory
 from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import clock, duration, shortened
+from stepscope.base.units import clock, counted, duration, shortened
 from stepscope.store.ranks import named_ranks
 from stepscope.store.samples import Frame
 from stepscope.store.status import Status
@@ -179,7 +179,10 @@ def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> 
         how += f"{',' if alike else f', rank {status.rank}'} last seen{at}" * bool(at)
         said.append("It ran no exit handler: a signal such as SIGKILL or SIGTERM, or os._exit.")
     if ending.was_killed_for_memory and status.kills and not ending.fatal:
-        said.append(f"Its control group counts {status.kills.since} kill(s) for lack of memory.")
+        said.append(
+            f"Its control group counts {counted(status.kills.since or 0, 'kill')} for lack "
+            "of memory."
+        )
         remedy = (
             "Give the job more memory, or use less: fewer workers, or a smaller prefetch_factor."
         )

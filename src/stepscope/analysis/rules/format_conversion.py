@@ -6,7 +6,7 @@ from stepscope.analysis.rules.trace_rule import KernelRule, Measurements
 class FormatConversion(KernelRule):
     kind = "format_conversion"
     summary = "Tensors are converted between layouts"
-    evidence = "{count} TransData kernel(s) a step take {lost}"
+    evidence = "TransData kernels ({count} a step) take {lost}"
     remedy = (
         "Set torch_npu.npu.config.allow_internal_format = False, or keep tensors in one layout "
         "and avoid views between convolutions and matrix products."

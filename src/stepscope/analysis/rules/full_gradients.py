@@ -33,7 +33,7 @@ class IndexingGradients(TraceRule):
     explains = ("launch_bound",)
     smallest_share = 0.25
     summary = "Backward fills a full-size gradient for each index into a tensor"
-    evidence = "{count} such step(s) of backward take {lost} a step: {culprits}"
+    evidence = "such nodes of backward ({count} a step) take {lost}: {culprits}"
     remedy = (
         "Vectorise the loop that indexes, or take the parts once with unbind() or split(). Index "
         "before a repeat(), or broadcast in its place."

@@ -42,7 +42,7 @@ class FusableOperators(TraceRule):
     explains = OF_AN_IDLE_DEVICE
     smallest_share = 0.03
     summary = "Runs of small operators have a fused form on the NPU"
-    evidence = "{count} run(s) a step would take about {lost} less, and their backward less too"
+    evidence = "runs ({count} a step) would take about {lost} less, and their backward less too"
     remedy = "Replace them with {culprits}."
 
     def measure(self, measured: Measurements) -> Symptom | None:

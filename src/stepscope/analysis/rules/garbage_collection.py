@@ -7,7 +7,7 @@ class GarbageCollection(TraceRule):
     smallest_share = 0.05
     yields_to_samples = True
     summary = "Python's garbage collector pauses training"
-    evidence = "{count} collection(s) a step take {lost}"
+    evidence = "collections ({count} a step) take {lost}"
     remedy = (
         "Call gc.collect() less often if the loop does. Call gc.freeze() after set-up, or "
         "gc.disable() and collect at the same step on all ranks."

@@ -10,7 +10,7 @@ class HostSync(IdleDeviceRule):
     kind = "host_sync"
     smallest_share = 0.10
     summary = "Host-device syncs drain the device"
-    evidence = "{count} sync(s) a step leave it idle for {lost}; most come from {culprits}"
+    evidence = "syncs ({count} a step) leave it idle for {lost}; most come from {culprits}"
     remedy = (
         "Keep values on the device: avoid .item(), .cpu(), boolean masks and printing in the loop, "
         "and copy from pinned memory with non_blocking=True."

@@ -11,7 +11,7 @@ from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.model.profile import Sample, share_in, total_us
 from stepscope.analysis.rules import sample_rule
 from stepscope.analysis.rules.sample_rule import SampleRule, cause, is_large, time_taken
-from stepscope.base.units import duration_us
+from stepscope.base.units import counted, duration_us
 from stepscope.classify import Activity
 from stepscope.store.samples import Loader, State
 
@@ -73,7 +73,7 @@ def _slow_workers(
     profile, count = sampled.profile, loader.num_workers if loader else 1
     fetching, owner = workers.fetching(profile), workers.largest_owner(profile)
     busy = workers.busy_share(profile)
-    wait = f"{time_taken(sampled, samples, lost_us)} goes to waiting for {count} worker(s)"
+    wait = f"{time_taken(sampled, samples, lost_us)} goes to waiting for {counted(count, 'worker')}"
     if owner is None or busy < _BUSY / 2:
         seen = (
             f"They fetch only {busy:.0%} of the time" if profile.workers else "They gave no samples"
@@ -148,7 +148,8 @@ def _start_up(
         workers.largest_owner_at_start(profile),
     )
     evidence = (
-        f"workers started {starts} time(s) in {profile.steps} sampled steps, and training waited "
+        f"workers started {counted(starts, 'time')} in {profile.steps} sampled steps, and "
+        "training waited "
         f"about {each} each time, or {duration_us(lost_us)} a step"
     )
     if profile.stored.without_steps:

@@ -15,7 +15,7 @@ from stepscope.analysis.model.finding import Basis, Finding
 from stepscope.analysis.rules import sample_rule
 from stepscope.analysis.rules.rule import Rule
 from stepscope.analysis.rules.slowdown import REMEDIES, phase_name
-from stepscope.base.units import duration
+from stepscope.base.units import counted, duration
 from stepscope.store.run_log import Kind
 
 
@@ -32,7 +32,7 @@ class LongSteps(Rule):
             yield Finding(
                 kind=activity.phase if activity.phase in self.kinds else "long_steps",
                 summary=f"Some steps take far longer than the rest, in {owner.name}",
-                evidence=f"In {count} long step(s), {phase_name(activity.phase)} took "
+                evidence=f"In {counted(count, 'long step')}, {phase_name(activity.phase)} took "
                 f"{duration(lost_s)} more than usual{owner.inside}"
                 f"{sample_rule.doing(owner.samples)}.",
                 remedy=REMEDIES.get(activity, "See what those steps do that the others do not."),
@@ -64,7 +64,8 @@ def _on_the_device(
         yield Finding(
             kind="long_steps",
             summary="Some steps take far longer than the rest",
-            evidence=f"{count} long step(s) took {duration(lost_s)} more than usual. The host was "
+            evidence=f"{counted(count, 'long step')} took {duration(lost_s)} more than "
+            "usual. The host was "
             f"in native code meanwhile{place}. It may compute there, or only wait for the device.",
             remedy="Capture enough steps to hold a long one. That tells which, and names the code.",
             share=round(lost_s / wall_s, 4),

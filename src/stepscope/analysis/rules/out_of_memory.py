@@ -8,7 +8,7 @@ from stepscope.analysis.model.endings import Refusal
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.readers.snapshots import Snapshot
 from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import clock, size
+from stepscope.base.units import clock, counted, size
 from stepscope.store.trouble import MemoryUse
 
 _ACTIVATIONS, _FRAGMENTS = "activations and other tensors", "fragments"
@@ -69,7 +69,7 @@ def about_a_refusal(refusal: Refusal) -> Finding:
     return Finding(
         kind="out_of_memory",
         summary=f"Rank {refusal.rank} ran out of memory" + (f" in {where[0]}" if where else ""),
-        evidence=f"The allocator refused {event.count} request(s), the last saved at "
+        evidence=f"The allocator refused {counted(event.count, 'request')}, the last saved at "
         f"{clock(event.time)}, after step {event.step}.{went_on} {held_by(event.memory)}"
         + (f" Its snapshot is {refusal.snapshot}." if refusal.snapshot else ""),
         remedy=remedy(event.memory),

@@ -89,7 +89,7 @@ class _PacketRule(TraceRule):
 class Retransmission(_PacketRule):
     kind = "retransmission"
     summary = "RDMA transfers stall for seconds, as when lost packets are sent again"
-    evidence = "{count} call(s) a step lose {lost}: {culprits}"
+    evidence = "calls ({count} a step) lose {lost}: {culprits}"
     remedy = (
         "Have the ports and switches of this rank's node checked for drops, with hccn_tool's "
         "-stat. Set HCCL_RDMA_TC and HCCL_RDMA_SL to the switch's lossless queue."
@@ -99,7 +99,7 @@ class Retransmission(_PacketRule):
 class MisalignedPackets(_PacketRule):
     kind = "misaligned_packets"
     summary = "Collectives send sizes that are no multiple of 512 bytes"
-    evidence = "{count} call(s) a step lose {lost} against the link's full rate: {culprits}"
+    evidence = "calls ({count} a step) lose {lost} against the link's full rate: {culprits}"
     remedy = "Pad the tensor or the bucket, so that each rank's part is a multiple of 512 bytes."
 
 
@@ -107,7 +107,7 @@ class SmallPackets(_PacketRule):
     kind = "small_packets"
     explains = ("exposed_communication", "small_collectives")
     summary = "Collectives send packets too small to fill the link"
-    evidence = "{count} call(s) a step lose {lost} against its full rate: {culprits}"
+    evidence = "calls ({count} a step) lose {lost} against its full rate: {culprits}"
     remedy = (
         "Send fewer and larger ones: larger buckets, more gradient accumulation, or less sharding "
         "of the parameters."
@@ -117,5 +117,5 @@ class SmallPackets(_PacketRule):
 class BandwidthContention(_PacketRule):
     kind = "bandwidth_contention"
     summary = "Collectives slow down while kernels use the memory beside them"
-    evidence = "{count} call(s) a step then outlast that compute by {lost}: {culprits}"
+    evidence = "calls ({count} a step) then outlast that compute by {lost}: {culprits}"
     remedy = "Try these calls without the overlap, and compare the two with stepscope diff."

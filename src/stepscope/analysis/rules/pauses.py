@@ -13,7 +13,7 @@ from stepscope.analysis.model.finding import Basis, Finding
 from stepscope.analysis.model.profile import total_us
 from stepscope.analysis.rules import user_code
 from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import duration
+from stepscope.base.units import counted, duration
 from stepscope.classify import Activity, Origin, Purpose
 
 _SMALLEST_SHARE = 0.05
@@ -82,8 +82,8 @@ def _about_a_pause(timeline: RunTimeline, pause: Pause, seconds: float, wall_s: 
     found = Finding(
         kind=kind,
         summary=f"Training pauses in {where[0] if own and not pause.lines else pause.name}",
-        evidence=f"It took {duration(seconds)} of the run's {duration(wall_s)}: about {count} "
-        f"time(s), {duration(seconds / count)} each{inner}.",
+        evidence=f"It took {duration(seconds)} of the run's {duration(wall_s)}: about "
+        f"{counted(count, 'time')}, {duration(seconds / count)} each{inner}.",
         remedy=user_code.FOR_THE_MODEL
         if kind == "user_code" and model
         else user_code.remedy(kind, owner),

@@ -8,7 +8,7 @@ class Recompilation(TraceRule):
     smallest_share = 0.02
     yields_to_samples = True
     summary = "torch.compile compiles during training"
-    evidence = "{count} compilation(s) a step take {lost}"
+    evidence = "compilations ({count} a step) take {lost}"
     remedy = (
         "Run with TORCH_LOGS=recompiles to see which guard fails. Mark changing sizes as dynamic, "
         "and pass changing numbers as tensors. If these were the first steps, capture later ones."

@@ -141,6 +141,7 @@ def _about_a_hang(roles: Roles, evidence: Evidence, failed: Member | None) -> Fi
         share_of=None,
         ranks=[culprit.status.rank] * (culprit.status.world_size > 1),
         where=classify.where(stack),
+        process=str(culprit),
     )
 
 

@@ -8,6 +8,7 @@ from stepscope.analysis.model.ascend import KernelDetails
 from stepscope.analysis.model.digest import Digest, Symptom, micro
 from stepscope.analysis.model.spans import Spans
 from stepscope.analysis.rules.trace_rule import MOST_CULPRITS, Measurements, TraceRule
+from stepscope.base.units import counted
 
 _SHORTEST_NS = 100_000
 # Good kernels keep one unit as busy as the first. Those under the second are judged.
@@ -22,7 +23,7 @@ def _share_of_the_cores(kernel: KernelDetails) -> float:
 
 def _reason(kernel: KernelDetails) -> str:
     if _share_of_the_cores(kernel) <= _POOR:
-        return f"runs on {kernel.blocks} core(s)"
+        return f"runs on {counted(kernel.blocks, 'core')}"
     if kernel.scalar > 2 * kernel.busy:
         return "is bound by the scalar unit"
     return f"has {kernel.unit} as its busiest unit, at about {round(kernel.busy, 1):.0%}"
@@ -33,7 +34,7 @@ class SlowKernel(TraceRule):
     only_on_ascend = True
     smallest_share = 0.05
     summary = "Heavy kernels leave the AI Core mostly idle"
-    evidence = "with one unit kept busy, {count} call(s) a step would take {lost} less: {culprits}"
+    evidence = "with one unit kept busy, calls ({count} a step) would take {lost} less: {culprits}"
     remedy = (
         "Change what it is given: a longer and contiguous last axis, sizes that are multiples of "
         "16, and a 16-bit or 32-bit type. Or use an equivalent operator."

@@ -105,6 +105,7 @@ def _about(traced: TracedChange, last_step: int) -> Finding:
         call_path=grown.owner.call_path if grown else [],
         basis=Basis.RUN if change.until is None and more_us > 0 else Basis.PAST,
         covers=None if change.cause not in ("device_work", None) or grown else "device_work",
+        step=change.step,
         is_a_note=is_a_swing or more_us < 0,
     )
 

@@ -7,6 +7,7 @@ from stepscope.analysis.model.profile import main_state, total_us
 from stepscope.analysis.run import work
 from stepscope.analysis.run.slowdowns import TracedChange
 from stepscope.analysis.run.work import WorkChange
+from stepscope.base.units import counted
 from stepscope.store.samples import State
 
 _ON_THE_SAME_SHAPES = (
@@ -31,7 +32,8 @@ def why(traced: TracedChange) -> Why | None:
     if (hooks := found.medians("hooks")[1]) and _is_in_hooks(traced):
         return Why(
             "hooks pile up",
-            f"The job registers {hooks:g} more hook(s) in each step, so a step makes more calls.",
+            f"The job registers {counted(hooks, 'more hook')} in each step, so a step makes "
+            "more calls.",
             "Register each hook once, before the loop, or call .remove() on its handle.",
         )
     if found.verdict != "same":

@@ -15,7 +15,7 @@ class SyncBatchNorm(TraceRule):
     explains = (*OF_AN_IDLE_DEVICE, "exposed_communication", "small_collectives")
     smallest_share = 0.10
     summary = "SyncBatchNorm stops every layer for a collective"
-    evidence = "{count} call(s) a step keep the device from computing for {lost}"
+    evidence = "calls ({count} a step) keep the device from computing for {lost}"
     remedy = (
         "If each rank's batch is large enough, use plain BatchNorm. If not, give SyncBatchNorm a "
         "process group within the node, or use GroupNorm."

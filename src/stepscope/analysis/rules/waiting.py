@@ -20,7 +20,7 @@ from stepscope.analysis.rules import exposed_communication, slow_rank
 from stepscope.analysis.rules.exposed_communication import ExposedCommunication
 from stepscope.analysis.rules.rule import Rule
 from stepscope.analysis.rules.straggler import EVEN_OUT, TAKING_TURNS, own_cause
-from stepscope.base.units import duration_us, size
+from stepscope.base.units import counted, duration_us, size
 from stepscope.store.ranks import named_ranks
 
 # Of the step. A few steps are thin evidence, so they must show more.
@@ -182,7 +182,7 @@ class _Waits:
         elif steps >= _MANY_STEPS and 2 * often > steps:
             sure = "That many steps make this sure."
         else:
-            sure = f"This is likely, not sure: it rests on {often} step(s)."
+            sure = f"This is likely, not sure: it rests on {counted(often, 'step')}."
         ranks = [calls.ranks[member] for member in slow]
         finding = self._finding(
             "straggler",
@@ -212,7 +212,7 @@ class _Waits:
             len(set(work.argmax(axis=0))),
             np.mean(work.max(axis=0) / work.mean(axis=0)) - 1,
         )
-        thin = f" This rests on {work.shape[1]} step(s)." * (work.shape[1] < _MANY_STEPS)
+        thin = f" This rests on {counted(work.shape[1], 'step')}." * (work.shape[1] < _MANY_STEPS)
         yield self._finding(
             "moving_imbalance",
             share,

@@ -1,13 +1,12 @@
-"use strict";
 // Every name reaches the page as a text node or an attribute, never as markup.
 
 function build(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node[name] = value;
-    else node.setAttribute(name, value);
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value, { passive: false });
+    else if (value !== null && value !== false) node.setAttribute(name, value);
   }
   for (const child of children.flat(Infinity)) {
-    if (child !== null && child !== undefined && child !== false) node.append(child);
+    if (child !== null && child !== undefined && child !== false && child !== "") node.append(child);
   }
   return node;
 }
@@ -15,72 +14,58 @@ const el = (tag, attributes = {}, ...children) =>
   build(document.createElement(tag), attributes, children);
 const svg = (tag, attributes = {}, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+function fill(node, ...children) {
+  node.replaceChildren();
+  return build(node, {}, children);
+}
+
+const PAGE = JSON.parse(document.getElementById("data").textContent);
 
 const words = (key) => key.replaceAll("_", " ");
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const percent = (share) => `${(100 * share).toFixed(share && share < 0.01 ? 1 : 0)}%`;
 const orDash = (format) => (value) => (value === null ? "-" : format(value));
-const duration = orDash((us) =>
+const duration = orDash((us) => us < 0 ? `-${duration(-us)}` :
   us >= 7.2e9 ? `${(us / 3.6e9).toFixed(1)} h` : us >= 1.2e8 ? `${(us / 6e7).toFixed(1)} min` :
   us >= 1e6 ? `${(us / 1e6).toFixed(2)} s` : us >= 1e3 ? `${(us / 1e3).toFixed(1)} ms` : `${us.toFixed(0)} µs`);
+const change = (us) => `${us > 0 ? "+" : ""}${duration(us)}`;
+// In the zone of the report's own sentences, and not in the reader's.
+const clock = (seconds) =>
+  `${new Date(1000 * (seconds + PAGE.zone.offset_s)).toISOString().slice(0, 19).replace("T", " ")} ${PAGE.zone.name}`;
 
 function size(bytes) {
   const power = [1, 2, 3].filter((n) => bytes >= 1024 ** n).length;
-  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${" KMG"[power]}iB` : `${bytes} B`;
+  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${" KMG"[power]}iB` : `${Math.round(bytes)} B`;
 }
 
-const section = (id, title, ...children) => el("section", { id }, el("h2", {}, title), children);
+const section = (id, title, ...children) =>
+  el("section", { id, tabindex: -1 }, el("h2", {}, title), children);
+const faint = (...children) => el("p", { class: "faint" }, children);
+const button = (label, onclick, attributes = {}) => el("button", { type: "button", onclick, ...attributes }, label);
+const scrolling = (...children) => el("div", { class: "scroll", tabindex: 0 }, children);
 
 // A menu, and below it whatever `draw` makes of the choice.
 function chooser(name, labels, draw) {
   const body = el("div", {}, draw(0));
-  const onchange = (event) => body.replaceChildren(el("div", {}, draw(event.target.selectedIndex)));
+  const onchange = (event) => fill(body, draw(event.target.selectedIndex));
   const menu = el("select", { onchange, "aria-label": name }, labels.map((text) => el("option", {}, text)));
   return [labels.length > 1 && menu, body];
 }
 
-// Each column is [title, format]; one with no format holds text.
-function sortableTable(columns, rows) {
-  const body = el("tbody");
-  const filter = el("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", oninput: fill });
-  const headers = columns.map(([title, format], index) =>
-    el("th", { class: format ? "" : "text" }, el("button", { onclick: () => sortBy(index) }, title)));
-
-  function fill() {
-    const wanted = filter.value.toLowerCase();
-    const cell = (value, i) => columns[i][1]
-      ? el("td", {}, String(columns[i][1](value)))
-      : el("td", { class: "text", title: value }, value);
-    const shown = rows.filter((row) => row.join(" ").toLowerCase().includes(wanted));
-    body.replaceChildren(...shown.map((row) => el("tr", {}, row.map(cell))));
+// Draws the first few items, and more on request. They come with the odd ones first.
+function firstFew(items, count, draw, noun = "rank") {
+  const [body, note] = [el("div"), el("span", { class: "faint" })];
+  const more = button("Show more", () => show((count *= 4)));
+  function show() {
+    fill(body, draw(items.slice(0, count)));
+    fill(note, items.length > count && ` These are the ${count} most unusual of ${counted(items.length, noun)}.`);
+    more.hidden = items.length <= count;
   }
-
-  function sortBy(index) {
-    const now = headers[index].getAttribute("aria-sort");
-    const descending = now ? now === "ascending" : Boolean(columns[index][1]);
-    headers.forEach((header) => header.removeAttribute("aria-sort"));
-    headers[index].setAttribute("aria-sort", descending ? "descending" : "ascending");
-    rows = [...rows].sort((a, b) => ((a[index] > b[index]) - (a[index] < b[index])) * (descending ? -1 : 1));
-    fill();
-  }
-
-  fill();
-  const table = el("table", {}, el("thead", {}, el("tr", {}, headers)), body);
-  return [rows.length > 12 && filter, el("div", { class: "scroll" }, table)];
+  show();
+  return [body, el("p", {}, more, note)];
 }
-
-const FORMATS = {
-  duration, percent,
-  size: orDash(size),
-  count: (n) => +n.toFixed(2),
-  flops: orDash((rate) => `${+(rate / 1e12).toPrecision(3)} TFLOP/s`),
-  bandwidth: orDash((rate) => `${+(rate / 1e9).toPrecision(3)} GB/s`),
-};
-
-// These two render a `Table` of sections.py.
-const tableOf = ({ columns, rows }) =>
-  sortableTable(columns.map(([title, format]) => [title[0].toUpperCase() + title.slice(1), FORMATS[format]]), rows);
-const tableSection = (table) => (table.rows.length > 0 || table.lead !== "") &&
-  section(table.id, table.title, table.lead !== "" && el("p", {}, table.lead), tableOf(table));
