@@ -42,6 +42,7 @@ def late_optimizer():
     for _ in range(7):
         for _ in range(12):
             model(batch).sum().backward()
+        time.sleep(0.3)
         optimizer.step()
 
 

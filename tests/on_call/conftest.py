@@ -12,6 +12,7 @@ def chat(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.authorization = self.headers["Authorization"]
             status = server.answers.pop(0) if server.answers else 200
             server.messages += [body] * (status == 200)
             self.send_response(status)

@@ -67,6 +67,8 @@ def test_the_users_text_mentions_nobody(tmp_path, chat, path, text_of):
 
 def test_a_sample_says_why_it_was_refused_but_not_where(chat):
     assert cli("alert", "--test", "--url", chat.url).returncode == 0 and len(chat.messages) == 1
+    assert cli("alert", "--test", "--url", chat.url.replace("//", "//a:b@")).returncode == 0
+    assert chat.authorization == "Basic YTpi"
     chat.answers = [404]
     done = cli("alert", "--test", STEPSCOPE_ALERT_URL=chat.url)
     assert done.returncode == 1 and "status 404" in done.stderr and "s3cr3t" not in done.stderr

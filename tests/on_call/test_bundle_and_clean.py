@@ -78,5 +78,6 @@ def test_clean_removes_only_what_is_old_ours_and_over(tmp_path):
     for path in (before := set(tmp_path.rglob("*"))):
         os.utime(path, (0, time.time() - 40 * 86400))
     assert over.run in cli("clean", tmp_path).stdout and set(tmp_path.rglob("*")) == before
+    assert cli("clean", tmp_path, "--max-size", "50", "--yes").returncode == 2
     assert cli("clean", tmp_path, "--max-size", "0", "--yes").returncode == 0
     assert before - set(tmp_path.rglob("*")) == {*ours[2], control / "status/node-2.json"}

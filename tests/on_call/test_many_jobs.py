@@ -35,6 +35,7 @@ def test_the_worst_come_first_and_an_unreadable_folder_is_one_row(root):
         ("healthy", "training"),
     ]
     assert rows[1]["finding"]["kind"] == "crash"
+    assert cli("jobs", root / "missing", "--check").returncode == 1
     assert "&lt;b&gt;label" in (root / "jobs.html").read_text()
 
 

@@ -24,10 +24,23 @@ def bucket(request, tmp_path_factory, monkeypatch):
     port = free_port()
     (folder / "bucket").mkdir()
     # With no keys, the client would ask a cloud's metadata address for some.
-    keys = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "EC2_METADATA_DISABLED": "true"}
+    keys = {
+        "ACCESS_KEY_ID": "test-key",
+        "SECRET_ACCESS_KEY": "test-secret",
+        "EC2_METADATA_DISABLED": "true",
+    }
     for name, value in (keys | {"ENDPOINT_URL": f"http://127.0.0.1:{port}"}).items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    command = ["rclone", "serve", "s3", folder, "--addr", f"127.0.0.1:{port}", "--auth-key", "a,b"]
+    command = [
+        "rclone",
+        "serve",
+        "s3",
+        folder,
+        "--addr",
+        f"127.0.0.1:{port}",
+        "--auth-key",
+        "test-key,test-secret",
+    ]
     with subprocess.Popen([*command, "--config", ""]) as server:
         wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
         yield "s3://bucket"

@@ -54,3 +54,7 @@ def test_an_optimizer_that_steps_in_the_end_keeps_its_own_numbers(launch, case, 
     job = launch(command=[BY_HAND, case])
     assert job.wait() == 0 and "stepscope:" not in job.output
     assert (job.status()["step"], job.status()["driver"]) == (steps, "SGD (optimizer 1)")
+    assert (
+        steps == 1
+        or min(job.status()["recent"]["wall_us"]) > 3e5 < analyse(job.control).run.median_us
+    )

@@ -92,6 +92,7 @@ def test_a_worker_that_hangs_or_crashes_is_the_culprit(launch, how, fault, funct
     (job.folder / "trouble").touch()
     time.sleep(8)
     assert first_finding(job, fault).where[0].function == function
+    assert [finding.kind for finding in analyse(job.control).findings].count(fault) == 1
 
 
 @LAUNCHERS
@@ -155,3 +156,46 @@ def test_launchers_loaders_and_brief_children_stay_out_of_the_way(launch):
     assert job.value("watched") == [True, False, False, False, False]
     time.sleep(3)
     assert [each["pid"] for each in job.statuses(starting=True)] == [job.process.pid]
+
+
+@pytest.mark.long
+def test_workers_that_are_forked_after_the_optimizer_do_not_pass_for_trainers(launch):
+    """One of them runs backward for a while, as for saliency maps, and then sleeps."""
+    job = launch(
+        """
+        import multiprocessing
+        def explain():
+            own = torch.nn.Linear(1, 1)
+            for _ in range(12): own(torch.ones(1)).backward()
+            time.sleep(600)
+        from concurrent.futures import ProcessPoolExecutor
+        (pool := ProcessPoolExecutor(3)).submit(int)
+        multiprocessing.Process(target=explain, daemon=True).start()
+        """
+    ).started()
+    time.sleep(14)
+    healths = Counter(status["health"] for status in job.statuses(starting=True))
+    assert healths == {"training": 1, "serving": 4}
+    assert analyse(job.control).run.name == job.status()["run"]
+
+
+@pytest.mark.long
+def test_a_pool_that_gets_through_its_tasks_is_no_hang_but_a_deadlock_is(launch):
+    job = launch(
+        """
+        import multiprocessing
+        def grade(deadlocks):
+            time.sleep(0.03)
+            if deadlocks:
+                (lock := multiprocessing.Lock()).acquire()
+                lock.acquire()
+        pool = multiprocessing.Pool(2)
+        """
+    ).started()
+    job.do("pool.map(grade, [0] * 600, 1); open('graded', 'w')", wait=False)
+    time.sleep(8)
+    assert job.status()["health"] == "training"
+    job.until((job.folder / "graded").exists)
+    job.do("pool.map(grade, [1])", wait=False)
+    time.sleep(25)
+    assert first_finding(job, "hang").where[0].function == "grade"

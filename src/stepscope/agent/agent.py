@@ -267,7 +267,8 @@ class Agent:
             case messages.Joined():
                 self._context.run = self._reporter.joined = message.run
             case messages.Identify():
-                self._identify()
+                with ignoring(AttributeError):  # The job is just importing torch.
+                    self._identify()
                 self.publish()
             case messages.Ready():
                 self._ready.set()

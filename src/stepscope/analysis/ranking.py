@@ -113,7 +113,8 @@ def _without_what_a_hang_explains(found: list[Finding]) -> list[Finding]:
     if endings := [f for f in found if f.basis is Basis.ENDING and f.kind != "hang"]:
         last = endings[0].summary
         hang = replace(hang, evidence=f"{hang.evidence} In the end: {last[0].lower()}{last[1:]}.")
-    return [hang, *(f for f in found if f.basis not in (Basis.ENDING, Basis.CLOCK_SAMPLES))]
+    rest = [f for f in found if f.basis not in (Basis.ENDING, Basis.CLOCK_SAMPLES)]
+    return [hang, *(finding for finding in rest if finding.kind != "hang")]
 
 
 def _without_weaker_imbalances(found: list[Finding]) -> list[Finding]:

@@ -34,6 +34,13 @@ def ancestors(pid: int) -> list[int]:
     return found[1:]
 
 
+def reads(pid: int) -> int:
+    """Counts its system calls that read, or gives 0."""
+    with ignoring(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/io").read_text().partition("syscr:")[2].split()[0])
+    return 0
+
+
 def is_stopped(pid: int) -> bool:
     """By a signal, or by a debugger."""
     with ignoring(OSError):

@@ -15,6 +15,7 @@ _BYTES = {
     f"{prefix}{ending}": 1024**power
     for power, prefix in enumerate(("", "k", "m", "g", "t"))
     for ending in ("", "b", "ib")
+    if prefix or ending == "b"
 }
 _DEFAULT_AGE_S = 30 * _DAY_S
 
@@ -32,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _with_a_unit(units: Mapping[str, int], examples: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
         match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
-        if match is None or match[2] not in units:
+        if match is None or (match[2] not in units and (match[2] or float(match[1]))):
             raise argparse.ArgumentTypeError(f"{text!r} is not an amount such as {examples}")
-        return float(match[1]) * units[match[2]]
+        return float(match[1]) * units.get(match[2], 0)
 
     return parse
 

@@ -41,7 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
             elif not is_live:
                 print(jobs_text(jobs))
             if not arguments.watch:
-                return int(arguments.check and any(job.needs_attention for job in jobs))
+                saw_nothing = {job.health for job in jobs} == {UNREADABLE}
+                return int(
+                    arguments.check and (saw_nothing or any(j.needs_attention for j in jobs))
+                )
             sys.stdout.flush()
             locations.deliver()
             time.sleep(arguments.interval)

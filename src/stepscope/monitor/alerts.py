@@ -32,6 +32,7 @@ class _Folder:
     news: dict[JobProcess, object] = field(default_factory=dict)
     paces: dict[JobProcess, float] = field(default_factory=dict)
     has_news: bool = False
+    has_had_trouble: bool = False
     rests_until: float = 0
     changed_at: float = float("-inf")
     judged_at: float = field(default_factory=monotonic)
@@ -74,7 +75,9 @@ def _notice(folder: _Folder, process: JobProcess) -> None:
     has_changed = pace and before and max(pace / before, before / pace) > _ANOTHER_PACE
     if has_changed or process.words[Word.MEMORY_GROWS]:
         folder.paces[process], folder.changed_at = pace, monotonic()
+    folder.has_had_trouble |= process.trouble is not None
     if has_left:
+        folder.has_news |= folder.has_had_trouble
         del folder.news[process]
         folder.paces.pop(process, None)
 

@@ -29,6 +29,7 @@ from stepscope.store import remote
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
 from stepscope.store.status import process_start
+from stepscope.store.step_sources import BACKWARD_PASSES
 
 _LOOK_EVERY_S = 2.0
 _COMES_BACK_WITHIN_S = 5.0
@@ -44,6 +45,7 @@ class JobProcess:
         self.copy_to_the_mirror: Callable[[float], None] = lambda within_s: None
         # What its last status has said is wrong, if anything.
         self.trouble: str | None = None
+        self.counted_since: float | None = None
         self.event_log = EventLog(lambda text: self.send(messages.Say(text)), self._tell)
         self.event_log.outcomes += hello.outcomes
         self.event_log.warnings += hello.warnings
@@ -213,6 +215,8 @@ class JobProcess:
                 else:
                     self.event_log.add(event)
         if update.serial > self._serial:
+            if self.facts.driver == BACKWARD_PASSES != update.facts.driver:
+                self.counted_since = round(time(), 3)
             self.facts, self._serial = update.facts, update.serial
             self.context.identity = self.facts.identity
         for row in update.device_rows:

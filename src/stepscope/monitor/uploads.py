@@ -117,7 +117,11 @@ class Uploads:
         entry, (sent, at) = Entry(info.st_size, info.st_mtime), self._sent.get(path, (None, 0))
         is_due = monotonic() - at > max(_LOGS_EVERY_S, entry.size / _BYTES_A_SECOND)
         if entry != sent and (is_prompt or is_due):
-            remote.upload(path, url)
+            try:
+                remote.upload(path, url)
+            except StepscopeError:
+                if path.exists():  # Otherwise it was withdrawn meanwhile.
+                    raise
             self._sent[path] = entry, monotonic()
 
     def _upload_a_capture(self, process: JobProcess, event: Event, tries: int) -> None:

@@ -55,9 +55,8 @@ class Identity:
 def process_group() -> Any:
     """torch.distributed, if the job has set it up."""
     distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed
-    return None
+    # It lacks the function in a build without it, and while another thread is importing it.
+    return distributed if getattr(distributed, "is_initialized", lambda: False)() else None
 
 
 def identify(environ: Mapping[str, str], *, trains: bool = True) -> Identity:

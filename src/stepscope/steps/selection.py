@@ -8,6 +8,8 @@ from typing import Any
 
 from stepscope.base.dynamo import never_compiled
 from stepscope.steps.counter import counter
+from stepscope.steps.meter import meter
+from stepscope.steps.shared_memory import Word
 from stepscope.store.step_sources import BACKWARD_PASSES
 
 # A critic may take five steps for each of the generator's without the generator having stopped.
@@ -23,6 +25,8 @@ class Candidate:
     born_at: int
     reference: "weakref.ref[Any]"
     has_stepped: bool = False
+    # The parent made it, before a fork.
+    is_inherited: bool = False
     streak: int = 0
     streak_at: int = -1
     # The streak of another's steps that proved not to be the end of this one.
@@ -53,7 +57,7 @@ class StepSelection:
         # What the job's own step number is ahead of our count, where it can be told.
         self.global_offset: int | None = None
         for candidate in list(self._candidates.values()):
-            candidate.born_at, candidate.has_stepped = 0, False
+            candidate.born_at, candidate.has_stepped, candidate.is_inherited = 0, False, True
 
     @property
     def name(self) -> str | None:
@@ -63,7 +67,7 @@ class StepSelection:
 
     @property
     def has_an_optimizer(self) -> bool:
-        return bool(self._candidates)
+        return not all(candidate.is_inherited for candidate in list(self._candidates.values()))
 
     def optimizers(self) -> list[Any]:
         alive = (candidate.reference() for candidate in list(self._candidates.values()))
@@ -134,6 +138,7 @@ class StepSelection:
         if self.counts_backward:
             self.counts_backward = False
             self.renumber(count)
+            meter.words[Word.CHORES_AT] = 0  # So that the monitor hears of it at once.
 
     @staticmethod
     def _settle_first_round(born_at: int) -> bool:

@@ -118,12 +118,21 @@ class Status(Struct):
     as_of: float | None = None
     # By a signal or a debugger.
     is_suspended: bool = False
-    # Readers fill this in: a run's name, which all processes of the job get.
+    is_working: bool = False
+    # It takes work and hands it back, though it may be seen in one place only.
+    makes_progress: bool = False
+    # When an optimizer began to count the steps anew, which backward passes had counted.
+    counted_since: float | None = None
+    # Readers fill these in. Its steps are only backward passes, while an optimizer steps elsewhere.
+    is_beside_trainers: bool = False
+    # A run's name, which all processes of the job get.
     whole_job: str = ""
 
     @property
     def takes_no_steps(self) -> bool:
         """So far, and it has no optimizer either."""
+        if self.is_beside_trainers:
+            return True
         has_none = self.only_a_model or not self.kin.has_an_optimizer
         return self.start_up_run is not None and has_none
 

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from stepscope.store.status_record import GONE, Status
+from stepscope.store.step_sources import BACKWARD_PASSES
 
 # A job that steps this long after a worker has ended did not need it.
 _WENT_ON_S = 5.0
-# For this long, a trainer that stands still is taken to wait for a role that runs its model.
+# For this long, a trainer that stands still is taken to wait for a role that is at work.
 _LONGEST_ROLLOUT_S = 300.0
 
 
@@ -41,9 +42,16 @@ def role_names(job: Sequence[Status]) -> list[str]:
 
 
 def went_on_after(job: Sequence[Status], worker: Status) -> bool:
+    if worker.takes_no_steps and not worker.kin.starts_workers and _have_finished(job):
+        return True
     last_step_at = max(status.last_step_at or 0 for status in job)
     step_s = max(status.step_time_s or 0 for status in job)
     return last_step_at > worker.last_seen + max(_WENT_ON_S, 2 * step_s)
+
+
+def _have_finished(job: Sequence[Status]) -> bool:
+    trainers = [status for status in job if status.step and not status.takes_no_steps]
+    return bool(trainers) and all(status.health == "finished" for status in trainers)
 
 
 def is_relaunched_as(job: Sequence[Status], later: Sequence[Status]) -> bool:
@@ -66,7 +74,10 @@ def join(statuses: Sequence[Status]) -> None:
                 hosts[0] += group
                 group.clear()
     for job in filter(None, groups):
-        name = min(job, key=lambda status: (not status.step, status.run)).run
+        if any(status.step and status.driver != BACKWARD_PASSES for status in job):
+            for status in job:
+                status.is_beside_trainers = status.driver == BACKWARD_PASSES
+        name = min(job, key=lambda status: (not status.step, status.takes_no_steps, status.run)).run
         for status in job:
             status.whole_job = name
         if has_roles(job):
@@ -110,12 +121,15 @@ def _span(group: Sequence[Status]) -> tuple[float, float]:
 
 def _judge(job: Sequence[Status]) -> None:
     workers = [status for status in job if status.takes_no_steps]
-    is_busy = any(status.runs_the_model and status.state not in GONE for status in workers)
+    living = [status for status in workers if status.state not in GONE]
+    moving = [status for status in living if status.runs_the_model or status.makes_progress]
+    is_one_stuck = any(status.is_working and status not in moving for status in living)
+    is_busy = bool(moving) and not is_one_stuck
     has_stepped = any(status.step for status in job)
     for status in job:
         if status.state in GONE:
             continue
-        if status.takes_no_steps and status.health in ("starting", "stalled"):
+        if status.takes_no_steps and status.health in ("starting", "training", "stalled"):
             status.health = "serving" if has_stepped or status.only_a_model else status.health
         elif status.health == "stalled" and is_busy:
             quiet_s = status.updated - (status.last_step_at or status.watched_from or 0)
@@ -138,8 +152,7 @@ def _excuse_those_that_were_ended(job: Sequence[Status]) -> None:
     is_shut_down = is_on_ray and has_a_driver and not fatal and all(s.state in GONE for s in others)
     is_shut_down = is_shut_down and _ended_together(ended)
     has_a_driver_finished |= is_shut_down
-    trainers = [status for status in job if status.step]
-    have_trainers_finished = bool(trainers) and all(status in finished for status in trainers)
+    have_trainers_finished = not fatal and _have_finished(job)
     for status in ended:
         if status.takes_no_steps:
             is_over = have_trainers_finished or has_a_driver_finished

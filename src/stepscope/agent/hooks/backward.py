@@ -78,7 +78,7 @@ class _PassesWithoutAStep:
             tick()
 
     def _is_enough(self, seconds: float) -> bool:
-        if selection.has_an_optimizer:
+        if selection.optimizers():
             return self._count >= PATIENCE and seconds > _WITH_AN_OPTIMIZER_S
         return self._count >= PATIENCE or (self._count >= _FEWEST_SLOW_PASSES and seconds > _SLOW_S)
 
@@ -91,7 +91,7 @@ class _PassesWithoutAStep:
         groups = (group for each in selection.optimizers() for group in each.param_groups)
         gradients = (p.grad for group in groups for p in group["params"][:8] if p.is_leaf)
         first = next((gradient for gradient in gradients if gradient is not None), None)
-        return selection.has_an_optimizer and (first is None or first._version > 0)
+        return bool(selection.optimizers()) and (first is None or first._version > 0)
 
     def _take_over(self) -> None:
         counter.count, selection.counts_backward = self._count - 1, True

@@ -19,7 +19,7 @@ from stepscope.store import bundle, capture, run_log, step_log
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
 from stepscope.store.ranks import named_ranks
-from stepscope.store.run_log import Period
+from stepscope.store.run_log import Period, RunLog
 from stepscope.store.status import Status, current, read_statuses
 
 _MOST_RANKS = 8
@@ -66,7 +66,7 @@ def in_control_folder(path: Path, run: str | None = None) -> Record | None:
     runs = runs_in(control := ControlFolder(path)) if path.is_dir() else []
     statuses = read_statuses(control)[0] if runs or (path / "status").is_dir() else []
     # A job that has not stepped yet has only a status. One that trains goes before it.
-    latest = sorted(current(statuses), key=lambda s: (s.step > 0, not s.takes_no_steps, s.updated))
+    latest = sorted(current(statuses), key=lambda s: (not s.takes_no_steps, s.step > 0, s.updated))
     # Of a job's several groups that step, always the same one.
     leads = [s for s in latest if s.run == latest[-1].whole_job and s.step]
     latest += leads
@@ -80,14 +80,19 @@ def in_control_folder(path: Path, run: str | None = None) -> Record | None:
 
 def read(control: ControlFolder, run: str, statuses: Sequence[Status]) -> Record | None:
     record = Record(control, run)
-    record.history, record.tables = read_history(control, run, record.notes)
     record.statuses = [status for status in statuses if status.run == run]
+    since = max((status.counted_since or 0 for status in record.statuses), default=0)
+    if since:
+        record.notes.append(
+            "The backward passes before the optimizer's first step count as start-up."
+        )
+    record.history, record.tables = read_history(control, run, record.notes, since)
     record.roles = role_logs.read(control, run, statuses, record.notes)
     role_waits = record.roles.stacks_of_the_wait if record.roles else frozenset()
     paths = run_log.paths(control).get(run, {})
     for rank in (chosen := _telling_ranks(sorted(paths), record.history)):
         try:
-            if (log := run_log.read(paths[rank])).periods:
+            if (log := _after(run_log.read(paths[rank]), since)).periods:
                 record.timelines.append(RunTimeline(log, role_waits=role_waits))
         except (OSError, StepscopeError) as error:
             record.notes.append(f"The run's samples are left out: {describe(error).rstrip('.')}.")
@@ -100,6 +105,15 @@ def read(control: ControlFolder, run: str, statuses: Sequence[Status]) -> Record
             f"Of {len(paths)} ranks, the samples of {named_ranks(chosen)} are read."
         )
     return record if record.history or record.timelines or record.statuses else None
+
+
+def _after(log: RunLog, since: float) -> RunLog:
+    if since:
+        log.periods = [period for period in log.periods if period.start >= since]
+        log.header.sampled_from = log.header.first_step_at = min(
+            [p.start for p in log.periods] or [since]
+        )
+    return log
 
 
 def _telling_ranks(ranks: Sequence[int], past: History | None) -> list[int]:

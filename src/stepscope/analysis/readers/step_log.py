@@ -75,7 +75,7 @@ class StepTable:
 
 
 def read_history(
-    control: ControlFolder, run: str, notes: list[str]
+    control: ControlFolder, run: str, notes: list[str], since: float = 0
 ) -> tuple[History | None, dict[int, StepTable]]:
     reader = step_log.Reader(control, run)
     # For each line of steps: how many it has, and when the last ended.
@@ -110,6 +110,7 @@ def read_history(
         return None, {}
     points = max(min(_MOST_POINTS, _MOST_POINTS_IN_ALL // len(columns)), 1)
     tables = {rank: _table(np.array(columns.pop(rank)), batches[rank]) for rank in sorted(columns)}
+    tables = {rank: _after(table, since) for rank, table in tables.items()}
     ranks = []
     for rank, logged in tables.items():
         table = tables[rank] = _paced(logged, on_device.pop(rank, []))
@@ -137,6 +138,13 @@ def _table(columns: Array, batches: list[tuple[int, float]]) -> StepTable:
         return StepTable(columns, ended)
     order = np.argsort(columns[0], kind="stable")
     return StepTable(columns[:, order], ended[order])
+
+
+def _after(table: StepTable, since: float) -> StepTable:
+    later = table.ended > since
+    return (
+        StepTable(table.columns[:, later], table.ended[later]) if since and later.any() else table
+    )
 
 
 def _paced(table: StepTable, device_rows: list[Array]) -> StepTable:

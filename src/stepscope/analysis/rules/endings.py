@@ -177,7 +177,11 @@ def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> 
             how = f"stopped writing, and {was} killed or frozen"
         alike = all(classify.where(each.status.stack)[:1] == where[:1] for each in same)
         how += f"{',' if alike else f', rank {status.rank}'} last seen{at}" * bool(at)
-        said.append("It ran no exit handler: a signal such as SIGKILL or SIGTERM, or os._exit.")
+        # Fatal signals are noted only from the first step on.
+        signals = (
+            "SIGKILL or SIGTERM" if status.step else "SIGKILL, SIGTERM or a segmentation fault"
+        )
+        said.append(f"It ran no exit handler: a signal such as {signals}, or os._exit.")
     if ending.was_killed_for_memory and status.kills and not ending.fatal:
         said.append(
             f"Its control group counts {counted(status.kills.since or 0, 'kill')} for lack "

@@ -20,15 +20,17 @@ from stepscope.store.role_log import Doing
 from stepscope.store.status import GONE
 from stepscope.store.whole_job import went_on_after
 
-# What a process raises when another has gone, or does not answer.
+# What a process raises when another has gone.
 _LOST_ANOTHER = re.compile(
     r"Actor(Died|Unavailable)Error|RayActorError|WorkerCrashedError|ProcessExitedException|EOFError"
-    r"|BrokenP|Connection\w*Error|RemoteDisconnected|URLError|EngineDeadError|Empty$|Timeout"
+    r"|BrokenP|Connection\w*Error|RemoteDisconnected|URLError|EngineDeadError"
 )
 # It is noticed this much later, at most, that a process has died than that another has crashed.
 _AT_ONCE_S = 1.0
+_BRIEF_S = 10.0
 # A place is a process's usual one if it spent this share of its time there before the stall.
-_USUAL = 0.03
+_USUAL, _FEWEST_LOOKS = 0.03, 5
+_MESSAGES = ("asyncio", "multiprocessing", "ray", "selectors", "socket", "torch", "zmq")
 _FOR_A_HANG = (
     "Look at why that process stays there: a tool, a sandbox or a server that does not answer, a "
     "lock, or a loop. Give such calls a time-out, so that one sample cannot hold up the job."
@@ -47,9 +49,10 @@ class RoleTrouble(Rule):
         survived = [each for each in failed if went_on_after(job, each.status)]
         for member in survived[-1:]:
             found = _about_an_ending(member)
-            yield replace(
-                found.with_more("The job went on without it."), urgency=Urgency.WAS_SURVIVED
-            )
+            # A child for one sample may fail as a matter of course.
+            is_brief = member.status.last_seen - (member.status.watched_from or 0) < _BRIEF_S
+            found = found.with_more("The job went on without it.")
+            yield replace(found, urgency=Urgency.WAS_SURVIVED, is_a_note=is_brief)
         first = _first_to_fail([each for each in failed if each not in survived])
         stuck = _about_a_hang(roles, evidence, first)
         if stuck is not None:
@@ -60,7 +63,9 @@ class RoleTrouble(Rule):
     def notes(self, evidence: Evidence, findings: Sequence[Finding]) -> Iterator[str]:
         members = evidence.roles.members if evidence.roles else []
         job = [member.status for member in members]
-        ended = [m for m in members if m.status.health == "ended" and went_on_after(job, m.status)]
+        ended = [m for m in members if m.status.health == "ended"]
+        last_step_at = max((status.last_step_at or 0 for status in job), default=0)
+        ended = [member for member in ended if member.status.last_seen < last_step_at - _BRIEF_S]
         if ended:
             yield (
                 f"{len(ended)} of the job's workers ended with no exit handler, and the job went "
@@ -173,7 +178,11 @@ def _suspicion(member: Member, doing: Doing, stack: Stack, since: float) -> int:
         return 4 if share_before < 0.9 else 0
     if doing is Doing.CALLING:
         return 3 if share_before < _USUAL else 2
-    # A worker that is always at work has no usual place to wait, but then waits in its own loop.
-    loops = {len(_own_calls(each.stack)) for each in earlier if each.doing is Doing.WORKING}
-    is_within_its_work = bool(loops) and len(place) >= min(loops) and place is not stack
-    return int(share_before < _USUAL and is_within_its_work)
+    if share_before >= _USUAL or len(earlier) < _FEWEST_LOOKS:
+        return 0
+    # It may wait for another process in a place that is rare, but hardly in the midst of its work.
+    work = [_own_calls(each.stack) for each in earlier if each.doing is Doing.WORKING]
+    is_within_its_work = len(place) > 1 and any(each[:1] == place[:1] for each in work)
+    waits_for_a_message = classify.package(stack[-1]) in _MESSAGES
+    is_a_worker = not member.status.kin.starts_workers
+    return int(is_a_worker and (is_within_its_work or not waits_for_a_message))

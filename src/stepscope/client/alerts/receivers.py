@@ -7,8 +7,10 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from base64 import b64encode
 from contextlib import suppress
 from typing import Any, Protocol
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from stepscope.client.alerts.message import Message, for_address
 from stepscope.errors import StepscopeError
@@ -43,7 +45,12 @@ def _short_hash(text: str) -> str:
 
 class Webhook:
     def __init__(self, url: str) -> None:
-        self._url, self.id = url.strip(), _short_hash(url.strip())
+        parts, self.id = urlsplit(url.strip()), _short_hash(url.strip())
+        user, _, host = parts.netloc.rpartition("@")
+        self._url = parts._replace(netloc=host).geturl()
+        self._headers = {"Content-Type": "application/json", "User-Agent": "stepscope"}
+        if user:
+            self._headers["Authorization"] = f"Basic {b64encode(unquote_to_bytes(user)).decode()}"
 
     def send(self, message: Message, patience_s: float) -> None:
         deadline, wait_s = time.monotonic() + patience_s, 0.5
@@ -57,10 +64,9 @@ class Webhook:
             wait_s = min(1.5 * wait_s, _LONGEST_WAIT_S)
 
     def _post(self, body: bytes) -> None:
-        headers = {"Content-Type": "application/json", "User-Agent": "stepscope"}
         try:
             request, opener = (
-                urllib.request.Request(self._url, body, headers),
+                urllib.request.Request(self._url, body, self._headers),
                 urllib.request.build_opener(_NoRedirect),
             )
             with opener.open(request, timeout=_ANSWER_WITHIN_S) as response:

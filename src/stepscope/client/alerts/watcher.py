@@ -16,7 +16,7 @@ from stepscope.client.jobs import Found
 from stepscope.errors import StepscopeError, describe
 from stepscope.report.jobs_view import Job
 from stepscope.store import whole_job
-from stepscope.store.status import Status
+from stepscope.store.status import GONE, Status
 
 # The other ranks get this long to say how they have ended, and a stall to pass.
 _AFTER_AN_ENDING_S, _AFTER_A_STALL_S = 3.0, 7.0
@@ -26,6 +26,7 @@ _TOO_OLD_S, _RETRIES_FOR_S = 3600.0, 900.0
 _TRENDS = ("running_out", "slowed")
 _RECOVERIES = {
     "stopped": "The job is training again",
+    "finished": "The job has finished well",
     "running_out": "The job is no longer about to run out",
     "slowed": "The job is back at its earlier pace",
 }
@@ -81,6 +82,13 @@ class Watcher:
         # A driver may end a worker on purpose. If the job needed it, more trouble follows.
         needed = [s for s in job.failing if not s.takes_no_steps or s.kin.starts_workers]
         needed = needed if job.is_alive else job.failing
+        has_a_driver = any(s.kin.starts_workers and s.health == "serving" for s in job.members)
+        if has_a_driver and all(status.health == "killed" for status in needed):
+            goes_on = any(
+                s.makes_progress or s.is_working for s in job.members if s.state not in GONE
+            )
+            since = self._first_seen[job.lead.whole_job] = now if goes_on else since
+            return bool(needed) and now - since > _AFTER_A_STALL_S
         if ended := [status.last_seen for status in needed if status.health != "stalled"]:
             return now - min(*ended, since) > _AFTER_AN_ENDING_S
         if not needed or any(s.health == "starting" and not s.takes_no_steps for s in job.members):
@@ -92,13 +100,15 @@ class Watcher:
 
     def _recover(self, job: Found) -> None:
         """A crash is over once the same command has been launched again, and trains."""
-        if job.lead.health != "training" and not (job.health == "finished" and job.lead.step):
+        if job.lead.health != "training" and job.health != "finished":
             return
         earlier = whole_job.by_job(job.statuses).items()
         runs = [run for run, its in earlier if whole_job.is_relaunched_as(its, job.members)]
         for run in [job.lead.whole_job, *runs[-3:]]:
             for receiver, ledger in self._ledgers(job, "stopped", run):
-                if ledger.is_open and (job.lead.last_step_at or 0) > ledger.last().time - 1:
+                if ledger.is_open and job.health == "finished":
+                    self._send_the_recovery(receiver, ledger, job, "finished")
+                elif ledger.is_open and (job.lead.last_step_at or 0) > ledger.last().time - 1:
                     self._send_the_recovery(receiver, ledger, job, "stopped")
 
     def _judge_the_trends(self, job: Found) -> None:

@@ -17,7 +17,9 @@ _TAKES = re.compile(
 
 
 def awaited(stack: Stack, frames: Frames) -> str | None:
-    """Gives the lock as the innermost line names it."""
+    """Gives the lock as the innermost line names it. A condition's wait has one of its own."""
+    if stack and stack[-1].module == "threading" and stack[-1].function.endswith("wait"):
+        return None
     match = _TAKES.match(frames.text(stack[-1])) if stack else None
     return match and next(filter(None, match.groups()))
 

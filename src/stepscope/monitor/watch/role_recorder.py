@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+from stepscope.base import processes
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.samples import Samples
 from stepscope.monitor.writer import ControlWriter
@@ -14,9 +15,11 @@ from stepscope.store.files import append, encode_document
 from stepscope.store.role_log import Doing, Line, Look
 from stepscope.store.run_log import Stack
 from stepscope.store.samples import Frame
+from stepscope.store.step_sources import BACKWARD_PASSES
 
 _EVERY_S, _IN_USE_FOR_S = 1.5, 20.0
 _RECENT_LOOKS = 80
+_FEWEST_READS, _PROGRESS_COUNTS_S = 6, 4.0
 
 
 class RoleRecorder:
@@ -26,7 +29,8 @@ class RoleRecorder:
         self._frames: dict[Frame, int] = {}
         self._stacks: dict[Stack, int] = {}
         self._recent: deque[Doing] = deque(maxlen=_RECENT_LOOKS)
-        self._written_at = self._touched_at = 0.0
+        self._written_at = self._touched_at = self._progress_at = 0.0
+        self._reads = 0
         self._home: Path | None = None
 
     @property
@@ -40,6 +44,9 @@ class RoleRecorder:
             return
         self._written_at, process, waiting = time.time(), self._process, self._samples.looks
         takes_no_steps = process.first_step is None and not process.facts.has_an_optimizer
+        takes_no_steps |= (
+            process.facts.driver == BACKWARD_PASSES and process.facts.identity.is_a_worker
+        )
         is_its_own = self._samples.is_on and (takes_no_steps or process.facts.identity.names_a_role)
         if is_its_own and time.time() - self._touched_at > _IN_USE_FOR_S / 4:
             self._touched_at = time.time()
@@ -47,6 +54,7 @@ class RoleRecorder:
         self._samples.has_roles = is_its_own or self._is_in_use()
         if self._samples.has_roles and (looks := [waiting.popleft() for _ in range(len(waiting))]):
             self._recent += (look.doing for look in looks)
+            self._note_progress({look.doing for look in looks})
             self._writer.write(role_log.FOLDER, lambda home: self._add(home, looks))
 
     def withdraw(self) -> None:
@@ -54,6 +62,21 @@ class RoleRecorder:
             with suppress(OSError):
                 os.unlink(f"{self._home}/{self._name}{suffix}")
         self._home = None
+
+    def _note_progress(self, doings: set[Doing]) -> None:
+        """Brief tasks leave no look in between them, but each is read from a pipe."""
+        earlier, self._reads = self._reads, processes.reads(self._process.pid)
+        takes_tasks = Doing.WAITING in doings or self._reads - earlier >= _FEWEST_READS
+        if Doing.WORKING in doings and takes_tasks:
+            self._progress_at = time.time()
+
+    @property
+    def is_working(self) -> bool:
+        return bool(self._recent) and self._recent[-1] is not Doing.WAITING
+
+    @property
+    def makes_progress(self) -> bool:
+        return time.time() - self._progress_at < _PROGRESS_COUNTS_S
 
     def _is_in_use(self) -> bool:
         for home in self._process.context.control.homes:

@@ -56,6 +56,10 @@ class StepBuffer:
 
     def learn_the_pace(self, steps: Steps) -> None:
         self._latest = (self._latest + steps[-RECENT:].tolist())[-RECENT:]
+        numbers = [row[0] for row in self._latest]
+        # A count that begins anew is of another kind of step.
+        for index in [n for n in range(1, len(numbers)) if numbers[n] == 0 < numbers[n - 1]][-1:]:
+            self._latest, self.usual_us, self.recurring_us = self._latest[index + 1 :], None, 0
         if len(plain := self.recent_walls_us) >= _FEWEST_USUAL:
             self.usual_us = sorted(plain)[len(plain) // 2]
             self.recurring_us = _recurring_us([row[1] for row in self._latest], self.usual_us)

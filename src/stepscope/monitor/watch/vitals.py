@@ -129,6 +129,9 @@ class Vitals:
                 wants_alerts=bool(process.hello.alert_url),
             ),
             ended_at=process.ended_at,
+            is_working=self.roles.is_working,
+            makes_progress=self.roles.makes_progress,
+            counted_since=process.counted_since,
             is_suspended=process.is_stopped,
             working_share=self.roles.working_share,
         )
