@@ -54,7 +54,7 @@ def test_an_optimizer_that_steps_in_the_end_keeps_its_own_numbers(launch, case, 
     job = launch(command=[BY_HAND, case])
     assert job.wait() == 0 and "stepscope:" not in job.output
     assert (job.status()["step"], job.status()["driver"]) == (steps, "SGD (optimizer 1)")
-    assert (
-        steps == 1
-        or min(job.status()["recent"]["wall_us"]) > 3e5 < analyse(job.control).run.median_us
-    )
+    if steps > 1:
+        run = analyse(job.control).run
+        assert min(job.status()["recent"]["wall_us"]) > 3e5 and run.median_us > 3e5
+        assert [part.name for part in run.parts if part.count] == []

@@ -115,6 +115,8 @@ def _entry_of(child: Any, target: Any) -> str:
     if target is None:
         return type(child).__name__
     if "/lib/python" in file or "-packages/" in file or name.startswith("<"):
+        if getattr(target, "__module__", "") == "concurrent.futures.process":
+            return "ProcessPoolExecutor"
         return str(name) if named.endswith("Process") and name[0] not in "<_" else named
     return str(name)
 

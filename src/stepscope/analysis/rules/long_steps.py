@@ -4,14 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.metrics import owners
-from stepscope.analysis.metrics.run_timeline import (
-    LONG_STEPS_SHARE,
-    START_UP,
-    TRAINING,
-    RunTimeline,
-)
+from stepscope.analysis.metrics.run_timeline import LONG_STEPS_SHARE, RunTimeline
 from stepscope.analysis.model.device_step import DeviceStep
 from stepscope.analysis.model.finding import Basis, Finding
+from stepscope.analysis.model.run_parts import START_UP, TRAINING
 from stepscope.analysis.rules import sample_rule
 from stepscope.analysis.rules.rule import Rule
 from stepscope.analysis.rules.slowdown import REMEDIES, phase_name

@@ -8,12 +8,14 @@ from msgspec.structs import replace as replace_fields
 from stepscope import classify
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.metrics import owners
-from stepscope.analysis.metrics.run_timeline import COMPILATION, Pause, RunTimeline
+from stepscope.analysis.metrics.pause_finder import Pause
+from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.model.finding import Basis, Finding
 from stepscope.analysis.model.profile import total_us
+from stepscope.analysis.model.run_parts import COMPILATION
 from stepscope.analysis.rules import user_code
 from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import counted, duration
+from stepscope.base.units import duration
 from stepscope.classify import Activity, Origin, Purpose
 
 _SMALLEST_SHARE = 0.05
@@ -79,11 +81,11 @@ def _about_a_pause(timeline: RunTimeline, pause: Pause, seconds: float, wall_s: 
         where = list(dict.fromkeys([classify.place(pause.caller), *where]))
     inner = f", most of it in {owner.name}" if owner.where[:1] != where[:1] else ""
     inner *= 2 * owner.us > total_us(pause.samples)
+    often = f": about {count:,} times, {duration(seconds / count)} each" if count > 1 else ""
     found = Finding(
         kind=kind,
         summary=f"Training pauses in {where[0] if own and not pause.lines else pause.name}",
-        evidence=f"It took {duration(seconds)} of the run's {duration(wall_s)}: about "
-        f"{counted(count, 'time')}, {duration(seconds / count)} each{inner}.",
+        evidence=f"It took {duration(seconds)} of the run's {duration(wall_s)}{often}{inner}.",
         remedy=user_code.FOR_THE_MODEL
         if kind == "user_code" and model
         else user_code.remedy(kind, owner),

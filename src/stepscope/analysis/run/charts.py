@@ -4,8 +4,9 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from stepscope.analysis.metrics.run_timeline import STALLED, START_UP, TRAINING, RunTimeline
+from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.metrics.sampled_flame import labels
+from stepscope.analysis.model.run_parts import STALLED, START_UP, TRAINING
 from stepscope.analysis.run.summary import LONG_STEPS, Run
 from stepscope.classify import COMPUTE, Activity
 from stepscope.store.run_log import Kind, quantile_us

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stepscope.analysis.metrics.run_timeline import TRAINING, RunTimeline
+from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.metrics.sampled import mark_compute_outside_modules
 from stepscope.analysis.model.device_step import device_step
 from stepscope.analysis.model.finding import Basis
 from stepscope.analysis.model.profile import Profile, Sample, total_us
+from stepscope.analysis.model.run_parts import TRAINING
 from stepscope.classify import Activity
 from stepscope.store import samples as stored
 from stepscope.store.run_log import Header, Kind, Period

@@ -8,10 +8,11 @@ import numpy as np
 from msgspec import Struct
 
 from stepscope import classify
-from stepscope.analysis.metrics.run_timeline import START_UP, TRAINING, RunTimeline
+from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.model.device_step import DeviceStep, device_step
 from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.model.profile import total_us
+from stepscope.analysis.model.run_parts import START_UP, TRAINING
 from stepscope.analysis.readers.run_record import Record
 from stepscope.analysis.readers.step_log import StepTable
 from stepscope.analysis.run import changes, growth, restarts, slowdowns, work

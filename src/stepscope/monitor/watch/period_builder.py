@@ -5,6 +5,7 @@ from collections import Counter
 from time import perf_counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepscope import classify
 from stepscope.monitor.job_process import JobProcess
@@ -63,12 +64,10 @@ class PeriodBuilder:
     def _add_steps(self, period: Period, steps: Steps) -> None:
         period.first_step, period.steps = int(steps[0, 0]), len(steps)
         period.last_step_at = round(time.time() - (perf_counter() - self._process.ticked_at), 3)
+        plain = steps[steps[:, PROFILED] == 0]
+        long = self._are_long(plain)
         self._known_up_to = int(steps[-1, 0])
         self._first_step = self._known_up_to + 1
-        plain = steps[steps[:, PROFILED] == 0]
-        walls = np.concatenate((self._earlier_us, plain[:, 1]))
-        long = are_long(walls)[len(self._earlier_us) :]
-        self._earlier_us = walls[-_CONTEXT:]
         buckets = np.rint(BUCKETS_PER_E * np.log(np.maximum(plain[:, 1], 1))).astype(int)
         period.histogram = dict(Counter(buckets.tolist()))
         period.long_steps, period.long_us = int(long.sum()), int(plain[long, 1].sum())
@@ -80,6 +79,17 @@ class PeriodBuilder:
             sums = zip(DEVICE_COLUMNS[1:], timed.sum(axis=0).tolist(), strict=True)
             period.device_steps, period.device_us = len(timed), dict(sums)
         self._long = dict(plain[long, :2][-_MOST_KNOWN:].tolist())
+
+    def _are_long(self, steps: Steps) -> NDArray[np.bool_]:
+        """Where the count starts again, something else has become the step, with its own pace."""
+        restarts = np.flatnonzero(np.diff(steps[:, 0], prepend=self._known_up_to) <= 0)
+        long = []
+        for index, counted_alike in enumerate(np.split(steps[:, 1], restarts)):
+            earlier = self._earlier_us[: 0 if index else None]
+            walls = np.concatenate((earlier, counted_alike))
+            long.append(are_long(walls)[len(earlier) :])
+            self._earlier_us = walls[-_CONTEXT:]
+        return np.concatenate(long)
 
     def _add_samples(self, period: Period, tree: CallTree, *, last: bool) -> None:
         usual_us = float(np.median(self._earlier_us)) if len(self._earlier_us) else None
