@@ -18,7 +18,7 @@ vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
 
 def check_answers(completions, **_):
     if fault == "reward":
-        time.sleep(0.6)
+        time.sleep(2)
     return [float(text.count("1")) for text in completions]
 
 

@@ -199,3 +199,35 @@ def test_a_pool_that_gets_through_its_tasks_is_no_hang_but_a_deadlock_is(launch)
     job.do("pool.map(grade, [1])", wait=False)
     time.sleep(25)
     assert first_finding(job, "hang").where[0].function == "grade"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("handler", "said"),
+    [("threaded", "server (process {pid} on"), ("awaiting", "inconclusive")],
+)
+def test_a_request_that_is_stuck_in_a_server_never_blames_the_trainer(launch, handler, said):
+    job = launch(
+        f"""
+        import asyncio, multiprocessing, os, threading, time
+        def answer(pipe):
+            if os.path.exists("trouble"):
+                threading.Event().wait()
+            time.sleep(0.2)
+            pipe.send(None)
+        def threaded(pipe):
+            threading.Thread(target=lambda: answer(pipe)).start()
+        def awaiting(pipe):
+            os.path.exists("trouble") or answer(pipe)
+        def server(pipe):
+            while pipe.recv(): {handler}(pipe)
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.Process(target=server, args=(theirs,), daemon=True).start()
+        def between_steps(): ours.send(1), ours.recv()
+        """
+    ).started()
+    job.until(lambda: job.status()["step"] > 30)
+    (job.folder / "trouble").touch()
+    time.sleep(10)
+    said = said.format(pid=of_the_role(job, "server")[0]["pid"])
+    assert said in first_finding(job, "hang").summary

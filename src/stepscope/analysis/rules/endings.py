@@ -118,6 +118,8 @@ def _about_crash(
     at = f" in {where[0]}" if where else ""
     kind, summary = "crash", f"crashed{at}, with {crash.kind}: {brief}".rstrip(": ")
     evidence = f"That was at {clock(crash.time)}, {_after(status)}, on {status.host}."
+    if crash.kind.startswith("RayTaskError"):
+        evidence += " Ray passed the error on from a task or an actor, whose line this is."
     remedy = "The whole traceback is in the job's own output."
     if crash.memory is not None:
         kind, summary = "out_of_memory", f"ran out of memory{at}"

@@ -1,5 +1,6 @@
 """The finding on a hang: who holds the job up, where, and what the others wait in."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -20,6 +21,8 @@ MOST_GROUPS = 4
 _IN_NATIVE_CODE = (
     ", waiting for a lock or a thread of native code that a fork has likely left behind"
 )
+_PLURALS = {"is": "are", "has": "have", "waits": "wait"}
+_VERBS = re.compile(r"(?:^|(?<= and ))(?:is|has|waits)\b")
 _REMEDIES = {
     "absent": "Look at why it stays there: a lock, a file, a loop, or a branch that only it takes.",
     "differs": "Make every rank call the same collectives in the same order, with the same sizes.",
@@ -62,7 +65,7 @@ def _about(standstill: Standstill) -> Finding | None:
     told = defaultdict(list)
     for rank, culprit in sorted(waits.culprits.items()):
         told[_told(culprit, ranks.get(rank))].append(rank)
-    clauses = [f"{named_ranks(same)} {text}" for (text, _), same in told.items()]
+    clauses = [f"{named_ranks(same)} {_for(same, text)}" for (text, _), same in told.items()]
     others = _the_others(ranks, waits, set(world) - ranks.keys() - waits.culprits.keys())
     first = min(waits.culprits, default=None)
     frames = [] if first is None else _frames(waits.culprits[first], ranks.get(first))
@@ -73,7 +76,10 @@ def _about(standstill: Standstill) -> Finding | None:
     return Finding(
         kind="hang",
         summary=f"{heading or 'The job hung'}: {cause}",
-        evidence=(said or "It is the job's only rank.")
+        evidence=(
+            said
+            or ("It is the job's only rank." if len(world) == 1 else "No rank waits for another.")
+        )
         + " A wait that is only long would look the same." * is_unsure,
         remedy=_REMEDIES[next(iter(told))[1] if told else _with_no_culprit(ranks)],
         basis=Basis.ENDING,
@@ -82,6 +88,11 @@ def _about(standstill: Standstill) -> Finding | None:
         ranks=sorted(waits.culprits),
         where=classify.where(frames),
     )
+
+
+def _for(ranks: list[int], text: str) -> str:
+    """Puts the verbs of a text about one rank into the plural, if there are several."""
+    return _VERBS.sub(lambda verb: _PLURALS[verb[0]], text) if len(ranks) > 1 else text
 
 
 def _with_no_culprit(ranks: Mapping[int, RankState]) -> str:

@@ -125,9 +125,15 @@ def _about_a_hang(roles: Roles, evidence: Evidence, failed: Member | None) -> Fi
     suspects = sorted(others, key=lambda member: _suspicion(member, *places[member], since))
     frozen = [member for member in others if member.status.is_suspended]
     culprit = next(iter([*frozen, *suspects[::-1]]), None)
-    if culprit is None or not (frozen or _suspicion(culprit, *places[culprit], since)):
+    if culprit is not None and not (frozen or _suspicion(culprit, *places[culprit], since)):
+        culprit = None
+    # Elsewhere, and in a collective, a trainer may itself be at fault. The rule for ranks tells.
+    wait_as_usual = all(
+        stack and stack in roles.stacks_of_the_wait and classify.package(stack[-1]) != "torch"
+        for _, stack in map(places.__getitem__, roles.trainers)
+    )
+    if culprit is None and (failed or not wait_as_usual):
         return None
-    stack = places[culprit][1]
     waiting = Counter(
         f"{member.role} waits{classify.at(place)}"
         for member, (doing, place) in places.items()
@@ -135,15 +141,27 @@ def _about_a_hang(roles: Roles, evidence: Evidence, failed: Member | None) -> Fi
     )
     is_over = all(member.status.state in GONE for member in roles.trainers)
     after = f"after step {lead.step}" if lead.step else "before its first step"
-    return Finding(
+    heading = f"The job {'stood' if is_over else 'has stood'} still for {duration(until - since)}"
+    places_of_waits = "; ".join(list(waiting)[: hang.MOST_GROUPS])
+    found = Finding(
         kind="hang",
-        summary=f"The job {'stood' if is_over else 'has stood'} still for {duration(until - since)}"
-        f", {after}: {culprit} is {'suspended' if frozen else 'stuck'}{classify.at(stack)}",
-        evidence=f"The others only wait: {'; '.join(list(waiting)[: hang.MOST_GROUPS])}.",
-        remedy=_FOR_A_HANG,
+        summary=f"{heading}, {after}: the trainers wait for another role, but no process stands "
+        "out, so this is inconclusive",
+        evidence=f"All seem to wait: {places_of_waits}.",
+        remedy="Run stepscope stacks --all-threads on the folder. A coroutine that awaits "
+        "something has no stack, and a process that is not watched cannot be named.",
         basis=Basis.ANOTHER_ROLE,
         urgency=Urgency.HAS_STOPPED_THE_JOB,
         share_of=None,
+    )
+    if culprit is None:
+        return found
+    stack, how = places[culprit][1], "suspended" if frozen else "stuck"
+    return replace(
+        found,
+        summary=f"{heading}, {after}: {culprit} is {how}{classify.at(stack)}",
+        evidence=f"The others only wait: {places_of_waits}.",
+        remedy=_FOR_A_HANG,
         ranks=[culprit.status.rank] * (culprit.status.world_size > 1),
         where=classify.where(stack),
         process=str(culprit),

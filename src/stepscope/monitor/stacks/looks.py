@@ -20,17 +20,30 @@ class Thread(NamedTuple):
     state: int
 
 
-def at_work(main: Thread, others: Iterable[Thread], frames: Frames) -> tuple[Doing, Stack]:
-    """A server's main thread waits while another works, so that one then stands for the process."""
+def at_work(
+    main: Thread, others: Iterable[Thread], frames: Frames, *, takes_steps: bool
+) -> tuple[Doing, Stack]:
+    """A server's main thread waits while another works, so that one then stands for the process.
+
+    If all wait, it is the one that is deepest in the user's code, where a request may be stuck.
+    """
     found, stack = _doing(main, frames), main.stack
     for thread in others if found is Doing.WAITING else ():
-        if _serves_the_job(thread, frames) and (its := _doing(thread, frames)) is not Doing.WAITING:
+        if not _serves_the_job(thread, frames):
+            continue
+        its = _doing(thread, frames)
+        is_deeper = not takes_steps and _own_depth(thread.stack) > _own_depth(stack)
+        if its is not Doing.WAITING or (found is Doing.WAITING and is_deeper):
             found, stack = its, thread.stack
-            if its is Doing.WORKING:
-                break
+        if found is Doing.WORKING:
+            break
     stack = classify.in_its_own_process(classify.without_ours(stack))
     # One frame of the model shows that it runs, and the rest would only fill the log.
     return found, stack[: len(classify.outside_the_model(stack)) + 1]
+
+
+def _own_depth(stack: Stack) -> int:
+    return sum(classify.origin(f) is Origin.USER for f in classify.in_its_own_process(stack))
 
 
 def _doing(thread: Thread, frames: Frames) -> Doing:

@@ -288,7 +288,8 @@ class Samples:
     def _look(self, main: looks.Thread, others: Iterable[looks.Thread]) -> Look:
         now, ticked_at = time.time(), self._process.ticked_at
         began = now - max(perf_counter() - ticked_at, 0) if ticked_at else None
-        self.looks.append(look := Look(now, *looks.at_work(main, others, self.frames), began))
+        found = looks.at_work(main, others, self.frames, takes_steps=began is not None)
+        self.looks.append(look := Look(now, *found, began))
         self.last_look = look
         return look
 
