@@ -46,13 +46,16 @@ def digest(folder, ranks, compute_us):
     return found
 
 
+def write_digests(folder, ranks):
+    usual, slow = (digest(folder, ranks, compute_us) for compute_us in (100, 180))
+    for rank in range(ranks):
+        own = msgspec.structs.replace(slow if rank == SLOW_RANK else usual, rank=rank)
+        (folder / f"rank{rank}.digest").write_bytes(msgspec.json.encode(own))
+
+
 def merging(ranks):
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        usual, slow = (digest(folder, ranks, compute_us) for compute_us in (100, 180))
-        for rank in range(ranks):
-            own = msgspec.structs.replace(slow if rank == SLOW_RANK else usual, rank=rank)
-            (folder / f"rank{rank}.digest").write_bytes(msgspec.json.encode(own))
+        write_digests(folder := Path(name), ranks)
         seconds, megabytes, said = cost("-m", "stepscope", "report", folder)
         reading = cost("-c", READ, folder)[0]
     return ranks, f"{seconds:.1f}", f"{megabytes:.0f}", f"{seconds / reading:.1f}", said[:40]

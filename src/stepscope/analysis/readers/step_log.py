@@ -160,6 +160,18 @@ def _paced(table: StepTable, device_rows: list[Array]) -> StepTable:
     return StepTable(paced[:end].T, table.ended[:end])
 
 
+def _points(table: StepTable, count: int) -> list[tuple[int, int, int, bool]]:
+    """Sums up each of `count` stretches. The first ones have a step more than the others."""
+    size, longer = divmod(len(table.step), count)
+    indexes = np.split(np.arange(len(table.step)), [longer * (size + 1)])
+    points: list[tuple[int, int, int, bool]] = []
+    for rows in (indexes[0].reshape(-1, size + 1), indexes[1].reshape(-1, size)):
+        walls, profiled = table["wall_us"][rows], table.profiled[rows].sum(axis=1) > 0
+        columns = table.step[rows[:, 0]], np.median(walls, axis=1), walls.max(axis=1)
+        points += zip(*np.array(columns, int).tolist(), profiled.tolist(), strict=True)
+    return points
+
+
 def _rank(
     rank: int,
     table: StepTable,
@@ -167,19 +179,15 @@ def _rank(
     memory: list[tuple[int, int | None, int | None]],
     points: int,
 ) -> RankHistory:
-    step, wall, profiled = table.step, table["wall_us"], table.profiled
+    wall, profiled = table["wall_us"], table.profiled
     recent = table.columns[:, np.flatnonzero(profiled.all() | ~profiled)[-_RECENT:]]
     last, of_ours = wall[-step_log.RECENT :], profiled[-step_log.RECENT :]
-    stretches = np.array_split(np.arange(len(step)), min(points, len(step)))
     return RankHistory(
         rank=rank,
         steps=len(logged.step),
         last_step=int(logged.step[-1]),
         median_us=step_log.medians(recent.T),
-        points=[
-            (int(step[s[0]]), int(np.median(wall[s])), int(wall[s].max()), bool(profiled[s].any()))
-            for s in stretches
-        ],
+        points=_points(table, min(points, len(table.step))),
         memory=memory[:: len(memory) // points + 1],
         recent_us=step_log.median_and_p95(last[step_log.are_typical(of_ours.tolist())].tolist()),
     )
