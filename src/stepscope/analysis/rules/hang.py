@@ -227,7 +227,8 @@ def _told(culprit: Culprit, state: RankState | None) -> tuple[str, str]:
         return f"waits for its device{at}{never}", "unfinished"
     how = "is frozen (it holds the GIL, or is suspended)" if state.frozen else "is stuck"
     on = _blocked_on(state.target)
-    return f"{how}{at}{on}{',' * bool(on and never)}{never}", "blocked" if on else "absent"
+    comma = "," * bool(never and "," in at + on)
+    return f"{how}{at}{on}{comma}{never}", "blocked" if on else "absent"
 
 
 def _blocked_on(target: Awaited | None) -> str:
