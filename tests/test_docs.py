@@ -53,7 +53,7 @@ def test_links(page):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("page", filter(guides.commands_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(guides.commands_in, PAGES)], ids=lambda page: page.name)
 def test_a_guides_commands_name_what_it_shows(page, tmp_path):
     outputs = guides.run(page, tmp_path)
     for (command, shown), output in zip(guides.commands_in(page), outputs, strict=True):

@@ -44,7 +44,7 @@ def test_a_leak_is_told_with_its_holder_before_it_ends_the_job(launch, name):
     job = launch(setup).started()
     job.until(lambda: words in said(job))
     if name == "descriptors":
-        assert "that are left last" in said(job)
+        assert "will be used up in" in said(job)
         job.capture(active=5)
         job.until(lambda: "kept in seen" in said(job))
 

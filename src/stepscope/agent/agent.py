@@ -58,11 +58,7 @@ class Agent:
         control = ControlFolder(mode.folder or daemon_folder())
         identity = identify(os.environ, trains=False)
         self._context = context = Context(
-            identity,
-            self.event_log,
-            control,
-            Path(mode.cwd),
-            new_run_name(),
+            identity, self.event_log, control, Path(mode.cwd), new_run_name()
         )
         self.runner = Runner(context, blocked=blocked)
         self._watch = JobWatch(self.event_log, context.identity.local_size)

@@ -142,9 +142,12 @@ class TimedCapture:
             note = f"The trace has the operators of one thread, {self._owner.name}."
         else:
             folder = capture.claim_folder(prof_dir, name, rank)
-            why = "no module was called, so the job is idle or still starting"
-            why = why if self._traces else "a role that takes no steps gets one only with --seconds"
-            why = why if last is None else last.message
+            if last is not None:
+                why = last.message
+            elif self._traces:
+                why = "no module was called, so the job is idle or still starting"
+            else:
+                why = "a role that takes no steps gets one only with --seconds"
             note = f"There is no trace: {why}."
         samples.warnings.append(note)
         (saved,) = samples.save(folder / f"rank{rank}")

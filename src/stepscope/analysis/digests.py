@@ -80,10 +80,8 @@ def _size(source: Path) -> int:
 
 
 def _digest(trace: Trace, source: Path) -> Digest:
-    timeline, profile = (
-        Timeline(trace),
-        stack_samples.read_window(samples_path(source), trace.notes),
-    )
+    timeline = Timeline(trace)
+    profile = stack_samples.read_window(samples_path(source), trace.notes)
     host_phases = phases.on_host(timeline, trace_at_samples.outside_the_model(trace, profile))
     true_phases = phases.on_critical_path(timeline, host_phases)
     device = Device(timeline, host_phases) if len(trace.device) else None

@@ -61,9 +61,8 @@ def why_not_a_web_address(url: str) -> str | None:
     scheme, _, rest = url.partition("://")
     if scheme.lower() not in ("http", "https") or not rest.strip("/"):
         return "does not begin with https:// or http://"
-    return (
-        None if url.isascii() and url.isprintable() and " " not in url else "has an odd character"
-    )
+    is_plain = url.isascii() and url.isprintable() and " " not in url
+    return None if is_plain else "has a space or another character that no URL may have"
 
 
 def unarmed(environ: "Mapping[str, str]") -> dict[str, str]:

@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_roots(parser)
     option = parser.add_argument
     option("--all", action="store_true", help="analyse every job, however long that takes")
-    option("--check", action="store_true", help="exit with 1 if a job needs someone; implies --all")
+    option(
+        "--check", action="store_true", help="exit with 1 if a job needs attention; implies --all"
+    )
     option("--watch", action="store_true", help="keep the list and the files up to date")
     option("--interval", type=seconds, default=10.0, metavar="SECONDS", help="default: 10")
     option("--html", type=locations.target, metavar="FILE", help="also write a page")

@@ -50,11 +50,10 @@ def remove(item: Item) -> None:
         path.unlink(missing_ok=True)
     if item.kind == "capture" and not remote.is_url(item.path):
         for where, _, _ in os.walk(item.path, topdown=False):
-            is_ours = where == item.path or capture.OUR_FILE.fullmatch(
-                Path(where).relative_to(item.path).parts[0]
-            )
-            with suppress(OSError):  # The user has left something in it.
-                os.rmdir(where) if is_ours else None
+            below = Path(where).relative_to(item.path).parts
+            if not below or capture.OUR_FILE.fullmatch(below[0]):
+                with suppress(OSError):  # The user has left something in it.
+                    os.rmdir(where)
 
 
 def _items(roots: Sequence[Path]) -> Iterator[Item]:

@@ -65,10 +65,8 @@ def _of_traces(path: Path, report: Report, *, traces: bool) -> tuple[str, dict[s
     """A digest holds all that a report needs of a trace."""
     found = sources.find(path)
     top = found.folder if found.folder.is_dir() else found.folder.parent
-    subject, dumps = (
-        f"{bundle.CAPTURES}/{top.absolute().name}",
-        torch_dumps.read(found.folder).paths,
-    )
+    subject = f"{bundle.CAPTURES}/{top.absolute().name}"
+    dumps = torch_dumps.read(found.folder).paths
     paths = [*dumps, *found.samples, *([] if report.ranks else cann_logs.files(path))]
     for each in top.iterdir() if found.folder.is_dir() else ():
         is_a_trace = each in found.sources or each.suffix == ".digest" or each.is_dir()

@@ -11,11 +11,11 @@ from stepscope.report.text import left_out, table
 
 def diff_text(diff: Diff, top: int = 10) -> str:
     parts = [verdict(diff)]
-    for title, differences in (("Environment", diff.environment), ("Work, a step", diff.work)):
+    for title, differences in (("Environment", diff.environment), ("Work (per step)", diff.work)):
         parts += [_differences(title, differences, top)] * bool(differences)
     for kind in dict.fromkeys(sorted((c.kind for c in diff.changes), key=ORDER.index)):
         rows = [_row(change) for change in diff.changes if change.kind == kind]
-        header = (f"{kind.capitalize()}, a step", "before", "after", "change", "", "noise")
+        header = (f"{kind.capitalize()} (per step)", "before", "after", "change", "", "noise")
         lines = [table(header, rows[:top], left=(0,)), *left_out(len(rows), top, "smaller ones")]
         parts.append("\n".join(lines))
     return "\n\n".join([*parts, *(printable(f"Note: {note}") for note in diff.notes)])

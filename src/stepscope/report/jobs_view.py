@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from stepscope.analysis.model.finding import Finding
-from stepscope.base.units import duration, shortened
+from stepscope.base.units import counted, duration, shortened
 from stepscope.report.text import table
 
 UNREADABLE = "unreadable"
@@ -46,12 +46,10 @@ def _cells(job: Job) -> tuple[str, ...]:
 
 
 def _count(jobs: list[Job]) -> str:
-    needy, skipped = (
-        sum(job.needs_attention for job in jobs),
-        sum(not (job.is_analysed or job.problem) for job in jobs),
-    )
-    said = f"Jobs: {len(jobs)}. Needing someone: {needy}."
-    return said + f" Not analysed, to save time: {skipped} (--all)." * bool(skipped)
+    needy = sum(job.needs_attention for job in jobs)
+    skipped = sum(not (job.is_analysed or job.problem) for job in jobs)
+    said = f"{needy} of {counted(len(jobs), 'job')} {'needs' if needy == 1 else 'need'} attention."
+    return said + f" To save time, {skipped} had no analysis; --all adds it." * bool(skipped)
 
 
 def jobs_text(jobs: list[Job]) -> str:

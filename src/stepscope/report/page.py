@@ -128,10 +128,8 @@ def _report_data(report: Report) -> dict[str, Any]:
 
 def _odd_ones_first(digests: list[Digest], suspects: list[int]) -> list[Digest]:
     own_us = {id(d): d.mean_us(None) - d.mean_us("communication") for d in digests}
-    usual_us, places = (
-        median(own_us.values() or [0]),
-        {r: n for n, r in enumerate(dict.fromkeys(suspects))},
-    )
+    usual_us = median(own_us.values() or [0])
+    places = {r: n for n, r in enumerate(dict.fromkeys(suspects))}
     return sorted(
         digests, key=lambda d: (places.get(d.rank, len(places)), -abs(own_us[id(d)] - usual_us))
     )

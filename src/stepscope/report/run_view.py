@@ -14,8 +14,12 @@ def headline(run: Run) -> str:
     large = [part for part in run.parts if run.share(part.name) >= 0.005][:_NAMED_IN_THE_HEADLINE]
     parts = ", ".join(f"{run.share(part.name):.0%} {part.name}" for part in large)
     changes = len(run.changes)
-    pace = f"Its pace changed {changes} times." if changes else "Its pace had no lasting change."
-    pace = "Its pace changed once." if changes == 1 else pace
+    pace = (
+        f"The step time changed {changes} times."
+        if changes
+        else "The step time had no lasting change."
+    )
+    pace = "The step time changed once." if changes == 1 else pace
     return f"The run has taken {duration(run.wall_s)} for {run.steps:,} steps: {parts}. {pace}"
 
 
@@ -26,8 +30,8 @@ def throughput_text(found: Throughput | None) -> str:
     noise = f" (±{found.noise_pct:.0f}%, as batches vary)" * (found.noise_pct >= 1)
     return (
         f"Throughput on a rank: {found.samples_per_s:,.1f} samples a second{tokens}, with "
-        f"{found.samples_per_step:,.0f} samples in a step{noise}, "
-        "by the first dimension of its tensors."
+        f"{found.samples_per_step:,.0f} samples in a step{noise}. "
+        "Samples are counted along a batch's first dimension."
     )
 
 

@@ -129,10 +129,8 @@ def _device_table(statuses: list[Status]) -> str:
 
 
 def _row(status: Status, width: int) -> tuple[object, ...]:
-    start, recent = (
-        (status.rank, status.health, capturing(status), status.step, ago(status)),
-        status.recent,
-    )
+    start = (status.rank, status.health, capturing(status), status.step, ago(status))
+    recent = status.recent
     if recent is None:
         why = "no record: is the watch off?" if status.last_step_at else ""
         return (*start, why, *["-"] * (width - len(start) - 1))

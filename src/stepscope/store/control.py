@@ -91,10 +91,8 @@ def files_of_job(
             if run and run[0] in runs and re.fullmatch(ending, entry.name[run.end() :]):
                 found[f"{folder}/{entry.name}"] = Path(entry.path)
     for status in job:
-        process, start = (
-            f"{status.host}-{status.pid}",
-            (status.process_start or "0").rpartition(":")[2],
-        )
+        process = f"{status.host}-{status.pid}"
+        start = (status.process_start or "0").rpartition(":")[2]
         logs = (f"log/{process}.log", f"roles/{process}-{start}.jsonl")
         names = [f"{log}{ending}" for log in logs for ending in ("", ".1")]
         names += [f"status/{process}{kind}.json" for kind in ("", ".starting")] * with_statuses

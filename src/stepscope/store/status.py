@@ -128,10 +128,8 @@ def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
     spans: dict[tuple[str, int], dict[str, tuple[float, float]]] = defaultdict(dict)
 
     def add(status: Status) -> None:
-        runs, began = (
-            spans[_group(status)],
-            status.watched_from or status.updated,
-        )
+        runs = spans[_group(status)]
+        began = status.watched_from or status.updated
         first, last = runs.get(status.run, (began, status.updated))
         runs[status.run] = min(first, began), max(last, status.updated)
 
@@ -144,10 +142,8 @@ def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
             add(later.pop())
         if (status.host, status.pid, status.process_start) in stepped:
             continue
-        runs, began = (
-            spans[_group(status)],
-            status.watched_from or 0,
-        )
+        runs = spans[_group(status)]
+        began = status.watched_from or 0
         for run, (first, last) in list(runs.items()):
             if began >= last + _FROZEN_AFTER_S:
                 del runs[run]  # They come in order, so no later process overlaps it either.

@@ -28,10 +28,8 @@ def of(
     kernels = timeline.device.take(rows := trace.of_kind(timeline.device, Kind.COMMUNICATION))
     events: Events
     if len(kernels):
-        events, made_at = (
-            kernels,
-            np.where(kernels.launch == UNKNOWN, kernels.start, kernels.launch),
-        )
+        events = kernels
+        made_at = np.where(kernels.launch == UNKNOWN, kernels.start, kernels.launch)
         working = timeline.device.spans(trace.of_kind(timeline.device, Kind.COMPUTE, Kind.AI_CPU))
         callers = timeline.launcher[rows]
     else:

@@ -83,10 +83,8 @@ class Starvation:
         """
         device, on_the_host = self._device, self._between(self._model, self._backward)
         doubtful_us, busy_us = device.doubtful_us("forward"), device.busy_us["forward"]
-        length_us, backward_us = (
-            min(total_us(on_the_host), doubtful_us) + busy_us,
-            device.us("backward"),
-        )
+        length_us = min(total_us(on_the_host), doubtful_us) + busy_us
+        backward_us = device.us("backward")
         later_waits_us = total_us(filter(may_be_in_an_operator, self._between(at, self._backward)))
         is_hidden = not is_in_a_module and busy_us + later_waits_us > backward_us / 4
         if is_hidden or length_us <= _LONGEST_FORWARD * backward_us:

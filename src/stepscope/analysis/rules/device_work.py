@@ -83,10 +83,8 @@ class WatchedDeviceWork(Rule):
         run = evidence.run.summary if evidence.run and evidence.about == "run" else None
         if run is None or run.device is None or any(each.device for each in evidence.traces):
             return
-        lost_us, step_us = (
-            run.device.us("other") - run.device.most_idle_us("other"),
-            run.device.step_us,
-        )
+        lost_us = run.device.us("other") - run.device.most_idle_us("other")
+        step_us = run.device.step_us
         if run.device.us("backward") and lost_us >= DeviceWork.smallest_share * step_us:
             yield Finding(
                 kind=DeviceWork.kind,

@@ -120,7 +120,7 @@ def _about_crash(
     evidence = f"That was at {clock(crash.time)}, {_after(status)}, on {status.host}."
     if crash.kind.startswith("RayTaskError"):
         evidence += " Ray passed the error on from a task or an actor, whose line this is."
-    remedy = "The whole traceback is in the job's own output."
+    remedy = "Start from the full traceback, which is in the job's own output."
     if crash.memory is not None:
         kind, summary = "out_of_memory", f"ran out of memory{at}"
         evidence += f" {brief.rstrip('.')}. {out_of_memory.held_by(crash.memory)}"
@@ -165,10 +165,8 @@ def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> 
     said.append("It may have gone on for two more seconds.")
     remedy = "Look in the scheduler's and the kernel's logs for who ended it."
     if ending.fatal:
-        how, remedy = (
-            f"died of a fatal signal ({ending.fatal[0]})",
-            "Native code failed there. Check the libraries that it calls.",
-        )
+        how = f"died of a fatal signal ({ending.fatal[0]})"
+        remedy = "Native code failed there. Check the libraries that it calls."
         if "Abort" in ending.fatal[0] and frames[-1:] and "/torch/distributed/" in frames[-1].file:
             remedy = "Read its output. gloo aborts a rank when another gives a call other sizes."
         how += at if ending.fatal[1] else f", last seen{at}" * bool(at)

@@ -24,7 +24,8 @@ _IN_NATIVE_CODE = (
 _PLURALS = {"is": "are", "has": "have", "waits": "wait"}
 _VERBS = re.compile(r"(?:^|(?<= and ))(?:is|has|waits)\b")
 _REMEDIES = {
-    "absent": "Look at why it stays there: a lock, a file, a loop, or a branch that only it takes.",
+    "absent": "Check that line for a lock, a file, an endless loop, or a branch that only this "
+    "rank takes.",
     "differs": "Make every rank call the same collectives in the same order, with the same sizes.",
     "unfinished": "Check that rank's device and its link, in the kernel's and the driver's logs.",
     "cycle": "Make the ranks enter their collectives, sends and receives in one order. The one "

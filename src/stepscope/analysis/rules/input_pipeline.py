@@ -143,10 +143,8 @@ def _start_up(
     profile = sampled.profile
     starts = max(len(loader.first_waits_ns) if loader else 0, 1)
     each = duration_us(lost_us * profile.steps / starts)
-    owner, setup = (
-        owners.outer_owners(samples, sampled.profile)[0],
-        workers.largest_owner_at_start(profile),
-    )
+    owner = owners.outer_owners(samples, sampled.profile)[0]
+    setup = workers.largest_owner_at_start(profile)
     evidence = (
         f"workers started {counted(starts, 'time')} in {profile.steps} sampled steps, and "
         "training waited "

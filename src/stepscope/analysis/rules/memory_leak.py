@@ -85,7 +85,8 @@ def _about_leak(leak: Leak, holders: Holders | None, ranks: list[int]) -> Findin
     )
     if leak.left_s is not None:
         evidence += (
-            f" At that rate, the {size(series.free)} that are left last {duration(leak.left_s)}."
+            f" At that rate, the {size(series.free)} still free will be used up in "
+            f"{duration(leak.left_s)}."
         )
     remedy = "A capture finds the line that keeps it: stepscope capture DIR --steps 10."
     if holders is not None:

@@ -226,7 +226,8 @@ def _finding(
     return Finding(
         kind=kind,
         summary=summary,
-        evidence=f"{evidence}{devices} That is by {len(roles.moments)} samples of every process, "
+        evidence=f"{evidence}{devices} This rests on {len(roles.moments)} samples of every "
+        "process, "
         f"in {duration(roles.seconds)}.",
         remedy=remedy,
         share=round(share, 4),

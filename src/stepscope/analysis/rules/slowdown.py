@@ -64,15 +64,14 @@ def _about(traced: TracedChange, last_step: int) -> Finding:
         old, new = (grown.before_us, grown.after_us)[:: 1 if more_us > 0 else -1]
         doing = sample_rule.doing(grown.owner.samples) * (more_us > 0)
         evidence += (
-            f" By the samples, {grown.name} went from {duration_us(old)} to {duration_us(new)} a "
+            f" In the stack samples, {grown.name} went from {duration_us(old)} to "
+            f"{duration_us(new)} a "
             f"step{doing}."
         )
         remedy = REMEDIES.get(grown.activity, remedy)
         if grown.activity is Activity.OTHER and sample_rule.waits_for_another(grown.owner.samples):
-            how, remedy = (
-                f", in a wait for another thread or process at {grown.name}",
-                sample_rule.FOR_THE_OTHER,
-            )
+            how = f", in a wait for another thread or process at {grown.name}"
+            remedy = sample_rule.FOR_THE_OTHER
     elif traced.on_the_device or traced.waits_in:
         evidence, remedy = _about_the_device(traced, is_slower=more_us > 0)
     else:

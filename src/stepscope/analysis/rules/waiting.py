@@ -178,11 +178,11 @@ class _Waits:
             return None
         why = slow_rank.explain(calls.digests[worst], calls.digests[peer], excess_us, self.causes)
         if is_confirmed and self.past:
-            sure = f"This is sure: the step log's {self.past.count:,} steps show it too."
+            sure = f"The step log confirms this over {self.past.count:,} steps."
         elif steps >= _MANY_STEPS and 2 * often > steps:
-            sure = "That many steps make this sure."
+            sure = "That many steps rule out chance."
         else:
-            sure = f"This is likely, not sure: it rests on {counted(often, 'step')}."
+            sure = f"This is likely but not certain, since it rests on {counted(often, 'step')}."
         ranks = [calls.ranks[member] for member in slow]
         finding = self._finding(
             "straggler",
@@ -197,7 +197,7 @@ class _Waits:
             f"It works {duration_us(excess_us)} a step longer than its peers, in {often} of "
             f"{steps} steps. {waiting:.0%} of the time in collectives is waiting, and "
             f"{blame:.0%} of that "
-            f"is directly for it. {why.evidence} {sure}",
+            f"is waiting for this rank. {why.evidence} {sure}",
             why.remedy,
         )
         return replace(finding, where=why.where, call_path=why.call_path)
@@ -208,10 +208,8 @@ class _Waits:
         least = _SMALLEST_MOVING if seen >= 4 * _MANY_STEPS else 2 * _SMALLEST_MOVING
         if share < least or not roles or not (work := max(roles, key=np.size)).size:
             return
-        slowest, above = (
-            len(set(work.argmax(axis=0))),
-            np.mean(work.max(axis=0) / work.mean(axis=0)) - 1,
-        )
+        slowest = len(set(work.argmax(axis=0)))
+        above = np.mean(work.max(axis=0) / work.mean(axis=0)) - 1
         thin = f" This rests on {counted(work.shape[1], 'step')}." * (work.shape[1] < _MANY_STEPS)
         yield self._finding(
             "moving_imbalance",

@@ -199,10 +199,8 @@ def _from_steps(name: str, rank: int, table: StepTable) -> Run:
     walls = table["wall_us"]
     long = are_long(walls) & ~table.profiled
     started = float(table.ended[0] - walls[0] / 1e6)
-    wall_s, ordered = (
-        max(float(table.ended[-1]) - started, float(walls.sum()) / 1e6),
-        np.sort(walls),
-    )
+    wall_s = max(float(table.ended[-1]) - started, float(walls.sum()) / 1e6)
+    ordered = np.sort(walls)
     share = float((walls[long] - np.median(walls)).clip(0).sum() / max(walls.sum(), 1))
     parts = [Part(TRAINING, round((1 - share) * wall_s, 3))]
     parts += [Part(LONG_STEPS, round(share * wall_s, 3), int(long.sum()))] * bool(share)

@@ -27,11 +27,8 @@ def main(folder: str) -> None:
                 f"{clock(time.time())} {printable(text)}\n".encode(),
             )
 
-    watcher, began, at_trends = (
-        Watcher([Webhook(os.environ[ALERT_URL])], log),
-        time.monotonic(),
-        True,
-    )
+    watcher = Watcher([Webhook(os.environ[ALERT_URL])], log)
+    began, at_trends = time.monotonic(), True
     with guarded(log):
         while time.monotonic() - began < _LONGEST_S:
             asking = [job for job in jobs.in_folder(control)[0] if job.lead.kin.wants_alerts]

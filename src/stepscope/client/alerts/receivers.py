@@ -65,10 +65,8 @@ class Webhook:
 
     def _post(self, body: bytes) -> None:
         try:
-            request, opener = (
-                urllib.request.Request(self._url, body, self._headers),
-                urllib.request.build_opener(_NoRedirect),
-            )
+            request = urllib.request.Request(self._url, body, self._headers)
+            opener = urllib.request.build_opener(_NoRedirect)
             with opener.open(request, timeout=_ANSWER_WITHIN_S) as response:
                 answer = response.read(4096)
         except urllib.error.HTTPError as error:

@@ -28,7 +28,7 @@ _RECOVERIES = {
     "stopped": "The job is training again",
     "finished": "The job has finished well",
     "running_out": "The job is no longer about to run out",
-    "slowed": "The job is back at its earlier pace",
+    "slowed": "The job is back at its earlier step time",
 }
 
 
@@ -115,9 +115,9 @@ class Watcher:
         report = job.analyse()
         found = jobs.incidents(job, report)
         lingering = {
-            "slowed": any(f.kind == "slowdown" and f.basis is Basis.RUN for f in report.findings)
+            "slowed": any(f.kind == "slowdown" and f.basis is Basis.RUN for f in report.findings),
+            "running_out": any(f.basis is Basis.MEMORY for f in report.findings),
         }
-        lingering["running_out"] = any(f.basis is Basis.MEMORY for f in report.findings)
         for topic in _TRENDS:
             for receiver, ledger in self._ledgers(job, topic):
                 if topic in found and not ledger.is_open:
@@ -145,9 +145,11 @@ class Watcher:
                 before.join()
             try:
                 receiver.send(message.about(row, finding, event), _RETRIES_FOR_S)
-                self._tell(f"told of {row.name} in {row.path}: {finding.summary}")
+                self._tell(f"sent the alert for {row.name} in {row.path}: {finding.summary}")
             except (OSError, StepscopeError) as error:
-                self._tell(f"could not tell of {row.name} in {row.path}: {describe(error)}")
+                self._tell(
+                    f"could not send the alert for {row.name} in {row.path}: {describe(error)}"
+                )
 
         self._sending[key] = Thread(target=send, daemon=True)
         self._sending[key].start()
