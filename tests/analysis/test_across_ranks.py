@@ -15,13 +15,13 @@ from stepscope.analysis import analyse, compare
 def test_eight_h100_wait_for_rank_1(browser, tmp_path):
     report = analyse(path := shared_data("traces/eight-h100"))
     first = report.findings[0]
-    assert (first.kind, first.ranks) == ("straggler", [1]) and "not sure" in first.evidence
+    assert (first.kind, first.ranks) == ("straggler", [1]) and "not certain" in first.evidence
     (optimizer,) = [each for each in report.findings if each.kind == "unfused_optimizer"]
     assert "DistAdam" in optimizer.evidence and "fused=True" not in optimizer.remedy
-    waiting = sum(each.wait_us_per_step for each in report.collectives)
-    assert waiting / sum(each.time_us_per_step for each in report.collectives) == pytest.approx(
-        0.66, abs=0.04
-    )
+    waiting = int(re.search(r"(\d+)% of the time in all traced collectives", first.evidence)[1])
+    assert waiting == pytest.approx(66, abs=4)
+    # The traces also hold collectives that were launched before their first step.
+    assert [each.calls_per_step for each in report.collectives] == [7, 7]
     # NVLink carries 450 GB/s each way.
     assert all(100e9 < each.bus_bytes_per_second < 450e9 for each in report.collectives)
     cli("report", path, "--html", tmp_path / "page.html")

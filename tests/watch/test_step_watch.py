@@ -60,12 +60,10 @@ def test_each_part_of_a_step_is_recorded_and_survives_a_kill(launch, browser, tm
     assert steps == list(range(1, len(steps) + 1))
     for name, least in (("data_us", 30_000), ("optimizer_us", 20_000), ("loop_us", 6_000)):
         assert least <= sorted(column(job, name))[len(steps) // 2]
-    parts = (
-        column(job, f"{name}_us") for name in ("data", "loop", "forward", "backward", "optimizer")
-    )
-    assert all(
-        sum(own) <= wall + 5 for wall, *own in zip(column(job, "wall_us"), *parts, strict=True)
-    )
+    # The monitor may still be adding the last steps.
+    names = ("wall", "data", "loop", "forward", "backward", "optimizer")
+    parts = (column(job, f"{name}_us")[: len(steps)] for name in names)
+    assert all(sum(own) <= wall + 5 for wall, *own in zip(*parts, strict=True))
     collections = column(job, "gc_us")
     assert steps[collections.index(max(collections))] == 20
     assert 0 < sum(column(job, "cpu_us")) < sum(column(job, "wall_us")) / 2
@@ -113,7 +111,9 @@ def test_a_slowdown_is_captured_once_and_spares_the_users_window(launch, tmp_pat
     job.until(lambda: len(lines(job, "trigger")) == 2)
     assert "max_captures is 1" in lines(job, "trigger")[1]["message"] and len(job.traces()) == 1
     cli("report", trace.parent, "--html", tmp_path / "report.html")
-    assert len(browser(tmp_path / "report.html").find_elements("css selector", ".mark")) == 2
+    chart = browser(tmp_path / "report.html").find_element("css selector", "#history .plot")
+    steps = [line["step"] for line in lines(job, "trigger")]
+    assert chart.get_attribute("aria-label").endswith(f"events at steps {steps[0]}, {steps[1]}")
 
 
 def test_our_own_window_does_not_fire(launch, tmp_path):

@@ -32,8 +32,10 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> list[WaitingGroup]:
         return []
     if hang.basis is Basis.ANOTHER_ROLE and evidence.roles:
         groups = _of_roles(evidence.roles, hang)
-    else:
+    elif evidence.standstills:
         groups = _of_ranks(evidence.standstills[0], set(hang.ranks))
+    else:  # CANN's logs have no stacks.
+        return []
     return sorted(groups, key=lambda group: not group.is_at_fault)[:_MOST_GROUPS]
 
 

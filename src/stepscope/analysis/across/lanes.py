@@ -76,11 +76,8 @@ def _of_a_rank(calls: JobCalls, member: int, waits: Array, edges: Array) -> Rank
         computes = (
             _at(moments, exchange.true_step_starts_ns, lengths_us, exchange.compute_lanes) > 0
         )
-    start, moving, cells = (
-        calls.start[rows],
-        calls.start[rows] + waits[rows],
-        Spans(edges[:-1], edges[1:]),
-    )
+    start, cells = calls.start[rows], Spans(edges[:-1], edges[1:])
+    moving = start + waits[rows]
     waiting, transfer = (
         Spans.of(*ends).within(cells) for ends in ((start, moving), (moving, calls.end[rows]))
     )

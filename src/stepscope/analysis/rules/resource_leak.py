@@ -160,8 +160,10 @@ def _about(name: str, leak: Leak, last: Gauge, ranks: list[int], evidence: Evide
         f"{series.step[leak.since]:.0f} to {shown(series.used[-1])} at step {series.step[-1]:.0f}."
     )
     if leak.left_s is not None:
-        said += f" At that rate, the {shown(series.free)} still free will be used up in "
+        said += (
+            f" At that rate, the {shown(series.free)} still free will be used up in "
             f"{duration(leak.left_s)}."
+        )
     remedy = _CLONE if last.holder.startswith("/dev/shm/torch_") else resource.remedy
     if name == "disk":
         summary = f"The disk of {last.holder} fills up, by {shown(leak.per_step)} a step"

@@ -195,9 +195,8 @@ class _Waits:
                 else f"of which rank {calls.ranks[worst]} {why.clause}"
             ),
             f"It works {duration_us(excess_us)} a step longer than its peers, in {often} of "
-            f"{steps} steps. {waiting:.0%} of the time in collectives is waiting, and "
-            f"{blame:.0%} of that "
-            f"is waiting for this rank. {why.evidence} {sure}",
+            f"{steps} steps. {waiting:.0%} of the time in all traced collectives is waiting, and "
+            f"{blame:.0%} of that is waiting for this rank. {why.evidence} {sure}",
             why.remedy,
         )
         return replace(finding, where=why.where, call_path=why.call_path)

@@ -54,7 +54,8 @@ function heatMap(columns, rows) {
 
 // Each line is {label, points, dash, dots}, and each point is [step, value]. A drag zooms in.
 function lineChart(title, lines, format, { marks = [], bands = [] } = {}) {
-  const holder = el("div", { class: "plot", role: "img", "aria-label": title });
+  const label = marks.length ? `${title}, with events at steps ${marks.slice(0, 8).join(", ")}` : title;
+  const holder = el("div", { class: "plot", role: "img", "aria-label": label });
   const themed = (name) => () => getComputedStyle(holder).getPropertyValue(name);
   const look = { stroke: themed("--faint"), grid: { stroke: themed("--line"), width: 1 }, ticks: { show: false } };
   function drawMarks({ ctx, bbox, valToPos }) {

@@ -126,7 +126,7 @@ function stepHistory({ ranks, events, events_left_out }) {
     const slow = points.filter(([, usual, longest]) => longest > 2 * usual).map(([step, , longest]) => [step, longest]);
     const lines = [{ label: "Median", points }, { label: "A slow step", points: slow, dots: true }];
     return [lineChart("The time of one step", lines.filter((line) => line.points.length), duration, { marks, bands }),
-      faint("Shaded steps were profiled. Drag to zoom in, and double-click to zoom out.")];
+      faint("Shaded steps were profiled, and vertical lines mark the events below. Drag to zoom in, and double-click to zoom out.")];
   }
   const place = (p) => el("pre", {}, `${percent(p.share)} of the step's samples:\n${p.frames.join("\n")}`);
   const event = (e) => el(e.places.length ? "details" : "div", { class: "event" },
