@@ -35,7 +35,7 @@ def run(launch, name, ranks=1, **environ):
     ("name", "ranks", "updates_per_step", "environ"),
     [
         long("ddp", 2, 1, {}),
-        ("zero", 2, 1, {}),
+        long("zero", 2, 1, {}),
         ("fork", 2, 1, {}),
         ("in_backward", 1, 4, {}),
         slow("spawn", "torch", 2),

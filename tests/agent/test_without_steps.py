@@ -75,6 +75,7 @@ def test_a_server_may_end_during_the_capture(launch):
     assert job.statuses(starting=True)[0]["outcomes"][-1]["kind"] == "saved"
 
 
+@pytest.mark.long
 def test_a_job_that_begins_to_step_during_the_capture(launch, unharmed):
     job = launch(
         """

@@ -248,6 +248,7 @@ between_steps = faults.once_in("recording", npu_native.device_idle.clear, 0)
     assert [name for name, _, _ in native_calls(job)].count("start") == 1
 
 
+@pytest.mark.long
 def test_the_wait_for_data_is_seen_through_torch_npus_own_patch(launch):
     setup = """
 def slowly(rows):

@@ -136,6 +136,7 @@ def test_the_jobs_activations_do_not_count_against_the_budget(launch, options):
     assert not manifest_of(job.capture(active=3, max_memory_mb=500, **options))["partial"]
 
 
+@pytest.mark.long
 def test_python_calls_with_no_operator_and_no_step_count_against_the_budget(launch):
     job = launch("""
         import faults

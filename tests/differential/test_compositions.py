@@ -77,7 +77,7 @@ def test_no_signal_is_lost(tmp_path, guarded_heap, config):
         long("legacy_profiler"),
         long("own_cprofile"),
         long("own_profile_hook"),
-        "swap_tensors",
+        long("swap_tensors"),
         long("pickle_optimizer"),
         "fork",
         long("interpreter_settings"),

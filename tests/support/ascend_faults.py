@@ -7,6 +7,7 @@ import csv
 import json
 import shutil
 from decimal import Decimal
+from functools import cached_property
 
 FAULTS = {}
 # The line of the user's that calls the model.
@@ -69,9 +70,13 @@ class Result:
         self.insert_time(at := began(call) - 1, us)
         return at, call
 
+    @cached_property
+    def a_kernel_and_a_launch(self):
+        return self.named("aclnnInplaceRelu_")[0], self.named("Node@launch")[0]
+
     def launch(self, call, name, at, us):
         """Adds an operator of 60 us with one kernel."""
-        kernel, launch = self.named("aclnnInplaceRelu_")[0], self.named("Node@launch")[0]
+        kernel, launch = self.a_kernel_and_a_launch
         self.add(call, name, at, 60)
         self.add(launch, "Node@launch", at + 30, 5)
         self.add(kernel, f"aclnn{name[6:].title()}", at + 40, us)

@@ -69,7 +69,7 @@ def attend():
 """
 
 
-@pytest.mark.parametrize("name", ["graphs", long("tensors"), long("objects"), "a worker"])
+@pytest.mark.parametrize("name", ["graphs", long("tensors"), long("objects"), long("a worker")])
 def test_a_plain_capture_finds_the_line_that_keeps_memory(launch, tmp_path, name):
     setup, line = LEAKS[name]
     (script := tmp_path / "setup.py").write_text(textwrap.dedent(setup))

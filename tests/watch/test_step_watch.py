@@ -78,6 +78,7 @@ def test_each_part_of_a_step_is_recorded_and_survives_a_kill(launch, browser, tm
     assert "Step 40" in page.find_element("css selector", "#history").get_attribute("textContent")
 
 
+@pytest.mark.long
 def test_the_log_is_capped_and_one_key_turns_the_watch_off(launch, tmp_path, unharmed):
     setup = "import gc; pause = 0.002; plain = torch.autograd.Variable._execution_engine"
     job = configured(launch, tmp_path, setup, step_log_mb=0.01).started()
@@ -126,6 +127,7 @@ def test_our_own_window_does_not_fire(launch, tmp_path):
     assert lines(job, "trigger") == [] and [profiled[n] for n in (59, 60, 79)] == [0, 1, 1]
 
 
+@pytest.mark.long
 def test_a_leak_is_captured(launch, tmp_path):
     setup = "kept = []; between_steps = lambda: kept.append(b'x' * 200_000)"
     job = configured(launch, tmp_path, setup, triggers={"memory_growth": 1.1}).started()
