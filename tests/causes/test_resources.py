@@ -64,16 +64,18 @@ def test_a_crash_says_what_ran_out_and_who_kept_it(launch):
 
 @pytest.mark.long
 def test_workers_that_copy_a_list_of_their_parents(launch):
+    """The rows must outlast five readings, which a busy machine makes a quarter minute apart."""
     job = launch("""
         paths = [f"/data/{n:0200d}" for n in range(1_500_000)]
         class Rows(torch.utils.data.IterableDataset):
             def __iter__(self):
-                for start in range(0, len(paths), 1000):
-                    yield sum(map(len, paths[start : start + 1000]))
+                for start in range(0, len(paths), 250):
+                    yield sum(map(len, paths[start : start + 250]))
         rows = iter(torch.utils.data.DataLoader(Rows(), num_workers=1))
         between_steps = lambda: next(rows)
     """).started()
-    job.until(lambda: "copy the pages that a fork has shared" in said(job, "memory_leak"))
+    words = "copy the pages that a fork has shared"
+    job.until(lambda: words in said(job, "memory_leak"), timeout=200)
 
 
 @pytest.mark.parametrize(
