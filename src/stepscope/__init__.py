@@ -48,9 +48,12 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
-    from importlib import import_module
+    if _HOMES[name] == "agent.api":
+        from stepscope.base.private_imports import load
+    else:  # These share classes with the caller, so they are loaded as the caller's modules are.
+        from importlib import import_module as load
 
-    value = globals()[name] = getattr(import_module(f"stepscope.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(load(f"stepscope.{_HOMES[name]}"), name)
     return value
 
 

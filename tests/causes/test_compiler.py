@@ -6,9 +6,9 @@ from harness import shared_data
 from simulated_run import CALL, LOOP, stored_run
 
 from stepscope.analysis import analyse
-from stepscope.store.conditions import Compiler, GraphBreak
 from stepscope.store.run_log import Kind
 from stepscope.store.samples import Frame, State
+from stepscope.store.step_facts import Compiler, GraphBreak
 
 
 def test_the_limit_its_guard_and_a_graph_break_are_on_record(launch):

@@ -8,9 +8,9 @@ from torch import nn
 from stepscope.analysis import analyse
 from stepscope.analysis.diff import Change, rates
 from stepscope.analysis.run.work import WorkChange, throughput
-from stepscope.store.conditions import Work
 from stepscope.store.run_log import Kind
 from stepscope.store.samples import Frame, State
+from stepscope.store.step_facts import Work
 from stepscope.watch.work_count import WorkCount
 
 

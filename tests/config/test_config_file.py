@@ -121,7 +121,7 @@ def test_any_input_is_a_config_that_survives_a_round_trip_or_a_refusal(given_inp
     except ConfigError as refusal:
         assert str(refusal).endswith((".", "?"))
     else:
-        assert from_data(config.as_given()) == config
+        assert from_data(config.given) == config
 
 
 @given(st.dictionaries(st.text(), st.text()))
@@ -135,5 +135,5 @@ def test_the_shipped_schema_is_current():
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("configs/*.jsonc")), ids=lambda p: p.name)
 def test_examples_fit_the_model_and_the_schema(example):
-    assert load(example).as_given()
+    assert load(example).given
     jsonschema.validate(text.parse(example.read_bytes()), schema())

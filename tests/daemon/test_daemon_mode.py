@@ -116,7 +116,7 @@ def test_any_datagram_is_a_valid_request_or_a_reason(received):
     except StepscopeError as reason:
         assert len(str(reason)) > 10
     else:
-        assert from_data(config.as_given()) == config
+        assert from_data(config.given) == config
 
 
 @pytest.mark.long

@@ -20,7 +20,8 @@ from warm_start import WarmParent
 from stepscope.config.text import MAX_BYTES
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_snapshot, write_atomically
-from stepscope.store.status import FINAL_KINDS, read_statuses
+from stepscope.store.outcome import FINAL_KINDS
+from stepscope.store.status import read_statuses
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from harness import TESTS, Ranks, steps_in
 
-from stepscope.store.status import FINAL_KINDS, GONE
+from stepscope.store.outcome import FINAL_KINDS
+from stepscope.store.status import GONE
 
 
 def free_port():

@@ -10,13 +10,14 @@ import runpy
 import select
 import socket
 import sys
+from types import SimpleNamespace
 
 # A test that plants a fault in the monitor gives the job another.
 _PYTHON = sys.executable
 
 
 def use_in(module):
-    """In a job, once it has imported `monitor_start`."""
+    """In a job, with its `monitor_start`."""
     cold = module.start_python
 
     def start_python(arguments, environ, *, stdin, output):
@@ -25,7 +26,7 @@ def use_in(module):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as client:
             client.connect(os.environ["WARM_MONITOR"])
             socket.send_fds(client, [json.dumps([arguments[1:], environ]).encode()], [stdin])
-        return os.getpid()  # The wait for it ends at once, since it is no child.
+        return SimpleNamespace(has_ended=lambda: True)
 
     module.start_python = start_python
 
@@ -38,6 +39,9 @@ def serve(requests):
             os.close(listener)
             os.waitpid(child, 0)
             continue
+        if os.fork():
+            os._exit(0)
+        os.setsid()
         requests.detach()
         os.dup2(listener, 0)
         sys.argv, environ = json.loads(text)

@@ -22,8 +22,8 @@ from pathlib import Path
 from warm_monitor import use_in
 
 IMPORTS = {
-    # The agent would import the first, and any optimizer the second.
-    "torch": ["pydantic.main", "torch._dynamo"],
+    # Any optimizer would import it.
+    "torch": ["torch._dynamo"],
     "commands": [
         f"stepscope.cli.{name}" for name in ("capture", "diff", "doctor", "status", "top")
     ],
@@ -131,7 +131,7 @@ def become(command, environ):
     ]
     site.addpackage(Path(find_spec("stepscope").origin).parents[1], "stepscope.pth", set())
     if environ["WARM_MONITOR"] and "stepscope.boot" in sys.modules:
-        sys.modules["stepscope.boot"].when_imported("stepscope.agent.monitor_start", use_in)
+        use_in(sys.modules["stepscope.base.private_imports"].load("stepscope.agent.monitor_start"))
     script = sys.modules["__main__"] = type(sys)("__main__")
     if command[0] == "-c":
         exec(compile(sys.argv.pop(1), "<string>", "exec"), vars(script))

@@ -5,6 +5,7 @@ import shutil
 import time
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any
@@ -26,7 +27,6 @@ from stepscope.base.unpatched import RLock, get_ident, get_native_id, sleep
 from stepscope.capture import shutdown
 from stepscope.capture.runner import Runner
 from stepscope.channel import messages
-from stepscope.config import loader
 from stepscope.config.model import AS_SOON_AS_POSSIBLE
 from stepscope.config.request import Request
 from stepscope.errors import StepscopeError, describe
@@ -173,6 +173,8 @@ class Agent:
     def start_window(self, config_path: str | os.PathLike[str] | None) -> None:
         if self._ended:
             return
+        # The job has called our API, so this may load pydantic, and as the job itself would.
+        loader = import_module("stepscope.config.loader")
         config = loader.load(config_path or self._context.control.config)
         request = Request(os.urandom(6).hex(), config, "stepscope.start()", AS_SOON_AS_POSSIBLE)
         if can_write(request, self._context):
@@ -254,7 +256,7 @@ class Agent:
         self._reporter.start_over()
         self.publish()
 
-    def _take(self, message: messages.FromMonitor, file: int | None) -> None:
+    def _take(self, message: messages.Message, file: int | None) -> None:
         match message:
             case messages.Question():
                 self._answer(message)
@@ -278,14 +280,14 @@ class Agent:
                 self._watch.configure(watch=message.watch, device_time=message.device_time)
             case messages.Submit() if self._ended is None:
                 self._reporter.requests.append(message.request.id)
-                self.runner.submit(message.request.unpacked())
+                self.runner.submit(message.request)
             case messages.NpuMonitor():
                 npu_monitor.ask(message.options)
             case messages.CaptureByTheClock():
                 self._capture_by_the_clock(message)
 
     def _capture_by_the_clock(self, asked: messages.CaptureByTheClock) -> None:
-        request = asked.request.unpacked()
+        request = asked.request
         with self._beginning:
             if not self.has_stepped and self._state() == "idle":
                 self._reporter.requests.append(request.id)

@@ -60,7 +60,8 @@ def _server() -> tuple[str, int] | None:
 
 def _knock(host: str, port: int) -> None:
     """torch would try a server that has gone again and again, and print each failure."""
-    for family, style, _, _, address in _socket.getaddrinfo(host, port, 0, _socket.SOCK_STREAM):
+    name = host.encode()  # For text, Python would import its IDNA codec.
+    for family, style, _, _, address in _socket.getaddrinfo(name, port, 0, _socket.SOCK_STREAM):
         probe = _socket.socket(family, style)
         probe.settimeout(_ANSWER_WITHIN_S)
         is_there = probe.connect_ex(address) == 0

@@ -6,13 +6,13 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 from functools import partial
-from importlib import import_module
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from stepscope.base import environment, gc_pause, threads
+from stepscope.base import environment, gc_pause, private_imports, sandbox, threads
 from stepscope.base.environment import Mode
 from stepscope.base.guard import guarded
+from stepscope.base.role import parent_in_multiprocessing, role
 from stepscope.base.signal_errors import ignoring
 from stepscope.base.stderr import say
 from stepscope.base.unpatched import RLock, sleep
@@ -40,12 +40,23 @@ _inherited: list["Agent"] = []
 
 
 def watch_start_up(told: dict[str, str] | None = None, *, will_train: bool = True) -> None:
-    """For any process of the job. An optimizer or a process group shows that it will train."""
+    """At the first model. An optimizer or a process group shows that the process will train."""
     with _starting, guarded(switch_off):
-        if environment.armed and agent is None and not _off and (will_train or not _is_a_child()):
+        if (
+            environment.armed
+            and agent is None
+            and _may_start()
+            and (will_train or not _is_a_child())
+        ):
             _make_agent(environment.armed)
         if agent is not None and not agent.has_stepped:
             agent.notice(told or {}, will_train=will_train)
+
+
+def _may_start() -> bool:
+    global _off
+    _off = _off or (agent is None and sandbox.is_entered())
+    return not _off
 
 
 def _is_a_child() -> bool:
@@ -67,7 +78,7 @@ def start(chosen: Mode) -> None:
     """At the first step."""
     global mode
     with _starting:
-        if not _off and (agent is None or not agent.has_stepped):
+        if _may_start() and (agent is None or not agent.has_stepped):
             mode = chosen
             starting = agent or _make_agent(chosen)
             _finish_at_exit()  # Again, to come before the handlers that the job has added since.
@@ -90,20 +101,17 @@ def _make_agent(chosen: Mode) -> "Agent":
 
 
 def _import_agent() -> None:
-    """On a thread where no signal's handler runs, since imports swallow errors in many places.
-
-    The job's thread waits. If it forked meanwhile, its child would have a lock that nobody holds.
-    """
+    """On a thread where no signal's handler runs, since imports swallow errors in many places."""
     recorders = [f"stepscope.backends.kineto.{name}" for name in ("recorder", "plain_recorder")]
     names = ["stepscope.agent.agent", *recorders * ("torch" in sys.modules)]
 
     def load() -> None:
         with ignoring(Exception):  # The import that needs it tells why.
             for name in names:
-                import_module(name)
+                private_imports.load(name)
 
     thread = threads.Thread("stepscope-import", load, stack_bytes=threads.SMALL_STACK)
-    # Bounded, in case the job's thread is itself importing something that we need.
+    # Bounded, in case the disk that we are installed on does not answer.
     wait = partial(thread.join, _IMPORT_WITHIN_S)
     atexit.register(wait)  # If Ctrl-C ends the job meanwhile.
     wait()
@@ -138,16 +146,15 @@ def _finish_at_exit() -> None:
     atexit.unregister(_finish)
     atexit.register(_finish)
     # A forked child of multiprocessing leaves without running atexit.
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        from multiprocessing.util import Finalize
-
-        Finalize(None, _finish, exitpriority=100)
+    if parent_in_multiprocessing() is not None:
+        sys.modules["multiprocessing.util"].Finalize(None, _finish, exitpriority=100)
 
 
 def _after_fork() -> None:
     global agent, _starting, _forked_mid_window
     _starting = RLock()
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "GroupMember", None)
+    role.inherited = os.environ.get("RANK"), world and world.WORLD
     gc_pause.forget()
     counter.reset()
     selection.reset()

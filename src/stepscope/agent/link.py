@@ -8,15 +8,13 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
-import msgspec
-
 from stepscope.agent.monitor_start import MonitorStart, end_monitor
 from stepscope.backends import python_hook
 from stepscope.base import gc_pause, processes, threads
 from stepscope.base.backoff import Backoff
 from stepscope.base.guard import guarded
 from stepscope.channel.connection import Connection, Descriptor, Packet, unpack
-from stepscope.channel.messages import Failed, FromMonitor, Hello, Message
+from stepscope.channel.messages import Failed, GoAlone, Hello, Message, from_the_monitor
 from stepscope.errors import StepscopeError
 from stepscope.native import libc, signals
 from stepscope.runtime.context import Context
@@ -57,7 +55,7 @@ class Link:
     # On the job's threads.
 
     def start(self, wait_s: float) -> None:
-        """It waits, so that the job cannot meet the child that starts the monitor."""
+        """It waits, so that a process that the job starts next finds this monitor."""
         self._start_thread()
         self._has_tried.wait(wait_s)
 
@@ -154,8 +152,10 @@ class Link:
 
     def _open(self, packet: Packet) -> None:
         document, file = unpack(packet)
-        if isinstance(message := msgspec.convert(document, FromMonitor), Failed):
+        if isinstance(message := from_the_monitor(document), Failed):
             self._give_up_for_now(message.why)
+        elif isinstance(message, GoAlone):
+            self._start.go_alone()
         else:
             self.cannot_start = False
             self._take(message, file)

@@ -8,37 +8,53 @@ import _socket
 import errno
 import hashlib
 import os
+import re
 import signal
 import sys
+import zlib
 from pathlib import Path
 
 from stepscope._version import __version__
 from stepscope.base import processes
-from stepscope.base.child_process import PACKAGE, exit_code, start_python
+from stepscope.base.environment import ALERT_URL, MIRROR, Mode
 from stepscope.base.signal_errors import ignoring
 from stepscope.base.threads import sleep
 from stepscope.channel.connection import Connection, new_socket
+from stepscope.channel.messages import Launch, Watch
 from stepscope.errors import StepscopeError
-from stepscope.native import libc
-from stepscope.runtime.identity import launchers_name
+from stepscope.host.lineage import own_lineage
+from stepscope.native.child_process import PACKAGE, search_path, start_python
+from stepscope.native.hidden_child import HiddenChild
+from stepscope.runtime.identity import job_on_this_node
 from stepscope.store.control import ControlFolder
+from stepscope.store.local import daemon_folder
 
 _PROGRAM = PACKAGE / "monitor/launch.py"
 # Of Python's variables. The others, such as those for tracing, are meant for the job.
 _KEPT = ("PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX", "PYTHONUTF8")
 _TRIES, _BACKLOG = 50, 1024
-_STARTS_WITHIN_S = 2.0
+# What the monitor uploads and sends with. Processes that differ in these never share one.
+_FOR_ANOTHER_HOST = re.compile(
+    rf"^({ALERT_URL}|{MIRROR}|HOME)$|^(AWS|AZURE|FSSPEC|GCS|GOOGLE|OSS|S3|SSL)_"
+    r"|_proxy$|key|token$|secret|passw|credential",
+    re.IGNORECASE,
+)
 
 
 class MonitorStart:
     def __init__(self, control: ControlFolder) -> None:
         self._control = control
         self._listener: _socket.socket | None = None
+        self._children: list[HiddenChild] = []
         # Those that may share a monitor have all of these in common.
         alike = (
             (__version__, str(PACKAGE), sys.executable, os.geteuid()),
             (str(control.path), str(control.local_root), os.stat("/proc/self/ns/pid").st_ino),
-            (launchers_name(os.environ), *map(os.environ.get, ("SLURM_JOB_ID", "GROUP_RANK"))),
+            (
+                job_on_this_node(os.environ),
+                os.environ.get("SLURM_JOB_ID"),
+                _mark_of_the_credentials(),
+            ),
         )
         self._name = f"\0stepscope-{hashlib.sha256(ascii(alike).encode()).hexdigest()[:24]}"
 
@@ -91,32 +107,37 @@ class MonitorStart:
             self.forget()
 
     def _start(self, listener: int) -> None:
-        """Our child forks the monitor and ends, so the job has no child of ours to wait for."""
         environ = {
             name: value
             for name, value in os.environ.items()
             if name in _KEPT or not name.startswith(("PYTHON", "LD_PRELOAD"))
         }
-        path = [str(PACKAGE.parent), *filter(os.path.isabs, map(str, sys.path))]
         environ |= {
             "STEPSCOPE_LOCAL_DIR": str(self._control.local_root.parent),
-            "_STEPSCOPE_PATH": os.pathsep.join(path),
+            "_STEPSCOPE_PATH": os.pathsep.join([str(PACKAGE.parent), *search_path()]),
             "MALLOC_ARENA_MAX": "1",
         }
         command = ["-S", str(_PROGRAM), self._name[1:]]
-        with libc.adopting_no_orphans():
-            code = _reap(start_python(command, environ, stdin=listener, output=None))
-        if code:
-            raise StepscopeError(f"{sys.executable} ended with code {code}")
+        self._children = [each for each in self._children if not each.has_ended()]
+        self._children.append(start_python(command, environ, stdin=listener, output=None))
 
 
-def _reap(child: int) -> int:
-    """A handler of the job's must not hear of our child. Its signal goes to us, if we wait."""
-    if callable(signal.getsignal(signal.SIGCHLD)):
-        heard = signal.sigtimedwait([signal.SIGCHLD], _STARTS_WITHIN_S)
-        if heard is not None and heard.si_pid != child:
-            os.kill(os.getpid(), signal.SIGCHLD)
-    return exit_code(child)
+def _mark_of_the_credentials() -> int:
+    """Anyone can read the socket's name, so this is too short to confirm a guess of a secret."""
+    given = sorted(pair for pair in os.environ.items() if _FOR_ANOTHER_HOST.search(pair[0]))
+    return zlib.crc32(ascii(given).encode()) & 0xFFFF
+
+
+def launch_of(mode: Mode) -> Launch:
+    url, mirror = (os.environ.get(name, "").strip() for name in (ALERT_URL, MIRROR))
+    return Launch(mode.folder, mode.cwd, url, mirror, own_lineage())
+
+
+def ask_to_be_watched(mode: Mode) -> None:
+    """For a process that may never have a model, on a node where no other may have one."""
+    connection = MonitorStart(ControlFolder(mode.folder or daemon_folder())).connect()
+    connection.send(Watch(__version__, launch_of(mode)))
+    connection.close()
 
 
 def end_monitor(pid: int) -> bool:

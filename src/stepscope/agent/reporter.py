@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from stepscope._version import __version__
+from stepscope.agent.monitor_start import launch_of
 from stepscope.backends.ascend import npu_monitor
 from stepscope.backends.registry import current_backend
-from stepscope.base.environment import ALERT_URL, MIRROR, Mode
+from stepscope.base.environment import Mode
 from stepscope.base.signal_errors import ignoring
 from stepscope.capture.runner import Runner
 from stepscope.channel.messages import (
@@ -64,14 +65,11 @@ class Reporter:
             version=__version__,
             start_up_run=self._start_up_run,
             started=self._started,
-            folder=self._mode.folder,
-            cwd=self._mode.cwd,
+            launch=launch_of(self._mode),
             program=os.path.join(self._mode.cwd, (getattr(sys, "argv", None) or [""])[0]),
             script=script if isinstance(script, str) else None,
             on_ascend="torch_npu" in sys.modules,
             cann_logs=cann_log.folder_of(os.environ),
-            alert_url=os.environ.get(ALERT_URL, "").strip(),
-            mirror=os.environ.get(MIRROR, "").strip(),
             daemon_variables={name: os.environ[name] for name in VARIABLES if name in os.environ},
             gil=gil.layout(),
             update=Update(next(self._serials), self._facts(), first_step=self.first_step),

@@ -88,7 +88,7 @@ class TimedCapture:
             if self._owner is None and self._wanted and not self._closing:
                 self._owner, user_profiler.on_claim = threading.current_thread(), self._make_way
                 limit_s = self._ends_at - monotonic() + self._config.max_window_s
-                config = self._config.model_copy(update={**_ONE_STEP, "max_window_s": limit_s})
+                config = self._config.with_values(**_ONE_STEP, max_window_s=limit_s)
                 self._runner.open_now(replace(self._request, config=config, without_steps=True))
             elif self._owner is threading.current_thread() and self._runner.state.open:
                 self._runner.on_step()

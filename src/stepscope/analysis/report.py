@@ -34,9 +34,9 @@ from stepscope.analysis.run.work import Throughput
 from stepscope.analysis.trace_files import TraceFile
 from stepscope.analysis.waiting_groups import WaitingGroup
 from stepscope.store import bundle, remote
-from stepscope.store.conditions import Compiler
 from stepscope.store.control import ControlFolder
 from stepscope.store.status import Status
+from stepscope.store.step_facts import Compiler
 
 VERSION = 1
 _OF_OTHER_ROLES = (Basis.ROLES, Basis.ANOTHER_ROLE)

@@ -24,7 +24,7 @@ from stepscope.analysis.run import growth, work
 from stepscope.analysis.run.run_profile import RunProfile
 from stepscope.analysis.run.work import WorkChange
 from stepscope.errors import StepscopeError
-from stepscope.store.conditions import Work
+from stepscope.store.step_facts import Work
 from stepscope.store.step_log import are_long
 
 Steps = tuple[int, int]

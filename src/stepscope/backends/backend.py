@@ -13,7 +13,7 @@ from stepscope.backends.recorder import Choice, Recorder
 from stepscope.base.patches import Patch, patch
 from stepscope.base.signal_errors import ignoring
 
-if TYPE_CHECKING:  # The timers use back ends, and should not load pydantic.
+if TYPE_CHECKING:  # A process that has no model loads the back ends, and needs no config.
     from stepscope.config.model import Config
 
 

@@ -99,14 +99,8 @@ PATCHES = (
     ),
     Patches(
         "always",
-        "notices a driver, its workers and a server",
-        (
-            "multiprocessing.process.BaseProcess.start",
-            "multiprocessing.util.info",
-            "ray._private.function_manager.FunctionActorManager.get_execution_info",
-            "socket.socket.listen",
-            "subprocess.Popen._get_handles",
-        ),
+        "notes the role of a worker of Ray's",
+        ("ray._private.function_manager.FunctionActorManager.get_execution_info",),
     ),
     Patches(
         "in a worker",

@@ -9,16 +9,25 @@ from pathlib import Path
 
 from stepscope.base.signal_errors import ignoring
 
-_PYTHON = re.compile(r"/(?:lib)?python(\d)\.(\d+)t?(?:\.so[\d.]*)?(?: \(deleted\))?$", re.MULTILINE)
+_PYTHON = re.compile(r"(?m)/(?:lib)?python(\d)\.(\d+)(t?)(?:\.so[\d.]*)?(?: \(deleted\))?$")
 
 
 def every_pid() -> list[int]:
-    return [int(path.name) for path in Path("/proc").glob("[0-9]*")]
+    return list(map(int, filter(str.isdecimal, os.listdir("/proc"))))
 
 
 def stat(pid: int) -> list[str]:
     """From the state on, which is the third field in proc(5)."""
-    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
+
+
+def read(path: str) -> bytes:
+    """Reads a short file of the kernel's, in a tenth of the time that `pathlib` takes."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(file, 4096)
+    finally:
+        os.close(file)
 
 
 def unique_name(pid: int) -> str:
@@ -37,7 +46,7 @@ def ancestors(pid: int) -> list[int]:
 def reads(pid: int) -> int:
     """Counts its system calls that read, or gives 0."""
     with ignoring(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/io").read_text().partition("syscr:")[2].split()[0])
+        return int(read(f"/proc/{pid}/io").partition(b"syscr:")[2].split()[0])
     return 0
 
 
@@ -79,6 +88,11 @@ def environ(pid: int) -> dict[str, str]:
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
+def command(pid: int) -> list[str]:
+    """Or the title that it has given itself."""
+    return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).rstrip("\0 ").split("\0")
+
+
 def has_torch(pid: int) -> bool:
     return "/libtorch_python" in _mapped(pid)
 
@@ -93,6 +107,16 @@ def has_mapped(pid: int, name: str) -> bool | None:
 def python_version(pid: int) -> tuple[int, int] | None:
     match = _PYTHON.search(_mapped(pid))
     return None if match is None else (int(match[1]), int(match[2]))
+
+
+def is_free_threaded(pid: int) -> bool:
+    match = _PYTHON.search(_mapped(pid))
+    return match is not None and bool(match[3])
+
+
+def cpu_ns(pid: int) -> int:
+    """Of all its threads. The clock's number is made as `clock_getcpuclockid` makes it."""
+    return time.clock_gettime_ns(~pid << 3 | 2)
 
 
 def owner(pid: int) -> int:

@@ -5,34 +5,40 @@ import sys
 
 from stepscope.base.environment import ROLE
 
+RAYS_DRIVER = "driver"
 _LONGEST = 60
 # Their programs start a job's processes, or work for torch or for us.
 _NOT_OF_THE_JOB = (
     *("accelerate", "compile_worker", "deepspeed", "launch", "launcher", "pip", "ray"),
     *("stepscope", "torch", "torchrun", "wandb"),
 )
+# What these start works for the process that starts it, and has no role of its own.
+START_HELPERS = (
+    *("loky", "joblib", "multiprocessing.managers", "stepscope.process_pool", "torch._inductor"),
+    *("torch.distributed.checkpoint", "torch.utils.data", "torchdata"),
+)
 
 
 class Role:
     def __init__(self) -> None:
-        # Ray's actor class, or the function that multiprocessing or Ray has started.
-        self.entry = ""
-        # Processes that share one of these names belong to one job.
-        self.ties: list[str] = []
-        self.is_a_worker = self.starts_workers = False
-        # The rank and the process group that a child of multiprocessing has from its parent.
-        self.inherited: tuple[str | None, object] | None = None
+        # A fork keeps this, and so knows from which process it descends.
+        self.armed_in = os.getpid()
+        # Ray's driver, or a worker's actor class or first task; and the name of its job.
+        self.in_ray = self.ray_job = ""
+        # The rank and the process group that this process had from its parent.
+        self.inherited: tuple[str | None, object] = os.environ.get("RANK"), None
 
     @property
     def given(self) -> str:
-        return _clean(os.environ.get(ROLE, ""))
-
-    @property
-    def name(self) -> str:
-        return self.given or _clean(self.entry or program_name())
+        return clean_name(os.environ.get(ROLE, ""))
 
 
 role = Role()
+
+
+def parent_in_multiprocessing() -> int | None:
+    parent = getattr(sys.modules.get("multiprocessing.process"), "_parent_process", None)
+    return None if parent is None else int(parent.pid)
 
 
 def program() -> str:
@@ -43,25 +49,24 @@ def program() -> str:
     return str(arguments[0])
 
 
-def program_name() -> str:
-    *folders, name = program().removesuffix(".py").split("/")
+def program_name(path: str) -> str:
+    *folders, name = path.removesuffix(".py").split("/")
     name = folders[-1] if name == "__main__" and folders else name
     return "python" if name in ("", "-", "-c") else name
 
 
-def runs_a_tool() -> bool:
+def runs_a_tool(path: str) -> bool:
     """Tells a launcher, a compile worker and the like. A file of the user's may have any name."""
-    path = program()
     if path.endswith(".py") and "-packages/" not in path:
         return "/stepscope/" in path and path.endswith("__main__.py")
     package = path.rpartition("-packages/")[2] if "-packages/" in path else path.rpartition("/")[2]
     return path in ("", "-", "-c") or package.replace("/", ".").split(".")[0] in _NOT_OF_THE_JOB
 
 
-def runs_a_script() -> bool:
+def runs_a_script(path: str) -> bool:
     """Tells a file of the user's from an installed program."""
-    return program().endswith(".py") and "-packages/" not in program() and not runs_a_tool()
+    return path.endswith(".py") and "-packages/" not in path and not runs_a_tool(path)
 
 
-def _clean(text: str) -> str:
+def clean_name(text: str) -> str:
     return "".join(filter(str.isprintable, text)).strip()[:_LONGEST]

@@ -4,9 +4,9 @@ Those libraries replace the functions inside the standard modules with ones for 
 instance of a C module has the originals, whenever the job makes its patches.
 """
 
-from importlib import import_module
-from importlib.util import module_from_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from stepscope.base.private_imports import second_instance
 
 __all__ = [
     "Empty",
@@ -21,22 +21,15 @@ __all__ = [
 ]
 
 
-def _second_instance(name: str) -> Any:
-    spec: Any = import_module(name).__spec__
-    module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 if TYPE_CHECKING:
     from _thread import allocate_lock, get_ident, get_native_id, stack_size, start_new_thread
     from queue import Empty, SimpleQueue
     from threading import RLock
     from time import sleep
 else:
-    _thread, _queue = _second_instance("_thread"), _second_instance("_queue")
+    _thread, _queue = second_instance("_thread"), second_instance("_queue")
     allocate_lock, RLock = _thread.allocate_lock, _thread.RLock
     get_ident, get_native_id = _thread.get_ident, _thread.get_native_id
     stack_size, start_new_thread = _thread.stack_size, _thread.start_new_thread
     Empty, SimpleQueue = _queue.Empty, _queue.SimpleQueue
-    sleep = _second_instance("time").sleep
+    sleep = second_instance("time").sleep

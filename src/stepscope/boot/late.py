@@ -3,16 +3,15 @@
 import gc
 import os
 import threading
-from importlib import import_module
 from typing import Any
 
-from stepscope import boot
 from stepscope.base import environment
+from stepscope.boot import arming
 
 
 def arm(folder: str) -> str:
     """Returns the answer for the command."""
-    torch = import_module("torch")  # Waits, if the job is just importing it.
+    torch = __import__("torch")  # Waits, if the job is just importing it.
     if torch.utils.data.get_worker_info() is not None:
         from stepscope.sampling import worker_hook
 
@@ -28,7 +27,7 @@ def arm(folder: str) -> str:
     if environment.disabled(os.environ):
         return f"failed: it was launched with {environment.DISABLE}"
     os.environ[environment.CONFIG_PATH] = folder
-    boot.arm(again=True)
+    arming.arm(again=True)
     optimizers, has_a_model = _instances(torch)
     if has_a_model or optimizers:
         lifecycle.watch_start_up(will_train=bool(optimizers))

@@ -212,7 +212,7 @@ class Delivery:
             origin=self._request.origin,
             trigger=self._request.trigger,
             control=str(self._context.control.path),
-            config=self._config.as_given(),
+            config=self._config.given,
             job=identity.job,
             run=self._context.run,
             host=identity.host,

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from stepscope.backends.backend import Backend
-from stepscope.base.child_process import run_python
 from stepscope.config.model import Config
+from stepscope.native.child_process import run_python
 
 _DIGEST = """\
 from pathlib import Path

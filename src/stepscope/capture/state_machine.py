@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
+from stepscope.config.model import AS_SOON_AS_POSSIBLE
 from stepscope.config.request import Request
 from stepscope.steps.counter import NEVER
-from stepscope.store.status import Kind
+from stepscope.store.outcome import Kind
 
 WATCH_IS_SET = "the watch has its new settings"
 
@@ -89,9 +89,9 @@ def on_request(state: State, step: int, request: Request, rank: int) -> Result:
     def ignored(why: str, *, loud: bool) -> Result:
         return state, [*actions, Note(request, "ignored", f"nothing is captured: {why}", loud)]
 
-    if start == 0 and config.changes_only_the_watch(Config.model_validate({})):
+    if start == 0 and config.is_only_for_the_watch:
         return state, [*actions, Note(request, "ignored", WATCH_IS_SET)]
-    if start == 0 and "start_step" in config.model_fields_set:
+    if start == 0 and "start_step" in config.given:
         return ignored("start_step is 0", loud=False)
     if start == 0:
         why = 'start_step is left out. Add "start_step": -1 to capture now'

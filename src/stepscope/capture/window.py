@@ -289,4 +289,4 @@ def _leave_python_hook(config: Config, backend: Backend) -> tuple[Config, list[s
     if why is None:
         return config, []
     notes = [f"{name} is ignored: {why}" for name in switches]
-    return config.model_copy(update=dict.fromkeys(switches, False)), notes
+    return config.with_values(**dict.fromkeys(switches, False)), notes

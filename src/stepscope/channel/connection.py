@@ -63,7 +63,8 @@ class Connection:
 
     def send(self, message: Message, descriptor: int | None = None) -> bool:
         """False if the other side is gone, or too far behind."""
-        content, files = encode_document(message, compact=True), [descriptor]
+        document = {"type": type(message).__name__, **vars(message)}
+        content, files = encode_document(document, compact=True), [descriptor]
         try:
             with ignoring(OSError):
                 if len(content) > _MOST_BYTES:

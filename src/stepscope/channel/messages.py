@@ -1,29 +1,29 @@
 """What a process and its monitor say to each other. Both sides are the same release."""
 
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from msgspec import Struct
-
-from stepscope.config.loader import from_data
+from stepscope.config.model import Config
 from stepscope.config.request import Request
 from stepscope.host.gil_layout import GilLayout
 from stepscope.runtime.context import StepRange
 from stepscope.runtime.event_log import Event
 from stepscope.runtime.identity import Identity
-from stepscope.store.conditions import Compiler, Work
+from stepscope.store.outcome import Outcome
 from stepscope.store.samples import Frame, Settings
-from stepscope.store.status import Outcome
+from stepscope.store.step_facts import Compiler, Work
 from stepscope.store.trouble import Crash, OutOfMemory
 
 
-class Message(Struct, tag=True):
+class Message:
     """Its class's name tells the receiver what it is."""
 
 
 # From the job.
 
 
-class WindowSteps(Struct):
+@dataclass
+class WindowSteps:
     """Of the window that is open, or else of the one that is next."""
 
     is_open: bool
@@ -31,7 +31,8 @@ class WindowSteps(Struct):
     length: int
 
 
-class Facts(Struct):
+@dataclass
+class Facts:
     """All that the monitor's status needs of the process, beyond the words that they share."""
 
     identity: Identity
@@ -58,7 +59,8 @@ class Facts(Struct):
     runs_npu_monitor: bool
 
 
-class FirstStep(Struct):
+@dataclass
+class FirstStep:
     time: float
     step: int
     # The name for the run, unless its ranks agree on another.
@@ -71,24 +73,47 @@ class FirstStep(Struct):
     store: Literal["tcp", "other"] | None
 
 
-class Refusal(Struct):
+@dataclass
+class Refusal:
     """The allocator's, with its state as a pickle."""
 
     event: OutOfMemory
     snapshot: bytes | None
 
 
+@dataclass
 class Update(Message):
     """Several threads send these, so a part may come twice, and the highest serial counts."""
 
     serial: int
     facts: Facts
-    events: list[Event] = []
+    events: list[Event] = field(default_factory=list)
     first_step: FirstStep | None = None
-    device_rows: list[list[int]] = []
+    device_rows: list[list[int]] = field(default_factory=list)
     refusal: Refusal | None = None
 
 
+@dataclass
+class Launch:
+    """What a process was started with, and by whom."""
+
+    folder: str | None
+    cwd: str
+    alert_url: str
+    mirror: str
+    # Its own pid, and then those of its ancestors in the job.
+    lineage: list[int]
+
+
+@dataclass
+class Watch(Message):
+    """All that a process with STEPSCOPE_ROLE says. It is then watched from outside."""
+
+    version: str
+    launch: Launch
+
+
+@dataclass
 class Hello(Message):
     """The shared memory comes with it."""
 
@@ -96,14 +121,11 @@ class Hello(Message):
     # Its files have this for the run's name until its first step. An exec would give another.
     start_up_run: str
     started: float
-    folder: str | None
-    cwd: str
+    launch: Launch
     program: str
     script: str | None
     on_ascend: bool
     cann_logs: str
-    alert_url: str
-    mirror: str
     daemon_variables: dict[str, str]
     gil: GilLayout | None
     update: Update
@@ -115,19 +137,22 @@ class Hello(Message):
     warnings: list[str]
 
 
+@dataclass
 class Answer(Message):
     number: int
     value: Any = None
     error: str | None = None
 
 
-class ThreadFrames(Struct):
+@dataclass
+class ThreadFrames:
     name: str
     training: bool
     frames: list[Frame]
 
 
-class Threads(Struct):
+@dataclass
+class Threads:
     threads: list[ThreadFrames]
     # The rank that the training thread sends to or receives from, and the error that it handles.
     peer: int | None = None
@@ -138,7 +163,8 @@ class Threads(Struct):
         return next((thread.frames for thread in self.threads if thread.training), [])
 
 
-class Collectives(Struct):
+@dataclass
+class Collectives:
     """torch's flight recorders, as the JSON that they give, and each group's ranks."""
 
     dumps: list[str]
@@ -148,16 +174,24 @@ class Collectives(Struct):
 # From the monitor.
 
 
+@dataclass
 class Failed(Message):
     """It cannot serve this process."""
 
     why: str
 
 
+@dataclass
+class GoAlone(Message):
+    """The monitor is this process's child, so neither may wait for the other to end."""
+
+
+@dataclass
 class Say(Message):
     text: str
 
 
+@dataclass
 class Configure(Message):
     """The watch's settings. The job keeps the whole config, for a later monitor."""
 
@@ -168,95 +202,75 @@ class Configure(Message):
     config: dict[str, Any] | None
 
 
-class PackedRequest(Struct):
-    id: str
-    config: dict[str, Any]
-    origin: str
-    start_step: int
-    agreed: bool
-    file_name: str | None
-    trigger: dict[str, Any] | None
-    opens: bool
-
-    @classmethod
-    def of(cls, request: Request) -> "PackedRequest":
-        fields = {name: getattr(request, name) for name in cls.__struct_fields__}
-        fields["config"] = request.config.as_given()
-        return cls(**fields)
-
-    def unpacked(self) -> Request:
-        fields = {name: getattr(self, name) for name in self.__struct_fields__}
-        fields["config"] = from_data(self.config)
-        return Request(**fields)
-
-
+@dataclass
 class Submit(Message):
-    request: PackedRequest
+    request: Request
 
 
+@dataclass
 class CaptureByTheClock(Message):
-    request: PackedRequest
+    request: Request
     # The same on every rank, and so is the capture's folder.
     run: str
     traces: bool
 
 
+@dataclass
 class NpuMonitor(Message):
     """A request of `dyno npu-monitor`, as it came."""
 
     options: dict[str, str]
 
 
+@dataclass
 class Joined(Message):
     run: str
 
 
+@dataclass
 class Identify(Message):
     """The process may have set its role or its rank since it last said them."""
 
 
+@dataclass
 class Ready(Message):
     """Whatever the config asks of the first step has been sent."""
 
 
+@dataclass
 class FatalFile(Message):
     """The file for faulthandler comes with it."""
 
 
+@dataclass
 class AllowReading(Message):
     pid: int
 
 
+@dataclass
 class Question(Message):
     number: int
 
 
+@dataclass
 class ReadThreads(Question):
     only_training: bool = False
 
 
+@dataclass
 class ReadCollectives(Question):
     pass
 
 
+@dataclass
 class CallStore(Question):
     method: Literal["add", "compare_set", "set"]
     arguments: list[str | int]
 
 
-FromMonitor = (
-    Failed
-    | Say
-    | Configure
-    | Submit
-    | CaptureByTheClock
-    | NpuMonitor
-    | Joined
-    | Identify
-    | Ready
-    | FatalFile
-    | AllowReading
-    | ReadThreads
-    | ReadCollectives
-    | CallStore
-)
+def from_the_monitor(document: dict[str, Any]) -> Message:
+    """The monitor has validated all that it sends."""
+    kind: type[Message] = globals()[document.pop("type")]
+    if isinstance(request := document.get("request"), dict):
+        document["request"] = Request(config=Config(**request.pop("config")), **request)
+    return kind(**document)

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         out = arguments.out
         window["out"] = out if remote.is_url(out) else os.path.abspath(os.path.expanduser(out))
     try:
-        window = from_data(window).as_given()
+        window = from_data(window).given
     except ConfigError as error:
         arguments.usage_error(str(error))
     flags = [f"--{name}" for name in ("stack", "shapes", "memory") if getattr(arguments, name)]

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_json({"valid": False, "error": str(error)})
         return 1
     if arguments.json:
-        values = config.model_dump(mode="json", exclude={"json_schema"})
+        values = {"version": 1} | config.values
         print_json({"valid": True, "config": values, "meaning": explain(config)})
     else:
         print("\n".join(map(printable, ["The config is valid.", *explain(config)])))

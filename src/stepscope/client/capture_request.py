@@ -20,8 +20,9 @@ from stepscope.report.status_view import who
 from stepscope.store import capture
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document, read_snapshot, write_atomically
+from stepscope.store.outcome import FINAL_KINDS, Outcome
 from stepscope.store.ranks import named_ranks
-from stepscope.store.status import FINAL_KINDS, GONE, Outcome, Status, process_start, read_statuses
+from stepscope.store.status import GONE, Status, process_start, read_statuses
 
 _NO_ANSWER_S = 15.0
 # A job that was launched just now takes this long to load torch from a slow disk.
@@ -103,7 +104,7 @@ def _old_settings(control: ControlFolder, tell: Callable[[str], None]) -> dict[s
     if is_a_template(old) or not old.strip():
         return {}
     try:
-        settings = loader.from_bytes(old).as_given()
+        settings = loader.from_bytes(old).given
     except ConfigError as error:
         raise ConfigError(f"{control.config}: {error} Fix or remove the file first.") from None
     if old != _as_bytes(json.loads(json.dumps(text.parse(old)))):

@@ -29,9 +29,9 @@ _RECORDER_SIZE = "TORCH_HCCL_TRACE_BUFFER_SIZE"
 _PROBE = """
 import json, torch
 from stepscope.backends.registry import best_available
-from stepscope.config.model import Config
+from stepscope.config.loader import from_data
 backend = best_available()
-choice = backend.choose(Config())
+choice = backend.choose(from_data({}))
 print(json.dumps([torch.__version__, backend.device, choice.profiler, choice.close]))
 """
 

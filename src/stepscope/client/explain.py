@@ -10,17 +10,17 @@ def explain(config: Config) -> list[str]:
 
 
 def _watch(config: Config) -> list[str]:
-    triggers = config.triggers
+    triggers, factors = config.triggers, config.trigger_factors
     if not config.watch:
-        return ["The step watch is off" + (", so no trigger fires." if triggers.factors else ".")]
-    causes = " or ".join(f"{name} {factor:g}" for name, factor in triggers.factors.items())
-    limits = f"at most {triggers.max_captures} times, {triggers.cooldown_s:g} s apart"
+        return ["The step watch is off" + (", so no trigger fires." if factors else ".")]
+    causes = " or ".join(f"{name} {factor:g}" for name, factor in factors.items())
+    limits = f"at most {triggers['max_captures']} times, {triggers['cooldown_s']:g} s apart"
     return [f"It captures by itself on {causes}, {limits}."] if causes else []
 
 
 def _windows(config: Config) -> list[str]:
     if config.start_step == 0:
-        given = "is 0" if "start_step" in config.model_fields_set else "is left out"
+        given = "is 0" if "start_step" in config.given else "is left out"
         return [f'It opens no window, since start_step {given}. "start_step": -1 captures now.']
     if config.is_rank and not config.rank_list:
         return ["It opens no window, since is_rank is true and rank_list is empty."]

@@ -53,7 +53,3 @@ class ExperimentalConfig(Section):
     host_sys: Annotated[tuple[Annotated[HostSystem, any_case(HostSystem)], ...], AS_LIST] = ()
     mstx_domain_include: Annotated[tuple[str, ...], AS_LIST] = ()
     mstx_domain_exclude: Annotated[tuple[str, ...], AS_LIST] = ()
-
-    def changed(self) -> list[str]:
-        """The options that differ from their defaults."""
-        return list(self.model_dump(exclude_defaults=True))

@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 from stepscope.base.spelling import did_you_mean
 from stepscope.config import text
 from stepscope.config.model import Config
+from stepscope.config.schema import ConfigSchema
 from stepscope.config.text import quote
 from stepscope.errors import ConfigError, describe
 from stepscope.store.files import read_snapshot
@@ -55,12 +56,17 @@ def from_bytes(raw: bytes) -> Config:
 
 def from_data(data: dict[str, Any]) -> Config:
     try:
-        return Config.model_validate(data)
+        valid = ConfigSchema.model_validate(data)
     except ValidationError as failure:
         problems = [_explain(error) for error in failure.errors()[:_MOST_ERRORS]]
         if (more := failure.error_count() - len(problems)) > 0:
             problems.append(f"And {more} more.")
         raise ConfigError(" ".join(problems)) from None
+    return Config(
+        **valid.model_dump(mode="json", exclude={"json_schema", "version"}),
+        given=valid.model_dump(mode="json", exclude_unset=True, by_alias=True),
+        changed=valid.model_dump(mode="json", exclude_defaults=True, exclude={"json_schema"}),
+    )
 
 
 def _explain(error: ErrorDetails) -> str:
@@ -77,7 +83,7 @@ def _explain(error: ErrorDetails) -> str:
 
 def _right_key(names: list[str]) -> str:
     *parents, name = names
-    places = _keys_by_section(Config)
+    places = _keys_by_section(ConfigSchema)
     for section, keys in places.items():
         if name in keys:
             return f' It belongs inside "{section}".' if section else " It belongs at the top."

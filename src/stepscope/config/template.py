@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from stepscope.config.model import Config
+from stepscope.config.schema import ConfigSchema
 from stepscope.config.switches import SWITCHES
 
 _SHOWN = (
@@ -30,7 +30,7 @@ _SHOWN = (
 
 def template(*, on_ascend: bool = False) -> bytes:
     """Plain JSON with no comments, so that any script can load it, edit it and save it."""
-    defaults = Config.model_validate({}).model_dump(mode="json")
+    defaults = ConfigSchema.model_validate({}).model_dump(mode="json")
     if not on_ascend:
         defaults["experimental_config"] = {}
     return (json.dumps({key: defaults[key] for key in _SHOWN}, indent=2) + "\n").encode()
@@ -42,4 +42,4 @@ def is_a_template(content: bytes) -> bool:
 
 def schema() -> dict[str, Any]:
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return dialect | Config.model_json_schema() | {"title": "stepscope profiler_config.json"}
+    return dialect | ConfigSchema.model_json_schema() | {"title": "stepscope profiler_config.json"}

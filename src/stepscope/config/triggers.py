@@ -21,8 +21,3 @@ class Triggers(Section):
         600, description="Least time between two automatic captures."
     )
     max_captures: Count = Field(5, description="Most automatic captures in one run.")
-
-    @property
-    def factors(self) -> dict[str, float]:
-        given = {name: getattr(self, name) for name in ("slowdown", "drift", "memory_growth")}
-        return {name: factor for name, factor in given.items() if factor}

@@ -2,10 +2,9 @@
 
 import os
 import time
+from dataclasses import astuple
 from functools import lru_cache
 from pathlib import Path
-
-from msgspec.structs import astuple
 
 from stepscope.base import processes, threads
 from stepscope.base.signal_errors import ignoring

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from stepscope.backends import marks, ranges
 from stepscope.backends.backend import Backend
 from stepscope.backends.registry import CPU, current_backend
+from stepscope.config.loader import from_data
 from stepscope.config.model import Config
 from stepscope.config.switches import SWITCHES
 from stepscope.errors import StepscopeError
@@ -43,8 +44,8 @@ def make_shot(kind: str, folder: Path, use_npu: bool, ascend: Any, options: dict
         chosen = {"activities": [getattr(kinds, name) for name in activities]}
         return _AscendShot(folder, ascend, switches | chosen, as_json=True)
     on_device = backend.device in activities
-    config = Config.model_validate({"close": "stock", **switches})
-    config = config.model_copy(update={"activities": tuple(activities or ["CPU"])})
+    config = from_data({"close": "stock", **switches})
+    config = config.with_values(activities=activities or ["CPU"])
     return _KinetoShot(folder, backend if on_device else CPU, config)
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic
 
-from stepscope.config.model import AS_SOON_AS_POSSIBLE, Config
+from stepscope.config.loader import from_data
+from stepscope.config.model import AS_SOON_AS_POSSIBLE
 from stepscope.config.request import Request
 from stepscope.monitor.cluster.coordinator import Coordinator
 from stepscope.monitor.cluster.node import Message
@@ -51,14 +52,14 @@ class Dispatcher:
         finally:
             for rank in self._ranks:
                 if not rank.is_configured:
-                    rank.configure(Config.model_validate({}))
+                    rank.configure(from_data({}))
         for rank in self._ranks:
             if (alarm := self._auto.poll(rank.watcher)) and can_write(alarm, rank.process.context):
                 self._offer(alarm)
         self._poll_for_stack_requests()
         self._take_arrivals()
         for rank in self._ranks:
-            if rank.is_served and rank.process.hello.folder is None:
+            if rank.is_served and rank.process.hello.launch.folder is None:
                 self._poll_the_daemon(rank)
 
     def _poll_the_file(self) -> None:
@@ -79,7 +80,7 @@ class Dispatcher:
     def _take_arrivals(self) -> None:
         if self._coordinator is not None:
             # An alarm on another node is the one request that a shared folder does not show.
-            has_triggers = any(rank.watcher.config.triggers.factors for rank in self._ranks)
+            has_triggers = any(rank.watcher.config.trigger_factors for rank in self._ranks)
             self._arrived += self._coordinator.receive(listen=has_triggers)
         while self._arrived:
             if isinstance(arrived := self._arrived[0], Request):

@@ -1,4 +1,4 @@
-"""One process of the job, as the monitor sees it: its socket, its shared memory and its news."""
+"""A process with an agent, as the monitor sees it: its socket, its shared memory and its news."""
 
 import itertools
 import mmap
@@ -21,6 +21,7 @@ from stepscope.channel import messages
 from stepscope.channel.connection import Connection, Descriptor
 from stepscope.errors import StepscopeError
 from stepscope.host.worker_folders import is_watched, request_folder, workers_folder
+from stepscope.monitor.watched import Watched
 from stepscope.runtime.context import Context
 from stepscope.runtime.event_log import Event, EventLog
 from stepscope.steps import shared_memory
@@ -36,37 +37,24 @@ _COMES_BACK_WITHIN_S = 5.0
 _EXECED = "it has replaced itself with another program (exec), and how that ends is not seen"
 
 
-class JobProcess:
+class JobProcess(Watched):
     def __init__(self, hello: messages.Hello, connection: Connection, memory: int) -> None:
-        self.hello, self.pid = hello, hello.update.facts.identity.pid
-        self.started = process_start(self.pid)
+        self.hello, self.facts, self._serial = hello, hello.update.facts, 0
         self.on_news: Callable[[], None] = lambda: None
-        self.on_capture_for_a_url: Callable[[Event], None] = lambda event: None
-        self.copy_to_the_mirror: Callable[[float], None] = lambda within_s: None
-        # What its last status has said is wrong, if anything.
-        self.trouble: str | None = None
+        event_log = EventLog(lambda text: self.send(messages.Say(text)), self._tell)
+        event_log.outcomes += hello.outcomes
+        event_log.warnings += hello.warnings
+        launch, identity = hello.launch, self.facts.identity
+        control = ControlFolder(launch.folder or daemon_folder())
+        context = Context(identity, event_log, control, Path(launch.cwd), hello.start_up_run)
+        above = filter(is_watched, processes.ancestors(launch.lineage[-1]))
+        super().__init__(launch, context, hello.started, [*launch.lineage, *above])
         self.counted_since: float | None = None
-        self.event_log = EventLog(lambda text: self.send(messages.Say(text)), self._tell)
-        self.event_log.outcomes += hello.outcomes
-        self.event_log.warnings += hello.warnings
-        self.facts, self._serial = hello.update.facts, 0
-        control = ControlFolder(hello.folder or daemon_folder())
-        self.context = Context(
-            self.facts.identity, self.event_log, control, Path(hello.cwd), hello.start_up_run
-        )
         self.first_step: messages.FirstStep | None = None
         self.device_rows: deque[list[int]] = deque(maxlen=10_000)
         self.refusals: deque[messages.Refusal] = deque(maxlen=1)
         self.exit_code: int | None = None
-        self.gone_at: float | None = None
-        # Its last files are written.
-        self.is_finished = False
         self.request_folder = self.workers_folder = ""
-        # With those of its ancestors that are watched too, such as a driver.
-        self.ties: list[str] = []
-        with suppress(OSError):
-            kin = [self.pid, *filter(is_watched, processes.ancestors(self.pid))]
-            self.ties = list(map(processes.unique_name, kin))
         with suppress(OSError):
             self.request_folder = request_folder(self.pid)
             self.workers_folder = workers_folder(self.pid)
@@ -88,6 +76,14 @@ class JobProcess:
     @property
     def step(self) -> int:
         return int(self.words[Word.STEP])
+
+    @property
+    def step_s(self) -> float:
+        return self.words[Word.STEP_S]
+
+    @property
+    def memory_grows(self) -> bool:
+        return bool(self.words[Word.MEMORY_GROWS])
 
     @property
     def ticked_at(self) -> float:

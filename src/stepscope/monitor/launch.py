@@ -3,16 +3,15 @@
 It lets go of all that it has inherited from the job, before it imports anything slow.
 """
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
 
 def _detach() -> None:
-    os.setsid()
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     os.chdir("/")
-    if os.fork():
-        os._exit(0)
 
 
 def _main() -> None:
@@ -40,4 +39,6 @@ if __name__ == "__main__":
     try:
         _main()
     finally:
-        os._exit(1)  # It waits for no thread, since one may be stuck on a folder.
+        # It waits for no thread, since one may be stuck on a folder. And a container's first
+        # process may take our exit code for one of the job's.
+        os._exit(0)

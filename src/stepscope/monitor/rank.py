@@ -51,7 +51,7 @@ class Rank:
     def configure(self, config: Config, request: str | None = None) -> None:
         self.is_configured = True
         self.watcher.configure(config)
-        given = config.as_given()
+        given = config.given
         self.process.send(
             messages.Configure(request, config.watch, given.get("device_time"), given)
         )
@@ -73,7 +73,7 @@ class Rank:
             self.watcher.profiled.expect_elsewhere(None if ours else self._in_steps(request))
 
     def submit(self, request: Request) -> None:
-        self.process.send(messages.Submit(messages.PackedRequest.of(request)))
+        self.process.send(messages.Submit(request))
 
     def poll(self) -> None:
         process = self.process
@@ -81,7 +81,7 @@ class Rank:
             return
         self._looked_at = monotonic()
         if process.facts.state == "off" and self.watcher.config.watch:
-            self.watcher.configure(Config.model_validate({"watch": False}))
+            self.watcher.configure(from_data({"watch": False}))
         self._measure_the_pace()
         self.watcher.poll()
         if self.is_served:
@@ -116,4 +116,4 @@ class Rank:
         if not config.seconds or not step_s:
             return request
         steps = ceil(config.seconds / step_s)
-        return replace(request, config=config.model_copy(update={"active": steps}))
+        return replace(request, config=config.with_values(active=steps))

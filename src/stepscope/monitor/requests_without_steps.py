@@ -14,12 +14,15 @@ from stepscope.monitor.config_file import ConfigFile
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.writer import ControlWriter
 from stepscope.runtime.context import Context
+from stepscope.runtime.event_log import EventLog
+from stepscope.runtime.identity import Identity
+from stepscope.store.control import ControlFolder
 from stepscope.store.status import GONE, Status, read_statuses
 
 # A process that has an optimizer, or may be about to make one, gets this long for its first step.
-_FIRST_STEP_WITHIN_S = 10.0
+FIRST_STEP_WITHIN_S = 10.0
 _SHORTEST_S = 2.0
-_NO_OPTIMIZER = (
+NO_OPTIMIZER = (
     "the job has no optimizer so far, and takes no steps. If it never will, capture with "
     f"--seconds, or name its step in {STEP}"
 )
@@ -48,54 +51,65 @@ class RequestsWithoutSteps:
             self._waiting = None
             return
         is_a_server = has_settled and not self._process.facts.has_an_optimizer
-        if is_a_server or monotonic() - since > _FIRST_STEP_WITHIN_S:
+        if is_a_server or monotonic() - since > FIRST_STEP_WITHIN_S:
             self._waiting = None
             if request.config.seconds and self.its_job():
                 self._begin(request, traces=True)
             elif not self._process.facts.has_an_optimizer:
-                self._context.event_log.outcome(request.id, "delayed", _NO_OPTIMIZER)
+                self._context.event_log.outcome(request.id, "delayed", NO_OPTIMIZER)
 
     def _is_for_us(self, request: Request) -> bool:
-        if (
-            not request.opens
-            or not request.start_step
-            or request.id in self._process.hello.requests
-        ):
-            return False
-        if not request.config.selects(self._context.identity.rank):
-            self._context.event_log.outcome(request.id, "ignored", "not in rank_list")
-            return False
-        if why := request.config.why_not_for(self._process.context.identity.role):
-            self._context.event_log.outcome(request.id, "ignored", why)
-            return False
-        return request.start_step == AS_SOON_AS_POSSIBLE
+        is_known = request.id in self._process.hello.requests
+        return not is_known and is_for(
+            self._process.context.identity, request, self._context.event_log
+        )
 
     def its_job(self) -> list[Status]:
-        statuses = read_statuses(self._context.control)[0]
-        ours = {each.whole_job for each in statuses if each.start_up_run == self._context.run}
-        return [each for each in statuses if each.whole_job in ours]
+        return job_of(self._context.control, self._context.run)
 
     def _begin_beside_trainers(self, request: Request) -> bool:
-        """Such a process will never step, so it is sampled for as long as their window lasts."""
-        config = request.config
         if self._process.facts.has_an_optimizer or self._asked_about == request.id:
             return False
         self._asked_about = request.id
-        trainers = [each for each in self.its_job() if each.step and each.state not in GONE]
-        if trainers:
-            step_s = max(each.step_time_s or 0 for each in trainers)
-            steps_s = (config.warmup + config.active + 1) * step_s
-            seconds = min(max(steps_s + config.sample_s, _SHORTEST_S), config.max_window_s)
-            timed = config.model_copy(update={"seconds": config.seconds or round(seconds, 1)})
-            self._begin(replace(request, config=timed), traces=bool(config.seconds))
-        return bool(trainers)
+        if (timed := beside_trainers(request, self.its_job())) is not None:
+            self._begin(timed, traces=bool(request.config.seconds))
+        return timed is not None
 
     def _begin(self, request: Request, *, traces: bool) -> None:
-        """Each group has a folder of its own, since each has a rank 0."""
-        saved_at = time.gmtime(self._context.control.config.stat().st_mtime)
-        group = zlib.crc32(os.fsencode(self._process.context.identity.peers))
-        run = f"{time.strftime('%Y%m%d-%H%M%S', saved_at)}-{request.id[:6]}{group:08x}"
-        packed = messages.PackedRequest.of(request)
-        self._process.send(messages.CaptureByTheClock(packed, run, traces))
+        run = name_of_the_run(self._context, request)
+        self._process.send(messages.CaptureByTheClock(request, run, traces))
         self.has_captured = True
         self._writer.mark_served(request.id)
+
+
+def is_for(identity: Identity, request: Request, event_log: EventLog) -> bool:
+    if not request.opens or not request.start_step:
+        return False
+    config = request.config
+    why = config.why_not_for(identity.role) if config.selects(identity.rank) else "not in rank_list"
+    if why:
+        event_log.outcome(request.id, "ignored", why)
+    return not why and request.start_step == AS_SOON_AS_POSSIBLE
+
+
+def job_of(control: ControlFolder, start_up_run: str) -> list[Status]:
+    statuses = read_statuses(control)[0]
+    ours = {each.whole_job for each in statuses if each.start_up_run == start_up_run}
+    return [each for each in statuses if each.whole_job in ours]
+
+
+def beside_trainers(request: Request, job: list[Status]) -> Request | None:
+    """A process that will never step is sampled for as long as their window lasts."""
+    config = request.config
+    if not (trainers := [each for each in job if each.step and each.state not in GONE]):
+        return None
+    steps_s = (config.warmup + config.active + 1) * max(each.step_time_s or 0 for each in trainers)
+    seconds = min(max(steps_s + config.sample_s, _SHORTEST_S), config.max_window_s)
+    return replace(request, config=config.with_values(seconds=config.seconds or round(seconds, 1)))
+
+
+def name_of_the_run(context: Context, request: Request) -> str:
+    """For the capture's folder. Each group has one of its own, since each has a rank 0."""
+    saved_at = time.gmtime(context.control.config.stat().st_mtime)
+    group = zlib.crc32(os.fsencode(context.identity.peers))
+    return f"{time.strftime('%Y%m%d-%H%M%S', saved_at)}-{request.id[:6]}{group:08x}"

@@ -12,20 +12,29 @@ from time import monotonic
 import msgspec
 
 from stepscope._version import __version__
+from stepscope.base import processes
 from stepscope.channel import messages
 from stepscope.channel.connection import Connection, unpack
 from stepscope.errors import StepscopeError, describe
 from stepscope.monitor.alerts import Alerts
 from stepscope.monitor.background import start_thread
 from stepscope.monitor.job_process import JobProcess
+from stepscope.monitor.outsiders.watch import Outsiders
 from stepscope.monitor.runs import Runs
 from stepscope.monitor.stacks.sampler import Sampler
 from stepscope.monitor.uploads import Uploads
+from stepscope.monitor.watched import Watched
+from stepscope.store.status import process_start
 
 _TURN_S, _EXIT_TURN_S = 0.5, 0.005
 # For the last files of a process that is gone, and for the ranks to end after our own SIGTERM.
 _LAST_WRITE_S = _AFTER_SIGTERM_S = 3.0
-_LAST_UPLOAD_S = 900.0
+_LAST_UPLOAD_S, _WHILE_WAITED_FOR_S, _LINGERS_S = 900.0, 8.0, 3.0
+# These adopt orphans, and do not wait for them to end.
+_WAIT_FOR_NOBODY = {
+    *("bash", "catatonit", "dash", "docker-init", "dumb-init", "init", "pause", "sh", "sleep"),
+    *("systemd", "tail", "tini"),
+}
 
 
 class Server:
@@ -41,15 +50,19 @@ class Server:
         self._sampler = Sampler()
         self._runs = Runs(name, self._sampler)
         self._alerts, self._uploads = Alerts(), Uploads()
-        self._ends_at = float("inf")
+        self._outsiders = Outsiders(self._sampler, self._serve_too)
+        # The starts of those that have asked to be watched, by their pids.
+        self._asking: dict[int, str] = {}
+        self._ends_at, self._lingers_until = float("inf"), 0.0
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def serve(self) -> None:
         """Returns after the last process."""
         self._accept()
-        while (self._connections or self._processes) and monotonic() < self._ends_at:
+        while self._is_needed() and monotonic() < self._ends_at:
             ending = any(process.is_about_to_end for process in self._processes)
-            for key, _ in self._selector.select(_EXIT_TURN_S if ending else _TURN_S):
+            turn_s = _EXIT_TURN_S if ending or self._lingers_until else _TURN_S
+            for key, _ in self._selector.select(turn_s):
                 self._accept() if key.data is None else self._read(key.data)
             for process in list(self._processes):
                 process.look()
@@ -60,9 +73,31 @@ class Server:
             self._alerts.poll()
         self._selector.close()
         self._listener.close()
+        self._outsiders.close(_LAST_WRITE_S)
         self._alerts.poll(last=True)
         self._sampler.wait_for_its_readers(_TURN_S)
-        self._uploads.close(_LAST_UPLOAD_S)
+        if _may_be_waited_for():
+            deadline = monotonic() + _WHILE_WAITED_FOR_S
+            self._uploads.close(_WHILE_WAITED_FOR_S)
+            self._alerts.finish(deadline - monotonic())
+        else:
+            self._uploads.close(_LAST_UPLOAD_S)
+
+    def _is_needed(self) -> bool:
+        """After the last agent, it waits a moment to see how the job's other processes end."""
+        self._asking = {p: start for p, start in self._asking.items() if process_start(p) == start}
+        if self._connections or self._processes or self._asking.keys() - {os.getppid()}:
+            self._lingers_until = 0
+            return True
+        if not self._lingers_until:
+            self._lingers_until = monotonic() + _LINGERS_S
+            self._outsiders.hurry()
+        others = self._outsiders.pids
+        return bool(others) and os.getppid() not in others and monotonic() < self._lingers_until
+
+    def _serve_too(self, process: Watched) -> None:
+        self._alerts.add(process)
+        self._uploads.add(process)
 
     def _on_sigterm(self, *_: object) -> None:
         """A scheduler sends it to every process of the job, and we are to tell how those end."""
@@ -93,9 +128,20 @@ class Server:
 
     def _take(self, connection: Connection, document: dict[str, object], file: int | None) -> None:
         if (process := self._connections[connection]) is not None:
-            process.take(msgspec.convert(document, messages.Update | messages.Answer))
-        elif document.get("version") != __version__ or file is None:
+            if document["type"] == "Update":
+                process.take(msgspec.convert(document, messages.Update))
+            else:
+                process.take(msgspec.convert(document, messages.Answer))
+        elif document.get("version") != __version__:
             raise StepscopeError(f"stepscope {__version__} has been installed since the job began")
+        elif file is None:
+            launch = msgspec.convert(document, messages.Watch).launch
+            self._asking[connection.peer_pid] = process_start(connection.peer_pid) or ""
+            self._outsiders.add(launch)
+        elif connection.peer_pid == os.getppid():
+            os.close(file)
+            connection.send(messages.GoAlone())
+            connection.hang_up()
         else:
             self._greet(connection, msgspec.convert(document, messages.Hello), file)
 
@@ -104,8 +150,8 @@ class Server:
         if (process := next(known, None)) is None:
             process = JobProcess(hello, connection, memory)
             self._processes.append(process)
-            self._alerts.add(process)
-            self._uploads.add(process)
+            self._serve_too(process)
+            self._outsiders.add(hello.launch, process)
             start_thread(partial(self._runs.serve, process), process.fail)
         else:  # The job had closed its files.
             self._close(process.connection)
@@ -125,6 +171,14 @@ class Server:
         process.close()
 
 
+def _may_be_waited_for() -> bool:
+    """Whoever has adopted us may be a part of the job that ends only after all its children."""
+    with suppress(OSError):
+        name = os.fsdecode(processes.read(f"/proc/{os.getppid()}/comm"))
+        return name.strip() not in _WAIT_FOR_NOBODY
+    return False
+
+
 def _take_own_settings() -> None:
     """A rank may be pinned to the core that it trains on. Each worker takes us a few files."""
     with suppress(OSError):
@@ -132,3 +186,8 @@ def _take_own_settings() -> None:
     with suppress(OSError, ValueError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Austin may crash. A limit of one byte also keeps its core from a handler such as apport.
+    for limit in (0, 1):
+        with suppress(OSError, ValueError):
+            most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+            resource.setrlimit(resource.RLIMIT_CORE, (limit, most))

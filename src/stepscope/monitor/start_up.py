@@ -1,4 +1,4 @@
-"""Watches a process until its first step, which in most roles of a job never comes.
+"""Watches a process from its first model to its first step, which in most roles never comes.
 
 Its rank may not be known yet, so it keeps to itself: its status has a file and a run's name of its
 own, and readers join it with its job. If it ends well with no step, and had no part in a job that
@@ -99,7 +99,7 @@ class StartUp:
         has_news = was_killed or self._vitals.crash or self._requests.has_captured
         has_news = has_news or (self._wrote and self._has_company())
         facts = self._process.facts
-        only_launched = facts.identity.starts_workers and not facts.will_train
+        only_launched = self._process.starts_workers and not facts.will_train
         if has_news and self._is_wanted() and not (only_launched and self._mostly_launches):
             self._control.create()
             cann_errors.save(self._process, self._writer)

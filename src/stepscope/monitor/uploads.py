@@ -6,15 +6,14 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
-
-from msgspec.structs import replace
 
 from stepscope.base.backoff import Backoff
 from stepscope.errors import StepscopeError, describe
 from stepscope.monitor.background import start_thread
-from stepscope.monitor.job_process import JobProcess
+from stepscope.monitor.watched import Watched
 from stepscope.runtime.event_log import Event
 from stepscope.store import remote, role_log
 from stepscope.store.control import CONFIG_NAME
@@ -31,19 +30,19 @@ _MIRRORED = ("alerts", "log", "roles", "samples", "stacks", "steps", "status", N
 
 class Uploads:
     def __init__(self) -> None:
-        self._processes: list[JobProcess] = []
+        self._processes: list[Watched] = []
         self._wanted, self._is_idle = threading.Event(), threading.Event()
         self._is_idle.set()
         self._thread: threading.Thread | None = None
         self._sent: dict[Path, tuple[Entry, float]] = {}
-        self._saved: deque[tuple[JobProcess, Event, int]] = deque()
+        self._saved: deque[tuple[Watched, Event, int]] = deque()
         self._captures: dict[Path, float] = {}
         self._mirroring, self._capturing = Backoff(), Backoff()
         self._is_urgent = self._is_closing = False
 
-    def add(self, process: JobProcess) -> None:
+    def add(self, process: Watched) -> None:
         process.on_capture_for_a_url = lambda event: self._take(process, event)
-        if process.hello.mirror:
+        if process.launch.mirror:
             process.copy_to_the_mirror = self.flush
             self._processes.append(process)
             self._start()
@@ -61,7 +60,7 @@ class Uploads:
             self._wanted.set()
             self._thread.join(within_s)
 
-    def _take(self, process: JobProcess, event: Event) -> None:
+    def _take(self, process: Watched, event: Event) -> None:
         self._saved.append((process, event, 1))
         self._start()
         self._wanted.set()
@@ -97,8 +96,8 @@ class Uploads:
         self._mirroring.succeeded()
         self._processes[:] = [process for process in self._processes if process not in ended]
 
-    def _mirror_one(self, process: JobProcess, *, is_urgent: bool) -> None:
-        mirror, homes = str(process.hello.mirror).rstrip("/"), process.context.control.homes
+    def _mirror_one(self, process: Watched, *, is_urgent: bool) -> None:
+        mirror, homes = str(process.launch.mirror).rstrip("/"), process.context.control.homes
         starting = f"status/{process.context.identity.name}.starting.json"
         for home in homes:
             for name in _files_of(process, home):
@@ -109,7 +108,6 @@ class Uploads:
                 del self._sent[home / starting]
 
     def _send(self, path: Path, url: str, *, is_prompt: bool = True) -> None:
-
         try:
             info = path.stat()
         except OSError:
@@ -124,7 +122,7 @@ class Uploads:
                     raise
             self._sent[path] = entry, monotonic()
 
-    def _upload_a_capture(self, process: JobProcess, event: Event, tries: int) -> None:
+    def _upload_a_capture(self, process: Watched, event: Event, tries: int) -> None:
         """The request's outcome is held back until now, so that it names where the trace is."""
         assert event.outcome is not None and event.outcome.trace is not None
         outcome, trace = event.outcome, event.outcome.trace
@@ -168,9 +166,9 @@ class Uploads:
                         shutil.rmtree(folder)
 
 
-def _files_of(process: JobProcess, home: Path) -> Iterator[str]:
+def _files_of(process: Watched, home: Path) -> Iterator[str]:
     """Nodes may share a folder, and each sends what it has written. The status comes last."""
-    identity, runs = process.context.identity, (process.context.run, process.hello.start_up_run)
+    identity, runs = process.context.identity, (process.context.run, process.start_up_run)
     marks = [f"{identity.name}.", *(f"{run}-rank{identity.rank}." for run in runs)]
     marks.append(os.path.basename(role_log.file_name(identity.host, process.pid, process.started)))
     yield from [CONFIG_NAME] * (identity.rank == 0)

@@ -11,11 +11,11 @@ from stepscope.base.signal_errors import ignoring
 
 libc = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
-_PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
-_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
+PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 
 
-def _checked(result: int) -> int:
+def checked(result: int) -> int:
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
@@ -23,7 +23,7 @@ def _checked(result: int) -> int:
 
 def memory_file() -> int:
     """Some builds of Python, such as conda-forge's, lack `os.memfd_create`."""
-    return _checked(libc.memfd_create(b"stepscope", _MFD_CLOEXEC))
+    return checked(libc.memfd_create(b"stepscope", _MFD_CLOEXEC))
 
 
 def map_for_good(size: int, descriptor: int = -1) -> int:
@@ -32,7 +32,7 @@ def map_for_good(size: int, descriptor: int = -1) -> int:
     function.restype = ctypes.c_ssize_t
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if descriptor < 0 else mmap.MAP_SHARED
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    return _checked(
+    return checked(
         function(None, ctypes.c_size_t(size), access, flags, descriptor, ctypes.c_long(0))
     )
 
@@ -62,16 +62,16 @@ def adopting_no_orphans() -> Iterator[None]:
     adopts = ctypes.c_int()
     libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts), 0, 0, 0)
     if adopts:
-        libc.prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+        libc.prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
     try:
         yield
     finally:
         if adopts:
-            libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent(parent: int) -> None:
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
 

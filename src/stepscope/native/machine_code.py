@@ -8,7 +8,6 @@ register: rax on x86-64, and x16 on AArch64.
 import ctypes
 import mmap
 import os
-import platform
 import struct
 import sys
 from collections.abc import Callable
@@ -154,7 +153,7 @@ BY_PROCESSOR = {"x86_64": _X86_64, "aarch64": _AARCH64}
 
 @cache
 def instructions() -> Instructions:
-    machine = platform.machine()
+    machine = os.uname().machine
     if sys.platform != "linux" or machine not in BY_PROCESSOR:
         raise StepscopeError(
             f"it needs Linux on x86-64 or AArch64, not {sys.platform} on {machine}"

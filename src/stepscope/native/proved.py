@@ -3,9 +3,8 @@
 Anywhere else, its callers take a plain path. docs/internals.md says how to add a release.
 """
 
-import platform
+import os
 import sys
-import sysconfig
 from functools import cache
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ PROVED = {
 
 @cache
 def _python() -> str:
-    free_threaded = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
+    free_threaded = "t" if "t" in sys.abiflags else ""
     name = "" if sys.implementation.name == "cpython" else f" ({sys.implementation.name})"
     return "{}.{}".format(*sys.version_info) + free_threaded + name
 
@@ -44,7 +43,7 @@ def torch_release() -> str:
 
 def why_not_this_python() -> str | None:
     """For the code that reads the interpreter's own structures."""
-    machine = platform.machine()
+    machine = os.uname().machine
     if machine not in PROVED or _python() not in PROVED[machine].pythons:
         return f"has not been proved on Python {_python()} on {machine}"
     return None
@@ -52,7 +51,7 @@ def why_not_this_python() -> str | None:
 
 def why_not_this_torch() -> str | None:
     """For the code that also reaches into libtorch."""
-    machine = platform.machine()
+    machine = os.uname().machine
     if (why := why_not_this_python()) is None and torch_release() not in PROVED[machine].torches:
         return f"has not been proved on torch {torch_release()} on {machine}"
     return why
@@ -61,7 +60,7 @@ def why_not_this_torch() -> str | None:
 def why_no_fast_close(*, with_stacks: bool) -> str | None:
     if why := why_not_this_torch():
         return why
-    machine, release = platform.machine(), torch_release()
+    machine, release = os.uname().machine, torch_release()
     if release not in PROVED[machine].fast_closes:
         return f"has not been proved on torch {release} on {machine}"
     if with_stacks and release not in PROVED[machine].fast_closes_with_stacks:

@@ -9,9 +9,9 @@ from statistics import median
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration, duration_us
 from stepscope.report.text import left_out, narrow_table, sentence
+from stepscope.store.outcome import FOR_ANOTHER_ROLE
 from stepscope.store.ranks import named_ranks
 from stepscope.store.status import GONE, TROUBLE, Status
-from stepscope.store.status_record import FOR_ANOTHER_ROLE
 from stepscope.store.whole_job import by_job, has_roles, job_name, role_names
 
 _MOST_ROWS = 8

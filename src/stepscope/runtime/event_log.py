@@ -3,16 +3,16 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
-from msgspec import Struct
-
-from stepscope.store.status import Kind, Outcome
+from stepscope.store.outcome import Kind, Outcome
 
 Level = Literal["INFO", "WARNING", "ERROR"]
 
 
-class Event(Struct):
+@dataclass
+class Event:
     """A line of the log. The status also keeps it, if it is a warning or an outcome."""
 
     time: float

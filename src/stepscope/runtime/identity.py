@@ -3,16 +3,25 @@
 import json
 import os
 import re
-import socket
 import sys
 import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from stepscope.base.role import program, program_name, role
+from stepscope.base import processes
+from stepscope.base.role import (
+    RAYS_DRIVER,
+    clean_name,
+    parent_in_multiprocessing,
+    program,
+    program_name,
+    role,
+)
 from stepscope.base.signal_errors import ignoring
+from stepscope.host.lineage import own_lineage
 
 # (rank, world size, local size), nearest launcher first: torchrun may itself run under Slurm.
 _LAUNCHERS = (
@@ -42,10 +51,8 @@ class Identity:
     names_a_role: bool = False
     # The same for all its ranks, and another for each other group of the job.
     peers: str = ""
-    # See `base.role`.
-    ties: tuple[str, ...] = ()
+    ray_job: str = ""
     is_a_worker: bool = False
-    starts_workers: bool = False
 
     @property
     def name(self) -> str:
@@ -60,7 +67,7 @@ def process_group() -> Any:
 
 
 def identify(environ: Mapping[str, str], *, trains: bool = True) -> Identity:
-    host, pid = socket.gethostname(), os.getpid()
+    host, pid = os.uname().nodename, os.getpid()
     rank, world_size, local_size = 0, 1, None
     environ, distributed = _its_own(environ, process_group(), trains=trains)
     for names in _LAUNCHERS:
@@ -72,8 +79,9 @@ def identify(environ: Mapping[str, str], *, trains: bool = True) -> Identity:
         rank, world_size = distributed.get_rank(), distributed.get_world_size()
     job = _job_name(environ, world_size) or f"{host}-{pid}"
     local_size = local_size or _leading_number(environ.get("RAY_LOCAL_WORLD_SIZE"))
-    meets_at = f"{environ.get('MASTER_ADDR')}:{environ.get('MASTER_PORT')}"
-    peers = job if job.startswith(("torchrun-", "mpi-")) else f"{job} {role.name} {meets_at}"
+    name = role.given or clean_name(role.in_ray or _entry() or program_name(program()))
+    peers = job if job.startswith(("torchrun-", "mpi-")) else f"{job} {name} {_meets_at(environ)}"
+    script = role.in_ray if "/ray/" in program() else program_name(program())
     return Identity(
         host=host,
         pid=pid,
@@ -84,20 +92,51 @@ def identify(environ: Mapping[str, str], *, trains: bool = True) -> Identity:
         local_size=local_size or min(world_size, 8),
         restart=_leading_number(environ.get("TORCHELASTIC_RESTART_COUNT")) or 0,
         group=environ.get("GROUP_RANK", ""),
-        known_as=_known_as(environ, host),
+        known_as=known_as(script, environ, host),
         command=f"{zlib.crc32(ascii(getattr(sys, 'argv', None)).encode()):08x}",
-        role=role.name,
+        role=name,
         names_a_role=bool(role.given),
         peers=peers if world_size > 1 else f"{job} {host}-{pid}",
-        ties=tuple(role.ties),
-        is_a_worker=role.is_a_worker,
-        starts_workers=role.starts_workers,
+        ray_job=role.ray_job,
+        is_a_worker=parent_in_multiprocessing() is not None or role.in_ray not in ("", RAYS_DRIVER),
     )
 
 
-def _known_as(environ: Mapping[str, str], host: str) -> str:
+def _meets_at(environ: Mapping[str, str]) -> str:
+    return f"{environ.get('MASTER_ADDR')}:{environ.get('MASTER_PORT')}"
+
+
+def _entry() -> str:
+    """Names what multiprocessing has started here.
+
+    A library's function says less than its name for the process, as in `EngineCore_0`.
+    """
+    if parent_in_multiprocessing() is None:
+        return ""
+    child = sys.modules["multiprocessing.process"].current_process()
+    target = getattr(child, "_target", None)
+    if getattr(target, "__module__", "") == "torch.multiprocessing.spawn":
+        target = child._args[0]
+    while isinstance(target, partial):
+        target = target.func
+    if target is None:
+        return type(child).__name__
+    file = getattr(getattr(target, "__code__", None), "co_filename", "")
+    name = str(getattr(target, "__name__", "<"))
+    if "/lib/python" not in file and "-packages/" not in file and not name.startswith("<"):
+        return name
+    if getattr(target, "__module__", "") == "concurrent.futures.process":
+        return "ProcessPoolExecutor"
+    named = without_its_number(str(child.name))
+    return name if named.endswith("Process") and name[0] not in "<_" else named
+
+
+def without_its_number(name: str) -> str:
+    return re.sub(r"(?:[-_ :]?(?:DP)?\d)+$", "", name)
+
+
+def known_as(script: str, environ: Mapping[str, str], host: str) -> str:
     """A pod's host name is its own, which is its job's with a number or a random ending."""
-    script = role.entry if "/ray/" in program() else program_name()
     if known := list(filter(None, map(environ.get, ("SLURM_JOB_ID", "SLURM_JOB_NAME")))):
         return f"{script} (Slurm {', '.join(known)})"
     if "KUBERNETES_SERVICE_HOST" in environ:
@@ -110,9 +149,10 @@ def _its_own(
 ) -> tuple[Mapping[str, str], Any]:
     """Leaves out the rank of whichever process has started Ray, or has started this worker."""
     foreign: tuple[str, ...] = ()
-    if ray_job := next((tie.split("-")[1] for tie in role.ties if tie.startswith("ray-")), None):
-        environ, foreign = {**environ, "RAY_JOB_ID": ray_job}, ("OMPI_", "PMIX_", "SLURM_")
-    if role.inherited is not None and not trains:
+    if role.ray_job:
+        environ = {**environ, "RAY_JOB_ID": role.ray_job.split("-")[1]}
+        foreign = ("OMPI_", "PMIX_", "SLURM_")
+    if parent_in_multiprocessing() is not None and not trains:
         rank, group = role.inherited
         if environ.get("RANK") == rank:
             foreign = ("OMPI_COMM_", "RANK", "SLURM_PROCID")
@@ -121,9 +161,17 @@ def _its_own(
     return own, distributed
 
 
-def launchers_name(environ: Mapping[str, str]) -> str | None:
-    """Of the job, if a launcher gives it to every process from its start. Ray does not."""
-    return _job_name({name: text for name, text in environ.items() if name != "RAY_JOB_ID"}, 1)
+def job_on_this_node(environ: Mapping[str, str]) -> str:
+    """Names this process's job as all of its processes here do, and none of another job."""
+    if role.ray_job:
+        return role.ray_job
+    lineage = own_lineage()
+    launcher = _job_name({name: text for name, text in environ.items() if name != "RAY_JOB_ID"}, 1)
+    sizes = (_leading_number(environ.get(names[1])) for names in _LAUNCHERS)
+    has_peers = (next(filter(None, sizes), None) or 1) > 1
+    if has_peers and (launcher or ("MASTER_PORT" in environ and len(lineage) == 1)):
+        return f"{launcher} {_meets_at(environ)} {environ.get('GROUP_RANK')}"
+    return processes.unique_name(lineage[-1])
 
 
 def _job_name(environ: Mapping[str, str], world_size: int) -> str | None:

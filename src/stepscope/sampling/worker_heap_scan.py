@@ -1,11 +1,11 @@
 """The heap scan of a DataLoader worker, which it makes between batches while a folder exists."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 from time import monotonic
-
-import msgspec
+from typing import Any
 
 from stepscope.base.signal_errors import ignoring
 from stepscope.host.memory import worker_pids
@@ -13,6 +13,7 @@ from stepscope.host.worker_folders import heap_scan_folder
 from stepscope.sampling import heap_scan
 from stepscope.store.files import encode_document, write_atomically
 from stepscope.store.local import make_private
+from stepscope.store.samples import Frame
 from stepscope.store.trouble import Holder
 
 _APART_S, _ANSWER_WITHIN_S = 0.5, 3.0
@@ -59,6 +60,11 @@ class Request:
         if folder is not None:
             for path in folder.glob("*.json"):
                 with ignoring(OSError, ValueError):
-                    holders = holders or msgspec.json.decode(path.read_bytes(), type=list[Holder])
+                    holders = holders or list(map(_holder, json.loads(path.read_bytes())))
             shutil.rmtree(folder, ignore_errors=True)
         return holders
+
+
+def _holder(fields: dict[str, Any]) -> Holder:
+    lines = [Frame(*line) for line in fields.pop("lines")]
+    return Holder(lines=lines, **fields)

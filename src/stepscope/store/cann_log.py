@@ -5,10 +5,9 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
-
-from msgspec import Struct
 
 VERSION = 1
 # A kind of `stacks.file_name`.
@@ -28,7 +27,8 @@ class Line(NamedTuple):
     text: str
 
 
-class KeptLines(Struct):
+@dataclass
+class KeptLines:
     version: int
     lines: list[Line]
 

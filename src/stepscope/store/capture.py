@@ -7,11 +7,10 @@ import re
 import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
-
-from msgspec import Struct
 
 from stepscope.errors import StepscopeError
 from stepscope.store import samples, trace_json
@@ -33,7 +32,8 @@ OUR_FILE = re.compile(
 _CHUNK_BYTES = 1 << 20
 
 
-class Manifest(Struct):
+@dataclass
+class Manifest:
     """What one rank recorded."""
 
     version: int
@@ -66,10 +66,11 @@ class Manifest(Struct):
     warnings: list[str]
     versions: dict[str, str]
     # By collector.
-    files: dict[str, list[str]] = {}
+    files: dict[str, list[str]] = field(default_factory=dict)
 
 
-class CaptureManifest(Struct):
+@dataclass
+class CaptureManifest:
     """Which ranks are in a capture. Ranks are written as in `0,2-5`."""
 
     version: int

@@ -8,41 +8,6 @@ from stepscope.store.samples import Frame
 IDLE, POWER_CAP, HARDWARE_SLOWDOWN, THERMAL, POWER_BRAKE = 0x1, 0x4, 0x8, 0x60, 0x80
 
 
-class CompiledFunction(Struct, frozen=True):
-    """One that torch.compile has compiled more than once."""
-
-    frame: Frame
-    count: int
-    # The guard that failed last, and the step in which it did.
-    guard: str
-    step: int
-    # Calls that fit none of its compiled versions now run uncompiled.
-    is_at_the_limit: bool = False
-
-
-class GraphBreak(Struct, frozen=True):
-    frame: Frame
-    reason: str
-
-
-class Compiler(Struct, frozen=True):
-    functions: tuple[CompiledFunction, ...] = ()
-    breaks: tuple[GraphBreak, ...] = ()
-
-
-class Work(Struct, frozen=True):
-    """How much one step did, by shapes alone. A figure of 0 is not known."""
-
-    step: int
-    samples: int
-    tokens: int
-    # The nodes of the autograd graphs that backward ran through, and the size of their tensors.
-    nodes: int
-    elements: int
-    # Those that the job registered during the step.
-    hooks: int
-
-
 class Gauge(Struct, omit_defaults=True):
     """Something of which a job can run out."""
 

@@ -5,14 +5,16 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-
-from msgspec import Struct
+from typing import TYPE_CHECKING
 
 from stepscope.errors import StepscopeError
 from stepscope.store.files import encode_document, read_document, write_atomically
 from stepscope.store.local import local_root, make_private
-from stepscope.store.status_record import Status
+
+if TYPE_CHECKING:  # The job loads this module, and must not load msgspec.
+    from stepscope.store.status_record import Status
 
 CONFIG_NAME = "profiler_config.json"
 OUR_FOLDERS = ("alerts", "attach", "log", "roles", "samples", "stacks", "status", "steps")
@@ -29,7 +31,8 @@ _SERVED = "status/served"
 _SERVED_VERSION = 1
 
 
-class _Served(Struct):
+@dataclass
+class _Served:
     version: int
     request: str
     run: str
@@ -80,7 +83,7 @@ class ControlFolder:
 
 
 def files_of_job(
-    control: ControlFolder, runs: set[str], job: Sequence[Status], *, with_statuses: bool = False
+    control: ControlFolder, runs: set[str], job: "Sequence[Status]", *, with_statuses: bool = False
 ) -> dict[str, Path]:
     """By their names in the control folder."""
     runs = runs | {run for status in job for run in (status.run, status.files_run)}

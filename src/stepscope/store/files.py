@@ -5,12 +5,11 @@ import hashlib
 import json
 import os
 import stat
+from binascii import b2a_base64
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
-
-import msgspec
 
 from stepscope.errors import StepscopeError
 
@@ -101,11 +100,24 @@ def append(path: Path, content: bytes) -> int:
 def encode_document(document: Any, *, indent: int | None = None, compact: bool = False) -> bytes:
     # msgspec's own encoder refuses a path that is not Unicode.
     separators = (",", ":") if compact else None
-    return json.dumps(msgspec.to_builtins(document), indent=indent, separators=separators).encode()
+    return json.dumps(document, indent=indent, separators=separators, default=_plain).encode()
+
+
+def _plain(record: Any) -> Any:
+    """The records that the job writes are dataclasses, since it must not load msgspec."""
+    if hasattr(record, "__dataclass_fields__"):
+        return vars(record)
+    if isinstance(record, bytes):
+        return b2a_base64(record, newline=False).decode()
+    import msgspec
+
+    return msgspec.to_builtins(record)
 
 
 def read_document(path: Path, newest_version: int, kind: type[T]) -> T:
-    """One of our versioned JSON files."""
+    """One of our versioned JSON files. The job reads none."""
+    import msgspec
+
     try:
         document = json.loads(read_snapshot(path, _MAX_DOCUMENT_BYTES).content)
         too_new = document["version"] > newest_version

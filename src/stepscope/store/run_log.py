@@ -19,10 +19,11 @@ import msgspec
 from msgspec import Struct
 
 from stepscope.errors import StepscopeError
-from stepscope.store.conditions import Compiler, DeviceHealth, Gauge, Wait, Work
+from stepscope.store.conditions import DeviceHealth, Gauge, Wait
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import encode_document, read_snapshot
 from stepscope.store.samples import CpuUse, Frame, Settings, State
+from stepscope.store.step_facts import Compiler, Work
 
 VERSION = 1
 FOLDER = "samples"

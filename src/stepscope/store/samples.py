@@ -1,10 +1,9 @@
 """`rank<R>.samples`: a window's stack samples, and the facts that explain them."""
 
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import TypeVar
-
-from msgspec import Struct
+from typing import NamedTuple, TypeVar
 
 from stepscope.errors import StepscopeError
 from stepscope.store.files import read_document
@@ -28,36 +27,39 @@ class State(IntEnum):
     WAITING_FOR_GIL = 4
 
 
-class Frame(Struct, array_like=True, frozen=True):
+class Frame(NamedTuple):
     function: str
     file: str
     line: int
     module: str
 
 
-class Thread(Struct):
+@dataclass
+class Thread:
     name: str
     # The training thread, or the one that fetches in a worker.
     main: bool
     # An entry for each sample that found this thread. The first two are indices.
-    sample: list[int] = []
-    stack: list[int] = []
-    state: list[int] = []
+    sample: list[int] = field(default_factory=list)
+    stack: list[int] = field(default_factory=list)
+    state: list[int] = field(default_factory=list)
 
 
-class Process(Struct):
+@dataclass
+class Process:
     pid: int
-    frames: list[Frame] = []
+    frames: list[Frame] = field(default_factory=list)
     # Indices of frames, the outermost first.
-    stacks: list[list[int]] = []
+    stacks: list[list[int]] = field(default_factory=list)
     # An entry for each sample: its time since the epoch, the time that it stands for, and the step.
-    time_ns: list[int] = []
-    weight_us: list[int] = []
-    step: list[int] = []
-    threads: list[Thread] = []
+    time_ns: list[int] = field(default_factory=list)
+    weight_us: list[int] = field(default_factory=list)
+    step: list[int] = field(default_factory=list)
+    threads: list[Thread] = field(default_factory=list)
 
 
-class CpuUse(Struct):
+@dataclass
+class CpuUse:
     """Seconds within a period. None where the system does not tell."""
 
     process: float
@@ -71,7 +73,8 @@ class CpuUse(Struct):
     stolen: float | None = None
 
 
-class Period(Struct):
+@dataclass
+class Period:
     """The traced steps, or the plain ones that were sampled after the trace had closed."""
 
     traced: bool
@@ -82,22 +85,24 @@ class Period(Struct):
     steps: int | None
     cpu: CpuUse
     # The CPU time of each other Python thread that was alive at its end.
-    threads_s: dict[str, float] = {}
+    threads_s: dict[str, float] = field(default_factory=dict)
 
 
-class Loader(Struct):
+@dataclass
+class Loader:
     dataset: str
     num_workers: int
     prefetch_factor: int | None
     persistent_workers: bool
     pin_memory: bool
     batches: int = 0
-    pids: list[int] = []
+    pids: list[int] = field(default_factory=list)
     # The wait for the first batch of each epoch.
-    first_waits_ns: list[tuple[int, int]] = []
+    first_waits_ns: list[tuple[int, int]] = field(default_factory=list)
 
 
-class Settings(Struct):
+@dataclass
+class Settings:
     device: str
     torch_threads: int
     # By the affinity mask, and by the control group's quota.
@@ -110,20 +115,22 @@ class Settings(Struct):
     native_dtypes: list[str]
     debug_modes: list[str]
     # Variables, versions, torch's switches and limits, as text.
-    environment: dict[str, str] = {}
+    environment: dict[str, str] = field(default_factory=dict)
 
 
-class Outside(Struct):
+@dataclass
+class Outside:
     """Of samples that `attach` has taken. Their times are only evenly spread."""
 
     world_size: int
     # The files and lines that call `.wait()`, which has no frame of its own.
     waits: list[tuple[str, int]]
     # Those that read a tensor's values, and so wait for a device.
-    syncs: list[tuple[str, int]] = []
+    syncs: list[tuple[str, int]] = field(default_factory=list)
 
 
-class Lines(Struct):
+@dataclass
+class Lines:
     """Frequent samples of the training thread's innermost calls, as a `Process` has its own."""
 
     frames: list[Frame]
@@ -132,7 +139,8 @@ class Lines(Struct):
     stack: list[int]
 
 
-class Samples(Struct):
+@dataclass
+class Samples:
     version: int
     job: Process
     # The stack from which the step was counted, and so the training loop.
@@ -144,7 +152,7 @@ class Samples(Struct):
     settings: Settings
     # True where they were taken by the clock, so that there is one period, and no step.
     without_steps: bool = False
-    notes: list[str] = []
+    notes: list[str] = field(default_factory=list)
     outside: Outside | None = None
     lines: Lines | None = None
 

@@ -15,12 +15,10 @@ from stepscope.errors import StepscopeError, describe
 from stepscope.store import whole_job
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
-from stepscope.store.status_record import FINAL_KINDS as FINAL_KINDS
 from stepscope.store.status_record import GONE as GONE
 from stepscope.store.status_record import TROUBLE as TROUBLE
+from stepscope.store.status_record import UNWATCHED as UNWATCHED
 from stepscope.store.status_record import Kin as Kin
-from stepscope.store.status_record import Kind as Kind
-from stepscope.store.status_record import Outcome as Outcome
 from stepscope.store.status_record import Recent as Recent
 from stepscope.store.status_record import Status as Status
 from stepscope.store.trouble import kills_in
@@ -168,6 +166,8 @@ def _true_health(status: Status, *, others_live: bool) -> str:
         return "crashed"
     if status.state in ("exited", "exiting"):
         return "finished"
+    if status.state == UNWATCHED:
+        return UNWATCHED
     if _has_lost_its_monitor(status):
         return "unknown"
     if status.state == "dead":

@@ -1,33 +1,15 @@
 """What a status file says of one process."""
 
-from typing import Literal
-
 from msgspec import Struct, field
 
+from stepscope.store.outcome import Outcome
 from stepscope.store.samples import Frame
 from stepscope.store.trouble import Crash, KillCount
 
 TROUBLE = ("stalled", "crashed", "killed")
-GONE = ("exited", "dead", "silent")
-
-Kind = Literal[
-    "accepted", "delayed", "opened", "saved", "ignored", "refused", "dropped", "skipped", "failed"
-]
-FOR_ANOTHER_ROLE = "it asks for the role"
-FINAL_KINDS = ("saved", "ignored", "refused", "dropped", "failed")
-
-
-class Outcome(Struct):
-    """One thing that happened to a request."""
-
-    time: float
-    request: str
-    kind: Kind
-    message: str
-    capture: str | None
-    trace: str | None
-    # Why a saved trace does not hold quite the steps that were asked for.
-    flaw: str | None
+# It has no agent, and has outlived the last process on its node that had one.
+UNWATCHED = "unwatched"
+GONE = ("exited", "dead", "silent", UNWATCHED)
 
 
 class Recent(Struct):
@@ -112,6 +94,8 @@ class Status(Struct):
     role: str | None = None
     kin: Kin = field(default_factory=Kin)
     ended_at: float | None = None
+    # It has no agent, and was reaped before its exit code could be read.
+    ending_is_unknown: bool = False
     # Of its last looks, in a job with several roles.
     working_share: float | None = None
     # In a bundle: when it was judged. It is never judged again.

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from stepscope.errors import StepscopeError
 from stepscope.store.control import ControlFolder
+from stepscope.store.step_sources import DEVICE_COLUMNS as DEVICE_COLUMNS
+from stepscope.store.step_sources import DEVICE_PHASES as DEVICE_PHASES
 
 VERSION = 1
 FOLDER = "steps"
@@ -33,12 +35,6 @@ COLUMNS = (
 )
 TIMES = COLUMNS[1:-1]
 _OWN_WORK = ("data_us", "loop_us", "forward_us", "backward_cpu_us", "optimizer_us")
-DEVICE_PHASES = ("data", "forward", "backward", "optimizer", "other")
-# What a line of the kind "device_steps" has a list of.
-DEVICE_COLUMNS = (
-    "step",
-    *(f"{phase}{part}_us" for part in ("", "_busy") for phase in DEVICE_PHASES),
-)
 # A step with the device's times, or with -1 for each. With them, its wall time is the device's.
 PACED_COLUMNS = (*COLUMNS, *(f"device_{name}" for name in DEVICE_COLUMNS[1:]))
 PROFILED = COLUMNS.index("profiled")

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-import msgspec
-
 EVENTS_OPEN = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|pid|ts)"\s*:)'
 BOUNDARY, TEXT_BOUNDARY = re.compile(_BETWEEN_EVENTS.encode()), re.compile(_BETWEEN_EVENTS)
@@ -23,7 +21,8 @@ _LAST_EVENT = re.compile(r"(?s)(.*\})[\s,]*\]\s*(?:,\s*(\"[^\"]+\"\s*:.*)|\})\s*
 _CHUNK_BYTES = 256 << 10
 _MOST_PIECES = 8
 _LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda name: None)
-_VALID = msgspec.json.Decoder(msgspec.Raw)
+# It keeps no event, so the collector has nothing to do. `int` refuses NaN and Infinity.
+_VALIDATOR = json.JSONDecoder(object_hook=len, parse_float=len, parse_constant=int)
 
 
 def fields(text: str, key_pattern: re.Pattern[str] = _ANY_KEY) -> dict[str, Any]:
@@ -105,10 +104,9 @@ def _events(raw: bytes) -> bytes:
 
 
 def _is_valid(*parts: bytes) -> bool:
-    text = b"".join(parts)
     try:
-        _VALID.decode(text if text.isascii() else text.decode())
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        _VALIDATOR.decode(b"".join(parts).decode())
+    except (ValueError, RecursionError):
         return False
     return True
 

@@ -1,9 +1,8 @@
 """What a process records when it stalls, fails or runs out of memory."""
 
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
-
-from msgspec import Struct
 
 from stepscope.store.samples import Frame
 
@@ -30,7 +29,8 @@ def shortened_stack(frames: tuple[Frame, ...] | list[Frame]) -> list[Frame]:
     return kept
 
 
-class MemoryUse(Struct):
+@dataclass
+class MemoryUse:
     """In bytes, on one device."""
 
     device: str
@@ -43,7 +43,8 @@ class MemoryUse(Struct):
     requested: int | None = None
 
 
-class Crash(Struct):
+@dataclass
+class Crash:
     time: float
     # The exception's class, or "SystemExit" where the job chose an exit code with no exception.
     kind: str
@@ -60,7 +61,8 @@ def exit_with(code: int, moment: float) -> Crash:
     return Crash(moment, "SystemExit", f"exit code {code}", [])
 
 
-class OutOfMemory(Struct):
+@dataclass
+class OutOfMemory:
     """The allocator's last refusal, whether or not the job caught it."""
 
     version: int
@@ -71,7 +73,8 @@ class OutOfMemory(Struct):
     memory: MemoryUse
 
 
-class KillCount(Struct):
+@dataclass
+class KillCount:
     """Of the processes in the control group that the kernel has killed for memory."""
 
     file: str
@@ -88,7 +91,8 @@ def kills_in(file: str) -> int | None:
         return None
 
 
-class WorkerStack(Struct):
+@dataclass
+class WorkerStack:
     pid: int
     frames: list[Frame]
     target: Awaited | None = None
@@ -96,7 +100,8 @@ class WorkerStack(Struct):
     is_alone_after_a_fork: bool = False
 
 
-class Stall(Struct):
+@dataclass
+class Stall:
     """Where a rank stood while it took no step."""
 
     version: int
@@ -106,7 +111,7 @@ class Stall(Struct):
     # The text of the innermost line, and the rank that a blocking send or receive is with.
     line: str
     peer: int | None
-    workers: list[WorkerStack] = []
+    workers: list[WorkerStack] = field(default_factory=list)
     # The exception that the thread is handling, as in a `finally`.
     handling: str = ""
     # It ran no Python at all: native code held the GIL, or the process was suspended.
@@ -114,7 +119,8 @@ class Stall(Struct):
     target: Awaited | None = None
 
 
-class Holder(Struct):
+@dataclass
+class Holder:
     """A container, or a tensor's graph, that grew during a window."""
 
     # Such as `history["loss"]`.
@@ -132,7 +138,8 @@ class Holder(Struct):
     has_objects: bool = False
 
 
-class Holders(Struct):
+@dataclass
+class Holders:
     version: int
     steps: int
     holders: list[Holder]

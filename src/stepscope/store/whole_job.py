@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from stepscope.store.status_record import GONE, Status
+from stepscope.store.status_record import GONE, UNWATCHED, Status
 from stepscope.store.step_sources import BACKWARD_PASSES
 
 # A job that steps this long after a worker has ended did not need it.
@@ -89,7 +89,7 @@ def _tied_together(statuses: Sequence[Status]) -> list[list[Status]]:
 
     def root(name: str) -> str:
         while (parent := parents.setdefault(name, name)) != name:
-            name = parents[name] = parents[parent]
+            parents[name] = name = parents[parent]
         return name
 
     for status in statuses:
@@ -148,14 +148,17 @@ def _excuse_those_that_were_ended(job: Sequence[Status]) -> None:
     # `ray.shutdown` ends every actor, and the driver may go on for long.
     others = [status for status in job if not status.kin.starts_workers]
     is_on_ray = any(status.job.startswith("ray-") for status in job)
-    has_a_driver = any(s.kin.starts_workers and s.state not in GONE for s in job)
+    drivers = [status for status in job if status.kin.starts_workers]
+    has_a_driver = any(s.state == UNWATCHED or s.state not in GONE for s in drivers)
     is_shut_down = is_on_ray and has_a_driver and not fatal and all(s.state in GONE for s in others)
     is_shut_down = is_shut_down and _ended_together(ended)
     has_a_driver_finished |= is_shut_down
     have_trainers_finished = not fatal and _have_finished(job)
+    has_trouble = fatal or any(status.health == "stalled" for status in job)
     for status in ended:
         if status.takes_no_steps:
             is_over = have_trainers_finished or has_a_driver_finished
+            is_over |= status.ending_is_unknown and not has_trouble
             is_excused = is_over or went_on_after(job, status)
         else:
             is_excused = has_a_driver_finished and status.job.startswith("ray-")

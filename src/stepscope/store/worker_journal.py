@@ -10,9 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-import msgspec
-
-from stepscope.store.samples import Process
+from stepscope.store.samples import Frame, Process, Thread
 
 PERIOD_S = 0.02
 _WRITE_EVERY_S = 0.1
@@ -38,7 +36,7 @@ class Journal:
             new[name], self._written[name] = column[written:], len(column)
         with self._path.open("r+b") as file:
             file.seek(0, os.SEEK_END)
-            file.write(json.dumps(msgspec.to_builtins(new)).encode() + b"\n")
+            file.write(json.dumps(new).encode() + b"\n")
         return True
 
 
@@ -52,6 +50,7 @@ def _read(path: Path) -> Process:
         for line in path.read_bytes().splitlines():
             for name, values in json.loads(line).items():
                 whole[name] += values
-    thread = {"name": "worker", "main": True} | {name: whole.pop(name) for name in _THREAD_COLUMNS}
+    thread = Thread("worker", True, **{name: whole.pop(name) for name in _THREAD_COLUMNS})
+    frames = [Frame(*frame) for frame in whole.pop("frames")]
     pid = int(path.name.partition("-")[0])
-    return msgspec.convert({"pid": pid, "threads": [thread], **whole}, Process)
+    return Process(pid, frames, threads=[thread], **whole)

@@ -6,8 +6,8 @@ It reads the compiler's own records, and so adds nothing to a compilation.
 import sys
 from typing import Any
 
-from stepscope.store.conditions import CompiledFunction, Compiler, GraphBreak
 from stepscope.store.samples import Frame
+from stepscope.store.step_facts import CompiledFunction, Compiler, GraphBreak
 
 _MOST_KEPT, _LONGEST_TEXT = 20, 200
 _LIMITS = ("recompile limit exceeded", "recompile_limit reached", "cache_size_limit reached")

@@ -12,7 +12,7 @@ from typing import Any
 
 from stepscope.backends.backend import Backend
 from stepscope.base.guard import guarded
-from stepscope.store.step_log import DEVICE_COLUMNS
+from stepscope.store.step_sources import DEVICE_COLUMNS
 
 # With the device further behind than this, steps are left out.
 _MOST_EVENTS = 4096

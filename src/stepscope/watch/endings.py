@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from traceback import walk_tb
 from typing import Any
 
+from stepscope.base import notes
 from stepscope.base.guard import guarded
 from stepscope.base.patches import Patch, patch
 from stepscope.sampling import heap_scan
@@ -22,7 +23,6 @@ from stepscope.store.trouble import NO_DESCRIPTORS, Crash, exit_with, shortened_
 from stepscope.watch import memory_use
 
 _LAUNCHERS = ("torch.multiprocessing.spawn", "hydra._internal.utils")
-_LONGEST_MESSAGE = 2000
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|^\w*MemoryError", re.IGNORECASE)
 
 
@@ -84,15 +84,10 @@ class Endings:
 
 
 def _has_ended_the_script(error: BaseException) -> bool:
-    """A notebook, a prompt and pytest also set `sys.last_value`, and go on."""
-    entry = error.__traceback__
-    if (
-        entry is None
-        or hasattr(sys, "ps1")
-        or ("IPython.core.interactiveshell" in sys.modules and threading.main_thread().is_alive())
-    ):
+    """A notebook also sets `sys.last_value`, and goes on."""
+    if "IPython.core.interactiveshell" in sys.modules and threading.main_thread().is_alive():
         return False
-    return entry.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+    return notes.has_ended_the_script(error)
 
 
 def _crash_of(error: BaseException) -> Crash:
@@ -103,11 +98,7 @@ def _crash_of(error: BaseException) -> Crash:
         entry = entry.tb_next
     crash = Crash(time.time(), type(error).__name__, "", shortened_stack(frames))
     with guarded(lambda why: None):
-        text = str(error)
-        half = _LONGEST_MESSAGE // 2
-        crash.message = (
-            text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
-        )
+        crash.message = text = notes.message_of(error)
         if _NO_MEMORY.search(crash.kind) or _NO_MEMORY.search(text) or "OutOfMemory" in crash.kind:
             crash.memory = memory_use.now()
         elif NO_DESCRIPTORS.search(text):

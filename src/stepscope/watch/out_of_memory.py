@@ -1,6 +1,5 @@
 """Saves the allocator's state when it refuses a request, before the job sees the error."""
 
-import pickle
 import time
 from collections.abc import Callable
 from functools import partial
@@ -54,6 +53,8 @@ class OutOfMemoryObserver:
                 self._note(device, requested)
 
     def _note(self, device: int, requested: int) -> None:
+        import pickle  # Not before torch has loaded it, since its C part imports by itself.
+
         frames, used = shortened_stack(stacks.of_this_thread()), memory_use.now(device, requested)
         event = OutOfMemory(trouble.VERSION, time.time(), counter.count, self._count, frames, used)
         snapshot = None

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from stepscope.base.guard import guarded
-from stepscope.store.conditions import Work
+from stepscope.store.step_facts import Work
 
 # A step is counted no more often than this, and the counting takes at most this share of the time.
 _EVERY_S, _MOST_SHARE = 1.5, 0.001

@@ -12,11 +12,19 @@ from typing import Any
 from stepscope.agent import lifecycle
 from stepscope.base import dynamo
 from stepscope.base.patches import Patch, patch
+from stepscope.native import signals
 
 _undo = ExitStack()
 
 
 def install(torch: ModuleType) -> None:
+    _wait_for_a_model(torch)
+    signals.at_fork("after_in_child", functools.partial(_wait_for_a_model, torch))
+
+
+def _wait_for_a_model(torch: ModuleType) -> None:
+    """Anew in the child of a fork, which may set up a model of its own."""
+    _undo.close()
     lifecycle.until_first_step.callback(_undo.close)
     for name in ("register_parameter", "train"):
         patch(_undo, torch.nn.Module, name, _noticing)

@@ -81,7 +81,8 @@ class Owner:
 
     @property
     def name(self) -> str:
-        return str(self.where[0]) if self.where else "code that is not yours"
+        unknown = "code that is not yours" if self.samples else "code whose stacks were not read"
+        return str(self.where[0]) if self.where else unknown
 
     @property
     def call_path(self) -> list[str]:

@@ -44,7 +44,7 @@ class Calls:
     """The loop of a worker is whatever it waits in."""
 
     def __init__(self, members: list[Member]) -> None:
-        looks = [look for member in members for look in member.looks]
+        looks = [look for member in members for look in member.looks if look.stack]
         self.loop = Loop(look.stack for look in looks if look.doing is Doing.WAITING)
         self.helpers = helpers_in((look.stack for look in looks), self.loop)
 
@@ -65,7 +65,8 @@ def times(roles: Roles) -> list[RoleTime]:
         waiting_s = each_s * fmean([len(its) for _, its in pairs] or [0]) - working_s
         devices = sum(each.status.on_a_device for each in members)
         looks = (each.at[n] for (each, _), its in zip(pairs, work, strict=True) for n in its)
-        places = owners.outer_owners(list(map(sample_of, filter(None, looks))), Calls(members))
+        samples = [sample_of(look) for look in looks if look and look.stack]
+        places = owners.outer_owners(samples, Calls(members))
         found.append(
             RoleTime(
                 name=name,

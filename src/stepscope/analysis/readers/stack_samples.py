@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _MOST_BYTES = 64 << 20
 
 def packed(profile: Profile) -> bytes:
     """The lines are left out, since they mean nothing without the trace."""
-    stored = msgspec.structs.replace(profile.stored, lines=None)
+    stored = replace(profile.stored, lines=None)
     return zlib.compress(encode_document(stored, compact=True), 1)
 
 

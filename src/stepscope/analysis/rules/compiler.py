@@ -15,8 +15,8 @@ from stepscope.analysis.rules.sample_rule import cause, is_large
 from stepscope.analysis.run.run_profile import RunProfile
 from stepscope.base.units import duration_us
 from stepscope.classify import Activity
-from stepscope.store.conditions import CompiledFunction, GraphBreak
 from stepscope.store.samples import Frame, State
+from stepscope.store.step_facts import CompiledFunction, GraphBreak
 
 _RESUMES = "torch_dynamo_resume_in_"
 _RUNS_GRAPHS = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch.fx")

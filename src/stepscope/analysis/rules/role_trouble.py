@@ -177,14 +177,15 @@ def _standing(member: Member, since: float, until: float) -> tuple[Doing, Stack]
     """Gives what it mostly did in the later half of the stall."""
     before_the_end = list(takewhile(lambda look: look.time <= until, member.looks))
     looks = [look for look in before_the_end if look.time > (since + until) / 2]
+    looks = [look for look in looks if look.stack] or looks
     counts = Counter((look.doing, look.stack) for look in looks)
     return counts.most_common(1)[0][0] if counts else (Doing.WAITING, ())
 
 
 def _suspicion(member: Member, doing: Doing, stack: Stack, since: float) -> int:
     """Gives 0 for a process that waits for work as it always has, or that goes on as before."""
-    earlier = [look for look in member.looks if look.time < since]
-    later = [look for look in member.looks if look.time > since]
+    earlier = [look for look in member.looks if look.time < since and look.stack]
+    later = [look for look in member.looks if look.time > since and look.stack]
     later = later[len(later) // 2 :]
     place = _own_calls(stack)
     share_before = sum(_own_calls(each.stack) == place for each in earlier) / (len(earlier) or 1)

@@ -172,6 +172,9 @@ def _about_the_role(roles: Roles, source: _Source, members: list[Member], share:
     owner = _owner(source, members, None)
     who = str(members[0]) if len(members) == 1 else f"the {len(members)} processes of {source.name}"
     runs_a_model = any(sample.activity is Activity.MODEL for sample in owner.samples)
+    looks = (each.at[moment] for moment, busy in source.working.items() for each in busy)
+    with_a_stack = sum(bool(look and look.stack) for look in looks)
+    there = f", {owner.us / with_a_stack:.0%} of it there" if with_a_stack else ""
     calls = any(each.is_doing(n, Doing.CALLING) for n in source.working for each in members)
     return _finding(
         roles,
@@ -180,8 +183,7 @@ def _about_the_role(roles: Roles, source: _Source, members: list[Member], share:
         owner,
         f"{_who_waits(roles)} for {who}, in {owner.name}",
         f"That role works for {_in_a_step(roles, len(source.working) / len(roles.moments))} while "
-        f"no trainer does, {owner.us / sum(map(len, source.working.values())):.0%} of it there"
-        f"{owner.inside}."
+        f"no trainer does{there}{owner.inside}."
         + " A part of that is a wait for a server or a program that is not seen." * calls
         + " It works all the time, so it is named only as the busiest role."
         * source.is_always_at_work,
@@ -195,7 +197,7 @@ def _owner(source: _Source, members: list[Member], slow: Member | None) -> Owner
         role_times.sample_of(look, member is slow)
         for moment, busy in source.working.items()
         for member in busy
-        if (look := member.at[moment])
+        if (look := member.at[moment]) and look.stack
     ]
 
     def excess(owner: Owner) -> float:
@@ -204,7 +206,8 @@ def _owner(source: _Source, members: list[Member], slow: Member | None) -> Owner
 
     calls = role_times.Calls(members)
     found = owners.outer_owners(samples, calls)
-    return max(found, key=excess)
+    is_read = slow is None or any(sample.step for sample in samples)
+    return max(found, key=excess) if found and is_read else Owner([], [], [])
 
 
 def _finding(

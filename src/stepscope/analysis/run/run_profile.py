@@ -1,7 +1,7 @@
 """The ordinary steps of some periods, in the form in which the rules read a capture's samples."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.metrics.sampled import mark_compute_outside_modules
@@ -63,7 +63,7 @@ def _facts(periods: Sequence[Period], header: Header) -> Samples:
     used = [period.cpu for period in periods if period.cpu]
     process, *rest = (
         None if None in (each := [getattr(cpu, name) for cpu in used]) else sum(each)
-        for name in CpuUse.__struct_fields__
+        for name in (field.name for field in fields(CpuUse))
     )
     length_ns = max(int(1e9 * sum(period.end - period.start for period in periods)), 1)
     workers = max((period.workers for period in periods), default=0)

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from stepscope.store.conditions import Work
 from stepscope.store.run_log import RunLog
+from stepscope.store.step_facts import Work
 
 Verdict = Literal["more_calls", "larger_shapes", "same"]
 _MORE, _SAME = 1.15, 1.05

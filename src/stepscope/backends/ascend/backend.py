@@ -12,7 +12,7 @@ from stepscope.backends.backend import Backend
 from stepscope.backends.recorder import Choice, Recorder
 from stepscope.base.signal_errors import ignoring
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A process that has no model loads the back ends, and needs no config.
     from stepscope.config.model import Config
 
 _VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"

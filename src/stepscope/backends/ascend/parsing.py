@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 from stepscope.backends.ascend import folders
-from stepscope.base.child_process import run_python
 from stepscope.errors import StepscopeError
+from stepscope.native.child_process import run_python
 from stepscope.store import capture
 from stepscope.store.local import local_root
 

@@ -175,16 +175,16 @@ class AscendRecorder:
 
     def _experimental_config(self) -> Any:
         """Passes only what the installed torch_npu takes, and notes the rest."""
-        api, asked = torch_npu.profiler, self._config.experimental_config
+        api, changed = torch_npu.profiler, self._config.changed_ascend_options
         known = inspect.signature(api._ExperimentalConfig).parameters
-        options = asked.model_dump(mode="json")
+        options = dict(self._config.experimental_config)
         if self._light:
             options["mstx"] = True
             if options["mstx_domain_include"]:  # The marks of steps and phases are in this one.
                 options["mstx_domain_include"] = [*{*options["mstx_domain_include"], "default"}]
         if "mstx" not in known:
             options["msprof_tx"] |= options.pop("mstx")  # Its earlier name.
-        dropped = [name for name in asked.changed() if name in options and name not in known]
+        dropped = [name for name in changed if name in options and name not in known]
         for name, names in (("profiler_level", api.ProfilerLevel), ("aic_metrics", api.AiCMetrics)):
             if hasattr(names, options[name]):
                 options[name] = getattr(names, options[name])

@@ -13,7 +13,7 @@ from stepscope.backends.recorder import Choice, Recorder
 from stepscope.base.unpatched import sleep
 from stepscope.native import proved
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A process that has no model loads the back ends, and needs no config.
     from stepscope.config.model import Config
 
 CLOSE_SETTING = "STEPSCOPE_CLOSE"
@@ -24,7 +24,7 @@ class KinetoBackend(Backend):
 
     def choose(self, config: Config) -> Choice:
         activities, notes = self._activities(config)
-        if ignored := ", ".join(config.experimental_config.changed()):
+        if ignored := ", ".join(config.changed_ascend_options):
             notes.append(f"this job uses no NPU, so these options are ignored: {ignored}")
         path, reason = self._close_path(config, on_device=activities != ("CPU",))
         is_plain = path == "stock" and proved.why_not_this_torch() is not None

@@ -1,6 +1,5 @@
 """What grows during a window, and the allocator's own history of it."""
 
-import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -80,6 +79,8 @@ class AllocatorSnapshot(Collector):
     def save(self, stem: Path) -> list[Path]:
         if self._snapshot is None:
             return []
+        import pickle  # Not before torch has loaded it, since its C part imports by itself.
+
         write_atomically(
             path := Path(f"{stem}{trouble.SNAPSHOT_SUFFIX}"), pickle.dumps(self._snapshot)
         )

@@ -26,8 +26,8 @@ import _thread, atexit, functools, os
 def arm():
     try:
         __import__("importlib").invalidate_caches()
-        from stepscope.boot.late import arm
-        said = arm({folder!a})
+        from stepscope.base.private_imports import load
+        said = load("stepscope.boot.late").arm({folder!a})
     except BaseException as error:
         said = f"failed: {{type(error).__name__}}: {{error}}"
     try:

@@ -4,10 +4,8 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from stepscope.base import processes
 from stepscope.host import cpu_use

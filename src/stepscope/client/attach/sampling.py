@@ -5,9 +5,8 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from stepscope import classify
 from stepscope.analysis.model.trace import Numbering

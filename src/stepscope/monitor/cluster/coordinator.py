@@ -8,7 +8,7 @@ from time import monotonic
 
 import msgspec
 
-from stepscope.channel.messages import PackedRequest
+from stepscope.config.loader import from_data
 from stepscope.config.model import AS_SOON_AS_POSSIBLE
 from stepscope.config.request import Request
 from stepscope.monitor.background import start_thread
@@ -99,9 +99,8 @@ class Coordinator:
         return None if step_s is None else reachable_step(self._local.step, step_s)
 
     def _send(self, request: Request) -> None:
-        packed = PackedRequest.of(request)
-        packed.agreed |= request.start_step > self._local.step
-        self._node.send(msgspec.to_builtins(packed))
+        agreed = request.agreed or request.start_step > self._local.step
+        self._node.send(vars(request) | {"agreed": agreed, "config": request.config.given})
 
     def _arrivals(self, *, listen: bool) -> list[Request | Message]:
         arrived: list[Request | Message] = []
@@ -109,7 +108,8 @@ class Coordinator:
         for message in self._node.receive(listen=listen, is_the_only_node=is_alone):
             item: Request | Message = message
             if "config" in message:
-                item = msgspec.convert(message, PackedRequest).unpacked()
+                config = vars(from_data(message["config"]))
+                item = msgspec.convert(message | {"config": config}, Request)
             if message["id"] in self._local.first.hello.requests:
                 arrived.clear()  # An earlier monitor has dealt with all before it.
             if isinstance(item, Request) and item.opens:

@@ -18,11 +18,12 @@ from functools import cache, lru_cache
 from importlib import metadata
 from time import monotonic
 
+from stepscope.base import processes
 from stepscope.errors import StepscopeError
 from stepscope.host.frames import Call
 
 _INTERVAL_US = 2000
-_ANSWERS_WITHIN_S = 2.0
+STARTS_WITHIN_S, _ANSWERS_WITHIN_S = 2.0, 0.2
 # The thread, its calls from the outermost on, and the microseconds since the round before.
 _LINE = re.compile(rb"P\d+;T\d+:(\d+);?(.*) (\d+)")
 
@@ -39,6 +40,8 @@ def _program() -> str:
 class Austin:
     def __init__(self, pid: int) -> None:
         self._pid, program = pid, _program()
+        if processes.is_free_threaded(pid):
+            raise StepscopeError("Austin cannot read a free-threaded Python")
         self._terminal, theirs = os.openpty()
         try:
             tty.setraw(theirs)
@@ -60,13 +63,23 @@ class Austin:
             os.close(theirs)
         self._output = select.poll()
         self._output.register(self._terminal, select.POLLIN)
-        self._stopped_at: float | None = None
+        self._stopped_at, self._has_begun = monotonic(), False
+
+    @property
+    def is_starting(self) -> bool:
+        """To ask it for a round would then mean to wait."""
+        self._has_begun = self._has_begun or bool(self._output.poll(0))
+        return not self._has_begun and monotonic() < self._stopped_at + STARTS_WITHIN_S
 
     def rounds(self) -> Iterator[dict[int, list[Call]]]:
         """Each has the stacks that were read whole, by thread. It stops when this is closed."""
-        while self._output.poll(0):
+        stopped_us = 1e6 * (monotonic() - self._stopped_at)
+        if self.is_starting:
+            stopped_us, self._has_begun = 0, bool(self._output.poll(1000 * STARTS_WITHIN_S))
+        if not self._has_begun:
+            raise StepscopeError("Austin does not answer")
+        while stopped_us and self._output.poll(0):
             self._read()
-        stopped_us = 0 if self._stopped_at is None else 1e6 * (monotonic() - self._stopped_at)
         os.kill(self._process.pid, signal.SIGCONT)
         try:
             for number, (since_us, lines) in enumerate(self._rounds()):
@@ -97,7 +110,6 @@ class Austin:
                 if thread == self._pid:
                     yield since_us, lines
                     lines = {}
-        raise StepscopeError("Austin does not answer")
 
     def _read(self) -> bytes:
         with suppress(OSError):

@@ -37,12 +37,13 @@ class Outside:
         self._memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
         self._reader: Austin | Unwinder | None = None
 
+    def is_ready(self) -> bool:
+        """A thread that samples other processes too asks this first, so that it never waits."""
+        return not self._started().is_starting
+
     def calls(self, thread: int) -> dict[int, list[Call]] | None:
         """Of all threads that could be read, or None if that one could not."""
-        self._reader = self._reader or (Unwinder if sys.version_info >= (3, 14) else Austin)(
-            self.pid
-        )
-        rounds: Any = self._reader.rounds()
+        rounds: Any = self._started().rounds()
         with closing(rounds):
             return next((found for found in islice(rounds, _TRIES) if thread in found), None)
 
@@ -79,6 +80,11 @@ class Outside:
         os.close(self._memory)
         if self._reader is not None:
             self._reader.close()
+
+    def _started(self) -> Austin | Unwinder:
+        kind = Unwinder if sys.version_info >= (3, 14) else Austin
+        self._reader = self._reader or kind(self.pid)
+        return self._reader
 
     def _holder(self) -> int | None:
         if (gil := self._gil) is None:

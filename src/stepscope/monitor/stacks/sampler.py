@@ -12,13 +12,12 @@ from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.samples import PERIOD_S, Samples
 
 # The period grows so that all ranks together take at most this share of a core.
-_MOST_CPU = 0.006
-# In a job with roles, the samples are all that tells what most of its processes do.
-_MOST_CPU_WITH_ROLES = 0.012
-# So that there is an answer soon, it takes more for a while after the first step.
-_MOST_CPU_EARLY, _EARLY_S = 0.06, 60.0
+_MOST_CPU, _MORE_WHEN_ALONE = 0.003, 0.018
+# So that there is an answer soon, it takes more for a while after the first step. In a job with
+# roles, the samples are all that tells what most of its processes do.
+_MOST_CPU_OF_RANKS_EARLY, _MOST_CPU_EARLY, _EARLY_S = 0.007, 0.06, 60.0
 # With Austin and the wake-ups, a sample costs about this many times what we can measure of it.
-_WITH_AUSTIN = 2.5
+WITH_AUSTIN = 2.5
 _USUAL_COST_S = 0.0004
 
 
@@ -28,11 +27,14 @@ class Sampler:
         self._frames: dict[str, Frames] = {}
         self._changed = threading.Event()
         self._cost_s, self._first_step_at = _USUAL_COST_S, 0.0
+        self._began = perf_counter()
+        # Of one look at all those that have no agent.
+        self.cost_of_outsiders_s = 0.0
         start_thread(self._run, lambda why: None)
 
     def add(self, process: JobProcess) -> Samples:
         """On any thread. Ranks run the same code, so they share its frames."""
-        cwd, has_class_names = process.hello.cwd, sys.version_info >= (3, 11)
+        cwd, has_class_names = process.hello.launch.cwd, sys.version_info >= (3, 11)
         self._frames = {c: f for c, f in self._frames.items() if self._is_in_use(f)}
         frames = self._frames.setdefault(
             cwd, Frames(Path("/"), Path(cwd), has_class_names=has_class_names)
@@ -64,17 +66,24 @@ class Sampler:
             elif not self._changed.wait(max(first.due_at - monotonic(), 0)):
                 self._sample(first, len(active))
 
+    def period_with_roles_s(self) -> float:
+        """On any thread. All processes of such a job are looked at in the same moments."""
+        is_early = perf_counter() < (self._first_step_at or self._began) + _EARLY_S
+        ranks = sum(each.is_on for each in list(self._all))
+        cost_s = ranks * self._cost_s + self.cost_of_outsiders_s
+        return max(PERIOD_S, cost_s / (_MOST_CPU_EARLY if is_early else _MOST_CPU))
+
     def _sample(self, samples: Samples, ranks: int) -> None:
         began = thread_time()
-        # A rank that is alone may take as much as the whole monitor may with many.
-        most_cpu = _MOST_CPU * (1 + 2.5 / ranks**2)
         self._first_step_at = self._first_step_at or samples.ticked_at
-        if samples.has_roles:
-            is_early = 0 < self._first_step_at > perf_counter() - _EARLY_S
-            most_cpu = max(most_cpu, _MOST_CPU_EARLY if is_early else _MOST_CPU_WITH_ROLES)
+        # A rank that is alone may take as much as the whole monitor may with many.
+        most_cpu = _MOST_CPU + _MORE_WHEN_ALONE / ranks**2
+        if perf_counter() < (self._first_step_at or self._began) + _EARLY_S:
+            most_cpu = max(most_cpu, _MOST_CPU_OF_RANKS_EARLY)
+        period_s = max(PERIOD_S, ranks * self._cost_s / most_cpu)
         with guarded(samples.give_up):
-            samples.take(max(PERIOD_S, ranks * self._cost_s / most_cpu), ranks)
+            samples.take(self.period_with_roles_s() if samples.has_roles else period_s, ranks)
         # Bounded, since the first sight of a stack costs far more than later ones.
-        cost_s = _WITH_AUSTIN * (thread_time() - began)
+        cost_s = WITH_AUSTIN * (thread_time() - began)
         cost_s = min(cost_s, max(2 * self._cost_s, 4 * _USUAL_COST_S * samples.has_roles))
         self._cost_s += (cost_s - self._cost_s) / 20

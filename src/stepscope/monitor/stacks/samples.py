@@ -35,13 +35,13 @@ PERIOD_S = 0.1
 _OVERRUN_PERIOD_S = 0.02
 _MOST_WAITING, _MOST_LOOKS = 50_000, 2000
 # A reader knows code by its address, and an import's is soon another's.
-_NEW_READER_EVERY_S = 120.0
+NEW_READER_EVERY_S = 120.0
 # To begin to read a process costs as much as dozens of samples.
 _SAMPLES_OF_A_WORKER = 50
 _MOST_UNREAD = 3
 # Native code may begin to run Python on a thread that no sample has met.
 _REPEATS_FOR_S = 2.0
-_FORBIDDEN = "this system does not let the monitor read the job's memory"
+FORBIDDEN = "this system does not let the monitor read the job's memory"
 _UNREADABLE = "they cannot be read from outside, perhaps for a path or a name that is not ASCII"
 _IN_A_MODEL = ("forward", "_call_impl")
 
@@ -107,7 +107,7 @@ class Samples:
         self.due_at = self._slot_began = self._slot_ends = 0.0
         self._outside: Outside | None = None
         self._worker: Outside | None = None
-        self._renew_at, self._worker_samples = 0.0, 0
+        self._renew_at, self._worker_samples, self._unsampled_us = 0.0, 0, 0
         self._has_stepped = self._has_asked_for_leave = False
         self._backoff = Backoff()
         self._unread, self._why_inside, self._inside_share = 0, _UNREADABLE, 0.0
@@ -149,7 +149,7 @@ class Samples:
                 self._has_asked_for_leave = True
                 self._process.send(messages.AllowReading(os.getpid()))
                 self.workers.ask_for_leave()
-            raise StepscopeError(_FORBIDDEN) from None
+            raise StepscopeError(FORBIDDEN) from None
 
     # On the sampler's thread.
 
@@ -187,6 +187,10 @@ class Samples:
         self._collect_the_answer()
         if self.has_roles and self._repeat_if_asleep(sample):
             return
+        sample, self._unsampled_us = sample._replace(us=sample.us + self._unsampled_us), 0
+        if self._waits_for_a_reader(sample):
+            self._unsampled_us = sample.us
+            return
         sample, is_whole = self._from_outside(sample)
         self._inside_share += (int(not is_whole) - self._inside_share) / 20
         if self._inside_share > 0.3:
@@ -215,31 +219,44 @@ class Samples:
         self.looks.append(asleep.look._replace(time=time.time()))
         return True
 
-    def _from_outside(self, sample: StackSample) -> tuple[StackSample, bool]:
-        """Also returns whether it has a stack."""
+    def _waits_for_a_reader(self, sample: StackSample) -> bool:
         if not self._backoff.due:
-            return sample, False
-        process, is_first_step = self._process, sample.step is not None and not self._has_stepped
+            return False
+        is_first_step = sample.step is not None and not self._has_stepped
         self._has_stepped |= is_first_step
         if is_first_step or monotonic() > self._renew_at:
-            self._renew_at = monotonic() + _NEW_READER_EVERY_S
+            self._renew_at = monotonic() + NEW_READER_EVERY_S
             self._close_the_reader()
+        try:
+            self._outside = self._outside or self.new_reader()
+            return not self._outside.is_ready()
+        except (OSError, StepscopeError) as error:
+            self._cannot_read(error)
+            return False
+
+    def _cannot_read(self, error: Exception) -> None:
+        self._close_the_reader()
+        self._why_inside = describe(error)
+        self._backoff.failed()
+
+    def _from_outside(self, sample: StackSample) -> tuple[StackSample, bool]:
+        """Also returns whether it has a stack."""
+        process, outside = self._process, self._outside
+        if outside is None or not self._backoff.due:
+            return sample, False
         thread = process.thread
         if not os.access(f"/proc/{process.pid}/task/{thread}", os.F_OK):
             thread = process.pid
         self._asleep, threads = None, self._threads
         before = _time_on_a_core(process.pid, threads) if self.has_roles else None
         try:
-            self._outside = outside = self._outside or self.new_reader()
             state, holder, target = outside.activity(thread)
             collects = process.words[Word.COLLECTING] and state is not State.NATIVE
             sample = sample._replace(state=COLLECTING if collects else int(state))
             # In a pool of native threads, one that is idle has no Python stack.
             calls = outside.calls(process.pid if self.has_roles else thread)
         except (OSError, StepscopeError) as error:
-            self._close_the_reader()
-            self._why_inside = describe(error)
-            self._backoff.failed()
+            self._cannot_read(error)
             return sample, False
         if calls is None:
             self._unread, self._why_inside = self._unread + 1, _UNREADABLE
@@ -315,7 +332,8 @@ class Samples:
                 self._worker = self.workers.reader(random.choice(pids))
                 self._worker_samples = 0
             self._worker_samples += 1
-            if (worker := self._worker) is not None and (calls := worker.calls(worker.pid)):
+            worker = self._worker
+            if worker is not None and worker.is_ready() and (calls := worker.calls(worker.pid)):
                 (state, _, target), stack = (
                     worker.activity(worker.pid),
                     worker.stack(calls[worker.pid]),

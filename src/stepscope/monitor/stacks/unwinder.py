@@ -9,6 +9,8 @@ from stepscope.host.frames import Call
 
 
 class Unwinder:
+    is_starting = False
+
     def __init__(self, pid: int) -> None:
         try:
             self._unwinder: Any = import_module("_remote_debugging").RemoteUnwinder(

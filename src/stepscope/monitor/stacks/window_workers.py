@@ -3,7 +3,6 @@
 import os
 import random
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic, sleep
@@ -13,9 +12,8 @@ from stepscope.host.worker_folders import FROM_INSIDE
 from stepscope.monitor.background import start_thread
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.outside import Outside
+from stepscope.monitor.stacks.sampled_process import SampledProcess
 from stepscope.monitor.stacks.workers import Workers
-from stepscope.store.run_log import Stack
-from stepscope.store.samples import Frame, Process, Thread
 from stepscope.store.worker_journal import PERIOD_S, Journal
 
 _BUSY = ("warm-up", "recording", "writing", "exiting")
@@ -82,21 +80,19 @@ class WindowWorkers:
 class _Worker:
     def __init__(self, pid: int, workers: Workers, folder: str) -> None:
         self._workers = workers
-        self._thread = Thread("worker", main=True)
-        self._process = Process(pid, threads=[self._thread])
-        self._journal = Journal(folder, self._process)
+        self._process = SampledProcess(pid, "worker")
+        self._journal = Journal(folder, self._process.record)
         self._outside: Outside | None = None
-        self._frames: dict[Frame, int] = {}
-        self._stacks: dict[Stack, int] = {}
         self.unread_s = 0.0
 
     def sample(self, period_s: float) -> None:
-        pid = self._process.pid
+        pid = self._process.record.pid
         self.unread_s += period_s
         with suppress(OSError, StepscopeError):
             self._outside = outside = self._outside or self._workers.reader(pid)
             if (calls := outside.calls(pid)) is not None:
-                self._add(outside.stack(calls[pid]), outside.activity(pid).state, period_s)
+                found = outside.stack(calls[pid]), outside.activity(pid).state
+                self._process.add({pid: found}, period_s)
                 self.unread_s = 0
         self._journal.write()
 
@@ -105,17 +101,3 @@ class _Worker:
             self._journal.write(last=True)
         if self._outside is not None:
             self._outside.close()
-
-    def _add(self, stack: Stack, state: int, period_s: float) -> None:
-        process, frames = self._process, self._frames
-        if stack not in self._stacks:
-            self._stacks[stack] = len(process.stacks)
-            for frame in stack:
-                if frames.setdefault(frame, len(frames)) == len(process.frames):
-                    process.frames.append(frame)
-            process.stacks.append([frames[frame] for frame in stack])
-        self._thread.sample.append(len(process.time_ns))
-        self._thread.stack.append(self._stacks[stack])
-        self._thread.state.append(int(state))
-        process.time_ns.append(time.time_ns())
-        process.weight_us.append(int(period_s * 1e6))

@@ -1,11 +1,11 @@
 """From the watch's alarms to requests, with a cool-down and a cap."""
 
 from time import monotonic
+from typing import Any
 
 from stepscope.config.loader import from_data
 from stepscope.config.model import AS_SOON_AS_POSSIBLE
 from stepscope.config.request import Request
-from stepscope.config.triggers import Triggers
 from stepscope.monitor.watch.watcher import Watcher
 
 _PREFIX = "trigger-"
@@ -29,7 +29,7 @@ class AutoCapture:
         watcher.process.event_log.log(f"at step {alarm.step}, {message}", "WARNING")
         if why_not:
             return None
-        options = {k: v for k, v in config.as_given().items() if k not in _NOT_FOR_TRIGGERS}
+        options = {k: v for k, v in config.given.items() if k not in _NOT_FOR_TRIGGERS}
         # Ranks that notice the same thing come to the same id, and so to one capture.
         return Request(
             f"{_PREFIX}{self._taken + 1}",
@@ -43,9 +43,9 @@ class AutoCapture:
         """A triggered request has arrived, from this rank or another."""
         self._taken, self._taken_at = self._taken + 1, monotonic()
 
-    def _why_not(self, triggers: Triggers) -> str | None:
-        if self._taken >= triggers.max_captures:
-            return f"max_captures is {triggers.max_captures}"
-        if monotonic() - self._taken_at < triggers.cooldown_s:
+    def _why_not(self, triggers: dict[str, Any]) -> str | None:
+        if self._taken >= triggers["max_captures"]:
+            return f"max_captures is {triggers['max_captures']}"
+        if monotonic() - self._taken_at < triggers["cooldown_s"]:
             return "within cooldown_s of the last"
         return None

@@ -12,7 +12,7 @@ def save(process: JobProcess, writer: ControlWriter) -> None:
     """An earlier process may have had the same id, as in a container."""
     if process.facts.device != "NPU":
         return
-    folder, since = Path(process.hello.cwd, process.hello.cann_logs), process.hello.started
+    folder, since = Path(process.hello.launch.cwd, process.hello.cann_logs), process.hello.started
     try:
         paths = sorted(folder.glob(f"*/plog/plog-{process.pid}_*.log"))
         recent = [path for path in paths if path.is_file() and path.stat().st_mtime >= since]

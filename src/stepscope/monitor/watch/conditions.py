@@ -15,8 +15,9 @@ from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.samples import Samples
 from stepscope.monitor.watch.gauges import Gauges
 from stepscope.steps.shared_memory import Word
-from stepscope.store.conditions import DeviceHealth, Gauge, Work
+from stepscope.store.conditions import DeviceHealth, Gauge
 from stepscope.store.run_log import Header, Period
+from stepscope.store.step_facts import Work
 
 _LIMITS = {"open files": resource.RLIMIT_NOFILE, "locked memory": resource.RLIMIT_MEMLOCK}
 _ANSWERS_WITHIN_S, _GIT_ANSWERS_WITHIN_S = 0.5, 10.0
@@ -92,7 +93,7 @@ class Conditions:
             for name, kind in _LIMITS.items():
                 limit = resource.prlimit(self._process.pid, kind)[0]
                 found[f"limit of {name}"] = "none" if limit < 0 else str(limit)
-        script = os.path.join(hello.cwd, hello.script or "")
+        script = os.path.join(hello.launch.cwd, hello.script or "")
         if commit := _commit(os.path.dirname(script)):
             found["commit"] = commit
         return found

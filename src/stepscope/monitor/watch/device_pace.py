@@ -7,7 +7,8 @@ So a step counts for as long as it took on the device.
 import numpy as np
 
 from stepscope.monitor.watch.ring import Steps
-from stepscope.store.step_log import COLUMNS, DEVICE_COLUMNS, with_device_times
+from stepscope.store.step_log import COLUMNS, with_device_times
+from stepscope.store.step_sources import DEVICE_COLUMNS
 
 _MOST_HELD = 20_000
 

@@ -16,15 +16,8 @@ from stepscope.monitor.watch.step_buffer import StepBuffer
 from stepscope.store.conditions import Wait
 from stepscope.store.run_log import BUCKETS_PER_E, Kind, Period
 from stepscope.store.samples import State
-from stepscope.store.step_log import (
-    COLUMNS,
-    DEVICE_COLUMNS,
-    PACED_COLUMNS,
-    PROFILED,
-    TIMES,
-    are_long,
-    are_timed,
-)
+from stepscope.store.step_log import COLUMNS, PACED_COLUMNS, PROFILED, TIMES, are_long, are_timed
+from stepscope.store.step_sources import DEVICE_COLUMNS
 
 # Until this many steps are known, or this much time has passed, none can be called long.
 _FEWEST_STEPS, _LONGEST_WAIT_S = 8, 30.0

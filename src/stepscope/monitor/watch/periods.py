@@ -4,10 +4,11 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import astuple
 from itertools import pairwise
 from typing import TypeVar
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from stepscope.store.conditions import Wait
 from stepscope.store.run_log import ROOT, Period, Stack, quantile_us

@@ -9,6 +9,7 @@ from stepscope.monitor.background import start_thread
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.samples import Samples
 from stepscope.monitor.watch import thread_stacks
+from stepscope.monitor.watched import Watched
 from stepscope.monitor.writer import ControlWriter
 from stepscope.store import stacks
 from stepscope.store.control import ControlFolder
@@ -52,21 +53,27 @@ class StackAnswers:
             )
 
     def write(self, kind: str, cause: str, now: thread_stacks.ThreadStacks) -> None:
-        dump = stacks.Dump(
-            version=stacks.VERSION,
-            rank=self._process.context.identity.rank,
-            time=time.time(),
-            step=self._process.step,
-            cause=cause,
-            holds_the_gil=now.holds_the_gil,
-            threads=[
-                stacks.ThreadStack(
-                    name=thread.name,
-                    training=thread.training,
-                    frames=stacks.frame_texts(thread.frames)[-_DEEPEST:],
-                )
-                for thread in now.found.threads
-            ],
-        )
-        if dump["threads"]:
-            self._writer.publish_evidence(kind, json.dumps(dump, indent=1).encode())
+        write_stacks(self._process, self._writer, kind, cause, now)
+
+
+def write_stacks(
+    process: Watched, writer: ControlWriter, kind: str, cause: str, now: thread_stacks.ThreadStacks
+) -> None:
+    dump = stacks.Dump(
+        version=stacks.VERSION,
+        rank=process.context.identity.rank,
+        time=time.time(),
+        step=process.step,
+        cause=cause,
+        holds_the_gil=now.holds_the_gil,
+        threads=[
+            stacks.ThreadStack(
+                name=thread.name,
+                training=thread.training,
+                frames=stacks.frame_texts(thread.frames)[-_DEEPEST:],
+            )
+            for thread in now.found.threads
+        ],
+    )
+    if dump["threads"]:
+        writer.publish_evidence(kind, json.dumps(dump, indent=1).encode())

@@ -26,7 +26,7 @@ def read(process: JobProcess, samples: Samples) -> ThreadStacks:
     is_suspended = process.is_stopped
     with suppress(StepscopeError):
         return ThreadStacks(
-            _of_an_actor(process.call(Threads, _ANSWER_WITHIN_S, messages.ReadThreads))
+            of_an_actor(process.call(Threads, _ANSWER_WITHIN_S, messages.ReadThreads))
         )
     is_suspended |= process.is_stopped
     # Our thread in the job may only be busy, or get no core.
@@ -45,7 +45,7 @@ def read(process: JobProcess, samples: Samples) -> ThreadStacks:
     )
 
 
-def _of_an_actor(found: Threads) -> Threads:
+def of_an_actor(found: Threads) -> Threads:
     """Ray's main thread has none of the user's code, where an actor is threaded or asynchronous."""
     if found.training and found.training[-1].module == "ray._private.worker":
         working = (t for t in found.threads if looks.may_serve_the_job(tuple(t.frames)))

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stepscope.config.triggers import Triggers
 from stepscope.monitor.watch.detectors import Drift, Growth, Slowdown
 
 WARM_UP_STEPS = 5
@@ -16,14 +15,14 @@ class Alarm(NamedTuple):
 
 
 class Alarms:
-    def __init__(self, triggers: Triggers) -> None:
-        self._triggers = triggers
+    def __init__(self, factors: dict[str, float]) -> None:
+        self._factors = factors
         self._warm_up_left = WARM_UP_STEPS
         self._forget_pace()
         self._forget_memory()
 
     def _forget_pace(self) -> None:
-        slowdown, drift = self._triggers.slowdown, self._triggers.drift
+        slowdown, drift = map(self._factors.get, ("slowdown", "drift"))
         self._pace: dict[str, Slowdown | Drift] = {}
         if slowdown:
             self._pace["slowdown"] = Slowdown(slowdown)
@@ -31,7 +30,7 @@ class Alarms:
             self._pace["drift"] = Drift(drift)
 
     def _forget_memory(self) -> None:
-        factor = self._triggers.memory_growth
+        factor = self._factors.get("memory_growth")
         self._memory = [Growth(factor, "host"), Growth(factor, "device")] if factor else []
 
     def on_steps(self, steps: Iterable[tuple[int, int]]) -> Alarm | None:

@@ -1,12 +1,10 @@
 """What is watched from a process's start-up to its end, and the status that tells of it."""
 
-import os
-import pwd
 import time
-from functools import cache
 from time import perf_counter
 
-from stepscope.host.memory import kill_count_files
+from msgspec.structs import replace
+
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.sampler import Sampler
 from stepscope.monitor.stacks.window_workers import WindowWorkers
@@ -17,16 +15,10 @@ from stepscope.monitor.writer import ControlWriter
 from stepscope.store import status, trouble
 from stepscope.store.files import encode_document
 from stepscope.store.run_log import Stack
-from stepscope.store.trouble import Crash, KillCount, exit_with, kills_in, shortened_stack
+from stepscope.store.step_sources import BACKWARD_PASSES
+from stepscope.store.trouble import Crash, exit_with, shortened_stack
 
-
-@cache
-def _owner() -> str:
-    """A container's user may have no name."""
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())
+_ROLE_LOG_EVERY_S = 1.5
 
 
 class Vitals:
@@ -36,18 +28,17 @@ class Vitals:
         self.health = Health(process, self.samples)
         self._writer = ControlWriter(process.context)
         self.evidence = StallEvidence(process, self.samples, self._writer, self.health)
-        self.roles = RoleRecorder(process, self.samples, self._writer)
+        self.roles = RoleRecorder(process, self._writer)
         self._window_workers = WindowWorkers(process, self.samples.workers)
-        files = kill_count_files(process=str(process.pid))
-        counts = ((file, kills_in(file)) for file in files)
-        self._kills = next((KillCount(f, n) for f, n in counts if n is not None), None)
+        self._flushed_at = 0.0
         self._ended_at: float | None = None
         # Of the last status that was made.
         self.trouble: str | None = None
 
     def poll(self) -> None:
         self._window_workers.poll()
-        self.roles.flush(last=self._process.has_ended)
+        if self._process.has_ended or time.time() - self._flushed_at >= _ROLE_LOG_EVERY_S:
+            self._flush_the_role_log()
         while self._process.refusals:
             refusal = self._process.refusals.popleft()
             # Autograd's own threads have no Python stack.
@@ -55,6 +46,17 @@ class Vitals:
             self._writer.publish_evidence(trouble.OUT_OF_MEMORY, encode_document(refusal.event))
             if refusal.snapshot:
                 self._writer.publish_evidence(trouble.SNAPSHOT, refusal.snapshot)
+
+    def _flush_the_role_log(self) -> None:
+        self._flushed_at, facts, samples = time.time(), self._process.facts, self.samples
+        takes_no_steps = self._process.first_step is None and not facts.has_an_optimizer
+        takes_no_steps |= facts.driver == BACKWARD_PASSES and facts.identity.is_a_worker
+        is_its_own = samples.is_on and (takes_no_steps or facts.identity.names_a_role)
+        if is_its_own:
+            self.roles.have_the_others_keep_one()
+        samples.has_roles = is_its_own or self.roles.is_in_use()
+        if samples.has_roles:
+            self.roles.add([samples.looks.popleft() for _ in range(len(samples.looks))])
 
     def close(self) -> None:
         self._ended_at = self._ended_at or time.time()
@@ -78,67 +80,29 @@ class Vitals:
         return look.stack if look and is_a_server else self.samples.last_stack
 
     def status(self, state: str) -> status.Status:
-        process, context, facts = self._process, self._process.context, self._process.facts
-        identity, step, ticked_at = context.identity, process.step, process.ticked_at
-        is_gone = process.gone_at is not None
+        process, facts, ticked_at = self._process, self._process.facts, self._process.ticked_at
+        is_dead = process.gone_at is not None and facts.state != "exited"
         stepping = "training" if ticked_at else "starting"
-        found = status.Status(
-            version=status.VERSION,
-            updated=time.time(),
-            host=identity.host,
-            pid=identity.pid,
-            process_start=process.started,
-            job=identity.job,
-            run=context.run,
-            rank=identity.rank,
-            world_size=identity.world_size,
-            mode="daemon" if process.hello.folder is None else "file",
-            daemons={},
-            state="dead" if is_gone and facts.state != "exited" else state,
-            step=step,
-            global_step=process.global_step(step),
-            step_time_s=None,
-            recent=None,
+        found = process.status("dead" if is_dead else state)
+        found = replace(
+            self.roles.added_to(found),
+            global_step=process.global_step(found.step),
             driver=facts.driver,
             backend=facts.backend,
             close=facts.close,
-            config_error=None,
-            outcomes=list(process.event_log.outcomes),
-            warnings=list(process.event_log.warnings),
             device=facts.device,
             health="stalled" if self.is_stalled else stepping,
-            watched_from=round(process.hello.started, 3),
             last_step_at=round(time.time() - perf_counter() + ticked_at, 3) if ticked_at else None,
             stalled_after_s=round(self.health.limit_s, 1),
             runs_the_model=self.health.runs_the_model,
             stack=shortened_stack(self._stack()),
             crash=self.crash,
-            kills=self._kills,
-            monitor=None if is_gone else os.getpid(),
             sampling=self.samples.caveat,
-            name=identity.known_as,
-            owner=_owner(),
-            role=identity.role,
-            kin=status.Kin(
-                ties=list(dict.fromkeys([*process.ties, *identity.ties])),
-                peers=identity.peers,
-                names_a_role=identity.names_a_role,
-                starts_workers=identity.starts_workers,
-                has_an_optimizer=facts.has_an_optimizer,
-                command=identity.command,
-                wants_alerts=bool(process.hello.alert_url),
-            ),
             ended_at=process.ended_at,
-            is_working=self.roles.is_working,
-            makes_progress=self.roles.makes_progress,
             counted_since=process.counted_since,
             is_suspended=process.is_stopped,
-            working_share=self.roles.working_share,
         )
-        if found.state == "dead":
-            status.count_kills(found)
+        found.kin.has_an_optimizer = facts.has_an_optimizer
         is_stalled = found.health == "stalled"
-        self.trouble = (
-            "ended" if found.crash or found.state == "dead" else "stalled" if is_stalled else None
-        )
+        self.trouble = "ended" if found.crash or is_dead else "stalled" if is_stalled else None
         return found

@@ -7,6 +7,7 @@ import numpy as np
 
 from stepscope import classify
 from stepscope.base.units import duration_us
+from stepscope.config.loader import from_data
 from stepscope.config.model import Config
 from stepscope.host.memory import resident_bytes
 from stepscope.monitor.job_process import JobProcess
@@ -22,7 +23,8 @@ from stepscope.monitor.watch.triggers import Alarm, Alarms
 from stepscope.monitor.watch.vitals import Vitals
 from stepscope.monitor.writer import ControlWriter
 from stepscope.steps.shared_memory import SLOTS, Word
-from stepscope.store.step_log import DEVICE_COLUMNS, PROFILED, RECENT, with_device_times
+from stepscope.store.step_log import PROFILED, RECENT, with_device_times
+from stepscope.store.step_sources import DEVICE_COLUMNS
 
 # A shorter overrun would get too few samples to tell where it was.
 _SHORTEST_OVERRUN_S = 0.25
@@ -33,11 +35,11 @@ _WAIT_FOR_THE_DEVICE_S = 3.0
 class Watcher:
     def __init__(self, process: JobProcess, vitals: Vitals) -> None:
         self.process, self.vitals = process, vitals
-        self.config = Config.model_validate({"watch": False})
+        self.config = from_data({"watch": False})
         self.steps = StepBuffer(process.context.identity.rank)
         self.profiled = ProfiledSteps(process)
         self.alarms: deque[Alarm] = deque(maxlen=4)
-        self._detectors = Alarms(self.config.triggers)
+        self._detectors = Alarms({})
         self._ring = RingReader(process)
         self._model = ModelShare(vitals.samples.frames)
         self._memory_trend = MemoryTrend()
@@ -51,8 +53,8 @@ class Watcher:
         vitals.samples.on_sample = self._observe
 
     def configure(self, config: Config) -> None:
-        if config.triggers.factors != self.config.triggers.factors:
-            self._detectors = Alarms(config.triggers)
+        if config.trigger_factors != self.config.trigger_factors:
+            self._detectors = Alarms(config.trigger_factors)
         if not config.watch:
             self.read_steps(last=True)
         self.config, samples = config, self.vitals.samples
@@ -62,7 +64,7 @@ class Watcher:
 
     def poll(self) -> None:
         """Otherwise the steps are read only for each heartbeat."""
-        is_eager = self.steps.usual_us is None or self.config.triggers.factors
+        is_eager = self.steps.usual_us is None or self.config.trigger_factors
         if is_eager or self._ring.unread > SLOTS // 4:
             self.read_steps()
 
@@ -92,7 +94,7 @@ class Watcher:
         self.steps.keep(paced)
         self.vitals.samples.overrun_after_s = self._limit_s()
         alarm = None
-        if self.config.triggers.factors:
+        if self.config.trigger_factors:
             alarm = self._detectors.on_steps(zip(*plain[:, :2].T.tolist(), strict=True))
         if perf_counter() - self._memory_at >= 1:
             alarm = self._read_memory(is_profiled=bool(profiled.any()), judge=not alarm) or alarm

@@ -1,0 +1,98 @@
+"""The two things that a process with no agent tells a monitor, since nothing else can show them.
+
+Ray's processes note their role and their job. And a process notes the exception that ends it, in a
+file that exists only while a monitor watches it. None of this imports, prints or raises anything,
+and it keeps functions of its own, since a sandbox may have taken those of `os` away.
+"""
+
+import sys
+from posix import O_NOFOLLOW, O_TRUNC, O_WRONLY, close, getpid, getuid, open, read, write
+
+from stepscope.base.import_hooks import when_imported
+from stepscope.base.private_imports import second_instance
+from stepscope.base.role import parent_in_multiprocessing, role
+from stepscope.base.signal_errors import ignoring
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+ROLE, ENDING = ".role", ".ending"
+_LONGEST_MESSAGE = 2000
+
+
+def folder() -> str:
+    """It is in memory, which cannot hang."""
+    return f"/dev/shm/stepscope-{getuid()}"
+
+
+def path_of(pid: int) -> str:
+    """It is named also by the process's start time, so that one left by a kill misleads nobody."""
+    file = open(f"/proc/{pid}/stat", 0)
+    try:
+        return f"{folder()}/{pid}-{int(read(file, 4096).rpartition(b')')[2].split()[19])}"
+    finally:
+        close(file)
+
+
+def install() -> None:
+    second_instance("atexit").register(_at_exit)
+    when_imported("multiprocessing.util", _at_a_childs_exit)
+
+
+def note(suffix: str, value: object, flags: int = 0) -> None:
+    file = open(path_of(getpid()) + suffix, O_WRONLY | O_TRUNC | O_NOFOLLOW | flags, 0o600)
+    try:
+        write(file, ascii(value).encode())
+    finally:
+        close(file)
+
+
+def _at_exit() -> None:
+    """A sandbox may be killed for opening a file, so only a driver notes that it has ended well."""
+    with ignoring(Exception):
+        error = vars(sys).get("last_value")
+        if error is not None and has_ended_the_script(error):
+            _note_the_error(error)
+        elif parent_in_multiprocessing() is None and (
+            role.ray_job or role.given or "multiprocessing.util" in sys.modules
+        ):
+            note(ENDING, None)
+
+
+def _at_a_childs_exit(util: "ModuleType") -> None:
+    """A child of multiprocessing runs its finalisers while its exception is still in flight."""
+
+    def finalise() -> None:
+        if isinstance(error := sys.exc_info()[1], Exception):
+            with ignoring(Exception):
+                _note_the_error(error)
+
+    def register(_: object = None) -> None:
+        util.Finalize(None, finalise, exitpriority=100)
+
+    register()
+    util.register_after_fork(role, register)
+
+
+def has_ended_the_script(error: BaseException) -> bool:
+    """A prompt and pytest also set `sys.last_value`, and go on."""
+    entry = error.__traceback__
+    if entry is None or hasattr(sys, "ps1"):
+        return False
+    return entry.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+
+
+def message_of(error: BaseException) -> str:
+    text, half = str(error), _LONGEST_MESSAGE // 2
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
+
+
+def _note_the_error(error: BaseException) -> None:
+    frames, entry = [], error.__traceback__
+    while entry is not None:
+        code, module = entry.tb_frame.f_code, str(entry.tb_frame.f_globals.get("__name__"))
+        name = getattr(code, "co_qualname", code.co_name)
+        frames.append((name, code.co_filename, entry.tb_lineno or 0, module))
+        entry = entry.tb_next
+    note(ENDING, (sys.modules["time"].time(), type(error).__name__, message_of(error), frames))

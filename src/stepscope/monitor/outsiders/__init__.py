@@ -1,0 +1,1 @@
+"""The processes of a job that run no model. They have no agent, and are watched from outside."""

@@ -1,0 +1,70 @@
+"""How a process with no agent has ended: by its own note, or else by its exit code."""
+
+import ast
+import fcntl
+import os
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from stepscope.base import notes, processes
+from stepscope.store.local import make_private
+from stepscope.store.samples import Frame
+from stepscope.store.trouble import Crash, exit_with, shortened_stack
+
+# Linux tells the exit status of a process that has been reaped from 6.15 on: `struct pidfd_info`.
+_PIDFD_GET_INFO, _HAS_EXIT, _INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
+_EXIT_STATUS_IN_STAT = 49
+
+
+class Ending(NamedTuple):
+    state: str
+    crash: Crash | None = None
+    is_known: bool = True
+
+
+class EndingWatch:
+    """It raises BlockingIOError if another monitor has that process."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._path = pid, notes.path_of(pid) + notes.ENDING
+        make_private(folder := Path(notes.folder()), folder)
+        self._note = os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(self._note, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(self._note)
+            raise
+        self._handle: int | None = None
+        with suppress(AttributeError, OSError):
+            self._handle = os.pidfd_open(pid)
+
+    def read(self, moment: float) -> Ending:
+        """Once it has ended, at about that moment."""
+        text = os.pread(self._note, 1 << 20, 0).decode()
+        with suppress(SyntaxError, TypeError, ValueError):
+            time, kind, message, frames = ast.literal_eval(text)
+            stack = shortened_stack([Frame(*frame) for frame in frames])
+            return Ending("exited", Crash(time, kind, message, stack))
+        if (code := self._exit_code()) is None:
+            return Ending("exited") if text else Ending("dead", is_known=False)
+        if code < 0:
+            return Ending("dead")
+        return Ending("exited", exit_with(code, moment) if code else None)
+
+    def close(self) -> None:
+        Path(self._path).unlink(missing_ok=True)
+        for file in filter(None, (self._note, self._handle)):
+            os.close(file)
+
+    def _exit_code(self) -> int | None:
+        with suppress(OSError, IndexError):
+            if (fields := processes.stat(self._pid))[0] == "Z":
+                return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS_IN_STAT]))
+        if self._handle is not None:
+            with suppress(OSError):
+                asked = _INFO.pack(_HAS_EXIT, 0)
+                mask, status = _INFO.unpack(fcntl.ioctl(self._handle, _PIDFD_GET_INFO, asked))
+                return os.waitstatus_to_exitcode(status) if mask & _HAS_EXIT else None
+        return None

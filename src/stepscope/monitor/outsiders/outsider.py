@@ -1,0 +1,220 @@
+"""One process with no agent: its name, the looks at it, and its status."""
+
+import os
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+
+from stepscope import classify
+from stepscope.base import processes
+from stepscope.base.backoff import Backoff
+from stepscope.base.role import RAYS_DRIVER, program_name
+from stepscope.channel.messages import Launch
+from stepscope.host import lineage
+from stepscope.host.frames import Frames
+from stepscope.monitor.outsiders import names
+from stepscope.monitor.outsiders.ending import Ending, EndingWatch
+from stepscope.monitor.outsiders.finder import Found
+from stepscope.monitor.stacks import looks
+from stepscope.monitor.watch.role_recorder import RoleRecorder
+from stepscope.monitor.watched import Watched
+from stepscope.monitor.writer import ControlWriter
+from stepscope.runtime.context import Context
+from stepscope.runtime.event_log import EventLog
+from stepscope.runtime.identity import Identity, known_as
+from stepscope.store import stacks
+from stepscope.store.control import ControlFolder
+from stepscope.store.files import encode_document, write_atomically
+from stepscope.store.role_log import Doing, Look
+from stepscope.store.run_log import Stack
+from stepscope.store.status import Status, process_start
+from stepscope.store.trouble import shortened_stack
+
+# By role and by the kernel's function in which a process sleeps: what its stack has shown there.
+Sleeps = dict[tuple[str, bytes], Doing]
+_NAMED_SOON_S, _STILL_FOR_S = 3.0, 2.0
+_THREADS_IN_STAT, _BUSY = 17, 0.5
+
+
+class Outsider(Watched):
+    def __init__(
+        self, found: Found, launch: Launch, control: ControlFolder, frames: Frames
+    ) -> None:
+        self.found, self.frames, pid = found, frames, found.pid
+        host, began = os.uname().nodename, processes.started(pid)
+        job = f"ray-{found.ray_job.split('-')[1]}" if found.ray_job else f"{host}-{pid}"
+        is_a_worker = found.is_a_child or found.in_ray not in ("", RAYS_DRIVER)
+        identity = Identity(
+            host=host,
+            pid=pid,
+            job=job,
+            known_as=known_as(program_name(lineage.program_in(found.words)), found.environ, host),
+            command=f"{zlib.crc32(ascii(found.words).encode()):08x}",
+            names_a_role=bool(found.given),
+            peers=f"{job} {host}-{pid}",
+            ray_job=found.ray_job,
+            is_a_worker=is_a_worker,
+        )
+        # The same for a monitor that takes this one's place.
+        mark = zlib.crc32(os.fsencode(processes.unique_name(pid)))
+        run = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(began))}-{mark:08x}"
+        context = Context(identity, EventLog(), control, Path(launch.cwd), run)
+        super().__init__(launch, context, began, [pid, *found.above])
+        self._ending_watch = EndingWatch(pid)
+        self.writer = ControlWriter(context)
+        self.roles = RoleRecorder(self, self.writer)
+        self.looks: list[Look] = []
+        self.state, self._ending = "idle", Ending("idle")
+        self._ended_at: float | None = None
+        self.is_named = self.is_a_helper = self._is_suspended = False
+        # Why its stacks cannot be read, and when to try again.
+        self.why_unread: str | None = None
+        self.backoff = Backoff()
+        # How much of what it has done has gone without a stack.
+        self.need = 0.0
+        self._found_at = self._alive_at = self._ran_at = self._looked_at = monotonic()
+        self._cpu_ns = self._cpu_ns_at_the_look = -1
+        self._last: Look | None = None
+        self._is_asleep = self._is_recognised = False
+        self._last_stack: Stack = ()
+        self._counted = self._counted_as_a_launcher = 0
+        self._launches = False
+        self._file, self._said = f"status/{identity.name}.starting.json", object()
+        self.is_listed = False
+
+    @property
+    def is_patient(self) -> bool:
+        """It is taking long to reach its function, and others must not wait for that."""
+        return self._last is not None and monotonic() - self._found_at > _NAMED_SOON_S
+
+    @property
+    def is_somewhere_new(self) -> bool:
+        """It has stood still where it may be stuck, and its stack has not been read there."""
+        if (last := self._last) is None or last.stack or not self._is_asleep:
+            return False
+        is_idle = self._is_recognised and last.doing is Doing.WAITING
+        return not is_idle and monotonic() - self._ran_at > _STILL_FOR_S
+
+    @property
+    def only_launches(self) -> bool:
+        """A worker may run programs as its work, and a driver waits for its workers at the end."""
+        identity = self.context.identity
+        mostly = 2 * self._counted_as_a_launcher >= self._counted
+        return self._launches and mostly and not (identity.is_a_worker or identity.names_a_role)
+
+    def has_ended(self) -> bool:
+        """To end takes time on a core, and the clock of that costs least to read."""
+        now, earlier = monotonic(), self._cpu_ns
+        with suppress(OSError):
+            self._cpu_ns = processes.cpu_ns(self.pid)
+            if self._cpu_ns == earlier or process_start(self.pid) == self.started:
+                self._alive_at = now
+                return False
+        self._ended_at = round(time.time() - (now - self._alive_at) / 2, 3)
+        self._ending, self.gone_at = self._ending_watch.read(self._ended_at), now
+        self.state = self._ending.state
+        return True
+
+    def look(
+        self, read: Callable[[], dict[int, looks.Thread] | None] | None, sleeps: Sleeps
+    ) -> None:
+        """With no reader, the kernel still tells whether it runs, and where it sleeps."""
+        now, cpu_ns, last = monotonic(), processes.cpu_ns(self.pid), self._last
+        share = (cpu_ns - self._cpu_ns_at_the_look) / 1e9 / (now - self._looked_at)
+        self._cpu_ns_at_the_look, self._looked_at = cpu_ns, now
+        self._ran_at = now if share else self._ran_at
+        is_as_before = last is not None and self._is_asleep and not share and self.is_named
+        if last is not None and is_as_before and (last.stack or read is None):
+            look = Look(time.time(), last.doing, last.stack)
+        else:
+            fields = processes.stat(self.pid)
+            self._is_asleep, self._is_suspended = fields[0] in "STt", fields[0] in "Tt"
+            place = self._place() if self._is_asleep else b""
+            if threads := read and read():
+                look = self._with_stacks(threads)
+                if place and look.stack == self._last_stack and place == self._place():
+                    sleeps[self.context.identity.role, place] = look.doing
+            else:
+                known = sleeps.get((self.context.identity.role, place))
+                self._is_recognised = known is not None
+                has_busy_threads = int(fields[_THREADS_IN_STAT]) > 1 and share > _BUSY
+                works = not self._is_asleep or has_busy_threads
+                doing = Doing.WORKING if works else Doing.WAITING if known is None else known
+                look = Look(time.time(), doing, ())
+        self._last = look
+        if not look.stack:
+            self._without_a_stack(look, has_run=bool(share))
+        self._counted += 1
+        self._counted_as_a_launcher += self._launches
+        self.looks += [look] * self.is_listed
+
+    def _place(self) -> bytes:
+        with suppress(OSError):
+            return processes.read(f"/proc/{self.pid}/wchan").strip(b"0")
+        return b""
+
+    def _with_stacks(self, threads: dict[int, looks.Thread]) -> Look:
+        main = threads.pop(self.pid)
+        doing, stack = looks.at_work(main, threads.values(), self.frames, takes_steps=False)
+        self._last_stack, self.need = stack, self.need / 2
+        self._launches = classify.waits_for_children(main.stack)
+        if not self.is_named and main.stack:
+            self.is_a_helper = self.found.is_a_child and names.is_a_helper(main.stack)
+            self._name(main.stack)
+        return Look(time.time(), doing, stack)
+
+    def _without_a_stack(self, look: Look, *, has_run: bool) -> None:
+        self.need += (look.doing is not Doing.WAITING) + 100 * self.is_somewhere_new
+        if self.why_unread is not None and self.backoff.failures > 1:
+            self._launches = self.starts_workers and not has_run
+            if not self.is_named:
+                self._name(())
+
+    def _name(self, stack: Stack) -> None:
+        """A process may have given itself a title since it was found."""
+        self.found.words = processes.command(self.pid)
+        if (role := names.role_of(self.found, stack)) is not None:
+            self.context.identity, self.is_named = replace(self.context.identity, role=role), True
+
+    def describe(self) -> Status:
+        status = self.roles.added_to(self.status(self.state))
+        status.start_up_run, status.only_a_model = self.start_up_run, True
+        status.stack = shortened_stack(self._last.stack if self._last else ())
+        status.crash, status.ended_at = self._ending.crash, self._ended_at
+        status.ending_is_unknown = not self._ending.is_known and not self.found.given
+        status.is_suspended = self._is_suspended
+        if self.why_unread is not None and self.backoff.failures > 1:
+            status.sampling = (
+                f"there are no stacks, since {self.why_unread}. It counts as working while it runs"
+            )
+        return status
+
+    def publish_any_news(self) -> None:
+        """The heartbeat is in one file for all."""
+        news = self.state, self.event_log.revision, self._is_suspended, self.starts_workers
+        if news != self._said:
+            status = self.describe()
+            content = encode_document(status)
+            self.writer.write("status", lambda home: write_atomically(home / self._file, content))
+            self._said, self.is_listed = news, True
+            self.trouble = "ended" if status.crash or status.state == "dead" else None
+
+    def flush(self) -> None:
+        unwritten, self.looks = self.looks, []
+        self.roles.add(unwritten)
+
+    def withdraw(self) -> None:
+        """Also what an earlier monitor has written."""
+        self.is_listed, self._said = False, object()
+        for home in self.context.control.homes:
+            for name in (self._file, stacks.file_name(self.start_up_run, 0, "asked.json")):
+                with suppress(OSError):
+                    os.unlink(home / name)
+
+    def close(self) -> None:
+        self.gone_at, self.is_finished = self.gone_at or monotonic(), True
+        self._ending_watch.close()

@@ -1,0 +1,267 @@
+"""The one thread that watches all processes of the job that have no agent, however many."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import monotonic, thread_time
+
+from stepscope.base import processes
+from stepscope.base.backoff import Backoff
+from stepscope.base.guard import guarded
+from stepscope.channel.messages import Launch
+from stepscope.config import loader
+from stepscope.errors import StepscopeError
+from stepscope.host import worker_folders
+from stepscope.host.frames import Frames
+from stepscope.monitor.background import attempt, start_thread
+from stepscope.monitor.job_process import JobProcess
+from stepscope.monitor.outsiders.finder import Finder, Found
+from stepscope.monitor.outsiders.outsider import Outsider, Sleeps
+from stepscope.monitor.outsiders.readers import Readers
+from stepscope.monitor.outsiders.requests import Requests
+from stepscope.monitor.stacks import looks
+from stepscope.monitor.stacks.sampler import WITH_AUSTIN, Sampler
+from stepscope.monitor.status_reporter import HEARTBEAT_S, MIRRORED_WITHIN_S
+from stepscope.monitor.watched import Watched
+from stepscope.runtime.event_log import EventLog
+from stepscope.store import remote, status
+from stepscope.store.control import ControlFolder
+from stepscope.store.files import encode_document
+from stepscope.store.local import daemon_folder
+
+_TURN_S, _HURRIED_TURN_S = 0.5, 0.04
+# The search through /proc takes at most this share of a core.
+_SEARCH_CPU, _SEARCH_EVERY_S = 0.0005, (0.5, 5.0)
+_LOGS_IN_A_TURN, _LOG_EVERY_S = 2, 1.5
+_MANY, _LATELY_S = 16, 60.0
+
+
+class Outsiders:
+    def __init__(self, sampler: Sampler, on_found: Callable[[Watched], None]) -> None:
+        self._sampler, self._on_found = sampler, on_found
+        self._finder, self._readers, self._sleeps = Finder(), Readers(), Sleeps()
+        self._agents: list[JobProcess] = []
+        # Those of the agents and of the processes that have asked to be watched, by their pids.
+        self._launches: dict[int, Launch] = {}
+        self._all: dict[int, Outsider] = {}
+        self._requests: Requests | None = None
+        self._ended_at: deque[float] = deque(maxlen=10)
+        self._flushed_at: dict[Outsider, float] = {}
+        self._turn_at = self._search_at = self._look_at = self._beat_at = 0.0
+        self._heartbeat_file: str | None = None
+        self._thread: threading.Thread | None = None
+        self._wake = threading.Event()
+        self._is_ending = self._is_closed = self._has_had_company = False
+
+    # On the main thread.
+
+    @property
+    def pids(self) -> list[int]:
+        return [pid for pid, each in list(self._all.items()) if each.is_listed]
+
+    def add(self, launch: Launch, agent: JobProcess | None = None) -> None:
+        self._launches[launch.lineage[0]], self._is_ending = launch, False
+        self._agents = [each for each in [*self._agents, agent] if each and not each.is_finished]
+        self._has_had_company |= agent is not None
+        self._thread = self._thread or start_thread(partial(self._run, launch), lambda why: None)
+
+    def hurry(self) -> None:
+        """The last agent has ended, and the others are about to."""
+        self._is_ending = True
+        self._wake.set()
+
+    def close(self, within_s: float) -> None:
+        self._is_closed = True
+        self._wake.set()
+        if self._thread is not None:
+            self._thread.join(within_s)
+
+    # On its own thread.
+
+    def _run(self, launch: Launch) -> None:
+        self._launch, self._control = launch, ControlFolder(launch.folder or daemon_folder())
+        has_class_names = sys.version_info >= (3, 11)
+        self._frames = Frames(Path("/"), Path(launch.cwd), has_class_names=has_class_names)
+        with suppress(StepscopeError):
+            if not loader.load(self._control.config).watch:
+                return
+        backoff = Backoff()
+        while not self._is_closed:
+            log = next((each.event_log for each in self._agents), EventLog())
+            attempt(self._go_on, backoff, log)
+            times = [self._turn_at, self._look_at if self._all else None]
+            times.append(self._requests.due_at if self._requests else None)
+            wait_s = min(filter(None, times), default=0) - monotonic()
+            self._wake.wait(_TURN_S if backoff.failures else max(wait_s, 0))
+            self._wake.clear()
+        for process in list(self._all.values()):
+            with guarded(lambda why: None):
+                if not process.has_ended():
+                    process.state, process.gone_at = status.UNWATCHED, monotonic()
+                self._finish(process)
+        self._beat([])
+
+    def _go_on(self) -> None:
+        if self._all and monotonic() >= self._look_at:
+            self._look()
+        if self._requests is not None:
+            self._requests.go_on()
+        if monotonic() >= self._turn_at or self._is_ending:
+            is_hurried = self._is_ending or any(map(self._is_being_named, self._all.values()))
+            self._turn_at = monotonic() + (_HURRIED_TURN_S if is_hurried else _TURN_S)
+            if monotonic() >= self._search_at and not self._is_ending:
+                self._search()
+            self._take_a_turn()
+
+    def _is_being_named(self, process: Outsider) -> bool:
+        return not process.is_named and not process.is_patient and process in self._readers
+
+    def _search(self) -> None:
+        began, agents = thread_time(), self._agents
+        for pid in [pid for pid in self._launches if status.process_start(pid) is None]:
+            del self._launches[pid]
+        kin = frozenset(pid for each in list(self._launches.values()) for pid in each.lineage)
+        watched: list[Watched] = [*agents, *self._all.values()]
+        ray_jobs = frozenset(filter(None, (each.context.identity.ray_job for each in watched)))
+        churn = sum(monotonic() - moment < _LATELY_S for moment in self._ended_at)
+        found = self._finder.find(kin, ray_jobs, churn)
+        shortest_s, longest_s = _SEARCH_EVERY_S
+        rest_s = 0 if found else (thread_time() - began) / _SEARCH_CPU
+        self._search_at = monotonic() + min(max(rest_s, shortest_s), longest_s)
+        for each in found:
+            with suppress(OSError, StepscopeError):  # It has ended, or another monitor has it.
+                self._adopt(each)
+
+    def _adopt(self, found: Found) -> None:
+        if not worker_folders.is_watched(found.pid) and not _is_a_loaders_worker(found):
+            self._all[found.pid] = Outsider(found, self._launch, self._control, self._frames)
+
+    def _look(self) -> None:
+        began, cost_s = thread_time(), 0.0
+        for process in self._all.values():
+            self._look_at_one(process)
+            began, took_s = thread_time(), thread_time() - began
+            cost_s += took_s * (WITH_AUSTIN if process in self._readers else 1)
+        usual_s = self._sampler.cost_of_outsiders_s
+        # Bounded, since the first sight of a stack costs far more than later ones.
+        self._sampler.cost_of_outsiders_s += (min(cost_s, 2 * usual_s + 0.002) - usual_s) / 10
+        period_s = self._sampler.period_with_roles_s()
+        self._look_at = monotonic() + looks.until_the_next_moment_s(period_s)
+
+    def _look_at_one(self, process: Outsider) -> None:
+        read = partial(self._readers.read, process) if process in self._readers else None
+        with suppress(OSError, IndexError):  # It has just ended.
+            process.look(read, self._sleeps)
+
+    def _take_a_turn(self) -> None:
+        with_an_agent = {each.pid for each in self._agents}
+        for process in list(self._all.values()):
+            if not process.is_named and process in self._readers:
+                self._look_at_one(process)
+            if process.is_a_helper or process.pid in with_an_agent:
+                self._drop(process)
+            elif process.has_ended():
+                self._ended_at.append(monotonic())
+                self._finish(process)
+        named = [each for each in self._all.values() if each.is_named]
+        watched: list[Watched] = [*self._agents, *named]
+        parents = {pid for each in watched for pid in each.kin[1:]}
+        for each in watched:
+            each.starts_workers |= each.pid in parents
+        listed = [each for each in named if self._list(each)]
+        self._has_had_company |= len(listed) > 1
+        if listed:
+            self._serve(listed)
+        if not (self._requests and self._requests.due_at):
+            self._readers.deal_out(self._all.values())
+        if monotonic() >= self._beat_at:
+            self._beat(listed)
+
+    def _list(self, process: Outsider) -> bool:
+        if process.only_launches:
+            if process.is_listed:
+                process.withdraw()
+            return False
+        if process not in self._flushed_at:
+            self._control.create()
+            self._flushed_at[process] = monotonic()
+            self._on_found(process)
+        self._publish(process)
+        return True
+
+    def _publish(self, process: Outsider) -> None:
+        while process.event_log.pending:
+            event = process.event_log.pending.popleft()
+            if event.outcome and remote.destination(event.outcome.trace or ""):
+                if event.outcome in process.event_log.outcomes:
+                    process.event_log.outcomes.remove(event.outcome)
+                process.on_capture_for_a_url(event)
+        process.publish_any_news()
+
+    def _serve(self, listed: list[Outsider]) -> None:
+        listed[0].roles.have_the_others_keep_one()
+        for process in sorted(listed, key=self._flushed_at.__getitem__)[:_LOGS_IN_A_TURN]:
+            if monotonic() - self._flushed_at[process] >= _LOG_EVERY_S:
+                self._flushed_at[process] = monotonic()
+                process.flush()
+        context = replace(listed[0].context, event_log=EventLog())
+        self._requests = self._requests or Requests(context, self._readers)
+        self._requests.poll(listed, has_agents=bool(self._agents))
+
+    def _beat(self, listed: list[Outsider]) -> None:
+        """The file has the name of a run that is in it, so that it is cleaned away with that."""
+        self._beat_at = monotonic() + HEARTBEAT_S * (1 + (len(listed) > _MANY))
+        earlier, self._heartbeat_file = self._heartbeat_file, None
+        for first in listed[:1]:
+            self._heartbeat_file = name = f"{first.start_up_run}-outsiders.json"
+            document = status.NodeFile(status.VERSION, [each.describe() for each in listed])
+            first.writer.publish_node(name, encode_document(document))
+        for home in self._control.homes if earlier not in (None, self._heartbeat_file) else ():
+            with suppress(OSError):
+                os.unlink(f"{home}/{status.NODES}/{earlier}")
+
+    def _finish(self, process: Outsider) -> None:
+        """One that had no part in a job, and has ended well, leaves nothing behind."""
+        if self._requests is not None:
+            self._requests.forget(process)
+        ending = process.describe()
+        has_news = self._has_had_company or ending.crash or ending.outcomes
+        if process.is_listed and (has_news or ending.state == "dead"):
+            process.flush()
+            self._publish(process)
+            process.copy_to_the_mirror(MIRRORED_WITHIN_S * bool(process.trouble))
+            self._let_go(process)
+        else:
+            process.roles.withdraw()
+            self._drop(process)
+
+    def _drop(self, process: Outsider) -> None:
+        if process.is_listed:
+            process.withdraw()
+            self._beat_at = 0
+        self._let_go(process)
+
+    def _let_go(self, process: Outsider) -> None:
+        del self._all[process.pid]
+        self._flushed_at.pop(process, None)
+        if self._requests is not None:
+            self._requests.forget(process)
+        self._readers.take_back(process)
+        process.close()
+        self._sampler.cost_of_outsiders_s *= bool(self._all)
+
+
+def _is_a_loaders_worker(found: Found) -> bool:
+    """Its stack would tell too, but at far more cost."""
+    with suppress(OSError):
+        if processes.read(f"/proc/{found.pid}/comm") == b"pt_data_worker\n":
+            return True
+        folders = map(worker_folders.workers_folder, found.above[:2])
+        return any(os.path.exists(f"{folder}/{found.pid}") for folder in folders)
+    return False

@@ -1,0 +1,44 @@
+"""What only the job can tell of its steps: what was compiled, and how much work one did."""
+
+from dataclasses import dataclass
+
+from stepscope.store.samples import Frame
+
+
+@dataclass(frozen=True)
+class CompiledFunction:
+    """One that torch.compile has compiled more than once."""
+
+    frame: Frame
+    count: int
+    # The guard that failed last, and the step in which it did.
+    guard: str
+    step: int
+    # Calls that fit none of its compiled versions now run uncompiled.
+    is_at_the_limit: bool = False
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    frame: Frame
+    reason: str
+
+
+@dataclass(frozen=True)
+class Compiler:
+    functions: tuple[CompiledFunction, ...] = ()
+    breaks: tuple[GraphBreak, ...] = ()
+
+
+@dataclass(frozen=True)
+class Work:
+    """How much one step did, by shapes alone. A figure of 0 is not known."""
+
+    step: int
+    samples: int
+    tokens: int
+    # The nodes of the autograd graphs that backward ran through, and the size of their tensors.
+    nodes: int
+    elements: int
+    # Those that the job registered during the step.
+    hooks: int
