@@ -1,7 +1,7 @@
 """What the step watch adds to a step, beside TraceML, and its memory over ten million steps.
 
 Needs `pip install traceml-ai`. The step is as small as a real one can be, and each figure is the
-fastest of many short runs, since the differences are far below the machine's noise.
+least CPU time of many short runs, since the differences are far below the machine's noise.
 """
 
 import json
@@ -23,10 +23,11 @@ BLOCK_S, BLOCKS = 2, 20
 
 def fastest_us(step, steps=50, seconds=8):
     best, until = float("inf"), time.perf_counter() + seconds
-    while (began := time.perf_counter()) < until:
+    while time.perf_counter() < until:
+        began = time.thread_time()
         for _ in range(steps):
             step()
-        best = min(best, time.perf_counter() - began)
+        best = min(best, time.thread_time() - began)
     return best / steps * 1e6
 
 

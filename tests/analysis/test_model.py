@@ -167,7 +167,6 @@ def test_a_module_compiles_in_place_during_a_window_and_may_have_any_name(launch
     job.capture(active=3, detail=detail)
     # From torch 2.14, it would compile nothing if it had kept our wrapper.
     wrapped = "layer._compiled_call_impl"
-    assert job.value(
-        f"'stepscope' not in __import__('inspect').unwrap({wrapped}).__code__.co_filename"
-    )
+    module = job.value(f"__import__('inspect').unwrap({wrapped}).__globals__['__name__']")
+    assert module.startswith("torch.")
     job.finish()

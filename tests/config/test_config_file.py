@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from stepscope.config import text
 from stepscope.config.loader import from_bytes, from_data, load
-from stepscope.config.model import Config
+from stepscope.config.schema import ConfigSchema
 from stepscope.config.template import schema, template
 from stepscope.errors import ConfigError
 
@@ -39,7 +39,7 @@ AS_SAVED = {
 
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_a_file_as_people_save_it_reads_as_the_clean_one(form):
-    assert from_bytes(AS_SAVED[form]) == Config.model_validate(json.loads(CLEAN))
+    assert from_bytes(AS_SAVED[form]) == from_data(json.loads(CLEAN))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_every_half_written_file_is_given_time(encoding):
 
 def test_defaults_are_torch_npus():
     config = from_bytes(template())
-    assert config.model_dump() == from_data({}).model_dump()
+    assert config.values == from_data({}).values
     assert (config.start_step, config.warmup, config.active, config.prof_dir) == (0, 0, 1, "./")
     assert config.experimental_config.data_simplification
     assert from_data({"rank_list": [1]}).selects(0)
@@ -112,7 +112,7 @@ json_values = st.recursive(
 
 @given(
     st.binary(max_size=60)
-    | st.dictionaries(st.sampled_from(list(Config.model_fields)), json_values, max_size=3)
+    | st.dictionaries(st.sampled_from(list(ConfigSchema.model_fields)), json_values, max_size=3)
 )
 def test_any_input_is_a_config_that_survives_a_round_trip_or_a_refusal(given_input):
     raw = given_input if isinstance(given_input, bytes) else json.dumps(given_input).encode()

@@ -79,10 +79,7 @@ def test_every_option_of_nputrace_becomes_what_a_file_would_say():
     ascend |= {"mstx_domain_include": ["a", "b"]} | dict.fromkeys(ascend_on, True)
     file = {"prof_dir": "out", "start_step": 7, "active": 2, "activities": ["NPU", "CPU"]}
     file |= {"rank_list": [0, 2]} | dict.fromkeys([*on, "is_rank", "async_mode"], True)
-    assert (
-        order.request.config.model_dump()
-        == from_data(file | {"experimental_config": ascend}).model_dump()
-    )
+    assert order.request.config.values == from_data(file | {"experimental_config": ascend}).values
     assert not order.notes
 
 

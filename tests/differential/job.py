@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import pickle
-import platform
 import pstats
 import random
 import resource
@@ -38,7 +37,8 @@ if "gevent" in plan.traits:
 if "eventlet" in plan.traits:
     __import__("eventlet").monkey_patch()
 if "unproved" in plan.traits:
-    platform.machine = lambda: "riscv64"
+    system = os.uname()
+    os.uname = lambda: os.uname_result((*system[:4], "riscv64"))
 if "no_monitor" in plan.traits:
     sys.executable = "/no/python"
 TASK = """
@@ -364,8 +364,9 @@ class Training:
             raise random.choice([KeyboardInterrupt, TimeoutError])
 
         def discarded(error):
-            files = [frame.filename for frame in traceback.extract_tb(error.exc_traceback)]
-            excused.append(not any("stepscope/" in file for file in files if file != __file__))
+            frames = (frame for frame, _ in traceback.walk_tb(error.exc_traceback))
+            modules = (frame.f_globals.get("__name__", "") for frame in frames)
+            excused.append(not any(name.startswith("stepscope.") for name in modules))
 
         lost, excused = 0, []  # The job's own finalisers lose signals too.
         signal.signal(signal.SIGALRM, interrupt)

@@ -35,7 +35,9 @@ def handler(*_):
 def trace(frame, event, _):
     """Handlers run as a function begins, and after a call."""
     code = frame.f_code
-    if "stepscope" not in code.co_filename or not code.co_filename.endswith(FILES):
+    if not frame.f_globals.get("__name__", "").startswith(
+        "stepscope."
+    ) or not code.co_filename.endswith(FILES):
         return None
     frame.f_trace_opcodes, after_call = True, True
 

@@ -7,7 +7,7 @@ import pytest
 from harness import cli
 from stored_roles import status, store
 
-from stepscope.runtime.identity import identify
+from stepscope.runtime.identity import identify, known_as
 from stepscope.store.status import Kin
 from stepscope.store.trouble import Crash
 
@@ -56,5 +56,5 @@ def test_a_job_has_the_name_that_its_scheduler_gives_it(monkeypatch):
     monkeypatch.setattr("sys.argv", ["/job/pretrain.py"])
     slurm = {"SLURM_JOB_NAME": "llama", "SLURM_JOB_ID": "7"}
     assert identify(slurm).known_as == "pretrain (Slurm 7, llama)"
-    monkeypatch.setattr("socket.gethostname", lambda: "llama-worker-3")
-    assert identify({"KUBERNETES_SERVICE_HOST": "a"}).known_as == "pretrain (Kubernetes llama)"
+    pod = {"KUBERNETES_SERVICE_HOST": "a"}
+    assert known_as("pretrain", pod, "llama-worker-3") == "pretrain (Kubernetes llama)"

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import replace
 
 from stepscope.monitor.watch.run_file import RunFile
 from stepscope.store import run_log, step_log

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from stepscope.analysis.metrics.stragglers import from_medians
-from stepscope.config.triggers import Triggers
+from stepscope.config.loader import from_data
 from stepscope.monitor.watch.triggers import Alarms
 
 
@@ -18,7 +18,7 @@ def healthy(generator, count, noise):
 
 
 def alarms_in(series, **triggers):
-    alarms = Alarms(Triggers(**triggers))
+    alarms = Alarms(from_data({"triggers": triggers}).trigger_factors)
     return [alarm for pair in enumerate(series) if (alarm := alarms.on_steps([pair]))]
 
 
@@ -67,7 +67,7 @@ def test_a_slow_drift_is_no_slowdown_but_is_caught():
     ],
 )
 def test_a_leak_fires_but_a_jump_or_a_saw_tooth_does_not(used, fires):
-    alarms = Alarms(Triggers(memory_growth=1.3))
+    alarms = Alarms({"memory_growth": 1.3})
     alarms.on_steps((step, 1) for step in range(10))
     assert any(alarms.on_memory(n, 500, used(n)) for n in range(150)) == fires
 

@@ -65,7 +65,7 @@ def test_each_part_of_a_step_is_recorded_and_survives_a_kill(launch, browser, tm
     parts = (column(job, f"{name}_us")[: len(steps)] for name in names)
     assert all(sum(own) <= wall + 5 for wall, *own in zip(*parts, strict=True))
     collections = column(job, "gc_us")
-    assert steps[collections.index(max(collections))] == 20
+    assert collections[steps.index(20)] > 10 * max(sorted(collections)[len(steps) // 2], 10)
     assert 0 < sum(column(job, "cpu_us")) < sum(column(job, "wall_us")) / 2
     assert lines(job, "steps")[-1]["host_bytes"] > 50 << 20
     (slow,) = [line for line in lines(job, "slow_step") if line["step"] == 40]

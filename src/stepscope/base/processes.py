@@ -9,7 +9,8 @@ from pathlib import Path
 
 from stepscope.base.signal_errors import ignoring
 
-_PYTHON = re.compile(r"(?m)/(?:lib)?python(\d)\.(\d+)(t?)(?:\.so[\d.]*)?(?: \(deleted\))?$")
+_PYTHON = re.compile(r"(?m)/(?:lib)?python(\d)\.(\d+)t?(?:\.so[\d.]*)?(?: \(deleted\))?$")
+_FREE_THREADED = re.compile(r"python3\.\d+t\b")
 
 
 def every_pid() -> list[int]:
@@ -110,8 +111,7 @@ def python_version(pid: int) -> tuple[int, int] | None:
 
 
 def is_free_threaded(pid: int) -> bool:
-    match = _PYTHON.search(_mapped(pid))
-    return match is not None and bool(match[3])
+    return _FREE_THREADED.search(_mapped(pid)) is not None
 
 
 def cpu_ns(pid: int) -> int:

@@ -58,7 +58,7 @@ def program_name(path: str) -> str:
 def runs_a_tool(path: str) -> bool:
     """Tells a launcher, a compile worker and the like. A file of the user's may have any name."""
     if path.endswith(".py") and "-packages/" not in path:
-        return "/stepscope/" in path and path.endswith("__main__.py")
+        return path == f"{os.path.dirname(os.path.dirname(__file__))}/__main__.py"
     package = path.rpartition("-packages/")[2] if "-packages/" in path else path.rpartition("/")[2]
     return path in ("", "-", "-c") or package.replace("/", ".").split(".")[0] in _NOT_OF_THE_JOB
 

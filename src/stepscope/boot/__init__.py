@@ -3,5 +3,5 @@
 from stepscope.base import private_imports
 
 
-def arm() -> None:
-    private_imports.load("stepscope.boot.arming").arm()
+def arm(*, again: bool = False) -> None:
+    private_imports.load("stepscope.boot.arming").arm(again=again)

@@ -32,6 +32,7 @@ from stepscope.store.local import daemon_folder
 from stepscope.store.status import process_start
 from stepscope.store.step_sources import BACKWARD_PASSES
 
+EARLY_S, _MANY_RANKS = 60.0, 4
 _LOOK_EVERY_S = 2.0
 _COMES_BACK_WITHIN_S = 5.0
 _EXECED = "it has replaced itself with another program (exec), and how that ends is not seen"
@@ -49,6 +50,7 @@ class JobProcess(Watched):
         context = Context(identity, event_log, control, Path(launch.cwd), hello.start_up_run)
         above = filter(is_watched, processes.ancestors(launch.lineage[-1]))
         super().__init__(launch, context, hello.started, [*launch.lineage, *above])
+        self.has_many_workers = False
         self.counted_since: float | None = None
         self.first_step: messages.FirstStep | None = None
         self.device_rows: deque[list[int]] = deque(maxlen=10_000)
@@ -76,6 +78,14 @@ class JobProcess(Watched):
     @property
     def step(self) -> int:
         return int(self.words[Word.STEP])
+
+    @property
+    def is_one_of_many(self) -> bool:
+        """After its first minute. The monitor then does all for it less often, to stay cheap."""
+        is_settled = self.first_step is not None and time() - self.first_step.time > EARLY_S
+        return is_settled and (
+            self.has_many_workers or self.context.identity.local_size >= _MANY_RANKS
+        )
 
     @property
     def step_s(self) -> float:

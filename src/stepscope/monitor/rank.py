@@ -20,7 +20,7 @@ from stepscope.monitor.writer import ControlWriter
 from stepscope.steps.shared_memory import Word
 
 # Its pace and its health go by looks that are about this far apart, however much news there is.
-_LOOK_EVERY_S = 0.2
+_LOOK_EVERY_S, _WITH_MANY_EVERY_S = 0.2, 0.9
 
 
 class Rank:
@@ -77,7 +77,8 @@ class Rank:
 
     def poll(self) -> None:
         process = self.process
-        if process.has_ended or monotonic() - self._looked_at < _LOOK_EVERY_S:
+        every_s = _WITH_MANY_EVERY_S if process.is_one_of_many else _LOOK_EVERY_S
+        if process.has_ended or monotonic() - self._looked_at < every_s:
             return
         self._looked_at = monotonic()
         if process.facts.state == "off" and self.watcher.config.watch:

@@ -15,7 +15,7 @@ from stepscope.monitor.status_reporter import StatusReporter
 from stepscope.monitor.watch.vitals import Vitals
 from stepscope.monitor.writer import ControlWriter
 
-POLL_S = 0.25
+POLL_S, _POLL_WITH_MANY_S = 0.25, 0.5
 # News wakes the thread at once, but back-to-back windows have news at every step.
 _SHORTEST_TURN_S = 0.02
 _SLOW_TURN_S = 5.0
@@ -49,7 +49,9 @@ class Run:
     def _serve(self) -> None:
         polling, reporting, event_log = Backoff(), Backoff(), self._local.event_log
         while not self.is_over:
-            self._news.wait(POLL_S)
+            has_news = self._news.wait(
+                _POLL_WITH_MANY_S if self._local.first.is_one_of_many else POLL_S
+            )
             self._news.clear()
             began, arrived = monotonic(), self._take_in()
             attempt(self._dispatcher.poll, polling, event_log)
@@ -64,7 +66,7 @@ class Run:
             with self._admitting:
                 finished = all(rank.process.is_finished for rank in self._ranks)
                 self.is_over = finished and not self._arriving
-            if not any(rank.process.has_ended for rank in self._ranks):
+            if has_news and not any(rank.process.has_ended for rank in self._ranks):
                 sleep(max(_SHORTEST_TURN_S - took, 0))
 
     def _take_in(self) -> list[Rank]:

@@ -26,7 +26,7 @@ from stepscope.monitor.uploads import Uploads
 from stepscope.monitor.watched import Watched
 from stepscope.store.status import process_start
 
-_TURN_S, _EXIT_TURN_S = 0.5, 0.005
+_TURN_S, _EXIT_TURN_S = 1.0, 0.005
 # For the last files of a process that is gone, and for the ranks to end after our own SIGTERM.
 _LAST_WRITE_S = _AFTER_SIGTERM_S = 3.0
 _LAST_UPLOAD_S, _WHILE_WAITED_FOR_S, _LINGERS_S = 900.0, 8.0, 3.0

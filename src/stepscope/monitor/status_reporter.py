@@ -9,7 +9,8 @@ from stepscope.monitor.writer import ControlWriter
 from stepscope.steps.shared_memory import Word
 from stepscope.store.status import Status
 
-HEARTBEAT_S = 2.0
+HEARTBEAT_S, HEARTBEAT_OF_MANY_S = 2.0, 3.9
+_LOGS_OF_MANY_S = 6.0
 MIRRORED_WITHIN_S = 2.0
 
 
@@ -26,23 +27,24 @@ class StatusReporter:
         self._news: dict[Rank, object] = {}
         self._statuses: dict[Rank, Status] = {}
         self._stopped: set[Rank] = set()
-        self._beat_at = float("-inf")
+        self._beat_at = self._logged_at = float("-inf")
 
     def report(self) -> None:
         ranks = [rank for rank in self._ranks if not rank.process.is_finished]
         ended = [rank for rank in ranks if rank.process.has_ended]
         gone = [rank for rank in ended if rank.process.gone_at is not None]
         leaving = [rank for rank in ended if rank not in self._stopped]
-        beats = monotonic() - self._beat_at >= HEARTBEAT_S
-        self._beat_at = monotonic() if beats else self._beat_at
+        now, are_many = monotonic(), self._local.first.is_one_of_many
+        beats = now - self._beat_at >= (HEARTBEAT_OF_MANY_S if are_many else HEARTBEAT_S)
+        logs = beats and now - self._logged_at >= _LOGS_OF_MANY_S * are_many
+        self._beat_at = now if beats else self._beat_at
+        self._logged_at = now if logs else self._logged_at
         for rank in leaving:
             self._stopped.add(rank)
             rank.stop()
         # The logs come first, since a reader takes the last status to mean that all is there.
         self._write_logs(leaving, last=True)
-        self._write_logs(
-            [rank for rank in ranks if beats and rank not in self._stopped], last=False
-        )
+        self._write_logs([rank for rank in ranks if logs and rank not in self._stopped], last=False)
         for rank in ranks:
             self._report(rank, beats=beats)
         if self._coordinator is not None and (beats or leaving or gone):

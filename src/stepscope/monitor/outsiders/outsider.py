@@ -76,8 +76,10 @@ class Outsider(Watched):
         self.backoff = Backoff()
         # How much of what it has done has gone without a stack.
         self.need = 0.0
-        self._found_at = self._alive_at = self._ran_at = self._looked_at = monotonic()
-        self._cpu_ns = self._cpu_ns_at_the_look = -1
+        self._found_at = self._ran_at = self._looked_at = monotonic()
+        self._cpu_ns_at_the_look, self._checked_at = -1, time.time()
+        self._cpu_ns: int | None = -1
+        self._may_have_ended_at: float | None = None
         self._last: Look | None = None
         self._is_asleep = self._is_recognised = False
         self._last_stack: Stack = ()
@@ -107,15 +109,20 @@ class Outsider(Watched):
         return self._launches and mostly and not (identity.is_a_worker or identity.names_a_role)
 
     def has_ended(self) -> bool:
-        """To end takes time on a core, and the clock of that costs least to read."""
-        now, earlier = monotonic(), self._cpu_ns
+        """The clock of its time on a core costs least to read, and stops for good as it ends."""
+        now, before, earlier_ns = time.time(), self._checked_at, self._cpu_ns
+        self._checked_at, self._cpu_ns = now, None
         with suppress(OSError):
             self._cpu_ns = processes.cpu_ns(self.pid)
-            if self._cpu_ns == earlier or process_start(self.pid) == self.started:
-                self._alive_at = now
-                return False
-        self._ended_at = round(time.time() - (now - self._alive_at) / 2, 3)
-        self._ending, self.gone_at = self._ending_watch.read(self._ended_at), now
+        if self._cpu_ns != earlier_ns:
+            self._may_have_ended_at = round((before + now) / 2, 3)
+        if self._may_have_ended_at is None or self._cpu_ns not in (earlier_ns, None):
+            return False
+        if process_start(self.pid) == self.started:
+            self._may_have_ended_at = None
+            return False
+        self._ended_at = self._may_have_ended_at
+        self._ending, self.gone_at = self._ending_watch.read(self._ended_at), monotonic()
         self.state = self._ending.state
         return True
 

@@ -17,7 +17,7 @@ from stepscope.store.samples import State
 
 MOST = 8
 # To name a process may use up this many starts at once. They come back one by one.
-_STARTS_IN_RESERVE, _A_START_EVERY_S = 256, 10.0
+_STARTS_IN_RESERVE, _A_START_EVERY_S = 256, 20.0
 _MOST_UNREAD = 5
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,14 +21,14 @@ from stepscope.errors import StepscopeError
 from stepscope.host import worker_folders
 from stepscope.host.frames import Frames
 from stepscope.monitor.background import attempt, start_thread
-from stepscope.monitor.job_process import JobProcess
+from stepscope.monitor.job_process import EARLY_S, JobProcess
 from stepscope.monitor.outsiders.finder import Finder, Found
 from stepscope.monitor.outsiders.outsider import Outsider, Sleeps
 from stepscope.monitor.outsiders.readers import Readers
 from stepscope.monitor.outsiders.requests import Requests
 from stepscope.monitor.stacks import looks
 from stepscope.monitor.stacks.sampler import WITH_AUSTIN, Sampler
-from stepscope.monitor.status_reporter import HEARTBEAT_S, MIRRORED_WITHIN_S
+from stepscope.monitor.status_reporter import HEARTBEAT_OF_MANY_S, HEARTBEAT_S, MIRRORED_WITHIN_S
 from stepscope.monitor.watched import Watched
 from stepscope.runtime.event_log import EventLog
 from stepscope.store import remote, status
@@ -35,10 +36,10 @@ from stepscope.store.control import ControlFolder
 from stepscope.store.files import encode_document
 from stepscope.store.local import daemon_folder
 
-_TURN_S, _HURRIED_TURN_S = 0.5, 0.04
+_TURN_S, _HURRIED_TURN_S, _TURN_WITH_MANY_S = 0.5, 0.04, 2.0
 # The search through /proc takes at most this share of a core.
-_SEARCH_CPU, _SEARCH_EVERY_S = 0.0005, (0.5, 5.0)
-_LOGS_IN_A_TURN, _LOG_EVERY_S = 2, 1.5
+_SEARCH_CPU, _SEARCH_EVERY_S = 0.0003, (0.5, 5.0)
+_LOGS_IN_A_TURN, _LOG_EVERY_S = 8, 1.5
 _MANY, _LATELY_S = 16, 60.0
 
 
@@ -102,7 +103,8 @@ class Outsiders:
             self._wake.clear()
         for process in list(self._all.values()):
             with guarded(lambda why: None):
-                if not process.has_ended():
+                # The second reading finds that its clock has stopped.
+                if not process.has_ended() and not process.has_ended():
                     process.state, process.gone_at = status.UNWATCHED, monotonic()
                 self._finish(process)
         self._beat([])
@@ -114,10 +116,14 @@ class Outsiders:
             self._requests.go_on()
         if monotonic() >= self._turn_at or self._is_ending:
             is_hurried = self._is_ending or any(map(self._is_being_named, self._all.values()))
-            self._turn_at = monotonic() + (_HURRIED_TURN_S if is_hurried else _TURN_S)
+            are_many = len(self._all) > _MANY and any(each.is_one_of_many for each in self._agents)
+            turn_s = _HURRIED_TURN_S if is_hurried else _TURN_WITH_MANY_S if are_many else _TURN_S
+            self._turn_at = monotonic() + turn_s
             if monotonic() >= self._search_at and not self._is_ending:
                 self._search()
             self._take_a_turn()
+            if not self._all:
+                self._turn_at = max(self._search_at, monotonic() + _TURN_S)
 
     def _is_being_named(self, process: Outsider) -> bool:
         return not process.is_named and not process.is_patient and process in self._readers
@@ -133,7 +139,8 @@ class Outsiders:
         found = self._finder.find(kin, ray_jobs, churn)
         shortest_s, longest_s = _SEARCH_EVERY_S
         rest_s = 0 if found else (thread_time() - began) / _SEARCH_CPU
-        self._search_at = monotonic() + min(max(rest_s, shortest_s), longest_s)
+        is_early = any(time.time() - each.since < EARLY_S for each in watched) or not watched
+        self._search_at = monotonic() + min(max(rest_s / (1 + 9 * is_early), shortest_s), longest_s)
         for each in found:
             with suppress(OSError, StepscopeError):  # It has ended, or another monitor has it.
                 self._adopt(each)
@@ -176,6 +183,8 @@ class Outsiders:
             each.starts_workers |= each.pid in parents
         listed = [each for each in named if self._list(each)]
         self._has_had_company |= len(listed) > 1
+        for agent in self._agents:
+            agent.has_many_workers = len(listed) > _MANY
         if listed:
             self._serve(listed)
         if not (self._requests and self._requests.due_at):
@@ -216,7 +225,7 @@ class Outsiders:
 
     def _beat(self, listed: list[Outsider]) -> None:
         """The file has the name of a run that is in it, so that it is cleaned away with that."""
-        self._beat_at = monotonic() + HEARTBEAT_S * (1 + (len(listed) > _MANY))
+        self._beat_at = monotonic() + (HEARTBEAT_OF_MANY_S if len(listed) > _MANY else HEARTBEAT_S)
         earlier, self._heartbeat_file = self._heartbeat_file, None
         for first in listed[:1]:
             self._heartbeat_file = name = f"{first.start_up_run}-outsiders.json"

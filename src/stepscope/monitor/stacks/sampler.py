@@ -8,14 +8,14 @@ from time import monotonic, perf_counter, sleep, thread_time
 from stepscope.base.guard import guarded
 from stepscope.host.frames import Frames
 from stepscope.monitor.background import start_thread
-from stepscope.monitor.job_process import JobProcess
+from stepscope.monitor.job_process import EARLY_S, JobProcess
 from stepscope.monitor.stacks.samples import PERIOD_S, Samples
 
 # The period grows so that all ranks together take at most this share of a core.
-_MOST_CPU, _MORE_WHEN_ALONE = 0.003, 0.018
+_MOST_CPU, _MORE_WHEN_ALONE = 0.002, 0.019
 # So that there is an answer soon, it takes more for a while after the first step. In a job with
 # roles, the samples are all that tells what most of its processes do.
-_MOST_CPU_OF_RANKS_EARLY, _MOST_CPU_EARLY, _EARLY_S = 0.007, 0.06, 60.0
+_MOST_CPU_OF_RANKS_EARLY, _MOST_CPU_EARLY = 0.007, 0.06
 # With Austin and the wake-ups, a sample costs about this many times what we can measure of it.
 WITH_AUSTIN = 2.5
 _USUAL_COST_S = 0.0004
@@ -68,7 +68,7 @@ class Sampler:
 
     def period_with_roles_s(self) -> float:
         """On any thread. All processes of such a job are looked at in the same moments."""
-        is_early = perf_counter() < (self._first_step_at or self._began) + _EARLY_S
+        is_early = perf_counter() < (self._first_step_at or self._began) + EARLY_S
         ranks = sum(each.is_on for each in list(self._all))
         cost_s = ranks * self._cost_s + self.cost_of_outsiders_s
         return max(PERIOD_S, cost_s / (_MOST_CPU_EARLY if is_early else _MOST_CPU))
@@ -78,7 +78,7 @@ class Sampler:
         self._first_step_at = self._first_step_at or samples.ticked_at
         # A rank that is alone may take as much as the whole monitor may with many.
         most_cpu = _MOST_CPU + _MORE_WHEN_ALONE / ranks**2
-        if perf_counter() < (self._first_step_at or self._began) + _EARLY_S:
+        if perf_counter() < (self._first_step_at or self._began) + EARLY_S:
             most_cpu = max(most_cpu, _MOST_CPU_OF_RANKS_EARLY)
         period_s = max(PERIOD_S, ranks * self._cost_s / most_cpu)
         with guarded(samples.give_up):

@@ -265,7 +265,9 @@ class Samples:
             return sample, False
         self._unread = 0
         self._backoff.succeeded()
-        if sample.step is None:
+        if sample.step is not None:  # The reader may have taken long, and the stack is of now.
+            sample = sample._replace(step=process.step)
+        else:
             self._look_for_a_model([call.name for its in calls.values() for call in its])
         held_by = None
         if state is State.WAITING_FOR_GIL and holder is not None and calls.get(holder):

@@ -20,7 +20,7 @@ from stepscope.store.conditions import Gauge
 from stepscope.store.samples import Frame
 
 # No reading takes more than this share of the time, for all ranks of the node together.
-_MOST_SHARE = 0.001
+_MOST_SHARE, _MOST_SHARE_WITH_MANY = 0.001, 0.0003
 _SHARED_MEMORY_STEP = 1 << 20
 _MORE_THREADS = 16
 # With this many more than at first, a capture looks for the container that keeps them.
@@ -60,7 +60,8 @@ class Gauges:
                     if (gauge := reader()) is not None:
                         found[name] = self._last[name] = gauge
                         self._first.setdefault(name, gauge)
-                share = _MOST_SHARE / self._process.context.identity.local_size
+                share = _MOST_SHARE_WITH_MANY if self._process.is_one_of_many else _MOST_SHARE
+                share /= self._process.context.identity.local_size
                 self._due_at[name] = monotonic() + (thread_time() - began) / share
         return found
 

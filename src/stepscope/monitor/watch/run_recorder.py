@@ -87,7 +87,8 @@ class RunRecorder:
         now, ranks = time.time(), self._process.context.identity.local_size
         length_s = min(_SHARE_OF_THE_RUN * (now - self._header.started), _LONGEST_S)
         length_s = max(length_s, _SHORTEST_S, min(ranks * _SHORTEST_FOR_A_RANK_S, _SUM_EVERY_S))
-        if not last and now - self._summed_at < min(length_s, _SUM_EVERY_S):
+        every_s = min(length_s, _SUM_EVERY_S) * (1 + self._process.is_one_of_many)
+        if not last and now - self._summed_at < every_s:
             return
         self._complete_header()
         for sample in list(self._samples.unsummed):

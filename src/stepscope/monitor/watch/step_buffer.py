@@ -5,6 +5,7 @@ from collections import deque
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from stepscope.monitor.watch.device_pace import DevicePace
 from stepscope.monitor.watch.ring import Steps
@@ -24,6 +25,7 @@ class StepBuffer:
         self._pace = DevicePace()
         # These, and those for the run log, have PACED_COLUMNS.
         self._latest: list[list[int]] = []
+        self._summary: Recent | None = None
         self._ended = 0.0
         self.usual_us: int | None = None
         # Of a long step that comes every few steps, such as one with a rollout. Otherwise 0.
@@ -55,6 +57,7 @@ class StepBuffer:
         self.learn_the_pace(paced)
 
     def learn_the_pace(self, steps: Steps) -> None:
+        self._summary = None
         self._latest = (self._latest + steps[-RECENT:].tolist())[-RECENT:]
         numbers = [row[0] for row in self._latest]
         # A count that begins anew is of another kind of step.
@@ -90,6 +93,10 @@ class StepBuffer:
     def recent(self) -> Recent | None:
         if not self._latest:
             return None
+        self._summary = self._summary or self._summarise()
+        return replace(self._summary, events=list(self.events))
+
+    def _summarise(self) -> Recent:
         latest = np.array(self._latest)
         median = step_log.medians(latest)
         typical = latest[step_log.are_typical(latest[:, PROFILED].tolist())]
@@ -98,7 +105,7 @@ class StepBuffer:
             median=median | step_log.waiting(median, self.waiting_share),
             host_bytes=self.memory["host_bytes"],
             device_bytes=self.memory["device_bytes"],
-            events=list(self.events),
+            events=[],
             p95_us=step_log.median_and_p95(typical[:, 1].tolist())[1],
             work_us=step_log.own_work_us(latest).tolist(),
             last_step=self._latest[-1][0],
