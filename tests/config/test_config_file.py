@@ -91,7 +91,7 @@ def test_defaults_are_torch_npus():
     config = from_bytes(template())
     assert config.values == from_data({}).values
     assert (config.start_step, config.warmup, config.active, config.prof_dir) == (0, 0, 1, "./")
-    assert config.experimental_config.data_simplification
+    assert config.experimental_config["data_simplification"]
     assert from_data({"rank_list": [1]}).selects(0)
     assert not from_data({"rank_list": "1,3-4", "is_rank": True}).selects(2)
 

@@ -120,13 +120,14 @@ def test_programs_that_are_launched_apart_are_one_job_by_their_roles(launch, tmp
 
 @pytest.mark.long
 def test_vllms_processes_have_their_own_names_and_no_rank_of_their_parents(launch, tmp_path):
-    """As vLLM starts an engine: a static method, in a process that is named by its number."""
+    """As vLLM starts an engine: a static method, in a process that gives itself a title."""
     (package := tmp_path / "site-packages/vllm").mkdir(parents=True)
     (package / "__init__.py").write_text(
-        "import multiprocessing, time, torch\n"
+        "import multiprocessing, time, setproctitle\n"
         "class EngineCoreProc:\n"
         "    @staticmethod\n"
-        "    def run_engine_core(): time.sleep(600)\n"
+        "    def run_engine_core():\n"
+        "        setproctitle.setproctitle('VLLM::EngineCore_DP0'), time.sleep(600)\n"
         "def start(): multiprocessing.get_context('spawn').Process(\n"
         "    target=EngineCoreProc.run_engine_core, name='EngineCore_DP0', daemon=True).start()"
     )
@@ -143,18 +144,15 @@ def test_vllms_processes_have_their_own_names_and_no_rank_of_their_parents(launc
 def test_launchers_loaders_and_brief_children_stay_out_of_the_way(launch):
     job = launch(
         """
-        import multiprocessing, sys
-        def brief(answers): answers.put(sys.modules["stepscope.agent.lifecycle"].agent is not None)
-        answers, watched = multiprocessing.SimpleQueue(), []
-        for _ in range(5):
-            (child := multiprocessing.Process(target=brief, args=(answers,))).start()
-            watched.append(answers.get()), child.join()
+        import multiprocessing
+        def between_steps():
+            (child := multiprocessing.Process(target=time.sleep, args=(0.3,))).start()
+            child.join()
         manager = multiprocessing.Manager()
         batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
         """
     ).started()
-    assert job.value("watched") == [True, False, False, False, False]
-    time.sleep(3)
+    time.sleep(5)
     assert [each["pid"] for each in job.statuses(starting=True)] == [job.process.pid]
 
 

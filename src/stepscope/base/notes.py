@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 ROLE, ENDING = ".role", ".ending"
 _LONGEST_MESSAGE = 2000
+_has_noted_a_crash = False
 
 
 def folder() -> str:
@@ -37,6 +38,7 @@ def path_of(pid: int) -> str:
 
 def install() -> None:
     second_instance("atexit").register(_at_exit)
+    when_imported("threading", lambda threading: threading._register_atexit(_after_the_script))
     when_imported("multiprocessing.util", _at_a_childs_exit)
 
 
@@ -51,13 +53,20 @@ def note(suffix: str, value: object, flags: int = 0) -> None:
 def _at_exit() -> None:
     """A sandbox may be killed for opening a file, so only a driver notes that it has ended well."""
     with ignoring(Exception):
-        error = vars(sys).get("last_value")
-        if error is not None and has_ended_the_script(error):
-            _note_the_error(error)
-        elif parent_in_multiprocessing() is None and (
-            role.ray_job or role.given or "multiprocessing.util" in sys.modules
-        ):
+        is_a_driver = role.ray_job or role.given or "multiprocessing.util" in sys.modules
+        if not _after_the_script() and is_a_driver and parent_in_multiprocessing() is None:
             note(ENDING, None)
+
+
+def _after_the_script() -> bool:
+    """Returns whether it has crashed. Its exit handlers may yet end its workers, or never end."""
+    global _has_noted_a_crash
+    with ignoring(Exception):
+        error = vars(sys).get("last_value")
+        if not _has_noted_a_crash and error is not None and has_ended_the_script(error):
+            _has_noted_a_crash = True
+            _note_the_error(error)
+    return _has_noted_a_crash
 
 
 def _at_a_childs_exit(util: "ModuleType") -> None:

@@ -57,3 +57,8 @@ def program_in(words: list[str]) -> str:
         if not word.startswith("-") and before not in _OPTIONS_WITH_A_VALUE:
             return word
     return ""
+
+
+def title_in(words: list[str]) -> str:
+    """Of a process that has given itself one, such as `VLLM::EngineCore_DP0`."""
+    return words[0] if len(words) == 1 and "python" not in words[0].rpartition("/")[2] else ""

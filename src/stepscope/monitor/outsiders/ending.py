@@ -40,15 +40,21 @@ class EndingWatch:
         with suppress(AttributeError, OSError):
             self._handle = os.pidfd_open(pid)
 
+    def crash(self) -> Crash | None:
+        if size := os.fstat(self._note).st_size:
+            with suppress(SyntaxError, TypeError, ValueError):
+                text = os.pread(self._note, size, 0).decode()
+                time, kind, message, frames = ast.literal_eval(text)
+                return Crash(time, kind, message, shortened_stack([Frame(*f) for f in frames]))
+        return None
+
     def read(self, moment: float) -> Ending:
         """Once it has ended, at about that moment."""
-        text = os.pread(self._note, 1 << 20, 0).decode()
-        with suppress(SyntaxError, TypeError, ValueError):
-            time, kind, message, frames = ast.literal_eval(text)
-            stack = shortened_stack([Frame(*frame) for frame in frames])
-            return Ending("exited", Crash(time, kind, message, stack))
+        if (crash := self.crash()) is not None:
+            return Ending("exited", crash)
         if (code := self._exit_code()) is None:
-            return Ending("exited") if text else Ending("dead", is_known=False)
+            has_ended_well = os.fstat(self._note).st_size > 0
+            return Ending("exited") if has_ended_well else Ending("dead", is_known=False)
         if code < 0:
             return Ending("dead")
         return Ending("exited", exit_with(code, moment) if code else None)

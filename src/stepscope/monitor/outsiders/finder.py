@@ -23,7 +23,7 @@ class Found:
     above: list[int]
     words: list[str]
     environ: dict[str, str]
-    # A fork, or a child of multiprocessing. Only its stack tells what it is for.
+    # A fork, a child of multiprocessing, or one with a title. Only its stack tells its job.
     is_a_child: bool
     given: str
     in_ray: str = ""
@@ -102,6 +102,7 @@ class Finder:
         program = lineage.program_in(words)
         is_a_child = processes.is_a_fork(pid) or lineage.is_spawned(words)
         if pid not in self._anchors[0]:
+            is_a_child |= bool(lineage.title_in(words))
             is_of_a_tool = self._known[pid][0] not in self._of_the_job | self._anchors[0]
             is_a_tool = runs_a_tool(program) or program.startswith(START_HELPERS)
             is_rays_own = words[0].startswith("ray::")

@@ -26,7 +26,7 @@ def role_of(found: Found, stack: Stack) -> str | None:
         return None
     if found.given or found.in_ray:
         return found.given or clean_name(found.in_ray)
-    title = _title(found.words)
+    title = without_its_number(lineage.title_in(found.words).rpartition("::")[2])
     if called:
         return clean_name(_entry(found, called, title))
     if found.is_a_child and not title:
@@ -58,9 +58,3 @@ def _entry(found: Found, called: Stack, title: str) -> str:
         spawns = "Spawn" if lineage.is_spawned(found.words) else "Fork"
         return ("ForkServer" if lineage.is_a_fork_server(found.words) else spawns) + "PoolWorker"
     return title or name
-
-
-def _title(words: list[str]) -> str:
-    """Of a process that has given itself one, such as `VLLM::EngineCore_DP0`."""
-    has_one = len(words) == 1 and "python" not in words[0].rpartition("/")[2]
-    return without_its_number(words[0].rpartition("::")[2]) if has_one else ""

@@ -115,6 +115,8 @@ class Outsider(Watched):
         with suppress(OSError):
             self._cpu_ns = processes.cpu_ns(self.pid)
         if self._cpu_ns != earlier_ns:
+            if self._ending.crash is None and (crash := self._ending_watch.crash()):
+                self.state, self._ending = "exiting", Ending("exiting", crash)
             self._may_have_ended_at = round((before + now) / 2, 3)
         if self._may_have_ended_at is None or self._cpu_ns not in (earlier_ns, None):
             return False

@@ -12,7 +12,7 @@ from stepscope.monitor.job_process import EARLY_S, JobProcess
 from stepscope.monitor.stacks.samples import PERIOD_S, Samples
 
 # The period grows so that all ranks together take at most this share of a core.
-_MOST_CPU, _MORE_WHEN_ALONE = 0.002, 0.019
+_MOST_CPU, _MORE_WHEN_ALONE, _MOST_CPU_OF_FEW = 0.0017, 0.019, 0.008
 # So that there is an answer soon, it takes more for a while after the first step. In a job with
 # roles, the samples are all that tells what most of its processes do.
 _MOST_CPU_OF_RANKS_EARLY, _MOST_CPU_EARLY = 0.007, 0.06
@@ -69,9 +69,10 @@ class Sampler:
     def period_with_roles_s(self) -> float:
         """On any thread. All processes of such a job are looked at in the same moments."""
         is_early = perf_counter() < (self._first_step_at or self._began) + EARLY_S
-        ranks = sum(each.is_on for each in list(self._all))
-        cost_s = ranks * self._cost_s + self.cost_of_outsiders_s
-        return max(PERIOD_S, cost_s / (_MOST_CPU_EARLY if is_early else _MOST_CPU))
+        active = [each for each in list(self._all) if each.is_on]
+        cost_s = len(active) * self._cost_s + self.cost_of_outsiders_s
+        most_cpu = _MOST_CPU if any(each.is_one_of_many for each in active) else _MOST_CPU_OF_FEW
+        return max(PERIOD_S, cost_s / (_MOST_CPU_EARLY if is_early else most_cpu))
 
     def _sample(self, samples: Samples, ranks: int) -> None:
         began = thread_time()

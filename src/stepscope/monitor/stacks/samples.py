@@ -121,6 +121,10 @@ class Samples:
     def ticked_at(self) -> float:
         return self._process.ticked_at
 
+    @property
+    def is_one_of_many(self) -> bool:
+        return self._process.is_one_of_many
+
     def start(self) -> None:
         if not self.is_on and not self.is_closed:
             self.started = self.started or time.time()

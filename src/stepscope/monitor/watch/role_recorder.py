@@ -29,7 +29,7 @@ class RoleRecorder:
         self._stacks: dict[Stack, int] = {}
         self._recent: deque[Doing] = deque(maxlen=_RECENT_LOOKS)
         self._touched_at = self._progresses_until = 0.0
-        self._reads = 0
+        self._reads, self._noted_at = 0, time.time()
         self._home: Path | None = None
 
     def added_to(self, status: Status) -> Status:
@@ -60,11 +60,12 @@ class RoleRecorder:
     def _note_progress(self, looks: list[Look]) -> None:
         """Brief tasks leave no look in between them, but each is read from a pipe."""
         doings, now = {look.doing for look in looks}, time.time()
+        since_s, self._noted_at = now - self._noted_at, now
         if Doing.WORKING not in doings:
             return
         earlier, self._reads = self._reads, processes.reads(self._process.pid)
         if Doing.WAITING in doings or self._reads - earlier >= _FEWEST_READS:
-            self._progresses_until = now + max(_PROGRESS_COUNTS_S, 1.5 * (now - looks[0].time))
+            self._progresses_until = now + max(_PROGRESS_COUNTS_S, 2.5 * since_s)
 
     def is_in_use(self) -> bool:
         for home in self._process.context.control.homes:
