@@ -116,7 +116,7 @@ WITH_A_MODEL = {
     """,
     "a subreaper that trains": """
         ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
-        list(train())
+        list(train(100))
         print(reap_all())
     """,
     "a subreaper that launches": """
@@ -173,6 +173,7 @@ def test_nor_does_a_containers_first_process(tmp_path, name):
         tmp_path, WITH_A_MODEL[name], imports="import torch._dynamo", before=FIRST_PROCESS
     )
     assert list(tmp_path.glob("armed/control/steps/*"))
+    assert name.endswith("launches") or not list(tmp_path.glob("armed/control/status/*starting*"))
 
 
 EVERYTHING = dict.fromkeys(("with_stack", "record_shapes", "profile_memory", "cprofile"), True)

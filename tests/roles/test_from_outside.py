@@ -1,6 +1,7 @@
 """Processes that run no model, as the monitor finds, samples and loses them."""
 
 import json
+import os
 import resource
 import signal
 from collections import Counter
@@ -145,3 +146,30 @@ def test_a_reader_that_crashes_leaves_no_core_and_is_replaced(launch):
     job.until(lambda: has_ended(reader) and reader_of(worker["pid"]))
     job.do("def elsewhere(): time.sleep(600)\nelsewhere()", wait=False)
     job.until(lambda: "elsewhere" in str(job.status()["stack"]))
+
+
+@pytest.mark.long
+def test_the_worker_that_was_killed_is_told_from_those_that_its_pool_has_ended(launch):
+    job = launch(
+        """
+        from concurrent.futures import ProcessPoolExecutor
+        pool = ProcessPoolExecutor(4)
+        def between_steps(): list(pool.map(time.sleep, [0.01] * 4))
+        """
+    ).started()
+    os.kill(pid := max(each["pid"] for each in graders(job, 4)), signal.SIGKILL)
+    assert job.wait() == 1
+    wait_for(lambda: all(each["ended_at"] for each in job.statuses(starting=True)))
+    found = first_finding(job, "killed")
+    assert f"process {pid} " in found.summary or "may not have been the first" in found.evidence
+
+
+@pytest.mark.long
+def test_the_trainings_of_a_sweep_are_separate_jobs(launch, tmp_path):
+    (script := tmp_path / "sweep.py").write_text(
+        "import subprocess, sys\n"
+        f"for _ in 'ab': subprocess.run([sys.executable, {str(TRAIN)!r}, 'last_step = 20'])"
+    )
+    job = launch(command=[script], cold=True)
+    assert job.wait() == 0
+    assert len({status["whole_job"] for status in job.statuses()}) == 2

@@ -115,11 +115,17 @@ class MonitorStart:
         environ |= {
             "STEPSCOPE_LOCAL_DIR": str(self._control.local_root.parent),
             "_STEPSCOPE_PATH": os.pathsep.join([str(PACKAGE.parent), *search_path()]),
+            "_STEPSCOPE_FINISH_THE_PATH": "1" * _python_is_starting(),
             "MALLOC_ARENA_MAX": "1",
         }
         command = ["-S", str(_PROGRAM), self._name[1:]]
         self._children = [each for each in self._children if not each.has_ended()]
         self._children.append(start_python(command, environ, stdin=listener, output=None))
+
+
+def _python_is_starting() -> bool:
+    """Its `.pth` files, of which ours is one, may then have more to add to the path."""
+    return bool(getattr(getattr(sys.modules.get("site"), "__spec__", None), "_initializing", False))
 
 
 def _mark_of_the_credentials() -> int:

@@ -70,7 +70,8 @@ def _complain_once(complaints: list[str]) -> None:
 
 def _watch_a_named_role(mode: environment.Mode) -> None:
     """Not in the programs that it starts in turn, which may be many and brief."""
-    if role.given not in ("", os.environ.get(_ROLE_IS_TAKEN)) and not runs_a_tool(program()):
+    is_a_tool = program() != "-c" and runs_a_tool(program())
+    if role.given not in ("", os.environ.get(_ROLE_IS_TAKEN)) and not is_a_tool:
         os.environ[_ROLE_IS_TAKEN] = role.given
         from stepscope.agent.monitor_start import ask_to_be_watched
 

@@ -18,6 +18,10 @@ def _main() -> None:
     _detach()
     # The standard library comes first, so that no file of the user's takes a module's place.
     sys.path[:] = [*sys.path[1:], *os.environ["_STEPSCOPE_PATH"].split(os.pathsep)]
+    if os.environ["_STEPSCOPE_FINISH_THE_PATH"]:
+        import site
+
+        site.main()
     import json
     import socket
 

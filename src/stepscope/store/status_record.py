@@ -96,6 +96,8 @@ class Status(Struct):
     ended_at: float | None = None
     # It has no agent, and was reaped before its exit code could be read.
     ending_is_unknown: bool = False
+    # The signal that has ended it, where that is known.
+    signal: int | None = None
     # Of its last looks, in a job with several roles.
     working_share: float | None = None
     # In a bundle: when it was judged. It is never judged again.

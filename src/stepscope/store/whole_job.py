@@ -92,8 +92,16 @@ def _tied_together(statuses: Sequence[Status]) -> list[list[Status]]:
             parents[name] = name = parents[parent]
         return name
 
-    for status in statuses:
+    # A launcher has no status. What it starts one after another, as in a sweep, are separate jobs.
+    listed = {tie for status in statuses for tie in status.kin.ties[:1]}
+    turns: dict[str, tuple[int, float]] = {}
+    for status in sorted(statuses, key=lambda status: _span([status])):
+        began, ended = _span([status])
         for tie in status.kin.ties:
+            if tie not in listed and not tie.startswith("ray-"):
+                turn, until = turns.get(tie, (0, ended))
+                turns[tie] = turn + (began > until), max(until, ended)
+                tie = f"{tie} {turns[tie][0]}"
             parents[root(tie)] = root(status.run)
     groups = defaultdict(list)
     for status in statuses:

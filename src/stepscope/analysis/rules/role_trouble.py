@@ -1,6 +1,7 @@
 """In a job with several roles, finds the process that died or hangs, behind those that wait."""
 
 import re
+import signal
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
@@ -79,6 +80,7 @@ def _first_to_fail(failed: list[Member]) -> Member | None:
     def order(member: Member) -> float:
         ending, crash = Ending(member.status), member.status.crash
         follows = (crash and _LOST_ANOTHER.search(crash.kind)) or ending.only_followed
+        follows = follows or member.status.signal == signal.SIGTERM
         return member.status.last_seen + _AT_ONCE_S * bool(follows)
 
     if not failed:
@@ -107,6 +109,15 @@ def _what_followed(roles: Roles, first: Member) -> str:
         for member in roles.members
         if member is not first and member.status.health in fates
     )
+    alike = [
+        status
+        for status in (member.status for member in roles.members if member is not first)
+        if status.health == first.status.health == "killed"
+        if status.signal == first.status.signal
+        if abs(status.last_seen - first.status.last_seen) < _AT_ONCE_S
+    ]
+    if alike:
+        return f"It may not have been the first: {len(alike)} more ended so in the same second."
     return f"All else only followed from that: {', '.join(said)}." * bool(said)
 
 

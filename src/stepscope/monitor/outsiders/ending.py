@@ -22,6 +22,7 @@ class Ending(NamedTuple):
     state: str
     crash: Crash | None = None
     is_known: bool = True
+    signal: int | None = None
 
 
 class EndingWatch:
@@ -36,9 +37,10 @@ class EndingWatch:
         except OSError:
             os.close(self._note)
             raise
-        self._handle: int | None = None
+        # It becomes readable as the process ends. Linux has it from 5.3 on.
+        self.handle: int | None = None
         with suppress(AttributeError, OSError):
-            self._handle = os.pidfd_open(pid)
+            self.handle = os.pidfd_open(pid)
 
     def crash(self) -> Crash | None:
         if size := os.fstat(self._note).st_size:
@@ -49,28 +51,28 @@ class EndingWatch:
         return None
 
     def read(self, moment: float) -> Ending:
-        """Once it has ended, at about that moment."""
+        """Once it has ended, at that moment or a little later."""
         if (crash := self.crash()) is not None:
             return Ending("exited", crash)
         if (code := self._exit_code()) is None:
             has_ended_well = os.fstat(self._note).st_size > 0
             return Ending("exited") if has_ended_well else Ending("dead", is_known=False)
         if code < 0:
-            return Ending("dead")
+            return Ending("dead", signal=-code)
         return Ending("exited", exit_with(code, moment) if code else None)
 
     def close(self) -> None:
         Path(self._path).unlink(missing_ok=True)
-        for file in filter(None, (self._note, self._handle)):
+        for file in filter(None, (self._note, self.handle)):
             os.close(file)
 
     def _exit_code(self) -> int | None:
         with suppress(OSError, IndexError):
             if (fields := processes.stat(self._pid))[0] == "Z":
                 return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS_IN_STAT]))
-        if self._handle is not None:
+        if self.handle is not None:
             with suppress(OSError):
                 asked = _INFO.pack(_HAS_EXIT, 0)
-                mask, status = _INFO.unpack(fcntl.ioctl(self._handle, _PIDFD_GET_INFO, asked))
+                mask, status = _INFO.unpack(fcntl.ioctl(self.handle, _PIDFD_GET_INFO, asked))
                 return os.waitstatus_to_exitcode(status) if mask & _HAS_EXIT else None
         return None

@@ -14,6 +14,7 @@ from stepscope.host import lineage, worker_folders
 _YOUNGEST_S, _OLDEST_S = 1.5, 60.0
 # Of the processes that have been refused, this many are looked at again in each search.
 _ASKED_AGAIN = 4
+_EXIT_SIGNAL_IN_STAT = 35
 
 
 @dataclass
@@ -74,7 +75,10 @@ class Finder:
         self._undecided &= living
         for pid in living - self._known.keys():
             with suppress(OSError, IndexError):
-                self._known[pid] = int(processes.stat(pid)[1]), processes.started(pid)
+                fields = processes.stat(pid)
+                # The job hides the programs that it starts for us behind a clone with no signal.
+                parent = int(fields[1]) if int(fields[_EXIT_SIGNAL_IN_STAT]) else 0
+                self._known[pid] = parent, processes.started(pid)
                 self._undecided.add(pid)
 
     def _read_notes(self, ray_jobs: frozenset[str]) -> None:

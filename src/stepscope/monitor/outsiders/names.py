@@ -1,6 +1,7 @@
 """Names the role of a process from outside, as `runtime.identity` does from inside."""
 
 from stepscope import classify
+from stepscope.base import processes
 from stepscope.base.role import START_HELPERS, clean_name, program_name
 from stepscope.classify import Origin, Stack
 from stepscope.host import lineage
@@ -55,6 +56,6 @@ def _entry(found: Found, called: Stack, title: str) -> str:
     if frame.module == "concurrent.futures.process":
         return "ProcessPoolExecutor"
     if frame.module == "multiprocessing.pool":
-        spawns = "Spawn" if lineage.is_spawned(found.words) else "Fork"
+        spawns = "Fork" if processes.is_a_fork(found.pid) else "Spawn"
         return ("ForkServer" if lineage.is_a_fork_server(found.words) else spawns) + "PoolWorker"
     return title or name

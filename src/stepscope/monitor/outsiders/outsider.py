@@ -36,7 +36,7 @@ from stepscope.store.trouble import shortened_stack
 
 # By role and by the kernel's function in which a process sleeps: what its stack has shown there.
 Sleeps = dict[tuple[str, bytes], Doing]
-_NAMED_SOON_S, _STILL_FOR_S = 3.0, 2.0
+_NAMED_SOON_S, _STILL_FOR_S, _TOLD_AFTER_S = 3.0, 2.0, 0.02
 _THREADS_IN_STAT, _BUSY = 17, 0.5
 
 
@@ -64,7 +64,7 @@ class Outsider(Watched):
         run = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(began))}-{mark:08x}"
         context = Context(identity, EventLog(), control, Path(launch.cwd), run)
         super().__init__(launch, context, began, [pid, *found.above])
-        self._ending_watch = EndingWatch(pid)
+        self.ending_watch = EndingWatch(pid)
         self.writer = ControlWriter(context)
         self.roles = RoleRecorder(self, self.writer)
         self.looks: list[Look] = []
@@ -79,7 +79,7 @@ class Outsider(Watched):
         self._found_at = self._ran_at = self._looked_at = monotonic()
         self._cpu_ns_at_the_look, self._checked_at = -1, time.time()
         self._cpu_ns: int | None = -1
-        self._may_have_ended_at: float | None = None
+        self._may_have_ended: tuple[float, float] | None = None
         self._last: Look | None = None
         self._is_asleep = self._is_recognised = False
         self._last_stack: Stack = ()
@@ -110,23 +110,34 @@ class Outsider(Watched):
 
     def has_ended(self) -> bool:
         """The clock of its time on a core costs least to read, and stops for good as it ends."""
+        if self._ended_at is not None:
+            return True
         now, before, earlier_ns = time.time(), self._checked_at, self._cpu_ns
         self._checked_at, self._cpu_ns = now, None
         with suppress(OSError):
             self._cpu_ns = processes.cpu_ns(self.pid)
         if self._cpu_ns != earlier_ns:
-            if self._ending.crash is None and (crash := self._ending_watch.crash()):
+            if self._ending.crash is None and (crash := self.ending_watch.crash()):
                 self.state, self._ending = "exiting", Ending("exiting", crash)
-            self._may_have_ended_at = round((before + now) / 2, 3)
-        if self._may_have_ended_at is None or self._cpu_ns not in (earlier_ns, None):
+            # A zombie's clock can still be read, so it may have been one at the last reading.
+            pending = self._may_have_ended if self._cpu_ns is None else None
+            self._may_have_ended = pending[0] if pending else before, now
+        if self._may_have_ended is None or self._cpu_ns not in (earlier_ns, None):
             return False
         if process_start(self.pid) == self.started:
-            self._may_have_ended_at = None
+            self._may_have_ended = None
             return False
-        self._ended_at = self._may_have_ended_at
-        self._ending, self.gone_at = self._ending_watch.read(self._ended_at), monotonic()
-        self.state = self._ending.state
+        self._note_the_ending(*self._may_have_ended)
         return True
+
+    def has_just_ended(self) -> None:
+        self._note_the_ending(time.time() - 10 * _TOLD_AFTER_S, time.time() - _TOLD_AFTER_S)
+
+    def _note_the_ending(self, earliest: float, latest: float) -> None:
+        """Others may fail because of it, so a failure of its own gets the earlier time."""
+        self._ended_at = round(latest, 3)
+        self._ending, self.gone_at = self.ending_watch.read(earliest), monotonic()
+        self.state = self._ending.state
 
     def look(
         self, read: Callable[[], dict[int, looks.Thread] | None] | None, sleeps: Sleeps
@@ -195,8 +206,8 @@ class Outsider(Watched):
         status.stack = shortened_stack(self._last.stack if self._last else ())
         status.crash, status.ended_at = self._ending.crash, self._ended_at
         status.ending_is_unknown = not self._ending.is_known and not self.found.given
-        status.is_suspended = self._is_suspended
-        if self.why_unread is not None and self.backoff.failures > 1:
+        status.signal, status.is_suspended = self._ending.signal, self._is_suspended
+        if self.why_unread is not None and self.backoff.failures > 1 and not self._last_stack:
             status.sampling = (
                 f"there are no stacks, since {self.why_unread}. It counts as working while it runs"
             )
@@ -226,4 +237,4 @@ class Outsider(Watched):
 
     def close(self) -> None:
         self.gone_at, self.is_finished = self.gone_at or monotonic(), True
-        self._ending_watch.close()
+        self.ending_watch.close()

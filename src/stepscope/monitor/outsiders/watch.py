@@ -1,6 +1,7 @@
 """The one thread that watches all processes of the job that have no agent, however many."""
 
 import os
+import select
 import sys
 import threading
 import time
@@ -57,7 +58,9 @@ class Outsiders:
         self._turn_at = self._search_at = self._look_at = self._beat_at = 0.0
         self._heartbeat_file: str | None = None
         self._thread: threading.Thread | None = None
-        self._wake = threading.Event()
+        self._events, (self._woken, self._wake) = select.poll(), os.pipe()
+        self._events.register(self._woken, select.POLLIN)
+        self._by_handle: dict[int, Outsider] = {}
         self._is_ending = self._is_closed = self._has_had_company = False
 
     # On the main thread.
@@ -75,11 +78,11 @@ class Outsiders:
     def hurry(self) -> None:
         """The last agent has ended, and the others are about to."""
         self._is_ending = True
-        self._wake.set()
+        os.write(self._wake, b"!")
 
     def close(self, within_s: float) -> None:
         self._is_closed = True
-        self._wake.set()
+        os.write(self._wake, b"!")
         if self._thread is not None:
             self._thread.join(within_s)
 
@@ -99,8 +102,7 @@ class Outsiders:
             times = [self._turn_at, self._look_at if self._all else None]
             times.append(self._requests.due_at if self._requests else None)
             wait_s = min(filter(None, times), default=0) - monotonic()
-            self._wake.wait(_TURN_S if backoff.failures else max(wait_s, 0))
-            self._wake.clear()
+            self._wait(_TURN_S if backoff.failures else max(wait_s, 0))
         for process in list(self._all.values()):
             with guarded(lambda why: None):
                 # The second reading finds that its clock has stopped.
@@ -108,6 +110,15 @@ class Outsiders:
                     process.state, process.gone_at = status.UNWATCHED, monotonic()
                 self._finish(process)
         self._beat([])
+
+    def _wait(self, seconds: float) -> None:
+        for file, _ in self._events.poll(1000 * seconds):
+            if file == self._woken:
+                os.read(file, 100)
+            else:
+                self._events.unregister(file)
+                self._by_handle.pop(file).has_just_ended()
+                self._turn_at = 0
 
     def _go_on(self) -> None:
         if self._all and monotonic() >= self._look_at:
@@ -147,7 +158,11 @@ class Outsiders:
 
     def _adopt(self, found: Found) -> None:
         if not worker_folders.is_watched(found.pid) and not _is_a_loaders_worker(found):
-            self._all[found.pid] = Outsider(found, self._launch, self._control, self._frames)
+            process = Outsider(found, self._launch, self._control, self._frames)
+            self._all[found.pid] = process
+            if (handle := process.ending_watch.handle) is not None:
+                self._by_handle[handle] = process
+                self._events.register(handle, select.POLLIN)
 
     def _look(self) -> None:
         began, cost_s = thread_time(), 0.0
@@ -262,6 +277,9 @@ class Outsiders:
         if self._requests is not None:
             self._requests.forget(process)
         self._readers.take_back(process)
+        if (handle := process.ending_watch.handle) in self._by_handle:
+            del self._by_handle[handle]
+            self._events.unregister(handle)
         process.close()
         self._sampler.cost_of_outsiders_s *= bool(self._all)
 
