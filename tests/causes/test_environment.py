@@ -7,7 +7,7 @@ import pytest
 from harness import TRAIN, cli
 from simulated_run import stored_run
 
-from stepscope.analysis import analyse
+from stepscope.analysis import analyse, run_diff
 from stepscope.base.redaction import HIDDEN
 from stepscope.host import resources
 from stepscope.sampling.environment import variables
@@ -63,7 +63,9 @@ def test_diff_tells_what_differs_and_what_a_larger_batch_gains(launch, tmp_path)
     report = analyse(jobs[0].control)
     head = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True)
     assert report.environment["commit"] == head[:12]
-    assert (report.throughput.samples_per_step, report.throughput.tokens_per_step) == (8, 128)
+    # The report's throughput is of the last pace alone, and the machine's load can change that.
+    counted = run_diff.side(jobs[0].control, None, None).work
+    assert {(work.samples, work.tokens) for work in counted} == {(8, 128)}
     assert not any(b"secret" in f.read_bytes() for f in jobs[0].control.glob("*/*.json*"))
     diff = json.loads(cli("diff", *(job.control for job in jobs), "--json").stdout)
     changed = {each["name"]: each["after"] for each in diff["environment"]}
