@@ -1,7 +1,6 @@
 """What the watch costs in a job of six processes with four roles.
 
 Each role answers requests that take 50 ms, in armed and unarmed jobs that take turns.
-The monitor is measured in its first minute, when it samples faster, and after that.
 """
 
 import json
@@ -11,11 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import psutil
 from common import CLEAN, print_machine, print_table
-from monitor import helpers_of, use
 
 ROLES = ("trainer", "reward", "rollout", "rollout", "rollout")
 SECONDS, TURNS = 12, 5
@@ -79,22 +76,8 @@ def requests():
         yield role, f"{1e3 * plain:.2f}", f"{1e3 * armed:.2f}", f"{armed / plain:.3f}"
 
 
-def monitors():
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        job = launch(folder, 125, armed=True)
-        for span in ("The first minute", "After it"):
-            time.sleep(15)
-            helpers = helpers_of(Path(folder), job, "stepscope")
-            before = use(helpers)[0]
-            time.sleep(45)
-            seconds, resident, _ = use(helpers)
-            yield span, f"{(seconds - before) / 45:.1%}", f"{resident:.0f} MB"
-        job.communicate()
-
-
 if __name__ == "__main__" and sys.argv[1:]:
     drive(float(sys.argv[1]))
 elif __name__ == "__main__":
     print_machine()
     print_table(("Role", "A request, unarmed (ms)", "Armed (ms)", "Ratio"), requests())
-    print_table(("The monitor", "Of a core", "Resident"), monitors())
