@@ -94,7 +94,7 @@ def _notice(folder: _Folder, process: Watched) -> None:
 
 def _is_due(folder: _Folder) -> bool:
     """The trends of a job on many nodes are for the node of its first rank."""
-    firsts = [each for each in folder.news if each.step and each.context.identity.rank == 0]
+    firsts = [each for each in list(folder.news) if each.step and not each.context.identity.rank]
     is_young = any(time.time() - each.since < _LATELY_S for each in firsts)
     is_lively = is_young or monotonic() - folder.changed_at < _LATELY_S
     due_at = max(folder.judged_at + (_OFTEN_S if is_lively else _SELDOM_S), folder.rests_until)

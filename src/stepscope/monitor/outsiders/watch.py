@@ -141,7 +141,7 @@ class Outsiders:
 
     def _search(self) -> None:
         began, agents = thread_time(), self._agents
-        for pid in [pid for pid in self._launches if status.process_start(pid) is None]:
+        for pid in [pid for pid in list(self._launches) if status.process_start(pid) is None]:
             del self._launches[pid]
         kin = frozenset(pid for each in list(self._launches.values()) for pid in each.lineage)
         watched: list[Watched] = [*agents, *self._all.values()]
