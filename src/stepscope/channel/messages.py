@@ -1,4 +1,7 @@
-"""What a process and its monitor say to each other. Both sides are the same release."""
+"""What a process and its monitor say to each other. Both sides are the same release.
+
+The job pays for each method of a dataclass as it loads this, so most have only `__init__`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -59,7 +62,7 @@ class Facts:
     runs_npu_monitor: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class FirstStep:
     time: float
     step: int
@@ -81,7 +84,7 @@ class Refusal:
     snapshot: bytes | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Update(Message):
     """Several threads send these, so a part may come twice, and the highest serial counts."""
 
@@ -93,7 +96,7 @@ class Update(Message):
     refusal: Refusal | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Launch:
     """What a process was started with, and by whom."""
 
@@ -105,7 +108,7 @@ class Launch:
     lineage: list[int]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Watch(Message):
     """All that a process with STEPSCOPE_ROLE says. It is then watched from outside."""
 
@@ -113,7 +116,7 @@ class Watch(Message):
     launch: Launch
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Hello(Message):
     """The shared memory comes with it."""
 
@@ -137,21 +140,21 @@ class Hello(Message):
     warnings: list[str]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Answer(Message):
     number: int
     value: Any = None
     error: str | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ThreadFrames:
     name: str
     training: bool
     frames: list[Frame]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Threads:
     threads: list[ThreadFrames]
     # The rank that the training thread sends to or receives from, and the error that it handles.
@@ -163,7 +166,7 @@ class Threads:
         return next((thread.frames for thread in self.threads if thread.training), [])
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Collectives:
     """torch's flight recorders, as the JSON that they give, and each group's ranks."""
 
@@ -174,24 +177,24 @@ class Collectives:
 # From the monitor.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Failed(Message):
     """It cannot serve this process."""
 
     why: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class GoAlone(Message):
     """The monitor is this process's child, so neither may wait for the other to end."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Say(Message):
     text: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Configure(Message):
     """The watch's settings. The job keeps the whole config, for a later monitor."""
 
@@ -202,12 +205,12 @@ class Configure(Message):
     config: dict[str, Any] | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Submit(Message):
     request: Request
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CaptureByTheClock(Message):
     request: Request
     # The same on every rank, and so is the capture's folder.
@@ -215,54 +218,54 @@ class CaptureByTheClock(Message):
     traces: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class NpuMonitor(Message):
     """A request of `dyno npu-monitor`, as it came."""
 
     options: dict[str, str]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Joined(Message):
     run: str
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Identify(Message):
     """The process may have set its role or its rank since it last said them."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Ready(Message):
     """Whatever the config asks of the first step has been sent."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class FatalFile(Message):
     """The file for faulthandler comes with it."""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class AllowReading(Message):
     pid: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Question(Message):
     number: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ReadThreads(Question):
     only_training: bool = False
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ReadCollectives(Question):
     pass
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CallStore(Question):
     method: Literal["add", "compare_set", "set"]
     arguments: list[str | int]
