@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 
-from harness import load_trace, manifest_of, names, steps_in, write_config
+from harness import cli, load_trace, manifest_of, names, steps_in, write_config
 
 from stepscope.config.template import template
 
@@ -146,3 +146,16 @@ def test_torch_npus_template_works_with_no_npu(job):
         assert "aten::addmm" in names(job.capture(**config), "cpu_op")
     assert job.log.count("this job uses no NPU; recording CPU") == 1
     assert job.log.count("these options are ignored: profiler_level, l2_cache") == 1
+
+
+def test_a_single_capture_leaves_the_configs_series_alone(job):
+    job.ask(active=1, every=20)
+    job.until(job.traces)
+    asked = (job.control / "profiler_config.json").read_bytes()
+    done = cli("capture", job.control, "--steps", "2", "--no-report")
+    (single,) = done.stdout.split()
+    steps = steps_in(single)
+    assert len(steps) == 2
+    job.until(lambda: steps_in(job.traces()[-1])[0] > steps[-1])
+    assert (job.control / "profiler_config.json").read_bytes() == asked
+    assert not (job.control / "capture_request.json").exists()

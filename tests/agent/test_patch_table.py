@@ -30,6 +30,8 @@ def test_the_table_has_all_that_changes(launch, tmp_path, watch):
         "megatron",
         "deepspeed",
         "hydra",
+        "lightning",
+        "pytorch_lightning",
         "ray",
         "socket.socket.listen",  # It is inherited, so the job finds no earlier value to compare.
         "torch.xpu",

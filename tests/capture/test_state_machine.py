@@ -19,9 +19,9 @@ class Run:
         self.state, actions = result
         self.actions += actions
 
-    def ask(self, **keys):
+    def ask(self, interjects=False, **keys):
         config, self.asked = from_data(keys), self.asked + 1
-        request = Request(str(self.asked), config, "test", config.start_step)
+        request = Request(str(self.asked), config, "test", config.start_step, interjects=interjects)
         self.apply(state_machine.on_request(self.state, self.step, request, 0))
         return self
 
@@ -54,6 +54,12 @@ def test_a_series():
         15,
         25,
     ]
+
+
+def test_a_series_goes_on_around_a_single_capture():
+    run = Run().ask(start_step=5, every=10).steps(8).ask(interjects=True, start_step=-1, active=2)
+    run.steps(2).ask(interjects=True, start_step=34, active=2).steps(40)
+    assert run.recorded() == [5, 9, 10, 15, 25, 34, 35, 45]
 
 
 def test_a_series_keeps_its_grid_and_its_count_past_an_obstacle():

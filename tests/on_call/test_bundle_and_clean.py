@@ -7,7 +7,7 @@ import time
 import zipfile
 
 import pytest
-from harness import cli, long
+from harness import TRAIN, cli, long
 from recordings import recording
 from stored_roles import status, store
 
@@ -61,6 +61,37 @@ def test_a_bad_archive_is_refused(tmp_path, files, words):
         path.write_bytes(b"PK")
     with pytest.raises(StepscopeError, match=words):
         analyse(path)
+
+
+def test_a_name_that_is_not_unicode_stops_no_command(launch, tmp_path):
+    name = os.fsdecode("测试".encode("gbk"))
+    (folder := tmp_path / name).mkdir()
+    shutil.copy(TRAIN, script := folder / f"{name}.py")
+    job = launch(command=[script], folder=folder).started()
+    trace = job.capture(active=1, sample_s=0.3)
+    job.do(f"raise ValueError({name!a})", wait=False)
+    job.wait()
+    for number, path in enumerate((job.control, trace.parent)):
+        commands = [("bundle", path, "-o", f"{number}.zip"), ("report", f"{number}.zip", "--json")]
+        commands += [("report", path, "--html", "a.html", "--csv", "a", "--parquet", "b")]
+        for words in [*commands, ("jobs", job.control, "--html", "b.html", "--prometheus", "c")]:
+            done = cli(*words, cwd=tmp_path)
+            assert done.returncode == 0 and "Unicode" not in done.stdout, (words, done.stderr)
+
+
+def test_clean_leaves_notes_in_an_ascend_result_and_a_job_that_may_be_suspended(tmp_path):
+    result = tmp_path / "20200101-000000-abcdef-step000010/rank0_1_ascend_pt"
+    ours = ["ASCEND_PROFILER_OUTPUT/kernel_details.csv", "FRAMEWORK/torch.op_range"]
+    ours += ["PROF_000001_2020_AB/device_0/data/stars_soc.data.0.slice_0", "profiler_info_0.json"]
+    theirs = ["ASCEND_PROFILER_OUTPUT/kernel_details_sorted.csv", "mine/notes.md", "notes.json"]
+    for path in (result / name for name in ours + theirs):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("x")
+        os.utime(path, (0, 1e9))
+    store(tmp_path / "control", status(2, "a", steps=9, updated=time.time() - 86400))
+    assert cli("clean", tmp_path, "--max-size", "0", "--yes").returncode == 0
+    left = {path for path in tmp_path.rglob("*") if path.is_file()}
+    assert left == {tmp_path / "control/status/node-2.json", *(result / name for name in theirs)}
 
 
 def test_clean_removes_only_what_is_old_ours_and_over(tmp_path):

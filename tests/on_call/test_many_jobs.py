@@ -1,12 +1,15 @@
 """`jobs`, and what `status` and Prometheus say of a job in trouble."""
 
 import json
+import math
 import time
 
 import pytest
 from harness import cli
 from stored_roles import status, store
 
+from stepscope.analysis import analyse
+from stepscope.client import jobs
 from stepscope.runtime.identity import identify, known_as
 from stepscope.store.status import Kin
 from stepscope.store.trouble import Crash
@@ -37,6 +40,40 @@ def test_the_worst_come_first_and_an_unreadable_folder_is_one_row(root):
     assert rows[1]["finding"]["kind"] == "crash"
     assert cli("jobs", root / "missing", "--check").returncode == 1
     assert "&lt;b&gt;label" in (root / "jobs.html").read_text()
+
+
+def test_a_job_whose_analysis_fails_is_one_row(root, monkeypatch):
+    analyse = jobs.Found.analyse
+    monkeypatch.setattr(jobs.Found, "analyse", lambda j: 1 / 0 if j.name == "stuck" else analyse(j))
+    rows = {row.name: row for row in jobs.survey([root], math.inf)}
+    assert "ZeroDivisionError" in rows["stuck"].problem and rows["dead"].finding.kind == "crash"
+
+
+def test_hogwilds_trainers_are_one_job_with_two_of_them(launch):
+    job = launch("""
+        import multiprocessing
+        trainers = [multiprocessing.get_context("fork").Process(target=loop) for _ in "ab"]
+        [each.start() for each in trainers], [each.join() for each in trainers]
+    """)
+    job.until(lambda: len(job.statuses()) == 2)
+    (row,) = jobs.survey([job.control], 0)
+    assert row.health == "training" and "loop (2 processes)" in cli("status", job.control).stdout
+
+
+@pytest.mark.long
+def test_workers_that_the_job_has_outlived_leave_no_files_but_stay_in_its_report(launch):
+    job = launch("""
+        import multiprocessing
+        def score():
+            time.sleep(6)
+        for _ in range(3):
+            multiprocessing.get_context("fork").Process(target=score).start()
+    """).started()
+    job.until(lambda: sum(bool(s["kept_with"]) for s in job.statuses(starting=True)) == 3)
+    own = (path for folder in ("status", "roles") for path in job.control.glob(f"{folder}/*-*-*"))
+    job.until(lambda: not list(job.control.glob("status/*.starting.json")))
+    assert all(str(job.process.pid) in path.name or "ended" in path.name for path in own)
+    assert "score" in [role.role for role in analyse(job.control).roles]
 
 
 def test_status_keeps_a_crashed_job_beside_a_healthy_one_and_points_to_jobs(root):

@@ -1,5 +1,8 @@
 """Crashes and kills of real processes."""
 
+import os
+import signal
+
 import pytest
 from harness import cli, long
 from rank_harness import forked_ranks, until_ranks
@@ -8,6 +11,24 @@ from stepscope.analysis import analyse
 from stepscope.host.memory import kill_count_files
 from stepscope.store.trouble import kills_in
 
+LIGHTNING = """
+import os, signal, lightning, torch
+
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        if self.global_step == 9:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+lightning.Trainer(barebones=True).fit(Net(), torch.utils.data.DataLoader(torch.ones(99, 1)))
+"""
 SPAWNS = """
 import torch
 
@@ -50,7 +71,11 @@ def test_a_rank_that_left_early_is_named_and_not_the_one_that_lost_it(launch):
 
 @pytest.mark.parametrize(
     ("code", "kind", "words"),
-    [("exit(3)", "crash", "exit code 3"), ("raise KeyboardInterrupt", "killed", "by Ctrl-C")],
+    [
+        ("exit(3)", "crash", "exit code 3"),
+        ("raise KeyboardInterrupt", "killed", "by Ctrl-C"),
+        ("os._exit(4)", "crash", "exit code 4"),
+    ],
 )
 def test_other_ways_to_end(job, code, kind, words):
     job.do(code, wait=False)
@@ -66,6 +91,34 @@ def test_a_crash_under_spawn_and_one_before_the_first_step_are_recorded(launch, 
     early = launch("open('no such data')", folder=tmp_path / "early")
     assert early.wait() == 1
     assert "FileNotFoundError" in analyse(early.control).findings[0].summary
+
+
+def test_os_exit_with_0_is_a_good_ending(job):
+    job.do("os._exit(0)", wait=False)
+    assert job.wait() == 0 and job.status()["health"] == "finished"
+
+
+def test_a_sigterm_is_told_as_one(job):
+    """The monitor gets it too, as from a scheduler, so that any kernel will do."""
+    for pid in (job.status()["monitor"], job.process.pid):
+        os.kill(pid, signal.SIGTERM)
+    job.wait()
+    assert "was killed by SIGTERM" in analyse(job.control).findings[0].summary
+
+
+def test_a_sigterm_that_lightning_handles_is_told_as_one(launch):
+    assert (job := launch(command=["-c", LIGHTNING])).wait() == 0
+    assert "was killed by SIGTERM" in analyse(job.control).findings[0].summary
+
+
+@pytest.mark.parametrize("ending", ["torch.load('no-such-data')", "sys.exit(2)", "pass"])
+def test_only_a_crash_before_any_model_leaves_a_record(launch, tmp_path, ending):
+    (script := tmp_path / "loads.py").write_text(f"import sys, torch\n{ending}")
+    (job := launch(command=[script], cold="load" in ending)).wait()
+    if "load" in ending:
+        crash = analyse(job.control).findings[0]
+        assert "FileNotFoundError" in crash.summary and "loads.py:2" in crash.summary
+    assert job.control.exists() == ("load" in ending) and "stepscope" not in job.output
 
 
 def test_the_jobs_hook_and_exit_code_stay(launch):

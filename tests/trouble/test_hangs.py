@@ -7,7 +7,7 @@ import shutil
 import textwrap
 
 import pytest
-from harness import cli, long, shared_data
+from harness import cli, long, shared_data, write_config
 from rank_harness import forked_ranks, until_ranks
 from watch_harness import HOLD_THE_GIL
 
@@ -113,6 +113,7 @@ def test_a_hang_before_the_first_step_names_the_rank_that_never_came(launch, tmp
         "time.sleep(999 * int(os.environ['RANK']))\n"
         "dist.init_process_group('gloo')"
     )
+    write_config(tmp_path / "control", {"hang_s": 12})
     job = launch(command=forked_ranks(2, script=script))
     job.until(lambda: [status["health"] for status in job.statuses(starting=True)] == ["starting"])
     job.until(lambda: [status["health"] for status in job.statuses(starting=True)] == ["stalled"])
@@ -151,7 +152,7 @@ def test_a_known_pause_and_a_running_model_are_no_stall(launch):
         return seen
 
     assert "stalled" in healths("save()")
-    assert healths("save()") | healths("evaluate(time.time() + 6)") == {"training"}
+    assert healths("save()") | healths("evaluate(time.time() + 6)") == {"training", "busy"}
     job.finish()
     assert job.status()["health"] == "finished"
     assert "hang" not in [finding.kind for finding in analyse(job.control).findings]
@@ -193,6 +194,11 @@ def test_beside_a_rank_that_entered_another_call_the_others_wait_in_their_own():
     assert [each.name for each in waits.waiting.values()] == ["all_reduce"] * 2
 
 
+def test_a_small_pickle_cannot_ask_for_gigabytes(tmp_path):
+    (tmp_path / "trace_0").write_bytes(b"\x80\x04]r" + (1 << 26).to_bytes(4, "little") + b".")
+    assert "needs more memory" in cli("report", tmp_path).stderr
+
+
 def test_a_pickle_runs_no_code(tmp_path):
     class Makes:
         def __reduce__(self):
@@ -217,6 +223,6 @@ def test_ranks_that_wait_for_an_evaluation_on_one_do_not_hang(launch):
     """
     job = launch(command=forked_ranks(2, setup=setup))
     job.until(lambda: [s for s in job.statuses() if (s["since_last_step_s"] or 0) > 8])
-    assert [status["health"] for status in job.statuses()] == ["training"] * 2
+    assert [status["health"] for status in job.statuses()] == ["busy", "waiting"]
     job.kill()
     assert "hang" not in [finding.kind for finding in analyse(job.control).findings]

@@ -18,7 +18,7 @@ from stepscope.backends import user_profiler
 from stepscope.backends.ascend import npu_monitor
 from stepscope.backends.registry import ACCELERATORS, current_backend
 from stepscope.base import gc_pause
-from stepscope.base.environment import Mode
+from stepscope.base.environment import ALERT_URL, MIRROR, Mode
 from stepscope.base.guard import guarded
 from stepscope.base.signal_errors import ignoring
 from stepscope.base.stderr import say
@@ -39,10 +39,10 @@ from stepscope.runtime.output_check import can_write
 from stepscope.sampling import settings, stacks
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import meter
-from stepscope.steps.shared_memory import Word
+from stepscope.steps.shared_memory import EXIT_WAITS_S, Word
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder, make_private
-from stepscope.watch import flight_recorder
+from stepscope.watch import flight_recorder, handled_signals
 from stepscope.watch.job_watch import JobWatch
 
 # Collections wait for a step while a thread of ours is busy, as it is with a trace.
@@ -83,7 +83,8 @@ class Agent:
         with ignoring(OSError, StepscopeError):  # Then its workers are not seen.
             make_private(folder := Path(workers_folder(os.getpid())), folder.parent)
         fork_warning.install()
-        self._watch.endings.watch_launchers(on=True)
+        self._watch.endings.on_exit_at_once = self._exit_at_once
+        self._watch.endings.watch_exits(on=True)
         self._watch.out_of_memory.attach_when_initialised()
         self._link.start(_MONITOR_STARTS_WITHIN_S)
 
@@ -94,6 +95,9 @@ class Agent:
         self._identify()
         self._watch.out_of_memory.attach()
         self.publish()
+
+    def note_exit(self, status: object, handling: BaseException | None) -> None:
+        self._watch.endings.note_exit(status, handling)
 
     def _identify(self) -> None:
         with self._beginning:
@@ -201,6 +205,7 @@ class Agent:
         if self._ended == "exited":
             return
         self._watch.endings.note_the_exception_in_flight()
+        self._watch.endings.note_the_last_cell()
         with self._beginning:
             self._ended = self._ended or "exiting"
         self._identify()
@@ -219,11 +224,14 @@ class Agent:
 
     def _leave(self) -> None:
         """It waits for the last status, since a container's end would take the monitor along."""
-        deadline = monotonic() + _LAST_WRITE_S
+        crash = self._watch.endings.crash(exiting=True)
+        has_failed = crash or handled_signals.ending_the_job()
+        is_told = has_failed and os.environ.get(ALERT_URL)
+        deadline = monotonic() + (EXIT_WAITS_S if is_told else _LAST_WRITE_S)
         try:
             self._watch.close()
             self.publish()
-            if self.has_stepped or self._timed or self._watch.endings.crash(exiting=True):
+            if self.has_stepped or self._timed or crash:
                 self._link.hurry()
                 while not (meter.words[Word.MAY_EXIT] or self._link.cannot_start):
                     if monotonic() > deadline:
@@ -231,12 +239,25 @@ class Agent:
                     sleep(0.002)
                     self._link.check()
                     self.publish()
+            if not has_failed and self._may_take_the_monitor_along():
+                self._link.hold_the_exit()
         finally:
             self._link.close()
             shutdown.park_stuck_threads()
             shutil.rmtree(workers_folder(os.getpid()), ignore_errors=True)
 
+    def _may_take_the_monitor_along(self) -> bool:
+        """The end of a container or of a scheduler's job kills all that is left in it."""
+        is_far_away = any(map(os.environ.get, (ALERT_URL, MIRROR)))
+        is_awaited = self._reporter.will_train or not self._context.identity.is_a_worker
+        return is_awaited and (is_far_away or os.getpid() == 1 or os.getppid() == 1)
+
     # On any thread.
+
+    def _exit_at_once(self, code: int) -> None:
+        self._watch.endings.note_the_exception_in_flight(code)
+        self.publish()
+        self._link.exit_at_once(code, waits=self._may_take_the_monitor_along())
 
     def publish(self) -> None:
         with guarded(lambda why: None):  # The next call sends it all the same.
@@ -267,6 +288,9 @@ class Agent:
             case messages.Identify():
                 with ignoring(AttributeError):  # The job is just importing torch.
                     self._identify()
+                self.publish()
+            case messages.BetweenCells():
+                self._watch.endings.note_the_last_cell()
                 self.publish()
             case messages.Ready():
                 self._ready.set()

@@ -4,6 +4,7 @@ import sys
 from types import CodeType
 
 from stepscope.base import threads
+from stepscope.base.notes import in_whole_words
 from stepscope.channel.messages import ThreadFrames, Threads
 from stepscope.sampling.current_stacks import Call, current_stacks, innermost_variable
 from stepscope.sampling.stacks import describe
@@ -51,7 +52,7 @@ def _exception_in_flight() -> str:
     error = found[1] if isinstance(found, tuple) else found
     if not isinstance(error, BaseException):
         return ""
-    texts = [text[:200] for text in error.args if type(text) is str]
+    texts = [in_whole_words(text) for text in error.args if type(text) is str]
     return ": ".join([type(error).__name__, *texts[:1]])
 
 

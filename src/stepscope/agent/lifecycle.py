@@ -31,7 +31,7 @@ agent: "Agent | None" = None
 # Set at the first step, and kept in the child of a fork.
 mode: Mode | None = None
 # For the hooks that only notice a start-up.
-until_first_step = ExitStack()
+until_first_step, until_the_agent = ExitStack(), ExitStack()
 _off = False
 _starting = RLock()
 _forked_mid_window = False
@@ -45,7 +45,7 @@ def watch_start_up(told: dict[str, str] | None = None, *, will_train: bool = Tru
         if (
             environment.armed
             and agent is None
-            and _may_start()
+            and may_start()
             and (will_train or not _is_a_child())
         ):
             _make_agent(environment.armed)
@@ -53,7 +53,7 @@ def watch_start_up(told: dict[str, str] | None = None, *, will_train: bool = Tru
             agent.notice(told or {}, will_train=will_train)
 
 
-def _may_start() -> bool:
+def may_start() -> bool:
     global _off
     _off = _off or (agent is None and sandbox.is_entered())
     return not _off
@@ -78,7 +78,7 @@ def start(chosen: Mode) -> None:
     """At the first step."""
     global mode
     with _starting:
-        if _may_start() and (agent is None or not agent.has_stepped):
+        if may_start() and (agent is None or not agent.has_stepped):
             mode = chosen
             starting = agent or _make_agent(chosen)
             _finish_at_exit()  # Again, to come before the handlers that the job has added since.
@@ -91,11 +91,12 @@ def _make_agent(chosen: Mode) -> "Agent":
     _import_agent()
     from stepscope.agent.agent import Agent
 
+    until_the_agent.close()
     agent = made = Agent(chosen, blocked=_FORKED if _forked_mid_window else None)
     _finish_at_exit()
     with ignoring(RuntimeError):  # The interpreter is ending.
         # Python waits for the job's other threads before its exit handlers, perhaps for ever.
-        vars(threading)["_register_atexit"](_tell_of_a_crash)
+        vars(threading)["_register_atexit"](publish)
     made.start()
     return made
 
@@ -131,7 +132,7 @@ def switch_off(why: str) -> None:
     _off = True
 
 
-def _tell_of_a_crash() -> None:
+def publish() -> None:
     if agent is not None:
         agent.publish()
 

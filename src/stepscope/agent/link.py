@@ -3,7 +3,9 @@
 A second one takes its place if it is stuck in a call, or if the job has closed its socket.
 """
 
+import _socket
 import os
+import struct
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
@@ -13,8 +15,9 @@ from stepscope.backends import python_hook
 from stepscope.base import gc_pause, processes, threads
 from stepscope.base.backoff import Backoff
 from stepscope.base.guard import guarded
+from stepscope.base.signal_errors import ignoring
 from stepscope.channel.connection import Connection, Descriptor, Packet, unpack
-from stepscope.channel.messages import Failed, GoAlone, Hello, Message, from_the_monitor
+from stepscope.channel.messages import Exiting, Failed, GoAlone, Hello, Message, from_the_monitor
 from stepscope.errors import StepscopeError
 from stepscope.native import libc, signals
 from stepscope.runtime.context import Context
@@ -86,6 +89,36 @@ class Link:
         if connection is not None and processes.is_stopped(int(meter.words[Word.MONITOR])):
             self._was_silent = True
             connection.hang_up()
+
+    def hold_the_exit(self) -> None:
+        """Only the C library learns the code of a `sys.exit`, so it waits for the monitor there."""
+        if (gate := self._new_gate()) is not None:
+            libc.wait_at_exit_for(gate.detach())
+
+    def exit_at_once(self, code: int, *, waits: bool) -> None:
+        """Just before `os._exit`, of which an older kernel would tell the monitor nothing."""
+        gate = self._new_gate() if waits else None
+        page = libc.view_of(self._address, shared_memory.RING_AT)
+        shared_memory.EXIT_CODE.pack_into(page, shared_memory.EXIT_CODE_AT, 1, code & 0xFF)
+        if gate is not None and (connection := self._connection) is not None:
+            self._closed = True
+            connection.hang_up()
+            with ignoring(OSError):
+                gate.recv(1)
+
+    def _new_gate(self) -> _socket.socket | None:
+        with ignoring(OSError):
+            ours, theirs = _socket.socketpair()
+            ours.setblocking(True)
+            time_out = struct.pack("ll", int(shared_memory.EXIT_WAITS_S), 0)
+            ours.setsockopt(_socket.SOL_SOCKET, _socket.SO_RCVTIMEO, time_out)
+            connection = self._connection
+            is_sent = connection is not None and connection.send(Exiting(), theirs.fileno())
+            theirs.close()
+            if is_sent and perf_counter() < meter.words[Word.HEARTBEAT_AT] + _SILENT_AFTER_S:
+                return ours
+            ours.close()
+        return None
 
     def close(self) -> None:
         """A thread that came back from torch while the interpreter ends would abort the process."""

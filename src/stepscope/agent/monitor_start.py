@@ -17,6 +17,7 @@ from pathlib import Path
 from stepscope._version import __version__
 from stepscope.base import processes
 from stepscope.base.environment import ALERT_URL, MIRROR, Mode
+from stepscope.base.role import program
 from stepscope.base.signal_errors import ignoring
 from stepscope.base.threads import sleep
 from stepscope.channel.connection import Connection, new_socket
@@ -72,6 +73,13 @@ class MonitorStart:
                 return connection
         self.go_alone()
         raise StepscopeError("another program holds the name of its socket")
+
+    def is_running(self) -> bool:
+        client = new_socket()
+        try:
+            return client.connect_ex(self._name) != errno.ECONNREFUSED
+        finally:
+            client.close()
 
     def go_alone(self) -> None:
         """From now on this process has a monitor of its own, at a name that nobody can guess."""
@@ -136,7 +144,8 @@ def _mark_of_the_credentials() -> int:
 
 def launch_of(mode: Mode) -> Launch:
     url, mirror = (os.environ.get(name, "").strip() for name in (ALERT_URL, MIRROR))
-    return Launch(mode.folder, mode.cwd, url, mirror, own_lineage())
+    command = [program(), *map(str, (getattr(sys, "argv", None) or [])[1:])]
+    return Launch(mode.folder, mode.cwd, url, mirror, own_lineage(), command)
 
 
 def ask_to_be_watched(mode: Mode) -> None:
@@ -144,6 +153,11 @@ def ask_to_be_watched(mode: Mode) -> None:
     connection = MonitorStart(ControlFolder(mode.folder or daemon_folder())).connect()
     connection.send(Watch(__version__, launch_of(mode)))
     connection.close()
+
+
+def is_a_child_of_a_watched_job(mode: Mode) -> bool:
+    control = ControlFolder(mode.folder or daemon_folder())
+    return len(own_lineage()) > 1 and MonitorStart(control).is_running()
 
 
 def end_monitor(pid: int) -> bool:

@@ -34,6 +34,7 @@ from stepscope.steps.meter import meter
 from stepscope.steps.selection import selection
 from stepscope.steps.shared_memory import Word
 from stepscope.store import cann_log
+from stepscope.watch import handled_signals
 from stepscope.watch.job_watch import JobWatch
 
 
@@ -68,6 +69,7 @@ class Reporter:
             launch=launch_of(self._mode),
             program=os.path.join(self._mode.cwd, (getattr(sys, "argv", None) or [""])[0]),
             script=script if isinstance(script, str) else None,
+            is_interactive=bool(sys.flags.inspect) or hasattr(sys, "ps1"),
             on_ascend="torch_npu" in sys.modules,
             cann_logs=cann_log.folder_of(os.environ),
             daemon_variables={name: os.environ[name] for name in VARIABLES if name in os.environ},
@@ -119,6 +121,7 @@ class Reporter:
             profiled_steps=[replace(steps) for steps in list(context.profiled_steps)],
             children=sorted(worker_pids()),
             crash=self._watch.endings.crash(exiting=state in ("exiting", "exited")),
+            signal=handled_signals.ending_the_job(),
             compiler=self._watch.compiler.known,
             first_work=self._watch.work.first,
             work=self._watch.work.latest,

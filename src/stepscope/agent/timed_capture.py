@@ -107,7 +107,7 @@ class TimedCapture:
 
     def _capture(self) -> None:
         prof_dir = self._context.prof_dir(self._config)
-        if why := output_check.why_unwritable(prof_dir, self._config.disk_cap_mb):
+        if why := output_check.why_unwritable(self._context, self._config):
             self._event_log.outcome(self._request.id, "refused", f"nothing is captured: {why}")
             return
         self._event_log.outcome(self._request.id, "opened", "recording by the clock")
@@ -141,7 +141,7 @@ class TimedCapture:
             folder = trace.parent
             note = f"The trace has the operators of one thread, {self._owner.name}."
         else:
-            folder = capture.claim_folder(prof_dir, name, rank)
+            folder = capture.claim_folder(prof_dir, name, rank, self._context.control.access)
             if last is not None:
                 why = last.message
             elif self._traces:

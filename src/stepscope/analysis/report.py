@@ -14,7 +14,7 @@ from stepscope.analysis.across import lanes, totals
 from stepscope.analysis.across.lanes import Lanes
 from stepscope.analysis.caveats import about_the_run, caveats
 from stepscope.analysis.collect import collect
-from stepscope.analysis.metrics import efficiency, means, role_times
+from stepscope.analysis.metrics import efficiency, means, present_pause, role_times
 from stepscope.analysis.metrics.efficiency import Efficiency, MeanCollective, MeanModule
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.metrics.processes import SampledProcess
@@ -80,6 +80,8 @@ class Report(Struct):
     # Of a job with several.
     roles: list[RoleTime] = []
     role_lanes: RoleLanes | None = None
+    # Why a job that is not in trouble takes no step just now.
+    pause: str | None = None
     # For the page only.
     run_chart: RunChart | None = None
     lanes: Lanes | None = None
@@ -183,6 +185,7 @@ def analyse_found(
         compiler=next((each.header.compiler for each in evidence.timelines), None),
         roles=role_times.times(evidence.roles) if evidence.roles else [],
         role_lanes=role_times.lanes(evidence.roles) if evidence.roles else None,
+        pause=present_pause.described(recorded.statuses) if recorded else None,
         run_chart=charts.chart(run.timeline, run.summary) if run and run.timeline else None,
         lanes=drawn,
         waiting=waiting_groups.of(evidence, findings),

@@ -65,6 +65,13 @@ def why_not_a_web_address(url: str) -> str | None:
     return None if is_plain else "has a space or another character that no URL may have"
 
 
+def receiver_id(address: str) -> str:
+    """It is too short to confirm a guess of the address."""
+    import hashlib
+
+    return hashlib.sha256(address.strip().encode(errors="replace")).hexdigest()[:6]
+
+
 def unarmed(environ: "Mapping[str, str]") -> dict[str, str]:
     """For a helper process, in which neither we nor torch_npu should wake."""
     return {name: value for name, value in environ.items() if name not in SWITCHES}

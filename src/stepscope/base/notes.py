@@ -93,8 +93,15 @@ def has_ended_the_script(error: BaseException) -> bool:
 
 
 def message_of(error: BaseException) -> str:
-    text, half = str(error), _LONGEST_MESSAGE // 2
-    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
+    return in_whole_words(str(error))
+
+
+def in_whole_words(text: str) -> str:
+    """Shortens it between words, since half of a secret would no longer be recognised as one."""
+    if len(text) <= _LONGEST_MESSAGE:
+        return text
+    half = _LONGEST_MESSAGE // 2
+    return f"{text[:half].rpartition(' ')[0]} ... {text[-half:].partition(' ')[2]}"
 
 
 def _note_the_error(error: BaseException) -> None:

@@ -147,6 +147,19 @@ PATCHES = (
         _within("torch.multiprocessing.spawn hydra._internal.utils", "sys"),
     ),
     Patches(
+        "with the watch",
+        "notes the exit code of a process that runs no exit handler",
+        ("os._exit",),
+    ),
+    Patches(
+        "always",
+        "sees the SIGTERM that Lightning turns into exit code 0",
+        tuple(
+            f"{package}.trainer.connectors.signal_connector._SignalConnector._sigterm_notifier_fn"
+            for package in ("lightning.pytorch", "pytorch_lightning")
+        ),
+    ),
+    Patches(
         "in a window",
         "adds modules, loaders, messages and ranges to the trace",
         (

@@ -51,11 +51,16 @@ def reads(pid: int) -> int:
     return 0
 
 
+def state(pid: int) -> str:
+    """Gives the letter that `ps` shows, also for a thread, or nothing for one that is gone."""
+    with ignoring(OSError, IndexError):
+        return stat(pid)[0]
+    return ""
+
+
 def is_stopped(pid: int) -> bool:
     """By a signal, or by a debugger."""
-    with ignoring(OSError):
-        return stat(pid)[0] in "Tt"
-    return False
+    return state(pid) in ("T", "t")
 
 
 def is_a_fork(pid: int) -> bool:
@@ -81,6 +86,24 @@ def tree(root: int) -> dict[int, int]:
         found |= dict.fromkeys(children[parent_pid], parent_pid)
         queue += children[parent_pid]
     return found
+
+
+def children(pid: int) -> list[int]:
+    """Unlike `tree`, it looks at no other process."""
+    found = list[int]()
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                found += map(int, read(f"/proc/{pid}/task/{thread}/children").split())
+    return found
+
+
+def descendants(root: int) -> list[int]:
+    """Leaves out this process."""
+    found = [root]
+    for pid in found:
+        found += (child for child in children(pid) if child != os.getpid())
+    return found[1:]
 
 
 def environ(pid: int) -> dict[str, str]:

@@ -1,7 +1,12 @@
-"""Keeps secrets out of the variables that are stored or shown."""
+"""Keeps secrets out of what is stored or shown: variables, messages, commands and source."""
 
 import os
 import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+from stepscope.base.environment import ALERT_URL
 
 HIDDEN = "(hidden)"
 _WORDS = (
@@ -19,6 +24,45 @@ _SECRET_VALUE = re.compile(
 _USER_IN_A_URL = re.compile(r"(?<=://)\S*@|^[^\s:@]+:(?!//)\S+@")
 _LONGEST_VALUE = 200
 
+# In running text, "key" and "token" mostly mean something else, so their values must look secret.
+_SURELY = (
+    r"(?:pass(?:word|wd|phrase)|(?<![a-z])(?:pass(?!: )|pwd?)|secret|credentials?|authorization|cookie"
+    r"|(?:api|access|account|app|client|license|master|private|secret|signing|subscription)"
+    r"[-_ ]?key(?:[-_]?id)?"
+    r"|(?:access|api|auth|bearer|hf|hub|refresh|security|session)[-_ ]?token)"
+)
+_PERHAPS = r"(?:token|key|auth|signature)"
+# The first joins a name to its value in text or code, and the second a flag in a command.
+_IS = r"""(?:\\?["']\]?)?(?::\s*str)?[ \t]*(?:=>|[=:]=?)[ \t]*"""
+_THEN = r"""(?:["'], |[ \t]+(?!-))"""
+_VALUE = (
+    r"""(?P<secret>[bfru\\]?"[^"\n]*"?|[bfru]?'[^'\n]*'?"""
+    r"""|(?:[^\s,;&)\]}"']|[,;&](?=[^\s=]+(?:\s|$)))+)"""
+)
+_LOOKS_SECRET = (
+    r"""(?P<secret>(?=["']?[\w+/=-]*[a-z])(?=["']?[\w+/=-]*\d)["']?[\w+/=-]{8,}["']?(?![\w.]))"""
+)
+# Each has the group `secret`. They are compiled at their first use, which is never in the job.
+_IN_TEXT = (
+    r"(?s)(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:-----END [A-Z ]*-----|$))",
+    r"(?<=://)(?P<secret>[^\s/:@\"']*:(?!\d+(?:/|\b[^@\s]*(?:\s|$)))[^\s\"']*|[^\s/\"']+)(?=@)",
+    r"(?:://|url: /)[^\s?\"'<>]{0,2000}\?(?P<secret>[^\s\"'<>)]+)",
+    r"(?:hooks\.slack\.com/\w+|/api/webhooks|/bot/v2/hook|/webhookb2|/hooks)/"
+    r"(?P<secret>(?![\w/]+\.py)[\w/@.-]{16,})",
+    r"(?i)\b(?:bearer|basic|token) (?P<secret>(?=[\w.~+/-]*[\d=])[\w.~+/=-]{12,})",
+    r"""(?i)(?:authorization|cookie): ?(?P<secret>[^\s"'][^\n"']*)""",
+    r"(?i)\b(?:http)?(?:basic|digest)?auth ?=? ?\((?P<secret>[^()\n]+)\)",
+    rf"(?i){_SURELY}{_IS}(?!None\b|True\b|False\b|YES\)|NO\)){_VALUE}",
+    rf"(?i)--[\w.-]{{0,40}}?(?:{_SURELY}|[-]token|[-]key)(?:{_THEN}|=){_VALUE}",
+    rf"(?i){_PERHAPS}(?:{_IS}|{_THEN}(?=[\w\"'+/=-]{{16}})){_LOOKS_SECRET}",
+    r"(?<![\w-])(?P<secret>(?:sk|pk|gh[opsur]|github_pat|glpat|xox[abp]|wandb_v1)[-_][\w-]{16,}"
+    r"|hf_[A-Za-z0-9]{16,}|A[KS]IA[A-Z0-9]{12,}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]{8,})",
+    # A long random word, unless it is part of a path or a symbol of C++.
+    r"(?<![\w/.+-])(?P<secret>[0-9a-f]{32,}|(?=[a-zA-Z0-9+/]*[a-z])(?=[a-zA-Z0-9+/]*[A-Z])"
+    r"(?=(?:[a-zA-Z+/]*\d){3})[a-zA-Z0-9+][a-zA-Z0-9+/]{27,}={0,2})(?![\w/+-]|\.\w)",
+)
+_LONGEST_TEXT = 8000
+
 
 def without_secrets(name: str, value: str) -> str:
     value = _USER_IN_A_URL.sub("", value[: 10 * _LONGEST_VALUE])
@@ -27,3 +71,44 @@ def without_secrets(name: str, value: str) -> str:
     if _SECRET_NAME.search(name) or _SECRET_VALUE.search(value):
         return HIDDEN
     return value[:_LONGEST_VALUE].encode(errors="replace").decode()
+
+
+@lru_cache(1024)
+def redacted(text: str) -> str:
+    """Hides what looks like a secret, and the secrets in this process's environment.
+
+    The result is Unicode, which a file's name need not be. To redact it again changes nothing.
+    """
+    text = text[:_LONGEST_TEXT]
+    for value in _secrets_in_the_environment():
+        text = text.replace(value, HIDDEN)
+    for pattern in _IN_TEXT:
+        text = re.sub(pattern, _hide, text)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def redacted_command(words: Sequence[str]) -> list[str]:
+    is_a_secrets_flag = re.compile(rf"(?i)-[\w.-]*(?:{_SURELY}|-token|-key|_token)").fullmatch
+    return [
+        HIDDEN if is_a_secrets_flag(before) and not word.startswith("--") else redacted(word)
+        for before, word in pairwise(["", *words])
+    ]
+
+
+def _hide(match: "re.Match[str]") -> str:
+    start, end = match.span("secret")
+    if match.string.startswith(HIDDEN, start) or match["secret"] == HIDDEN[1:-1]:
+        return match[0]
+    return match.string[match.start() : start] + HIDDEN + match.string[end : match.end()]
+
+
+def _secrets_in_the_environment() -> list[str]:
+    """The longest come first. A path, a number or a plain word under such a name is no secret."""
+    found = (
+        value
+        for name, value in os.environ.items()
+        if len(value) >= 6 and (name == ALERT_URL or _SECRET_NAME.search(name))
+        if not value.startswith("/")
+        if re.search(f"(?i){_SURELY}", name) or not re.fullmatch(r"\d+|[A-Za-z_]{0,15}", value)
+    )
+    return sorted(found, key=len, reverse=True)

@@ -96,9 +96,10 @@ def _hook_optimizers(module: "ModuleType") -> None:
 
 
 def _hook_models(torch: "ModuleType") -> None:
-    from stepscope.agent.hooks import backward, first_model
+    from stepscope.agent.hooks import backward, early_endings, first_model
 
     first_model.install(torch)
+    early_endings.install()
     backward.count_passes_until_a_step()
 
 

@@ -97,7 +97,9 @@ class Delivery:
             return None
         self._progress()
         try:
-            capture.check_writable(self.prof_dir, self._config.disk_cap_mb)
+            capture.check_writable(
+                self.prof_dir, self._config.disk_cap_mb, self._context.control.access
+            )
         except (OSError, StepscopeError) as error:
             return f"cannot write to {self.prof_dir}: {describe(error)}"
         finally:
@@ -154,7 +156,7 @@ class Delivery:
             trace = prof_dir / self._request.file_name
             manifest_path = capture.claim_name(trace)
         else:
-            folder = capture.claim_folder(prof_dir, name, rank)
+            folder = capture.claim_folder(prof_dir, name, rank, self._context.control.access)
             suffix = ".pt.trace.json.gz" if self._config.gzip else ".pt.trace.json"
             ending = f"_{export.path.name}" if export.path.is_dir() else suffix
             name, trace = folder.name, folder / f"rank{rank}{ending}"

@@ -17,7 +17,7 @@ class Pending:
     windows_left: int | None
     first: bool = True
     held_by: str | None = None
-    # What the user had asked for when a trigger came in between.
+    # What the user had asked for when a trigger or a single capture came in between.
     then: "Pending | None" = None
 
 
@@ -83,7 +83,9 @@ def on_request(state: State, step: int, request: Request, rank: int) -> Result:
     """The newest request replaces one that still waits. An open window runs on."""
     if request.trigger is not None:
         return _on_trigger(state, step, request)
-    state, actions = drop_pending(state, "a newer request replaced it")
+    actions: list[Action] = []
+    if not request.interjects:
+        state, actions = drop_pending(state, "a newer request replaced it")
     config, start = request.config, request.start_step
 
     def ignored(why: str, *, loud: bool) -> Result:
@@ -104,7 +106,21 @@ def on_request(state: State, step: int, request: Request, rank: int) -> Result:
         return ignored(_passed(start, step), loud=True)
     when = "at the next step" if start == AS_SOON_AS_POSSIBLE else f"at step {start}"
     actions.append(Note(request, "accepted", f"a window opens {when}"))
-    return replace(state, pending=Pending(request, start, config.window_count)), actions
+    pending = Pending(request, start, config.window_count, then=state.pending)
+    return replace(state, pending=_in_turn(pending)), actions
+
+
+def _in_turn(first: Pending) -> Pending:
+    """Lets the next in line go first if it is due first. A series gives way where both overlap."""
+    if (second := first.then) is None:
+        return first
+    if first.request.interjects:
+        goes_first = second.start + second.request.config.length <= first.start
+    else:
+        goes_first = second.start < first.start + first.request.config.length
+    if not goes_first:
+        return first
+    return replace(second, then=_in_turn(replace(first, then=second.then)))
 
 
 def _on_trigger(state: State, step: int, request: Request) -> Result:
@@ -167,7 +183,7 @@ def try_open(state: State, step: int, obstacle: str | None) -> Result:
         following = pending.start + ((step - pending.start) // config.period + 1) * config.period
         why = obstacle or "that step went by"
         note = Note(request, "skipped", f"no window at step {pending.start}: {why}")
-        return replace(state, pending=replace(pending, start=following)), [note]
+        return replace(state, pending=_in_turn(replace(pending, start=following))), [note]
     if obstacle:
         if obstacle == pending.held_by:
             return state, []
@@ -192,7 +208,8 @@ def _next_in_series(pending: Pending, planned: int) -> Pending | None:
     if pending.windows_left == 1:
         return pending.then
     left = None if pending.windows_left is None else pending.windows_left - 1
-    return Pending(pending.request, planned + pending.request.config.period, left, first=False)
+    start = planned + pending.request.config.period
+    return _in_turn(Pending(pending.request, start, left, first=False, then=pending.then))
 
 
 def _passed(start: int, step: int) -> str:

@@ -56,6 +56,8 @@ class Facts:
     profiled_steps: list[StepRange]
     children: list[int]
     crash: Crash | None
+    # It is ending because of this one, which a library has handled.
+    signal: int | None
     compiler: Compiler
     first_work: Work | None
     work: Work | None
@@ -106,6 +108,8 @@ class Launch:
     mirror: str
     # Its own pid, and then those of its ancestors in the job.
     lineage: list[int]
+    # As in `sys.argv`.
+    command: list[str]
 
 
 @dataclass(eq=False, repr=False)
@@ -127,6 +131,7 @@ class Hello(Message):
     launch: Launch
     program: str
     script: str | None
+    is_interactive: bool
     on_ascend: bool
     cann_logs: str
     daemon_variables: dict[str, str]
@@ -138,6 +143,11 @@ class Hello(Message):
     requests: list[str]
     outcomes: list[Outcome]
     warnings: list[str]
+
+
+@dataclass(eq=False, repr=False)
+class Exiting(Message):
+    """A socket comes with it. Once Python has ended, the process waits for that to be closed."""
 
 
 @dataclass(eq=False, repr=False)
@@ -233,6 +243,11 @@ class Joined(Message):
 @dataclass(eq=False, repr=False)
 class Identify(Message):
     """The process may have set its role or its rank since it last said them."""
+
+
+@dataclass(eq=False, repr=False)
+class BetweenCells(Message):
+    """The process is a notebook's kernel, and runs no cell."""
 
 
 @dataclass(eq=False, repr=False)

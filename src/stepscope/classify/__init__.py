@@ -12,7 +12,7 @@ from stepscope.classify.activities import (
     outside_the_model,
     root_module,
 )
-from stepscope.classify.doing import doing, in_its_own_process
+from stepscope.classify.doing import doing, in_its_own_process, wakes_as_it_waits
 from stepscope.classify.frames import (
     NUMERIC_LIBRARIES,
     Function,
@@ -30,6 +30,7 @@ from stepscope.classify.frames import (
     with_modules,
     without_ours,
 )
+from stepscope.classify.people import is_between_cells, is_in_a_debugger, prompts
 from stepscope.classify.places import at, where
 from stepscope.classify.purposes import Purpose, has_no_gradients, purpose, purposes
 from stepscope.classify.waits import (
@@ -68,8 +69,10 @@ __all__ = [
     "is_a_wait",
     "is_a_wrapper",
     "is_anonymous",
+    "is_between_cells",
     "is_generated",
     "is_in_a_collective",
+    "is_in_a_debugger",
     "listens",
     "may_wait_for_ranks",
     "may_wait_for_the_device",
@@ -77,10 +80,12 @@ __all__ = [
     "outside_the_model",
     "package",
     "place",
+    "prompts",
     "purpose",
     "purposes",
     "root_module",
     "waits_for_children",
+    "wakes_as_it_waits",
     "where",
     "with_modules",
     "without_ours",

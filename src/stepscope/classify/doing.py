@@ -14,6 +14,7 @@ _CARRY_MESSAGES = {
 _CLIENTS = ("http.client", "httpcore", "subprocess", "urllib", "xmlrpc.client")
 # These may spin as they wait, or wake all the time to look for signals.
 _SPIN = (
+    "grpc",
     "ray._private.worker",
     "torch.distributed.distributed_c10d",
     "vllm.distributed.device_communicators.shm_",
@@ -30,7 +31,7 @@ def doing(stack: Stack, state: int, line: str, *, polls: bool) -> Doing:
         return Doing.WAITING
     if activity(stack) in (*COMPUTE, Activity.LOADER) or any(map(is_a_layer, stack)):
         return Doing.WORKING
-    if stack[-1].module.startswith(_SPIN):
+    if wakes_as_it_waits(stack):
         return Doing.WAITING
     if state in (State.PYTHON, State.NATIVE):
         return Doing.WORKING
@@ -39,6 +40,10 @@ def doing(stack: Stack, state: int, line: str, *, polls: bool) -> Doing:
         return Doing.CALLING
     receives = own == len(stack) - 1 and _RECEIVES.search(line)
     return Doing.WAITING if receives or package(stack[-1]) in _CARRY_MESSAGES else Doing.WORKING
+
+
+def wakes_as_it_waits(stack: Stack) -> bool:
+    return stack[-1].module.startswith(_SPIN)
 
 
 def in_its_own_process(stack: Stack) -> Stack:

@@ -3,6 +3,7 @@ import os
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from math import inf
 
 from stepscope.base.environment import ALERT_URL, why_not_a_web_address
 from stepscope.base.guard import guarded
@@ -13,12 +14,11 @@ from stepscope.cli.common import add_roots, seconds
 from stepscope.client import jobs
 from stepscope.client.alerts import message
 from stepscope.client.alerts.receivers import Command, Receiver, Webhook
-from stepscope.client.alerts.watcher import Watcher, plain_finding
+from stepscope.client.alerts.watcher import TOO_OLD_S, Watcher, plain_finding
 from stepscope.report.jobs_view import Job
 
 # The trends take an analysis of every job, which gets at most this share of the time.
 _TRENDS_EVERY_S, _MOST_FOR_TRENDS = 10.0, 0.2
-_TEST_WITHIN_S = 3.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,30 +35,33 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.test:
         finding = plain_finding("test", "This is a test of stepscope's alerts", "Nothing is wrong.")
         for receiver in receivers:
-            receiver.send(
-                message.about(Job("test", "", "training"), finding, "test"), _TEST_WITHIN_S
-            )
+            receiver.send(message.about(Job("test", "", "training"), finding, "test"))
         print("The sample was delivered.")
         return 0
     if not arguments.roots:
         arguments.usage_error("name the folders to watch")
     watcher = Watcher(
-        receivers, lambda text: print(printable(f"{clock(time.time())} {text}"), flush=True)
+        receivers, lambda text: print(printable(f"{clock(time.time())} {text}"), flush=True), inf
     )
     say_once, next_trends = cache(say), dict[str, float]()
     while True:
         found, unreadable = jobs.find(
-            locations.each_root(arguments.roots, lambda _, why: say_once(why))
+            locations.each_root(arguments.roots, lambda _, why: say_once(why)),
+            since=time.time() - TOO_OLD_S,
         )
         for row in unreadable:
             say_once(f"cannot read {row.path}: {row.problem}")
         until = time.monotonic() + _MOST_FOR_TRENDS * arguments.interval
-        for job in sorted(found, key=lambda job: next_trends.get(job.lead.run, 0)):
-            is_due = next_trends.get(job.lead.run, 0) < time.monotonic() < until
+        # Those that have failed come first, in the order of their launches.
+        for job in sorted(found, key=lambda j: 0 if j.failing else next_trends.get(j.lead.run, 1)):
+            is_due = job.is_alive and next_trends.get(job.lead.run, 0) < time.monotonic() < until
             if is_due:
                 next_trends[job.lead.run] = time.monotonic() + _TRENDS_EVERY_S
             with guarded(partial(_cannot_judge, say_once, job)):
                 watcher.look(job, at_trends=is_due)
+        for job in {job.control.path: job for job in found}.values():
+            with guarded(partial(_cannot_judge, say_once, job)):
+                watcher.deliver(job.control)
         time.sleep(arguments.interval)
 
 

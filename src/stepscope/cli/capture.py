@@ -17,7 +17,7 @@ from stepscope.cli.common import (
     seconds,
 )
 from stepscope.cli.report import DEFAULT_JOBS
-from stepscope.client.capture_request import Answer, ask, wait_for_answer, wait_for_folder
+from stepscope.client.capture_request import Answer, ask, wait_for_answer, wait_for_folder, withdraw
 from stepscope.config.loader import from_data
 from stepscope.errors import ConfigError, StepscopeError
 from stepscope.report.progress import progress_bar
@@ -86,8 +86,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def capture(control: ControlFolder, window: dict[str, object], timeout: float | None) -> Answer:
     request = ask(control, window, say)
-    with progress_bar() as update:
-        return wait_for_answer(control, request, from_data(window), timeout, update, say)
+    try:
+        with progress_bar() as update:
+            return wait_for_answer(control, request, from_data(window), timeout, update, say)
+    finally:
+        withdraw(control, request)
 
 
 def show(answer: Answer, *, as_json: bool) -> None:

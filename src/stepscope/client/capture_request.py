@@ -65,15 +65,23 @@ def ask(control: ControlFolder, window: dict[str, Any], tell: Callable[[str], No
     """Write `window` over the config's other keys, such as prof_dir. Returns the request's id."""
     control.create()
     _check_the_role(control, window.get("role"))
-    kept = {k: v for k, v in _old_settings(control, tell).items() if k not in _ONE_WINDOW}
+    old, path = _old_settings(control, tell)
+    kept = {key: value for key, value in old.items() if key not in _ONE_WINDOW}
     settings = {"version": 1} | kept | window
     if _is_on_ascend(control):
         settings |= {"analyse": True, "async_mode": False}
         asked = settings.setdefault("experimental_config", _FOR_THE_ASCEND_RULES)
         if asked == _FOR_THE_ASCEND_RULES and settings.get("detail") == "light":
             del settings["experimental_config"]
-    write_atomically(control.config, _as_bytes(settings))
-    return read_snapshot(control.config, text.MAX_BYTES).id
+    write_atomically(path, _as_bytes(settings))
+    return read_snapshot(path, text.MAX_BYTES).id
+
+
+def withdraw(control: ControlFolder, request: str) -> None:
+    """Takes back one that was made beside a series, so that no later launch serves it."""
+    with suppress(OSError):
+        if read_snapshot(control.single_capture, text.MAX_BYTES).id == request:
+            control.single_capture.unlink()
 
 
 def _check_the_role(control: ControlFolder, role: str | None) -> None:
@@ -93,25 +101,32 @@ def _is_on_ascend(control: ControlFolder) -> bool:
 
 
 def _as_bytes(settings: dict[str, Any]) -> bytes:
-    return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode()
+    return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(
+        errors="backslashreplace"
+    )
 
 
-def _old_settings(control: ControlFolder, tell: Callable[[str], None]) -> dict[str, Any]:
+def _old_settings(
+    control: ControlFolder, tell: Callable[[str], None]
+) -> tuple[dict[str, Any], Path]:
+    """Also gives the file for the new ones. A config that asks for a series is left alone."""
     try:
         old = read_snapshot(control.config, text.MAX_BYTES).content
     except FileNotFoundError:
-        return {}
+        return {}, control.config
     if is_a_template(old) or not old.strip():
-        return {}
+        return {}, control.config
     try:
-        settings = loader.from_bytes(old).given
+        config = loader.from_bytes(old)
     except ConfigError as error:
         raise ConfigError(f"{control.config}: {error} Fix or remove the file first.") from None
+    if config.asks_for_a_series:
+        return config.given, control.single_capture
     if old != _as_bytes(json.loads(json.dumps(text.parse(old)))):
         backup = control.config.with_suffix(f".{time.strftime('%Y%m%d-%H%M%S')}.bak")
         write_atomically(backup, old)
         tell(f"your own wording of the config is kept as {backup}")
-    return settings
+    return config.given, control.config
 
 
 def wait_for_answer(
@@ -126,11 +141,11 @@ def wait_for_answer(
     # From when a process that has not answered yet can be expected to.
     ready_at, launched = began, list[int]()
     awaited = "it" if config.seconds else "its first step"
-    seen_alive: set[tuple[str, int]] = set()
+    seen_alive: set[str] = set()
     while True:
         now, statuses = time.monotonic(), read_statuses(control)[0]
-        seen_alive |= {(s.host, s.pid) for s in statuses if s.state not in GONE}
-        concerned = [s for s in statuses if (s.host, s.pid) in seen_alive or _last(s, request)]
+        seen_alive |= {s.process for s in statuses if s.state not in GONE}
+        concerned = [s for s in statuses if s.process in seen_alive or _last(s, request)]
         concerned = [s for s in concerned if not config.why_not_for(s.role)]
         # A request for a certain step means nothing to a process that takes none.
         concerned = [s for s in concerned if config.start_step < 0 or s.health != "serving"]

@@ -1,6 +1,7 @@
 """Finds the runs and captures that may go. A file counts as ours only by a name that we give."""
 
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,10 +13,14 @@ from stepscope.errors import StepscopeError
 from stepscope.store import capture, remote, whole_job
 from stepscope.store.control import RUN_NAME, ControlFolder, files_of_job
 from stepscope.store.files import read_document
-from stepscope.store.status import GONE, Status, read_statuses
+from stepscope.store.status import (
+    GONE,
+    LONGEST_SUSPENSION_S,
+    Status,
+    is_on_this_host,
+    read_statuses,
+)
 
-# A job on another host that has said nothing for less than this may only be held up.
-_SILENT_FOR_S = 3600.0
 # With no status to say otherwise, something that was written this lately may still be growing.
 _FRESH_S = 60.0
 
@@ -84,9 +89,10 @@ def _items(roots: Sequence[Path]) -> Iterator[Item]:
 
 
 def _may_live(status: Status) -> bool:
-    is_recent = time.time() - status.updated < _SILENT_FOR_S
+    """From another host, a job that is suspended looks like one whose node has died."""
+    is_recent = time.time() - status.updated < LONGEST_SUSPENSION_S
     return status.state not in GONE or (
-        status.state == "silent" and (is_recent or status.health != "killed")
+        status.state == "silent" and (is_recent or is_on_this_host(status))
     )
 
 
@@ -129,7 +135,13 @@ def _files_in(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir() if os.access(folder, os.R_OK) else ():
         if capture.OUR_FILE.fullmatch(path.name) and not path.is_symlink():
             inside = (Path(where, name) for where, _, names in os.walk(path) for name in names)
-            yield from inside if path.is_dir() else [path]
+            yield from (each for each in inside if _is_torch_npus(each, path))
+            yield from [path] * path.is_file()
+
+
+def _is_torch_npus(path: Path, result: Path) -> bool:
+    names = r"\w+\.json" if result.name.endswith("_op_args") else capture.IN_AN_ASCEND_RESULT
+    return re.fullmatch(names, str(path.relative_to(result))) is not None
 
 
 def _item(kind: str, folder: Path, name: str, files: list[Path]) -> Item | None:

@@ -1,56 +1,86 @@
 """Finds the jobs below some folders, and says how each is doing."""
 
 import os
+import shlex
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import inf
 from pathlib import Path
-
-from msgspec import Struct
 
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.report import Report, of_a_run
+from stepscope.base.guard import guarded
 from stepscope.client.control_folders import control_folders
-from stepscope.errors import StepscopeError, describe
 from stepscope.report.jobs_view import UNREADABLE, Job
 from stepscope.store import remote, whole_job
 from stepscope.store.control import ControlFolder
+from stepscope.store.job_names import distinct_names, job_name
 from stepscope.store.status import GONE, TROUBLE, Status, listed, read_statuses
+from stepscope.store.status_record import PAUSES, SUSPENDED
 
 _BY_KIND = {"hang": "stalled", "killed": "killed", "crash": "crashed", "out_of_memory": "crashed"}
-_WORST_FIRST = ("stalled", "crashed", "killed", UNREADABLE, "unknown", "training", "starting")
+_WORST_FIRST = (
+    "stalled",
+    "crashed",
+    "killed",
+    UNREADABLE,
+    "unknown",
+    *PAUSES,
+    "training",
+    "starting",
+)
 # A slowdown is for good once it has held this long, or the shorter time if it is twofold.
 _LASTS_S, _TWOFOLD_LASTS_S, _SMALLEST_FACTOR = 60.0, 15.0, 1.3
 
 
-class Found(Struct):
+@dataclass
+class Found:
     """A job, before it is analysed."""
 
     control: ControlFolder
     members: list[Status]
     # Of all the jobs in its folder.
     statuses: list[Status]
+    name: str
+    # It is not, if it has ended well or has been launched again.
+    is_listed: bool = True
 
     @property
+    def began(self) -> float:
+        return min(status.began for status in self.members)
+
+    @cached_property
     def lead(self) -> Status:
         return min(self.members, key=lambda s: (s.run != s.whole_job, s.takes_no_steps, s.rank))
 
     @property
     def is_alive(self) -> bool:
-        return any(status.state not in GONE for status in self.members)
+        return any(s.state not in GONE or s.health == SUSPENDED for s in self.members)
 
-    @property
+    @cached_property
     def failing(self) -> list[Status]:
-        """A worker that the job has done without is left out."""
-        bad = (status for status in self.members if status.health in TROUBLE)
-        return [
-            s for s in bad if not (s.takes_no_steps and whole_job.went_on_after(self.members, s))
-        ]
+        """Leaves out a worker that the job has done without, and a trainer that others outrun."""
+        bad = [status for status in self.members if status.health in TROUBLE]
+        did_without = whole_job.went_on_after(self.members)
+        return [s for s in bad if not (did_without(s) if s.takes_no_steps else self._is_outrun(s))]
+
+    def _is_outrun(self, status: Status) -> bool:
+        """As one of Hogwild's may be. The job hangs only once the others stand still too."""
+        stalled_at = (status.last_step_at or status.began) + (status.stalled_after_s or inf)
+        alike = (each for each in self.members if each.kin.command == status.kin.command)
+        return (status.health == "stalled" and status.state not in GONE) and any(
+            each.health == "training" and (each.last_step_at or 0) > stalled_at for each in alike
+        )
 
     @property
     def health(self) -> str:
         healths = {status.health for status in self.failing or self.members}
         if not self.failing:
             healths -= set(TROUBLE)
+        if "training" in healths and not self.failing:
+            healths -= set(PAUSES) - {SUSPENDED}
         rest = "serving" if self.is_alive else "finished"
         return next((health for health in _WORST_FIRST if health in healths), rest)
 
@@ -58,22 +88,34 @@ class Found(Struct):
         return of_a_run(self.control, self.lead.run, self.statuses)
 
 
-def in_folder(control: ControlFolder) -> tuple[list[Found], list[str]]:
+def in_folder(control: ControlFolder, since: float = inf) -> tuple[list[Found], list[str]]:
+    """Gives those that `status` lists, and all that have lived since then. The oldest is first."""
     statuses, problems = read_statuses(control)
     if not os.access(control.path / "status", os.R_OK | os.X_OK):
         problems += ["Permission denied"] * os.path.exists(control.path / "status")
-    jobs = whole_job.by_job(listed(statuses)).values()
-    return [Found(control, members, statuses) for members in jobs], problems
+    shown = {status.whole_job for status in listed(statuses)}
+    recent = shown | {status.whole_job for status in statuses if status.updated >= since}
+    found = [
+        Found(control, members, statuses, job_name(members), name in shown)
+        for name, members in whole_job.by_job(statuses).items()
+        if name in recent
+    ]
+    return sorted(found, key=lambda job: job.began), problems
 
 
-def find(roots: Sequence[Path]) -> tuple[list[Found], list[Job]]:
+def find(roots: Sequence[Path], since: float = inf) -> tuple[list[Found], list[Job]]:
     """Also gives a row for each folder that cannot be read."""
     found, unreadable = [], list[tuple[Path, str]]()
     paths = (path for root in roots for path in control_folders(root.absolute(), unreadable))
     for control in map(ControlFolder, dict.fromkeys(paths)):
-        its, problems = in_folder(control)
+        its, problems = list[Found](), list[str]()
+        with guarded(problems.append):
+            its, problems = in_folder(control, since)
         found += its
         unreadable += [(control.path, problem) for problem in problems[: not its]]
+    named = [job for job in found if job.is_listed]
+    for job, name in zip(named, distinct_names([job.members for job in named]), strict=True):
+        job.name = name
     rows = [Job(path.name, remote.shown(path), UNREADABLE, problem=why) for path, why in unreadable]
     return found, rows
 
@@ -95,27 +137,26 @@ def _badness(job: Job) -> tuple[bool, int, float, str]:
 def row(job: Found, *, analyses: bool) -> Job:
     lead = job.lead
     found = Job(
-        name=whole_job.job_name(job.members),
+        name=job.name,
         path=remote.shown(job.control.path),
         health=job.health,
         run=lead.run,
         owner=lead.owner,
         id=lead.job,
+        command=shlex.join(lead.command) or None,
         processes=len(job.members),
         step=lead.step,
         step_time_s=lead.step_time_s,
         needs_attention=bool(job.failing),
     )
-    try:
-        report = job.analyse() if analyses else None
-    except (OSError, StepscopeError) as error:
-        report, found.problem = None, describe(error)
-    if report is not None:
-        pressing = list(incidents(job, report).values())
-        found.is_analysed, found.needs_attention = True, bool(job.failing or pressing)
-        found.finding = next(iter([*pressing, *report.findings]), None)
-        if job.failing and found.finding:
-            found.health = _BY_KIND.get(found.finding.kind, found.health)
+    # Whatever one job's records hold, the other jobs get their rows.
+    with guarded(partial(setattr, found, "problem")):
+        if analyses:
+            pressing = list(incidents(job, report := job.analyse()).values())
+            found.is_analysed, found.needs_attention = True, bool(job.failing or pressing)
+            found.finding = next(iter([*pressing, *report.findings]), None)
+            if job.failing and found.finding:
+                found.health = _BY_KIND.get(found.finding.kind, found.health)
     return found
 
 

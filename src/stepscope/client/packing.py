@@ -10,11 +10,12 @@ import msgspec
 from stepscope.analysis.readers import cann_logs, run_record, sources, torch_dumps
 from stepscope.analysis.readers.run_record import Record
 from stepscope.analysis.report import Report, analyse
+from stepscope.base.stderr import printable
 from stepscope.errors import StepscopeError
 from stepscope.report.page import page
 from stepscope.store import bundle, capture, status
 from stepscope.store.control import files_of_job
-from stepscope.store.files import atomic_file, encode_document
+from stepscope.store.files import atomic_file, encode_as_unicode, encode_document
 
 Content = Path | bytes
 
@@ -47,9 +48,10 @@ def pack(path: Path, target: Path, read: Callable[[Path], Report], *, traces: bo
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
     ):
         for name, content in files.items():
-            archive.writestr(name, content) if isinstance(content, bytes) else archive.write(
-                content, name
-            )
+            if isinstance(content, bytes):
+                archive.writestr(name, content)
+            else:
+                archive.write(content, name)
     return len(files)
 
 
@@ -65,7 +67,7 @@ def _of_traces(path: Path, report: Report, *, traces: bool) -> tuple[str, dict[s
     """A digest holds all that a report needs of a trace."""
     found = sources.find(path)
     top = found.folder if found.folder.is_dir() else found.folder.parent
-    subject = f"{bundle.CAPTURES}/{top.absolute().name}"
+    subject = f"{bundle.CAPTURES}/{printable(top.absolute().name)}"
     dumps = torch_dumps.read(found.folder).paths
     paths = [*dumps, *found.samples, *([] if report.ranks else cann_logs.files(path))]
     for each in top.iterdir() if found.folder.is_dir() else ():
@@ -78,5 +80,5 @@ def _of_traces(path: Path, report: Report, *, traces: bool) -> tuple[str, dict[s
     for number, digest in enumerate(() if whole else report.ranks):
         name = f"{subject}/rank{digest.rank}.digest"
         name = name if name not in files else f"{subject}/{number}/rank{digest.rank}.digest"
-        files[name] = msgspec.json.encode(digest)
+        files[name] = encode_as_unicode(digest)
     return subject, files

@@ -106,8 +106,16 @@ class Config:
         return [f"a light window has no operators, so it ignores {', '.join(names)}"] * bool(names)
 
     @property
+    def length(self) -> int:
+        return self.warmup + self.active
+
+    @property
     def period(self) -> int:
-        return self.every or self.warmup + self.active
+        return self.every or self.length
+
+    @property
+    def asks_for_a_series(self) -> bool:
+        return self.start_step != 0 and self.window_count != 1
 
     @property
     def window_count(self) -> int | None:

@@ -20,6 +20,8 @@ class Request:
     trigger: dict[str, Any] | None = None
     # False when its window is refused or already served, and only its watch settings count.
     opens: bool = True
+    # It comes between the windows of the config's series, which goes on.
+    interjects: bool = False
     # For a process that takes no steps: the window is one, and its stacks are sampled elsewhere.
     without_steps: bool = False
 

@@ -69,6 +69,13 @@ def target_of(pid: int, memory: int, call: list[bytes]) -> Target | None:
     return None
 
 
+def reads_standard_input(pid: int, thread: int) -> bool:
+    with suppress(OSError, ValueError, IndexError):
+        number, descriptor = Path(f"/proc/{pid}/task/{thread}/syscall").read_bytes().split()[:2]
+        return _ARGUMENT.get(int(number)) == "descriptor" and not int(descriptor, 16)
+    return False
+
+
 def _behind(pid: int, descriptor: int) -> Target | None:
     name = os.readlink(f"/proc/{pid}/fd/{descriptor}")
     if socket := re.fullmatch(r"socket:\[(\d+)\]", name):

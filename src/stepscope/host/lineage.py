@@ -59,6 +59,13 @@ def program_in(words: list[str]) -> str:
     return ""
 
 
+def command_in(words: list[str]) -> list[str]:
+    """Gives the program and its arguments, without Python's own."""
+    program = program_in(words)
+    at = next((n for n, word in enumerate(words) if n and word in (program, f"-m{program}")), None)
+    return words if at is None else [program, *words[at + 1 + (program == "-c") :]]
+
+
 def title_in(words: list[str]) -> str:
     """Of a process that has given itself one, such as `VLLM::EngineCore_DP0`."""
     return words[0] if len(words) == 1 and "python" not in words[0].rpartition("/")[2] else ""

@@ -3,10 +3,19 @@
 import ast
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum, auto
 
 _NO_GRADIENTS = ("no_grad", "inference_mode", "set_grad_enabled(False)")
 _CLOCKS = ("time", "monotonic", "perf_counter")
 _Loop = ast.For | ast.While
+
+
+class Ends(Enum):
+    """When a loop does."""
+
+    WITH_ITS_ITEMS = auto()
+    ON_A_CONDITION = auto()
+    NEVER = auto()
 
 
 class Outline:
@@ -32,11 +41,29 @@ class Outline:
 
     def loops_around(self, line: int) -> list[tuple[int, int, bool]]:
         """Gives their lines, the innermost first, and whether the line gets its own result."""
+        loops = self._around(line)
+        return [(loop.lineno, loop.end_lineno or line, _feeds_back(loop, line)) for loop in loops]
+
+    def endings_around(self, line: int) -> list[tuple[int, Ends]]:
+        """Gives the first line of each loop, the innermost first."""
+        return [(loop.lineno, _ending(loop)) for loop in self._around(line)]
+
+    def _around(self, line: int) -> list[_Loop]:
         begins = max((each.lineno for each in self._functions if _holds(each, line)), default=0)
-        loops = [loop for loop in self._loops if loop.lineno > begins and _holds(loop, line)]
-        return [
-            (loop.lineno, loop.end_lineno or line, _feeds_back(loop, line)) for loop in loops[::-1]
-        ]
+        return [loop for loop in self._loops[::-1] if loop.lineno > begins and _holds(loop, line)]
+
+
+def _ending(loop: _Loop) -> Ends:
+    """A `for` that sleeps and may leave early tries something again and again."""
+    ways_out = ast.Break | ast.Return | ast.Raise | ast.Yield | ast.YieldFrom
+    leaves = any(isinstance(each, ways_out) for each in ast.walk(loop))
+    if isinstance(loop, ast.While):
+        return (
+            Ends.ON_A_CONDITION if leaves or not isinstance(loop.test, ast.Constant) else Ends.NEVER
+        )
+    if _called(loop.iter)[:1] in (["count"], ["cycle"]):
+        return Ends.ON_A_CONDITION if leaves else Ends.NEVER
+    return Ends.ON_A_CONDITION if leaves and "sleep" in _called(loop) else Ends.WITH_ITS_ITEMS
 
 
 def _holds(node: ast.stmt, line: int) -> bool:

@@ -1,7 +1,7 @@
 """Turns each saving of `profiler_config.json` into a request, or into a refusal."""
 
 import os
-from time import monotonic
+from time import monotonic, time
 
 from stepscope.base.signal_errors import ignoring
 from stepscope.capture.state_machine import WATCH_IS_SET
@@ -18,6 +18,8 @@ from stepscope.store.files import Snapshot, read_snapshot, write_atomically
 _COARSEST_CLOCK_S = 3.0
 # Whoever removed the folder may be about to put their own in its place.
 _RECREATE_AFTER_S = 2.0
+# For a job's first step. An older file was left by a `capture` that was killed.
+_SINGLE_CAPTURE_WAITS_S = 3600.0
 
 
 def prepare_folder(process: JobProcess) -> None:
@@ -38,7 +40,8 @@ class ConfigFile:
         self._control = context.control
         self._folder, self._file = str(self._control.path), str(self._control.config)
         self._seen: Snapshot | None = None
-        self._seen_at = 0.0
+        self._single_capture: Snapshot | None = None
+        self._seen_at, self._began = 0.0, time()
         self._config: Config | None = None
         self._unsettled: ConfigError | None = None
         self._missing_since: float | None = None
@@ -50,6 +53,26 @@ class ConfigFile:
         self.error: str | None = None
 
     def poll(self) -> Request | None:
+        return self._poll_the_config() or self._poll_for_a_single_capture()
+
+    def _poll_for_a_single_capture(self) -> Request | None:
+        if self._config is None or not self._config.asks_for_a_series:
+            return None
+        try:
+            snapshot = read_snapshot(self._control.single_capture, text.MAX_BYTES)
+        except OSError:
+            return None
+        is_new, self._single_capture = snapshot != self._single_capture, snapshot
+        if not is_new or snapshot.mtime_ns / 1e9 < self._began - _SINGLE_CAPTURE_WAITS_S:
+            return None
+        try:
+            config = loader.from_bytes(snapshot.content)
+        except ConfigError as error:
+            self._context.event_log.outcome(snapshot.id, "refused", str(error))
+            return None
+        return Request(snapshot.id, config, "stepscope capture", config.start_step, interjects=True)
+
+    def _poll_the_config(self) -> Request | None:
         at_launch, self._at_launch = self._at_launch, False
         if self._on_disk and self._is_untouched():
             return None

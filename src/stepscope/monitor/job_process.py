@@ -9,17 +9,21 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
 from contextlib import suppress
+from dataclasses import replace
 from math import inf
 from pathlib import Path
+from signal import SIGTERM
 from time import monotonic, perf_counter, time
 from typing import Any
 
 import msgspec
 
 from stepscope.base import processes
+from stepscope.base.redaction import redacted
 from stepscope.channel import messages
 from stepscope.channel.connection import Connection, Descriptor
 from stepscope.errors import StepscopeError
+from stepscope.host.exit_code import ExitCode
 from stepscope.host.worker_folders import is_watched, request_folder, workers_folder
 from stepscope.monitor.watched import Watched
 from stepscope.runtime.context import Context
@@ -30,6 +34,7 @@ from stepscope.store import remote
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
 from stepscope.store.status import process_start
+from stepscope.store.step_facts import Compiler
 from stepscope.store.step_sources import BACKWARD_PASSES
 
 EARLY_S, _MANY_RANKS = 60.0, 4
@@ -56,6 +61,11 @@ class JobProcess(Watched):
         self.device_rows: deque[list[int]] = deque(maxlen=10_000)
         self.refusals: deque[messages.Refusal] = deque(maxlen=1)
         self.exit_code: int | None = None
+        self._kernels_code, self._killed_by = ExitCode(self.pid), 0
+        # Its status says that it has exited.
+        self.is_written = False
+        # Until this is closed, the process lingers after Python has ended.
+        self.exit_gate: Descriptor | None = None
         self.request_folder = self.workers_folder = ""
         with suppress(OSError):
             self.request_folder = request_folder(self.pid)
@@ -117,6 +127,11 @@ class JobProcess(Watched):
         return round(time() - min(closed_s, monotonic() - self.gone_at + _LOOK_EVERY_S), 3)
 
     @property
+    def signal(self) -> int | None:
+        """The one that has ended it, where that is known."""
+        return self.facts.signal or self._killed_by or None
+
+    @property
     def is_stopped(self) -> bool:
         return processes.is_stopped(self.pid)
 
@@ -159,7 +174,7 @@ class JobProcess(Watched):
         self.finish()
 
     def finish(self) -> None:
-        self.words[Word.MAY_EXIT], self.is_finished = 1, True
+        self.is_written = self.is_finished = True
 
     def _tell(self) -> None:
         self.on_news()
@@ -223,6 +238,7 @@ class JobProcess(Watched):
         if update.serial > self._serial:
             if self.facts.driver == BACKWARD_PASSES != update.facts.driver:
                 self.counted_since = round(time(), 3)
+            update.facts.compiler = _without_secrets(update.facts.compiler)
             self.facts, self._serial = update.facts, update.serial
             self.context.identity = self.facts.identity
         for row in update.device_rows:
@@ -236,9 +252,12 @@ class JobProcess(Watched):
     @property
     def is_about_to_end(self) -> bool:
         is_recent = perf_counter() - self._disconnected_at < _COMES_BACK_WITHIN_S
-        return self.connection is None and is_recent and not (self.gone_at and self.is_finished)
+        return self.has_ended or (self.connection is None and is_recent)
 
-    def look(self) -> None:
+    def let_exit(self) -> None:
+        self.words[Word.MAY_EXIT] = 1
+
+    def look(self, *, had_sigterm: bool) -> None:
         """Beats, and sees whether the process has ended, and with what code."""
         self.words[Word.HEARTBEAT_AT] = now = perf_counter()
         self._flush()
@@ -252,9 +271,17 @@ class JobProcess(Watched):
             self.facts.state, is_alive = "exited", False
         # What it has sent is read first, unless a child of its own keeps the socket open.
         if (has_code or not is_alive) and (self.connection is None or self._was_gone):
-            self.exit_code, self.gone_at = code if has_code else None, monotonic()
-            self.on_news()
+            self._note_the_end(code if has_code else self._kernels_code.read(), had_sigterm)
         self._was_gone = not is_alive
+
+    def _note_the_end(self, code: int | None, had_sigterm: bool) -> None:
+        """A scheduler's SIGTERM reaches the monitor too, which tells where the kernel does not."""
+        if code is not None and code >= 0:
+            self.exit_code, self.facts.state = code, "exited"
+        elif self.facts.state != "exited":
+            self._killed_by = SIGTERM * had_sigterm if code is None else -code
+        self.gone_at = monotonic()
+        self.on_news()
 
     def _has_execed(self) -> bool:
         """Its map of memory tells at once. If that cannot be read, only time does."""
@@ -263,8 +290,18 @@ class JobProcess(Watched):
         return perf_counter() - max(self._disconnected_at, self.ticked_at) > _COMES_BACK_WITHIN_S
 
     def close(self) -> None:
-        if self._memory_file is not None:
-            self._memory_file.close()
+        self.let_exit()
+        self._kernels_code.close()
+        for file in filter(None, (self._memory_file, self.exit_gate)):
+            file.close()
         if self.started is not None and process_start(self.pid) != self.started:
             for folder in (self.workers_folder, self.request_folder):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _without_secrets(compiler: Compiler) -> Compiler:
+    """torch's reasons quote the job's source and its values."""
+    return Compiler(
+        tuple(replace(each, guard=redacted(each.guard)) for each in compiler.functions),
+        tuple(replace(each, reason=redacted(each.reason)) for each in compiler.breaks),
+    )

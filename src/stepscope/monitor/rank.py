@@ -65,9 +65,10 @@ class Rank:
             request = replace(request, opens=False)
         if request.opens:  # First, since either message makes the job remember the request.
             self.submit(request)
-        if request.trigger is None:
-            self.configure(request.config, request.id)
-        if request.opens and request.trigger is None:
+        if request.trigger is not None or request.interjects:
+            return
+        self.configure(request.config, request.id)
+        if request.opens:
             rank = self.process.context.identity.rank
             ours = request.start_step <= 0 or request.config.selects(rank)
             self.watcher.profiled.expect_elsewhere(None if ours else self._in_steps(request))

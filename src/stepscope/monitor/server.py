@@ -5,16 +5,18 @@ import resource
 import selectors
 import signal
 import socket
+import sys
 from contextlib import suppress
 from functools import partial
-from time import monotonic
+from math import inf
+from time import monotonic, sleep
 
 import msgspec
 
 from stepscope._version import __version__
 from stepscope.base import processes
 from stepscope.channel import messages
-from stepscope.channel.connection import Connection, unpack
+from stepscope.channel.connection import Connection, Descriptor, unpack
 from stepscope.errors import StepscopeError, describe
 from stepscope.monitor.alerts import Alerts
 from stepscope.monitor.background import start_thread
@@ -24,9 +26,10 @@ from stepscope.monitor.runs import Runs
 from stepscope.monitor.stacks.sampler import Sampler
 from stepscope.monitor.uploads import Uploads
 from stepscope.monitor.watched import Watched
+from stepscope.steps.shared_memory import EXIT_WAITS_S
 from stepscope.store.status import process_start
 
-_TURN_S, _EXIT_TURN_S = 1.0, 0.005
+_TURN_S, _EXIT_TURN_S, _LAST_TURN_S = 1.0, 0.005, 0.1
 # For the last files of a process that is gone, and for the ranks to end after our own SIGTERM.
 _LAST_WRITE_S = _AFTER_SIGTERM_S = 3.0
 _LAST_UPLOAD_S, _WHILE_WAITED_FOR_S, _LINGERS_S = 900.0, 8.0, 3.0
@@ -53,35 +56,51 @@ class Server:
         self._outsiders = Outsiders(self._sampler, self._serve_too)
         # The starts of those that have asked to be watched, by their pids.
         self._asking: dict[int, str] = {}
-        self._ends_at, self._lingers_until = float("inf"), 0.0
+        self._ends_at, self._lingers_until = inf, 0.0
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def serve(self) -> None:
         """Returns after the last process."""
         self._accept()
-        while self._is_needed() and monotonic() < self._ends_at:
+        while self._is_needed() and (
+            monotonic() < self._ends_at or any(map(self._alerts.holds_up, self._processes))
+        ):
             ending = any(process.is_about_to_end for process in self._processes)
             turn_s = _EXIT_TURN_S if ending or self._lingers_until else _TURN_S
             for key, _ in self._selector.select(turn_s):
                 self._accept() if key.data is None else self._read(key.data)
-            for process in list(self._processes):
-                process.look()
-                if process.gone_at is not None and (
-                    process.is_finished or monotonic() > process.gone_at + _LAST_WRITE_S
-                ):
-                    self._drop(process)
+            for process in self._processes:
+                process.look(had_sigterm=self._ends_at < inf)
+            written = [(each, each.is_finished) for each in self._processes if each.is_written]
             self._alerts.poll()
+            for process, is_finished in written:
+                if not self._alerts.holds_up(process):
+                    process.let_exit()
+                    if is_finished and process.gone_at is not None:
+                        self._drop(process)
+            for process in list(self._processes):
+                waits_s = EXIT_WAITS_S if self._alerts.holds_up(process) else _LAST_WRITE_S
+                if process.gone_at is not None and monotonic() > process.gone_at + waits_s:
+                    self._drop(process)
         self._selector.close()
         self._listener.close()
         self._outsiders.close(_LAST_WRITE_S)
-        self._alerts.poll(last=True)
+        for process in list(self._processes):
+            process.let_exit()
+        self._alerts.poll()
         self._sampler.wait_for_its_readers(_TURN_S)
-        if _may_be_waited_for():
-            deadline = monotonic() + _WHILE_WAITED_FOR_S
-            self._uploads.close(_WHILE_WAITED_FOR_S)
-            self._alerts.finish(deadline - monotonic())
-        else:
-            self._uploads.close(_LAST_UPLOAD_S)
+        self._send_what_is_left()
+
+    def _send_what_is_left(self) -> None:
+        self._uploads.close()
+        deadline, is_waited_for = monotonic() + _LAST_UPLOAD_S, False
+        while (self._uploads.are_sending or self._alerts.are_sending) and monotonic() < deadline:
+            if not is_waited_for and (is_waited_for := _may_be_waited_for()):
+                deadline = monotonic() + _WHILE_WAITED_FOR_S
+            sleep(_LAST_TURN_S)
+            self._alerts.poll()
+        if is_waited_for:
+            self._alerts.give_up()
 
     def _is_needed(self) -> bool:
         """After the last agent, it waits a moment to see how the job's other processes end."""
@@ -130,6 +149,8 @@ class Server:
         if (process := self._connections[connection]) is not None:
             if document["type"] == "Update":
                 process.take(msgspec.convert(document, messages.Update))
+            elif document["type"] == "Exiting" and file is not None:
+                process.exit_gate = Descriptor(file)
             else:
                 process.take(msgspec.convert(document, messages.Answer))
         elif document.get("version") != __version__:
@@ -172,10 +193,13 @@ class Server:
 
 
 def _may_be_waited_for() -> bool:
-    """Whoever has adopted us may be a part of the job that ends only after all its children."""
+    """Whoever has adopted us may end only after all its children, and have none but ours left."""
     with suppress(OSError):
-        name = os.fsdecode(processes.read(f"/proc/{os.getppid()}/comm"))
-        return name.strip() not in _WAIT_FOR_NOBODY
+        name = os.fsdecode(processes.read(f"/proc/{os.getppid()}/comm")).strip()
+        if name in _WAIT_FOR_NOBODY:
+            return False
+        commands = map(processes.command, processes.children(os.getppid()))
+        return all(sys.argv[0] in words or words == [""] for words in commands)
     return False
 
 

@@ -26,9 +26,7 @@ from stepscope.monitor.watch.stack_requests import StackAnswers, StackRequests
 from stepscope.monitor.watch.vitals import Vitals
 from stepscope.monitor.writer import ControlWriter
 from stepscope.runtime.event_log import EventLog
-from stepscope.steps.shared_memory import Word
 from stepscope.store import stacks
-from stepscope.store.files import encode_document, write_atomically
 
 _FIRST_AFTER_S, _POLL_S, _HEARTBEAT_S = 1.5, 0.5, 2.0
 # By then, most jobs that train have made their optimizer.
@@ -43,7 +41,6 @@ class StartUp:
         # Its run tells of a folder's faults and of requests, once it has proved to be a job.
         self._context = replace(process.context, event_log=EventLog())
         self._writer = ControlWriter(self._context)
-        self._name = f"status/{self._context.identity.name}.starting.json"
         self._requests = RequestsWithoutSteps(process, self._context, self._writer)
         self._stack_requests: StackRequests | None = None
         self._answers = StackAnswers(process, vitals.samples, self._writer)
@@ -51,7 +48,7 @@ class StartUp:
         process.on_news = self._news.set
         self._began, self._beat_at = monotonic(), float("-inf")
         self._said: object = None
-        self._has_settled = False
+        self._has_settled, self._config = False, loader.from_data({})
         self._polls = self._polls_as_a_launcher = 0
         # An earlier monitor may have.
         self._wrote = time.time() - process.hello.started > _FIRST_AFTER_S
@@ -83,16 +80,17 @@ class StartUp:
                 self._write_the_ending()
             if is_gone:
                 return process.finish()
-            process.words[Word.MAY_EXIT] = 1
+            process.is_written = True
             self._news.wait(_HEARTBEAT_S)
             self._news.clear()
 
     def withdraw(self) -> None:
         wrote, self._wrote = self._wrote, False
-        for home in self._control.homes if wrote else ():
-            for path in (home / self._name, *home.glob(f"{stacks.FOLDER}/{self._context.run}-*")):
-                with suppress(OSError):
-                    path.unlink()
+        if wrote:
+            pattern = f"{stacks.FOLDER}/{self._context.run}-*"
+            found = (path for home in self._control.homes for path in home.glob(pattern))
+            self._process.remove_files(*(f"{stacks.FOLDER}/{path.name}" for path in found))
+            self._process.trouble = None
 
     def _write_the_ending(self) -> None:
         was_killed = self._process.facts.state != "exited" and self._wrote
@@ -114,8 +112,8 @@ class StartUp:
 
     def _is_wanted(self) -> bool:
         with suppress(StepscopeError):
-            return loader.load(self._control.config).watch
-        return True
+            self._config = loader.load(self._control.config)
+        return self._config.watch
 
     def _poll(self) -> None:
         process, vitals = self._process, self._vitals
@@ -127,13 +125,10 @@ class StartUp:
         self._polls_as_a_launcher += classify.waits_for_children(vitals.samples.last_stack)
         if self._polls & (self._polls - 1) == 0 and self._polls <= _LAST_POLL_FOR_THE_ROLE:
             process.send(messages.Identify())
-        vitals.health.poll(None, float("inf"))
-        vitals.health.stalled &= process.facts.will_train  # A server may stand still for days.
         if self._is_a_launcher():
             self.withdraw()
             return
-        if process.facts.will_train:
-            vitals.evidence.poll()
+        vitals.poll_the_health(None, self._config.hang_s)
         self._has_settled |= monotonic() - self._began > _SETTLED_S
         self._has_settled |= self._requests.state == "waiting" and vitals.samples.saw_a_model_run
         self._publish_news()
@@ -154,7 +149,8 @@ class StartUp:
 
     def _publish_news(self) -> None:
         revisions = self._process.event_log.revision, self._context.event_log.revision
-        news = revisions, self._requests.state, self._vitals.is_stalled, self._vitals.crash
+        vitals = self._vitals
+        news = revisions, self._requests.state, vitals.is_stalled, vitals.health.pause, vitals.crash
         is_due = news != self._said or monotonic() - self._beat_at >= _HEARTBEAT_S
         if is_due and self._stack_requests is not None and not self._is_a_launcher():
             self._said, self._beat_at = news, monotonic()
@@ -166,6 +162,6 @@ class StartUp:
         now.start_up_run, now.only_a_model = self._context.run, not self._process.facts.will_train
         now.outcomes = sorted([*now.outcomes, *ours.outcomes], key=lambda outcome: outcome.time)
         now.warnings, now.config_error = [*now.warnings, *ours.warnings], self._requests.file.error
-        content, self._wrote = encode_document(now), True
-        self._writer.write("status", lambda home: write_atomically(home / self._name, content))
-        self._process.trouble = self._vitals.trouble
+        self._wrote = True
+        self._writer.publish_status(now)
+        self._process.note(now, self._writer.status_file)

@@ -6,7 +6,6 @@ from stepscope.monitor.cluster.coordinator import Coordinator
 from stepscope.monitor.local_run import LocalRun
 from stepscope.monitor.rank import Rank
 from stepscope.monitor.writer import ControlWriter
-from stepscope.steps.shared_memory import Word
 from stepscope.store.status import Status
 
 HEARTBEAT_S, HEARTBEAT_OF_MANY_S = 2.0, 3.9
@@ -49,14 +48,16 @@ class StatusReporter:
             self._report(rank, beats=beats)
         if self._coordinator is not None and (beats or leaving or gone):
             self._coordinator.heartbeat(list(self._statuses.values()), wait=bool(leaving or gone))
+        troubles = {rank: rank.process.trouble for rank in ranks}
         for rank in ranks:
-            if rank.process.trouble != rank.vitals.trouble:
-                rank.process.trouble = rank.vitals.trouble
-                rank.process.copy_to_the_mirror(0)
-        for rank in leaving[:1]:  # The end of its container would take the monitor along.
-            rank.process.copy_to_the_mirror(MIRRORED_WITHIN_S)
+            rank.process.note(self._statuses[rank], rank.writer.status_file)
+        changed = [rank for rank in ranks if rank.process.trouble != troubles[rank]]
+        for rank in [*leaving, *changed][:1]:
+            # The end of its container would take the monitor along.
+            is_last = any(each in ended for each in [*leaving, *changed])
+            rank.process.copy_to_the_mirror(MIRRORED_WITHIN_S * is_last)
         for rank in ended:
-            rank.process.words[Word.MAY_EXIT] = 1
+            rank.process.is_written = True
         for rank in gone:
             rank.process.finish()
 
@@ -65,8 +66,9 @@ class StatusReporter:
         process, vitals, facts = rank.process, rank.vitals, rank.process.facts
         vitals.poll()
         news = (
-            (facts.state, facts.driver, process.event_log.revision, process.gone_at),
-            (vitals.is_stalled, vitals.crash, vitals.health.runs_the_model, vitals.samples.caveat),
+            (facts.state, facts.signal, facts.driver, process.event_log.revision, process.gone_at),
+            (vitals.is_stalled, vitals.health.pause, vitals.health.runs_the_model),
+            (vitals.crash, vitals.samples.caveat),
         )
         has_news = news != self._news.get(rank)
         if has_news or beats:

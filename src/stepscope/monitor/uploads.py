@@ -16,7 +16,8 @@ from stepscope.monitor.background import start_thread
 from stepscope.monitor.watched import Watched
 from stepscope.runtime.event_log import Event
 from stepscope.store import remote, role_log
-from stepscope.store.control import CONFIG_NAME
+from stepscope.store.access import Access
+from stepscope.store.control import CONFIG_NAME, ENDED
 from stepscope.store.remote import Entry
 from stepscope.store.status import NODES
 
@@ -36,7 +37,8 @@ class Uploads:
         self._thread: threading.Thread | None = None
         self._sent: dict[Path, tuple[Entry, float]] = {}
         self._saved: deque[tuple[Watched, Event, int]] = deque()
-        self._captures: dict[Path, float] = {}
+        self._withdrawn: deque[tuple[Watched, str]] = deque()
+        self._captures: dict[Path, tuple[float, Access]] = {}
         self._mirroring, self._capturing = Backoff(), Backoff()
         self._is_urgent = self._is_closing = False
 
@@ -44,6 +46,7 @@ class Uploads:
         process.on_capture_for_a_url = lambda event: self._take(process, event)
         if process.launch.mirror:
             process.copy_to_the_mirror = self.flush
+            process.remove_from_the_mirror = lambda name: self._withdrawn.append((process, name))
             self._processes.append(process)
             self._start()
 
@@ -54,11 +57,14 @@ class Uploads:
         self._wanted.set()
         self._is_idle.wait(within_s * (not self._mirroring.failures))
 
-    def close(self, within_s: float) -> None:
-        if self._thread is not None:
-            self._is_closing = self._is_urgent = True
-            self._wanted.set()
-            self._thread.join(within_s)
+    @property
+    def are_sending(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def close(self) -> None:
+        """Its thread ends after one more round."""
+        self._is_closing = self._is_urgent = True
+        self._wanted.set()
 
     def _take(self, process: Watched, event: Event) -> None:
         self._saved.append((process, event, 1))
@@ -88,6 +94,7 @@ class Uploads:
         for process in list(self._processes):
             try:
                 self._mirror_one(process, is_urgent=is_urgent or process in ended)
+                self._remove_the_withdrawn()
             except StepscopeError as error:
                 if not self._mirroring.failures:
                     process.event_log.warn(f"the mirror lags: {error}. The job goes on.")
@@ -97,17 +104,23 @@ class Uploads:
         self._processes[:] = [process for process in self._processes if process not in ended]
 
     def _mirror_one(self, process: Watched, *, is_urgent: bool) -> None:
-        mirror, homes = str(process.launch.mirror).rstrip("/"), process.context.control.homes
-        starting = f"status/{process.context.identity.name}.starting.json"
-        for home in homes:
+        control = process.context.control
+        for home in control.homes:
             for name in _files_of(process, home):
                 is_prompt = is_urgent or name.startswith(("status", "stacks", "alerts"))
-                self._send(home / name, f"{mirror}/{name}", is_prompt=is_prompt)
-            if home / starting in self._sent and not (home / starting).exists():
-                remote.remove(f"{mirror}/{starting}")
-                del self._sent[home / starting]
+                self._send(home / name, _url_of(process, name), control.access, is_prompt=is_prompt)
 
-    def _send(self, path: Path, url: str, *, is_prompt: bool = True) -> None:
+    def _remove_the_withdrawn(self) -> None:
+        while self._withdrawn:
+            process, name = self._withdrawn[0]
+            paths = [home / name for home in process.context.control.homes]
+            if any(path in self._sent for path in paths):
+                remote.remove(_url_of(process, name))
+            for path in paths:
+                self._sent.pop(path, None)
+            self._withdrawn.popleft()
+
+    def _send(self, path: Path, url: str, access: Access, *, is_prompt: bool = True) -> None:
         try:
             info = path.stat()
         except OSError:
@@ -116,7 +129,7 @@ class Uploads:
         is_due = monotonic() - at > max(_LOGS_EVERY_S, entry.size / _BYTES_A_SECOND)
         if entry != sent and (is_prompt or is_due):
             try:
-                remote.upload(path, url)
+                remote.upload(path, url, access)
             except StepscopeError:
                 if path.exists():  # Otherwise it was withdrawn meanwhile.
                     raise
@@ -127,7 +140,7 @@ class Uploads:
         assert event.outcome is not None and event.outcome.trace is not None
         outcome, trace = event.outcome, event.outcome.trace
         try:
-            self._send_a_folder(Path(trace).parent)
+            self._send_a_folder(Path(trace).parent, process.context.control.access)
         except StepscopeError as error:
             self._capturing.failed()
             if tries < _CAPTURE_TRIES:
@@ -138,25 +151,25 @@ class Uploads:
             outcome = replace(outcome, flaw="; ".join(filter(None, [outcome.flaw, flaw])))
         else:
             self._capturing.succeeded()
-            self._captures[Path(trace).parent] = monotonic()
+            self._captures[Path(trace).parent] = monotonic(), process.context.control.access
             url = str(remote.destination(trace))
             outcome = replace(outcome, trace=url, message=outcome.message.replace(trace, url))
         process.event_log.add(replace(event, outcome=outcome))
 
-    def _send_a_folder(self, folder: Path) -> list[Path]:
+    def _send_a_folder(self, folder: Path, access: Access) -> list[Path]:
         paths = [
             p
             for p in sorted(folder.rglob("*"))
             if p.is_file() and "/." not in str(p.relative_to(folder.parent))
         ]
         for path in paths:
-            self._send(path, str(remote.destination(str(path))))
+            self._send(path, str(remote.destination(str(path))), access)
         return paths
 
     def _finish_captures(self, *, is_last: bool) -> None:
-        for folder, since in list(self._captures.items()):
+        for folder, (since, access) in list(self._captures.items()):
             with suppress(OSError, StepscopeError):
-                paths = self._send_a_folder(folder)
+                paths = self._send_a_folder(folder, access)
                 if is_last or monotonic() - since > _KEPT_LOCALLY_S:
                     del self._captures[folder]
                     for path in paths:
@@ -166,20 +179,36 @@ class Uploads:
                         shutil.rmtree(folder)
 
 
+def _url_of(process: Watched, name: str) -> str:
+    """A container that starts again has the same process name, and may have an empty folder."""
+    folder, _, base = name.rpartition("/")
+    if folder in ("log", "status") and base.startswith(f"{process.context.identity.name}."):
+        is_starting = base.endswith(".starting.json")
+        name = f"{folder}/{process.start_up_run if is_starting else process.context.run}-{base}"
+    return f"{process.launch.mirror.rstrip('/')}/{name}"
+
+
 def _files_of(process: Watched, home: Path) -> Iterator[str]:
-    """Nodes may share a folder, and each sends what it has written. The status comes last."""
+    """Nodes and jobs may share a folder, and each sends what it has written. The status is last."""
     identity, runs = process.context.identity, (process.context.run, process.start_up_run)
-    marks = [f"{identity.name}.", *(f"{run}-rank{identity.rank}." for run in runs)]
+    marks = [f"{run}-{own}." for run in runs for own in (f"rank{identity.rank}", identity.name)]
     marks.append(os.path.basename(role_log.file_name(identity.host, process.pid, process.started)))
+    marks += [f"{process.ended_workers}{ENDED}"] * bool(process.ended_workers)
     yield from [CONFIG_NAME] * (identity.rank == 0)
     for folder in _MIRRORED:
         with suppress(OSError):
             for name in sorted(os.listdir(home / folder)):
-                is_its_own = any(mark in name for mark in marks)
-                if folder == NODES and name.startswith(runs[0]):
+                is_its_own = name.startswith(tuple(marks))
+                if folder == "log":
+                    is_its_own = name.startswith(f"{identity.name}.")
+                elif folder == "status":
+                    is_its_own = f"{folder}/{name}" == process.status_file
+                elif folder == "alerts":
+                    is_its_own = name.startswith(runs) and ".claim" not in name
+                elif folder == NODES and name.startswith(runs[0]) and not is_its_own:
                     content = (home / folder / name).read_bytes()
                     is_its_own = (
                         f'"host": "{identity.host}", "pid": {process.pid},'.encode() in content
                     )
-                if is_its_own or (folder == "alerts" and name.startswith(runs)):
+                if is_its_own:
                     yield f"{folder}/{name}"

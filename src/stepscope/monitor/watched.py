@@ -3,17 +3,24 @@
 import os
 import pwd
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
 from stepscope.base import processes
+from stepscope.base.environment import receiver_id
+from stepscope.base.redaction import redacted, redacted_command
 from stepscope.channel.messages import Launch
 from stepscope.host.memory import kill_count_files
 from stepscope.runtime.context import Context
 from stepscope.runtime.event_log import Event
 from stepscope.store import status
+from stepscope.store.status_record import WAITING
 from stepscope.store.trouble import KillCount, kills_in
+
+STANDS_STILL = "stands still"
+_MOST_WORDS, _LONGEST_WORD = 200, 2000
 
 
 class Watched:
@@ -31,8 +38,17 @@ class Watched:
         self.starts_workers = False
         self.on_capture_for_a_url: Callable[[Event], None] = lambda event: None
         self.copy_to_the_mirror: Callable[[float], None] = lambda within_s: None
-        # What its last status has said is wrong, if anything.
+        self.remove_from_the_mirror: Callable[[str], None] = lambda name: None
+        # The last that was written, and what it has said is wrong, if anything.
+        self.last_status: status.Status | None = None
+        self.status_file: str | None = None
         self.trouble: str | None = None
+        # The run whose name the files of its job's ended workers have.
+        self.ended_workers: str | None = None
+        self._command = redacted_command(
+            [word[:_LONGEST_WORD] for word in launch.command[:_MOST_WORDS]]
+        )
+        self._alerts_to = receiver_id(launch.alert_url) if launch.alert_url else None
         self.gone_at: float | None = None
         # Its last files are written.
         self.is_finished = False
@@ -50,6 +66,32 @@ class Watched:
     @property
     def memory_grows(self) -> bool:
         return False
+
+    def note(self, written: status.Status, file: str | None) -> None:
+        self.last_status, self.status_file, crash = written, file, written.crash
+        if crash or written.state == "dead" or written.signal:
+            self.trouble = f"{crash.kind}: {crash.message}" if crash else "killed"
+        else:
+            self.trouble = STANDS_STILL if written.health in ("stalled", WAITING) else None
+
+    def remove_files(self, *more: str) -> None:
+        """Its status from before any step, which an earlier monitor may have written, and those."""
+        control, identity = self.context.control, self.context.identity
+        name = status.file_name(control, identity.name, self.start_up_run, is_starting=True)
+        self.last_status = self.status_file = None
+        for each in (name, *more):
+            self.remove_from_the_mirror(each)
+            for home in control.homes:
+                with suppress(OSError):
+                    os.unlink(home / each)
+
+    def _mark_of_the_launch(self) -> str:
+        """Tasks of a job array have one command, and a job that is submitted again has a new id."""
+        identity, launch = self.context.identity, self.launch
+        scheduled = map(os.environ.get, ("SLURM_JOB_NAME", "SLURM_ARRAY_TASK_ID"))
+        pod = identity.known_as.partition("(Kubernetes")[2]
+        alike = self._command, launch.cwd, identity.names_a_role and identity.role, pod, *scheduled
+        return f"{zlib.crc32(ascii(alike).encode()):08x}"
 
     def status(self, state: str) -> status.Status:
         """As far as it is the same for all."""
@@ -76,12 +118,14 @@ class Watched:
             close=None,
             config_error=None,
             outcomes=list(self.event_log.outcomes),
-            warnings=list(self.event_log.warnings),
+            warnings=list(map(redacted, list(self.event_log.warnings))),
             health="starting",
             watched_from=round(self.since, 3),
             kills=self._kills,
             monitor=None if self.gone_at is not None else os.getpid(),
             name=identity.known_as,
+            command=self._command,
+            folder=self.launch.cwd,
             owner=_owner(),
             role=identity.role,
             kin=status.Kin(
@@ -91,8 +135,8 @@ class Watched:
                 starts_workers=self.starts_workers
                 or bool(identity.ray_job and not identity.is_a_worker),
                 has_an_optimizer=False,
-                command=identity.command,
-                wants_alerts=bool(self.launch.alert_url),
+                command=self._mark_of_the_launch(),
+                alerts_to=self._alerts_to,
             ),
         )
         if state == "dead":

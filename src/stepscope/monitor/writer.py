@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from stepscope.base.redaction import redacted
 from stepscope.base.signal_errors import ignoring
 from stepscope.base.stderr import printable
 from stepscope.errors import StepscopeError, describe
@@ -13,7 +14,7 @@ from stepscope.runtime.event_log import Event
 from stepscope.store import stacks, step_log
 from stepscope.store.control import mark_served
 from stepscope.store.files import append, encode_document, write_atomically
-from stepscope.store.status import NODES, Status
+from stepscope.store.status import NODES, Status, file_name
 
 _LOG_BYTES = 4 << 20
 
@@ -23,6 +24,7 @@ class ControlWriter:
         self._context = context
         self._name = context.identity.name
         self._marked: str | None = None
+        self.status_file: str | None = None
 
     def publish(self, status: Status) -> None:
         event_log = self._context.event_log
@@ -30,10 +32,15 @@ class ControlWriter:
             lines = [event_log.pending.popleft() for _ in range(len(event_log.pending))]
             text = "".join(map(_format, lines)).encode()
             self.write("log", lambda home: _add(home / f"log/{self._name}.log", text, _LOG_BYTES))
-        content = encode_document(status)
-        self.write(
-            "status", lambda home: write_atomically(home / f"status/{self._name}.json", content)
+        self.publish_status(status)
+
+    def publish_status(self, status: Status) -> None:
+        control, is_starting = self._context.control, status.start_up_run is not None
+        name = self.status_file = self.status_file or file_name(
+            control, self._name, status.files_run, is_starting=is_starting
         )
+        content = encode_document(status)
+        self.write("status", lambda home: write_atomically(home / name, content))
 
     def mark_served(self, request: str | None) -> None:
         if request is not None and request != self._marked:
@@ -84,4 +91,5 @@ def _add(path: Path, content: bytes, limit: float) -> None:
 
 def _format(event: Event) -> str:
     stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
-    return f"{stamp}.{int(event.time % 1 * 1000):03d} {event.level} {printable(event.message)}\n"
+    message = printable(redacted(event.message))
+    return f"{stamp}.{int(event.time % 1 * 1000):03d} {event.level} {message}\n"

@@ -51,6 +51,14 @@ def store_exit_code_at(address: int) -> None:
         libc.on_exit(libc.srand48_r, ctypes.c_void_p(address))
 
 
+def wait_at_exit_for(socket: int) -> None:
+    """After Python has ended, until the socket's other end is closed or its time-out has passed."""
+    open_stream = libc["fdopen"]
+    open_stream.restype = ctypes.c_void_p
+    if stream := open_stream(socket, b"r"):
+        libc["__cxa_atexit"](libc.fgetc, ctypes.c_void_p(stream), None)
+
+
 def allow_reading_by(pid: int) -> None:
     """Yama then lets that process and its children read our memory, and no longer any other."""
     libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)

@@ -24,6 +24,7 @@ class Job(Struct):
     owner: str | None = None
     # The launcher's, such as `slurm-4711.0`.
     id: str | None = None
+    command: str | None = None
     processes: int = 0
     step: int | None = None
     step_time_s: float | None = None

@@ -9,6 +9,7 @@ from stepscope.report.top_view import by_run, evidence_of
 from stepscope.store import step_log
 from stepscope.store.control import ControlFolder
 from stepscope.store.status import GONE, TROUBLE, Status
+from stepscope.store.status_record import PAUSES
 
 _GAUGES = {
     "up": ("Whether the rank is running, and is not stalled.", ()),
@@ -18,7 +19,7 @@ _GAUGES = {
     "straggler_delay_seconds": ("How long the others wait for this rank in a step.", ("phase",)),
 }
 _HEALTH, _NEEDY = "1 for the health that the job has.", "Whether someone should look at the job."
-_HEALTHS = ("starting", "training", *TROUBLE, "finished")
+_HEALTHS = ("starting", "training", *PAUSES, *TROUBLE, "finished")
 
 
 def write_jobs(jobs: list[Job], path: Path) -> None:

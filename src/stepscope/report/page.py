@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from stepscope.analysis.metrics import efficiency, flame, means
@@ -18,6 +17,7 @@ from stepscope.report import sections
 from stepscope.report.efficiency_view import efficiency_text
 from stepscope.report.page_findings import OF_MEMORY, with_evidence
 from stepscope.report.run_view import headline, throughput_text
+from stepscope.store.files import encode_as_unicode
 
 # These bound the page's size for any number of ranks and steps.
 _RANKS_IN_DETAIL = 8
@@ -45,7 +45,7 @@ def filled(data: dict[str, Any]) -> bytes:
         "HASH": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "SCRIPT": script,
         # Last, so that no name from a trace is taken for one of these marks.
-        "DATA": msgspec.json.encode(data).decode().replace("<", "\\u003c"),
+        "DATA": encode_as_unicode(data).decode().replace("<", "\\u003c"),
     }
     html = asset("page.html")
     for mark, text in parts.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 from stepscope.analysis.model.finding import Basis, Finding
 from stepscope.analysis.report import Report
+from stepscope.base.redaction import redacted
 from stepscope.classify import Place
 from stepscope.store.files import read_snapshot
 
@@ -58,6 +59,6 @@ def _source(file: str, place: Place) -> dict[str, Any] | None:
             if is_there and 0 < place.line <= len(lines):
                 first = max(place.line - _LINES_AROUND, 1)
                 shown = lines[first - 1 : place.line + _LINES_AROUND]
-                shown = [line[:_LONGEST_LINE].rstrip() for line in shown]
+                shown = [redacted(line)[:_LONGEST_LINE].rstrip() for line in shown]
                 return {"file": place.file, "first_line": first, "line": place.line, "lines": shown}
     return None

@@ -49,7 +49,7 @@ class Table(Struct):
 def answer(report: Report) -> list[Finding | str]:
     """What has stopped the job comes first, then the run in one line, then what is slow."""
     trouble = list(takewhile(lambda finding: finding.share_of is None, report.findings))
-    said: list[Finding | str] = [*trouble]
+    said: list[Finding | str] = [*trouble, *filter(None, [report.pause])]
     if report.about == "run":
         said.append(headline(report.run) if report.run else "The run has no steps on record.")
     said += report.findings[len(trouble) :]

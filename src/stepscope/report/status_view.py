@@ -9,10 +9,11 @@ from statistics import median
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration, duration_us
 from stepscope.report.text import left_out, narrow_table, sentence
+from stepscope.store.job_names import job_name
 from stepscope.store.outcome import FOR_ANOTHER_ROLE
 from stepscope.store.ranks import named_ranks
 from stepscope.store.status import GONE, TROUBLE, Status
-from stepscope.store.whole_job import by_job, has_roles, job_name, role_names
+from stepscope.store.whole_job import by_job, has_roles, role_names
 
 _MOST_ROWS = 8
 _MOST_REMARKS = 8
@@ -108,7 +109,7 @@ def heading(job: list[Status]) -> str:
     lead = next(status for status in job if status.run == (status.whole_job or status.run))
     by_health = defaultdict(list)
     for status in job:
-        is_lost = status.state in ("dead", "silent") and status.health != "ended"
+        is_lost = status.state in ("dead", "silent") and status.health in (*TROUBLE, "unknown")
         by_health[status.state if is_lost else status.health].append(status)
     by_size = sorted(by_health.items(), key=lambda item: len(item[1]))
     said = [f"{health}: {who(job, its)}" for health, its in by_size]

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 import time
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -45,7 +44,6 @@ class Identity:
     # torchrun's number for the node; one host may run several.
     group: str = ""
     known_as: str = ""
-    command: str = ""
     role: str = ""
     # The user has given it, in STEPSCOPE_ROLE.
     names_a_role: bool = False
@@ -93,7 +91,6 @@ def identify(environ: Mapping[str, str], *, trains: bool = True) -> Identity:
         restart=_leading_number(environ.get("TORCHELASTIC_RESTART_COUNT")) or 0,
         group=environ.get("GROUP_RANK", ""),
         known_as=known_as(script, environ, host),
-        command=f"{zlib.crc32(ascii(getattr(sys, 'argv', None)).encode()):08x}",
         role=name,
         names_a_role=bool(role.given),
         peers=peers if world_size > 1 else f"{job} {host}-{pid}",

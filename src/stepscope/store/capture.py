@@ -14,6 +14,7 @@ from typing import Any
 
 from stepscope.errors import StepscopeError
 from stepscope.store import samples, trace_json
+from stepscope.store.access import AS_THE_UMASK, Access, make_folder
 from stepscope.store.files import (
     atomic_file,
     encode_document,
@@ -28,6 +29,21 @@ CAPTURE_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+-step\d+(-\d+)?")
 OUR_FILE = re.compile(
     r"capture\.manifest|rank\d+(_.*_ascend_pt(_op_args)?"
     r"|\.(pt\.trace\.json(\.gz)?|manifest|samples|holders|memory\.pickle|digest|prof(\.txt)?))"
+)
+# What torch_npu and CANN write into a result. People keep their own files there too.
+_ASCEND_TABLES = (
+    "api_statistic|data_preprocess|hccs|kernel_details|l2_cache|memory_record|nic|npu_module_mem"
+    "|op_statistic|operator_details|operator_memory|pcie|roce|soc_pmu|step_trace_time|task_time"
+)
+IN_AN_ASCEND_RESULT = (
+    r"profiler_(info(_\d+)?|metadata)\.json|FRAMEWORK/torch\.\w+|logs/profiler_[\w.-]+\.log(\.\d+)?"
+    rf"|ASCEND_PROFILER_OUTPUT/(({_ASCEND_TABLES})\.csv|analyse\.done"
+    r"|(analysis|ascend_pytorch_profiler(_\d+)?)\.db|(communication(_matrix)?|trace_view)\.json)"
+    r"|PROF_\w+/((host|device_\d+)/(data/[^/]+|sqlite/\w+\.db|[^/]+\.done"
+    r"|(info\.json|sample\.json|\w+_info|\w+_start\.log|incompatible_features\.json)(\.\d+)?)"
+    r"|mindstudio_profiler_log/\w+\.log(\.\d+)?|mindstudio_profiler_output/README\.txt"
+    r"|(mindstudio_profiler_output/\w+|msprof)_\d{14,}\.(csv|json|db)"
+    r"|analyze/communication\w*\.(json|db))"
 )
 _CHUNK_BYTES = 1 << 20
 
@@ -93,13 +109,13 @@ def manifest_path(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.manifest"
 
 
-def claim_folder(prof_dir: Path, name: str, rank: int) -> Path:
+def claim_folder(prof_dir: Path, name: str, rank: int, access: Access) -> Path:
     """The capture's folder, numbered further if this rank has been at that step before."""
     folder, number = prof_dir / name, 1
     while any(folder.glob(f"rank{rank}[._]*")):
         number += 1
         folder = prof_dir / f"{name}-{number}"
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder, access)
     return folder
 
 
@@ -122,9 +138,9 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
     write_atomically(path, encode_document(manifest, indent=2), replace=False)
 
 
-def check_writable(prof_dir: Path, cap_mb: float | None) -> None:
+def check_writable(prof_dir: Path, cap_mb: float | None, access: Access = AS_THE_UMASK) -> None:
     """Raise unless another capture may be written here."""
-    prof_dir.mkdir(parents=True, exist_ok=True)
+    make_folder(prof_dir, access)
     probe = hidden_sibling(prof_dir / "probe")
     write_atomically(probe, b"probe")
     probe.unlink()

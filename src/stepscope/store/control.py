@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepscope.errors import StepscopeError
+from stepscope.store.access import Access, access_to
 from stepscope.store.files import encode_document, read_document, write_atomically
 from stepscope.store.local import local_root, make_private
 
@@ -17,14 +18,19 @@ if TYPE_CHECKING:  # The job loads this module, and must not load msgspec.
     from stepscope.store.status_record import Status
 
 CONFIG_NAME = "profiler_config.json"
+# After a run's name, in `status/nodes` and `roles`: the last workers that have ended.
+ENDED = "-ended.json"
 OUR_FOLDERS = ("alerts", "attach", "log", "roles", "samples", "stacks", "status", "steps")
 RUN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
 # What follows the name of a run, by folder.
 _OF_A_RUN = {
-    "alerts": r"-[0-9a-f]+-\w+-\d+\.json",
+    "alerts": r"-[0-9a-f]+-\w+-\d+\.(json|delivered|claim\d+)",
+    "log": r"-.*-\d+\.log(\.1)?",
+    "roles": r"-ended\.json",
     "samples": r"-rank\d+\.jsonl",
     "stacks": r"-rank\d+\.(\w+\.json|frozen\.txt|oom\.pickle)",
     "steps": r"-.*-\d+\.jsonl(\.1)?",
+    "status": r"-.*-\d+(\.starting)?\.json",
     "status/nodes": r"-\w+(\.relayed)?\.json",
 }
 _SERVED = "status/served"
@@ -42,10 +48,19 @@ class ControlFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(path))
         self.config = self.path / CONFIG_NAME
+        # `capture` writes this instead, while the config asks for a series.
+        self.single_capture = self.path / "capture_request.json"
         self.local_root = local_root()
         # Takes the logs and status while the folder cannot, as a ConfigMap never can.
         name = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]
         self.fallback = self.local_root / f"control-{name}"
+        self._access: Access | None = None
+
+    @property
+    def access(self) -> Access:
+        """It is read once, since the folder may stop answering."""
+        self._access = self._access or access_to(self.path)
+        return self._access
 
     @property
     def homes(self) -> tuple[Path, Path]:
@@ -66,7 +81,7 @@ class ControlFolder:
         if self.path.parent == self.local_root:
             make_private(self.path, self.local_root)
         try:
-            # A status holds the text of the job's exceptions, and that may hold a password.
+            # A status holds the text of the job's exceptions, and redaction may miss a secret.
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         except FileExistsError:
             hint = " Name the folder that holds it." if self.path.suffix == ".json" else ""
@@ -87,6 +102,7 @@ def files_of_job(
 ) -> dict[str, Path]:
     """By their names in the control folder."""
     runs = runs | {run for status in job for run in (status.run, status.files_run)}
+    runs |= {status.kept_with for status in job if status.kept_with}
     found = {}
     for folder, ending in _OF_A_RUN.items():
         for entry in control.files_in(folder) * (with_statuses or not folder.startswith("status")):
@@ -95,8 +111,7 @@ def files_of_job(
                 found[f"{folder}/{entry.name}"] = Path(entry.path)
     for status in job:
         process = f"{status.host}-{status.pid}"
-        start = (status.process_start or "0").rpartition(":")[2]
-        logs = (f"log/{process}.log", f"roles/{process}-{start}.jsonl")
+        logs = (f"log/{process}.log", f"roles/{status.process}.jsonl")
         names = [f"{log}{ending}" for log in logs for ending in ("", ".1")]
         names += [f"status/{process}{kind}.json" for kind in ("", ".starting")] * with_statuses
         paths = (

@@ -103,6 +103,14 @@ def encode_document(document: Any, *, indent: int | None = None, compact: bool =
     return json.dumps(document, indent=indent, separators=separators, default=_plain).encode()
 
 
+def encode_as_unicode(document: Any) -> bytes:
+    """For readers that take only strict JSON. A file's name need not be Unicode."""
+    import msgspec
+
+    text = json.dumps(msgspec.to_builtins(document), ensure_ascii=False)
+    return msgspec.json.encode(json.loads(text.encode(errors="replace")))
+
+
 def _plain(record: Any) -> Any:
     """The records that the job writes are dataclasses, since it must not load msgspec."""
     if hasattr(record, "__dataclass_fields__"):

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from stepscope.errors import StepscopeError
-from stepscope.store.files import hidden_sibling, write_atomically
+from stepscope.store.access import AS_THE_UMASK, Access, make_folder, restrict
+from stepscope.store.files import atomic_file, hidden_sibling, write_atomically
 from stepscope.store.local import local_root, make_private
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
@@ -59,12 +60,16 @@ def _opened(url: str, doing: str) -> Iterator[tuple[Any, str]]:
         raise StepscopeError(f"cannot {doing} {url}: {why or type(error).__name__}") from None
 
 
-def upload(path: Path, url: str) -> None:
+def upload(path: Path, url: str, access: Access = AS_THE_UMASK) -> None:
+    """`access` is for a `file://` URL. A bucket has rules of its own."""
     with _opened(url, "write") as (store, target):
         if "file" in store.protocol:
-            store.makedirs(os.path.dirname(target), exist_ok=True)
+            make_folder(Path(target).parent, access)
+            with atomic_file(Path(target), replace=True) as copy, open(path, "rb") as original:
+                restrict(Path(copy.name), access)
+                shutil.copyfileobj(original, copy)
         # A log may grow meanwhile, and a store is told the size first.
-        if path.stat().st_size < _SENT_AT_ONCE:
+        elif path.stat().st_size < _SENT_AT_ONCE:
             store.pipe_file(target, path.read_bytes())
         else:
             store.put_file(str(path), target)

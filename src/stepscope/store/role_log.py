@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Struct
 
 from stepscope.errors import StepscopeError
-from stepscope.store.control import ControlFolder
-from stepscope.store.files import read_snapshot
+from stepscope.store.control import ENDED, ControlFolder
+from stepscope.store.files import read_document, read_snapshot
 from stepscope.store.samples import Frame
 
 VERSION = 1
@@ -50,6 +50,13 @@ class Line(Struct):
     looks: list[tuple[int, Doing, int, int]]
 
 
+class OfEnded(Struct):
+    """The logs of the last workers that have ended, by each one's process."""
+
+    version: int
+    logs: dict[str, str]
+
+
 def file_name(host: str, pid: int, process_start: str | None) -> str:
     return f"{FOLDER}/{host}-{pid}-{(process_start or '0').rpartition(':')[2]}.jsonl"
 
@@ -60,11 +67,21 @@ def read(control: ControlFolder, name: str) -> list[Look]:
     return sorted((look for path in paths for look in _read(path)), key=lambda look: look.time)
 
 
+def read_of_ended(control: ControlFolder, run: str) -> dict[str, list[Look]]:
+    for path in (home / FOLDER / f"{run}{ENDED}" for home in control.homes):
+        with suppress(OSError):
+            logs = read_document(path, VERSION, OfEnded).logs
+            return {process: _looks_in(log.encode(), path) for process, log in logs.items()}
+    return {}
+
+
 def _read(path: Path) -> list[Look]:
-    try:
-        content = read_snapshot(path, 8 * MOST_BYTES).content
-    except OSError:
-        return []
+    with suppress(OSError):
+        return _looks_in(read_snapshot(path, 8 * MOST_BYTES).content, path)
+    return []
+
+
+def _looks_in(content: bytes, path: Path) -> list[Look]:
     frames, stacks, looks = dict[int, Frame](), dict[int, tuple[Frame, ...]](), list[Look]()
     for text in content.splitlines():
         with suppress(ValueError, TypeError, KeyError, RecursionError):

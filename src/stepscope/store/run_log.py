@@ -194,6 +194,9 @@ def read(path: str | Path) -> RunLog:
             # Those of a damaged line count as time with no stack.
             for node in line.nodes_in_use:
                 log.stacks.setdefault(node, ())
+            # A release wrote a sample of negative length where a job turned out to have roles.
+            line.samples = [sample for sample in line.samples if sample[-1] >= 0]
+            line.waits = [wait for wait in line.waits if wait.us >= 0]
             log.periods += [line] * _is_whole(line)
     if log is None:
         raise StepscopeError(f"{path} is damaged, or is not a file of stepscope's.")

@@ -3,6 +3,7 @@
 import os
 import time
 from collections import defaultdict
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from stepscope.store import whole_job
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
 from stepscope.store.status_record import GONE as GONE
+from stepscope.store.status_record import IDLE, PAUSES, SUSPENDED, WAITING
 from stepscope.store.status_record import TROUBLE as TROUBLE
 from stepscope.store.status_record import UNWATCHED as UNWATCHED
 from stepscope.store.status_record import Kin as Kin
@@ -26,6 +28,7 @@ from stepscope.store.trouble import kills_in
 VERSION = 1
 NODES = "status/nodes"
 SILENT_AFTER_S = 30.0
+LONGEST_SUSPENSION_S = 14 * 86400.0
 _FROZEN_AFTER_S = 6.0
 _LAST_WRITE_S = 1.0
 _FAILURES_SHOWN_FOR_S = 3 * 86400.0
@@ -50,12 +53,26 @@ def _pid_namespace() -> int:
     return os.stat("/proc/self/ns/pid").st_ino
 
 
+def file_name(control: ControlFolder, process: str, run: str, *, is_starting: bool) -> str:
+    """A container gives each launch the same process name. A later one puts its run in front."""
+    name = f"{process}{'.starting' * is_starting}.json"
+    is_taken = any((home / f"status/{run}-{name}").exists() for home in control.homes)
+    for home in control.homes:
+        with suppress(OSError, StepscopeError, IndexError):
+            is_taken |= read_file(home / f"status/{name}")[0].files_run != run
+    return f"status/{run}-{name}" if is_taken else f"status/{name}"
+
+
 def read_file(path: Path) -> list[Status]:
     document = read_document(path, VERSION, dict[str, Any])
     try:
-        return msgspec.convert(document.get("processes", [document]), list[Status])
+        found = msgspec.convert(document.get("processes", [document]), list[Status])
     except msgspec.ValidationError as error:
         raise StepscopeError(f"{path} is not a status file ({error}).") from None
+    for status in found:
+        if status.crash and not status.command:  # Earlier releases stored its text as it was.
+            status.crash = status.crash.without_secrets()
+    return found
 
 
 def read_statuses(control: ControlFolder, *patterns: str) -> tuple[list[Status], list[str]]:
@@ -106,15 +123,38 @@ def _judged(newest: list[Status]) -> list[Status]:
         status.state = true_state(status)
     statuses = _with_start_ups_in_their_runs(newest)
     living = {status.run for status in statuses if status.state not in GONE}
-    busy = {status.run for status in statuses if status.runs_the_model and _is_writing(status)}
+    runs = defaultdict(list)
     for status in statuses:
         status.health = _true_health(status, others_live=status.run in living)
-        if status.health == "stalled" and status.run in busy and _is_writing(status):
-            status.health = "training"  # It waits for the rank that evaluates.
+        runs[status.run].append(status)
         if status.last_step_at is not None:
             status.since_last_step_s = round(max(time.time() - status.last_step_at, 0), 1)
+    for ranks in runs.values():
+        _judge_together(ranks)
     whole_job.join(statuses)
     return sorted(statuses, key=lambda s: (s.run, s.rank, f"{s.host} {s.pid}"))
+
+
+def _judge_together(ranks: list[Status]) -> None:
+    """A rank that stands still may only wait for one that has a reason to take no step."""
+    writing = list(filter(_is_writing, ranks))
+    healths = {status.health for status in writing}
+    stopped = [status for status in ranks if status.health == SUSPENDED]
+    if stopped and healths <= {SUSPENDED}:  # A scheduler stops the monitors too.
+        _give([s for s in ranks if s.state == "silent" or s.health == "unknown"], SUSPENDED)
+    elif healths & ({"starting", *PAUSES} - {SUSPENDED, WAITING}) or any(
+        status.runs_the_model for status in writing
+    ):
+        _give([status for status in writing if status.health == "stalled"], WAITING)
+    elif "stalled" in healths:
+        _give([*stopped, *(status for status in writing if status.health == WAITING)], "stalled")
+    elif healths == {WAITING} and len(writing) >= ranks[0].world_size:
+        _give(writing, "stalled")  # All have come, and all wait for each other.
+
+
+def _give(statuses: list[Status], health: str) -> None:
+    for status in statuses:
+        status.health = health
 
 
 def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
@@ -165,14 +205,17 @@ def _true_health(status: Status, *, others_live: bool) -> str:
     if status.crash is not None:
         return "crashed"
     if status.state in ("exited", "exiting"):
-        return "finished"
+        return "killed" if status.signal else "finished"
     if status.state == UNWATCHED:
         return UNWATCHED
+    if status.state != "dead" and _is_suspended(status):
+        return SUSPENDED
     if _has_lost_its_monitor(status):
         return "unknown"
     if status.state == "dead":
         count_kills(status)
-        return "killed"
+        is_for_memory = status.kills is not None and status.kills.since
+        return "ended" if status.pause == IDLE and not is_for_memory else "killed"
     if status.state == "silent":
         return "stalled" if others_live or is_on_this_host(status) else "killed"
     # Earlier releases wrote from inside the job, and so not while native code held the GIL.
@@ -180,6 +223,14 @@ def _true_health(status: Status, *, others_live: bool) -> str:
     frozen = time.time() - status.updated > _FROZEN_AFTER_S
     is_overdue = status.stalled_after_s is not None and quiet_s > status.stalled_after_s
     return "stalled" if frozen and is_overdue and is_on_this_host(status) else status.health
+
+
+def _is_suspended(status: Status) -> bool:
+    """Its monitor may have been stopped with it, before or after it could write that."""
+    age_s = time.time() - status.updated
+    if age_s > _FROZEN_AFTER_S and is_on_this_host(status):
+        return processes.is_stopped(status.pid) and status.health != "stalled"
+    return status.health == SUSPENDED and age_s < LONGEST_SUSPENSION_S
 
 
 def _has_lost_its_monitor(status: Status) -> bool:
@@ -218,7 +269,7 @@ def true_state(status: Status) -> str:
 
 
 def _lives_unwatched(status: Status) -> bool:
-    return status.health == "unknown" and status.state != "dead"
+    return status.health in ("unknown", SUSPENDED) and status.state != "dead"
 
 
 def current(statuses: list[Status]) -> list[Status]:
@@ -236,9 +287,9 @@ def current(statuses: list[Status]) -> list[Status]:
 def listed(statuses: list[Status]) -> list[Status]:
     """The current jobs, and those that have ended badly and have not been launched again."""
     jobs, shown = whole_job.by_job(statuses), {status.whole_job for status in current(statuses)}
+    relaunches = whole_job.Relaunches(jobs.values())
     for name, job in jobs.items():
         is_recent = time.time() - max(status.updated for status in job) < _FAILURES_SHOWN_FOR_S
         if name not in shown and is_recent and any(status.health in TROUBLE for status in job):
-            is_relaunched = any(whole_job.is_relaunched_as(job, other) for other in jobs.values())
-            shown |= set() if is_relaunched else {name}
+            shown |= set() if relaunches.has_one(job) else {name}
     return [status for status in statuses if status.whole_job in shown]

@@ -7,6 +7,13 @@ from stepscope.store.samples import Frame
 from stepscope.store.trouble import Crash, KillCount
 
 TROUBLE = ("stalled", "crashed", "killed")
+# Why a process takes no step although it does not hang: it waits for a person, or it works.
+IDLE, WAITING_FOR_INPUT, DEBUGGING = "idle", "waiting_for_input", "debugging"
+STARTING_WORKERS, SAVING, BUSY = "starting_workers", "saving", "busy"
+SUSPENDED = "suspended"
+# For another process of the job, which has one of those reasons.
+WAITING = "waiting"
+PAUSES = (DEBUGGING, WAITING_FOR_INPUT, SUSPENDED, STARTING_WORKERS, SAVING, BUSY, IDLE, WAITING)
 # It has no agent, and has outlived the last process on its node that had one.
 UNWATCHED = "unwatched"
 GONE = ("exited", "dead", "silent", UNWATCHED)
@@ -37,9 +44,10 @@ class Kin(Struct):
     names_a_role: bool = False
     starts_workers: bool = False
     has_an_optimizer: bool = True
-    # A hash of its arguments, by which a relaunch is known.
+    # A hash of its arguments and its folder, by which a relaunch is known.
     command: str = ""
-    wants_alerts: bool = False
+    # The id of the receiver that its launch has named.
+    alerts_to: str | None = None
 
 
 class Status(Struct):
@@ -67,8 +75,12 @@ class Status(Struct):
     warnings: list[str]
     # Such as CPU, CUDA or NPU.
     device: str | None = None
-    # The monitor writes "starting", "training" or "stalled", and readers tell the rest.
+    # The monitor writes "starting", "training", "stalled" or a pause, and readers tell the rest.
     health: str = "training"
+    # One of PAUSES, as the monitor saw it last.
+    pause: str | None = None
+    # The last step, or the last sign of other work.
+    progress_at: float | None = None
     watched_from: float | None = None
     last_step_at: float | None = None
     # Readers fill this in.
@@ -90,6 +102,11 @@ class Status(Struct):
     sampling: str | None = None
     # The script, with Slurm's or Kubernetes' name for the job.
     name: str | None = None
+    # The script and its arguments, redacted, and the folder in which it was launched.
+    command: list[str] = []
+    folder: str | None = None
+    # Of a worker whose own files are gone: the run in whose `-ended.json` files it is kept.
+    kept_with: str | None = None
     owner: str | None = None
     role: str | None = None
     kin: Kin = field(default_factory=Kin)
@@ -113,6 +130,15 @@ class Status(Struct):
     is_beside_trainers: bool = False
     # A run's name, which all processes of the job get.
     whole_job: str = ""
+
+    @property
+    def process(self) -> str:
+        """A container gives every launch the same host name and the same pids."""
+        return f"{self.host}-{self.pid}-{(self.process_start or '0').rpartition(':')[2]}"
+
+    @property
+    def began(self) -> float:
+        return self.watched_from or self.updated
 
     @property
     def takes_no_steps(self) -> bool:

@@ -1,9 +1,10 @@
 """What a process records when it stalls, fails or runs out of memory."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from stepscope.base.redaction import redacted
 from stepscope.store.samples import Frame
 
 VERSION = 1
@@ -54,6 +55,9 @@ class Crash:
     memory: MemoryUse | None = None
     # If it is a lack of descriptors: a container that has about as many entries as the limit.
     holder: "Holder | None" = None
+
+    def without_secrets(self) -> "Crash":
+        return replace(self, message=redacted(self.message))
 
 
 def exit_with(code: int, moment: float) -> Crash:

@@ -1,9 +1,9 @@
 """Puts the processes of one job together, across its roles, and judges each beside the others."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from stepscope.store.status_record import GONE, UNWATCHED, Status
+from stepscope.store.status_record import DEBUGGING, GONE, TROUBLE, UNWATCHED, WAITING, Status
 from stepscope.store.step_sources import BACKWARD_PASSES
 
 # A job that steps this long after a worker has ended did not need it.
@@ -20,16 +20,10 @@ def by_job(statuses: Iterable[Status]) -> dict[str, list[Status]]:
 
 
 def has_roles(job: Sequence[Status]) -> bool:
-    """The ranks of one training loop do not count, while some of them are still starting."""
-    if len({status.role for status in job}) > 1:
+    """The ranks of one run do not count, even while some start, but Hogwild's trainers do."""
+    if len({status.role for status in job}) > 1 or len({s.run for s in job if s.step}) > 1:
         return True
     return any(status.step for status in job) and any(status.takes_no_steps for status in job)
-
-
-def job_name(job: Sequence[Status]) -> str:
-    """Gives what people know it by: its script, and the scheduler's name."""
-    lead = min(job, key=lambda s: (not s.kin.starts_workers, s.takes_no_steps, s.rank))
-    return lead.name or lead.job
 
 
 def role_names(job: Sequence[Status]) -> list[str]:
@@ -41,12 +35,18 @@ def role_names(job: Sequence[Status]) -> list[str]:
     ]
 
 
-def went_on_after(job: Sequence[Status], worker: Status) -> bool:
-    if worker.takes_no_steps and not worker.kin.starts_workers and _have_finished(job):
-        return True
+def went_on_after(job: Sequence[Status]) -> Callable[[Status], bool]:
+    """Gives the test of whether the job has done without a process that has ended."""
     last_step_at = max(status.last_step_at or 0 for status in job)
-    step_s = max(status.step_time_s or 0 for status in job)
-    return last_step_at > worker.last_seen + max(_WENT_ON_S, 2 * step_s)
+    margin_s = max(_WENT_ON_S, 2 * max(status.step_time_s or 0 for status in job))
+    have_finished = _have_finished(job)
+
+    def did(worker: Status) -> bool:
+        if have_finished and worker.takes_no_steps and not worker.kin.starts_workers:
+            return True
+        return last_step_at > worker.last_seen + margin_s
+
+    return did
 
 
 def _have_finished(job: Sequence[Status]) -> bool:
@@ -54,24 +54,46 @@ def _have_finished(job: Sequence[Status]) -> bool:
     return bool(trainers) and all(status.health == "finished" for status in trainers)
 
 
-def is_relaunched_as(job: Sequence[Status], later: Sequence[Status]) -> bool:
-    """The same command, or a restart by the same launcher, began after it had ended."""
-    began = min(status.watched_from or status.updated for status in later)
-    if job[0].whole_job == later[0].whole_job or began < min(status.last_seen for status in job):
-        return False
-    commands, others = ({s.kin.command or s.job for s in each} for each in (job, later))
-    return bool(commands & others)
+def commands_of(job: Sequence[Status]) -> set[str]:
+    """Gives those by which its relaunch is known. A server may be relaunched by itself.
+
+    Ray's workers get other arguments each time, so there it is the driver's.
+    """
+    drivers = [status for status in job if status.kin.starts_workers]
+    on_ray = [status for status in drivers if status.job.startswith("ray-")]
+    trainers = [status for status in job if not status.takes_no_steps]
+    return {status.kin.command or status.job for status in on_ray or trainers or drivers or job}
+
+
+class Relaunches:
+    """A job is relaunched if the same command began after it had ended."""
+
+    def __init__(self, jobs: Iterable[Sequence[Status]]) -> None:
+        self._latest: dict[str, tuple[float, str]] = {}
+        for job in jobs:
+            launch = min(status.began for status in job), job[0].whole_job
+            for command in commands_of(job):
+                self._latest[command] = max(self._latest.get(command, launch), launch)
+
+    def has_one(self, job: Sequence[Status]) -> bool:
+        ended = min(s.last_seen for s in job if s.health in TROUBLE)
+        launches = map(self._latest.__getitem__, commands_of(job))
+        return any(began >= ended and name != job[0].whole_job for began, name in launches)
 
 
 def join(statuses: Sequence[Status]) -> None:
     """Fills in `whole_job`, and corrects the health that a process cannot tell by itself."""
     groups = _tied_together(statuses)
     trains = [group for group in groups if not all(status.takes_no_steps for status in group)]
+    spans = {id(group): _span(group) for group in groups}
     for group in [*trains, *(group for group in groups if all(s.takes_no_steps for s in group))]:
         if any(s.kin.names_a_role for s in group) or all(s.takes_no_steps for s in group):
-            hosts = [each for each in trains if each is not group and _may_join(group, each)]
+            first, last = spans[id(group)]
+            beside = (g for g in trains if spans[id(g)][0] < last and first < spans[id(g)][1])
+            hosts = [each for each in beside if each is not group and _may_join(group, each)]
             if len(hosts) == 1 or (hosts and not all(s.takes_no_steps for s in group)):
                 hosts[0] += group
+                spans[id(hosts[0])] = _span(hosts[0])
                 group.clear()
     for job in filter(None, groups):
         if any(status.step and status.driver != BACKWARD_PASSES for status in job):
@@ -89,7 +111,8 @@ def _tied_together(statuses: Sequence[Status]) -> list[list[Status]]:
 
     def root(name: str) -> str:
         while (parent := parents.setdefault(name, name)) != name:
-            parents[name] = name = parents[parent]
+            parents[name] = parents[parent]
+            name = parents[name]
         return name
 
     # A launcher has no status. What it starts one after another, as in a sweep, are separate jobs.
@@ -113,44 +136,51 @@ def _may_join(group: Sequence[Status], other: Sequence[Status]) -> bool:
     """They were launched apart, with one control folder. In daemon mode, all jobs have that."""
     if not group or not other or group[0].mode == "daemon":
         return False
+    ours, theirs = ({s.kin.alerts_to for s in each} - {None} for each in (group, other))
+    if ours and ours != theirs:
+        return False
     if not all(status.takes_no_steps for status in group):
         named = {status.role for status in other if status.kin.names_a_role}
-        if not named or named & {status.role for status in group}:
-            return False
-    firsts, lasts = zip(*map(_span, (group, other)), strict=True)
-    return bool(max(firsts) < min(lasts))
+        return bool(named) and not named & {status.role for status in group}
+    if any(status.kin.names_a_role for status in group):
+        return True
+    # A job that crashes before its optimizer looks like a server, but the other does not miss it.
+    crashed = [status for status in group if status.crash and status.crash.kind != "SystemExit"]
+    is_missed = any(status.health in TROUBLE for status in other)
+    return not crashed or (is_missed and not all(map(went_on_after(other), crashed)))
 
 
 def _span(group: Sequence[Status]) -> tuple[float, float]:
     lives = any(status.state not in GONE for status in group)
     last = float("inf") if lives else max(status.updated for status in group)
-    return min(status.watched_from or status.updated for status in group), last
+    return min(status.began for status in group), last
 
 
 def _judge(job: Sequence[Status]) -> None:
     workers = [status for status in job if status.takes_no_steps]
     living = [status for status in workers if status.state not in GONE]
     moving = [status for status in living if status.runs_the_model or status.makes_progress]
-    is_one_stuck = any(status.is_working and status not in moving for status in living)
+    is_one_stuck = any(s.is_working and not (s.runs_the_model or s.makes_progress) for s in living)
     is_busy = bool(moving) and not is_one_stuck
     has_stepped = any(status.step for status in job)
+    is_debugged = any(status.pause == DEBUGGING for status in living)
     for status in job:
         if status.state in GONE:
             continue
-        if status.takes_no_steps and status.health in ("starting", "training", "stalled"):
+        if status.takes_no_steps and status.health in ("starting", "training", "stalled", WAITING):
             status.health = "serving" if has_stepped or status.only_a_model else status.health
-        elif status.health == "stalled" and is_busy:
+        elif status.health == "stalled" and (is_busy or is_debugged):
             quiet_s = status.updated - (status.last_step_at or status.watched_from or 0)
-            if quiet_s < _LONGEST_ROLLOUT_S:
-                status.health = "training" if status.step else "starting"
+            if quiet_s < _LONGEST_ROLLOUT_S or is_debugged:
+                status.health = WAITING if status.step else "starting"
     _excuse_those_that_were_ended(job)
 
 
 def _excuse_those_that_were_ended(job: Sequence[Status]) -> None:
     """Ray and multiprocessing end a worker with a signal, once its work is done."""
     failed = [status for status in job if status.health in ("crashed", "killed")]
-    ended = [s for s in failed if s.crash is None or s.crash.kind == "SystemExit"]
-    fatal = [s for s in failed if s not in ended and not went_on_after(job, s)]
+    ended, did_without = list(filter(_was_ended, failed)), went_on_after(job)
+    fatal = [status for status in failed if not _was_ended(status) and not did_without(status)]
     finished = [status for status in job if status.health == "finished" and not fatal]
     has_a_driver_finished = any(status.kin.starts_workers for status in finished)
     # `ray.shutdown` ends every actor, and the driver may go on for long.
@@ -167,11 +197,15 @@ def _excuse_those_that_were_ended(job: Sequence[Status]) -> None:
         if status.takes_no_steps:
             is_over = have_trainers_finished or has_a_driver_finished
             is_over |= status.ending_is_unknown and not has_trouble
-            is_excused = is_over or went_on_after(job, status)
+            is_excused = is_over or did_without(status)
         else:
             is_excused = has_a_driver_finished and status.job.startswith("ray-")
         if is_excused and not (status.kills and status.kills.since):
             status.health = "ended"
+
+
+def _was_ended(status: Status) -> bool:
+    return status.crash is None or status.crash.kind == "SystemExit"
 
 
 def _ended_together(ended: Sequence[Status]) -> bool:

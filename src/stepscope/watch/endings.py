@@ -1,19 +1,21 @@
 """How the job's own code has ended. `sys.exit` and the job's hooks are left alone.
 
-Python leaves an uncaught exception in `sys.last_value`, and the monitor sees the exit code. Two
-launchers catch the exception and then call `sys.exit`, so they alone get a `sys` that tells us.
+Python leaves an uncaught exception in `sys.last_value`, and the monitor sees the exit code.
 """
 
+import functools
+import os
 import re
 import resource
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from traceback import walk_tb
 from typing import Any
 
-from stepscope.base import notes
+from stepscope.base import launcher_exits, notes
 from stepscope.base.guard import guarded
 from stepscope.base.patches import Patch, patch
 from stepscope.sampling import heap_scan
@@ -22,7 +24,7 @@ from stepscope.steps.counter import counter
 from stepscope.store.trouble import NO_DESCRIPTORS, Crash, exit_with, shortened_stack
 from stepscope.watch import memory_use
 
-_LAUNCHERS = ("torch.multiprocessing.spawn", "hydra._internal.utils")
+_IPYTHON = "IPython.core.interactiveshell"
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|^\w*MemoryError", re.IGNORECASE)
 
 
@@ -31,14 +33,18 @@ class Endings:
         self._uncaught: Crash | None = None
         # With the step at which it came, since the job may catch SystemExit and go on.
         self._exit: tuple[Crash, float] | None = None
+        # Likewise for a notebook's last cell, with that cell's number.
+        self._of_a_cell: tuple[Crash, float] | None = None
+        self._cell: object = None
         self._undo: ExitStack | None = None
+        self.on_exit_at_once: Callable[[int], None] = lambda code: None
 
-    def watch_launchers(self, *, on: bool) -> None:
+    def watch_exits(self, *, on: bool) -> None:
         if on and self._undo is None:
             self._undo = ExitStack()
-            for module in filter(None, map(sys.modules.get, _LAUNCHERS)):
-                if vars(module).get("sys") is sys:
-                    patch(self._undo, module, "sys", self._sys_that_tells)
+            for module in filter(None, map(sys.modules.get, launcher_exits.LAUNCHERS)):
+                launcher_exits.watch(self._undo, module, self.note_exit)
+            patch(self._undo, os, "_exit", self._exit_that_tells)
         elif not on and self._undo is not None:
             undo, self._undo = self._undo, None
             undo.close()
@@ -47,33 +53,44 @@ class Endings:
         error = vars(sys).get("last_value")
         if self._uncaught is None and error is not None and _has_ended_the_script(error):
             self._uncaught = _crash_of(error)
-        if self._uncaught is None and exiting and self._exit is not None:
-            return self._exit[0] if self._exit[1] == counter.ticked_at else None
-        return self._uncaught
+        caught = (self._exit if exiting else None) or self._of_a_cell
+        return self._uncaught or (caught[0] if caught and caught[1] == counter.ticked_at else None)
 
-    def note_the_exception_in_flight(self) -> None:
+    def note_the_exception_in_flight(self, code: int = 1) -> None:
         """At the exit of a child of multiprocessing, which Python may run while it unwinds."""
         error = sys.exc_info()[1]
         if isinstance(error, SystemExit):
-            self._note_exit(error.code, error.__context__)
-        elif error is not None:
+            self.note_exit(error.code, error.__context__)
+        elif error is not None and code:
             self._uncaught = self._uncaught or _crash_of(error)
 
-    def _sys_that_tells(self, applied: Patch) -> Any:
-        note = self._note_exit
+    def note_the_last_cell(self) -> None:
+        """While none runs. To interrupt one is no failure."""
+        shells = getattr(sys.modules.get(_IPYTHON), "InteractiveShell", None)
+        result = getattr(getattr(shells, "_instance", None), "last_execution_result", None)
+        error = getattr(result, "error_in_exec", None)
+        if not isinstance(error, Exception):
+            self._of_a_cell = None
+        elif (
+            cell := getattr(result, "execution_count", None)
+        ) != self._cell or not self._of_a_cell:
+            self._cell, self._of_a_cell = cell, (_crash_of(error), counter.ticked_at)
 
-        class Sys:
-            def __getattr__(self, name: str) -> Any:
-                return getattr(sys, name)
+    def _exit_that_tells(self, applied: Patch) -> Callable[..., Any]:
+        pid = os.getpid()
 
-            def exit(self, status: Any = None) -> None:
-                with guarded(lambda why: None):
-                    note(status, sys.exc_info()[1])
-                sys.exit(status)
+        @functools.wraps(applied.original)
+        def exit_at_once(status: Any) -> None:
+            if not isinstance(status, int) or not applied.on or os.getpid() != pid:
+                applied.original(status)
+            try:
+                self.on_exit_at_once(status)
+            finally:
+                applied.original(status)
 
-        return Sys()
+        return exit_at_once
 
-    def _note_exit(self, status: object, handling: BaseException | None) -> None:
+    def note_exit(self, status: object, handling: BaseException | None) -> None:
         if status is None or (isinstance(status, int) and status == 0):
             self._exit = None
         elif handling is not None and not isinstance(handling, SystemExit):
@@ -85,7 +102,7 @@ class Endings:
 
 def _has_ended_the_script(error: BaseException) -> bool:
     """A notebook also sets `sys.last_value`, and goes on."""
-    if "IPython.core.interactiveshell" in sys.modules and threading.main_thread().is_alive():
+    if _IPYTHON in sys.modules and threading.main_thread().is_alive():
         return False
     return notes.has_ended_the_script(error)
 

@@ -43,7 +43,7 @@ class JobWatch:
     def configure(self, *, watch: bool, device_time: bool | None) -> None:
         self._wanted, self._device_time = watch, device_time
         self.out_of_memory.on = watch
-        self.endings.watch_launchers(on=watch)
+        self.endings.watch_exits(on=watch)
         meter.words[Word.CHORES_AT] = 0
 
     def take_fatal_file(self, descriptor: int) -> None:
@@ -60,7 +60,7 @@ class JobWatch:
         """At exit, and in the child of a fork."""
         self._wanted = self.out_of_memory.on = False
         self._hooks.close()
-        self.endings.watch_launchers(on=False)
+        self.endings.watch_exits(on=False)
         if self._fatal_file is not None:
             self._fatal_file.close()
 

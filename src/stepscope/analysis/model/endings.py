@@ -1,8 +1,11 @@
 """How ranks ended, and which of them failed first."""
 
 import re
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from stepscope.store.samples import Frame
 from stepscope.store.status import Status
@@ -26,6 +29,13 @@ class Ending:
     status: Status
     # faulthandler's name for the signal, and the stack of the thread that got it.
     fatal: tuple[str, list[Frame]] | None = None
+
+    def __post_init__(self) -> None:
+        """Ranks that are told to stop leave at different moments, and may fail on each other."""
+        if self.status.signal == signal.SIGTERM:
+            self.fatal = None
+            if self.only_followed:
+                self.status = replace(self.status, crash=None)
 
     @property
     def only_followed(self) -> bool:
@@ -79,7 +89,9 @@ def first_failures(endings: Sequence[Ending]) -> list[Ending]:
     earlier = [ending for ending in killed if ended_at(ending) + _SEEN_WITHIN_S < first]
     if earlier:
         last = min(map(ended_at, earlier)) + _SEEN_WITHIN_S
-        return [ending for ending in earlier if ended_at(ending) <= last]
+        together = [ending for ending in earlier if ended_at(ending) <= last]
+        # A launcher sends SIGTERM to the others once one has died.
+        return [each for each in together if each.status.signal != signal.SIGTERM] or together
     return sorted(own, key=ended_at)
 
 

@@ -1,6 +1,7 @@
 """Reads the role logs of a job, and lines them up with those of the run that is asked about."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import zip_longest
 
 import numpy as np
@@ -34,11 +35,15 @@ def read(
     in_turn = [each for row in zip_longest(*found.by_role.values()) for each in row if each]
     if len(in_turn) > _MOST_PROCESSES:
         notes.append(f"Of {len(in_turn)} processes, the role logs of {_MOST_PROCESSES} are read.")
+    of_ended = cache(partial(role_log.read_of_ended, control))
     for member in in_turn[:_MOST_PROCESSES]:
         status = member.status
         name = role_log.file_name(status.host, status.pid, status.process_start)
         try:
-            member.looks = role_log.read(control, name)
+            if status.kept_with:
+                member.looks = of_ended(status.kept_with).get(status.process, [])
+            else:
+                member.looks = role_log.read(control, name)
         except StepscopeError as error:
             notes.append(f"A role log is left out: {describe(error).rstrip('.')}.")
     _line_up(found)

@@ -14,11 +14,13 @@ from stepscope.store import stacks, trouble
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
 from stepscope.store.status import GONE, Status
+from stepscope.store.status_record import SUSPENDED, WAITING
 from stepscope.store.trouble import Holders, OutOfMemory, Stall
 
 T = TypeVar("T")
 # No rank is overdue sooner than this.
 _LATER_S = 3.0
+_NO_REASON = (None, SUSPENDED, WAITING)
 
 
 def read(control: ControlFolder, statuses: Sequence[Status]) -> tuple[Endings, Standstill | None]:
@@ -77,7 +79,8 @@ def _hung(
     is_stalled = any(status.health == "stalled" for status in statuses)
     if not ended:
         return is_stalled
-    if not is_stalled and any(ending.status.runs_the_model for ending in ended):
+    had_a_reason = any(e.status.runs_the_model or e.status.pause not in _NO_REASON for e in ended)
+    if not is_stalled and (had_a_reason or all(e.status.pause == SUSPENDED for e in ended)):
         return False
     was_stalled = is_stalled or any(_was_stalled(e.status, stalls[e.status.rank]) for e in ended)
     for ending in first_failures(ended):

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from signal import Signals
 
 from msgspec.structs import replace
 
@@ -44,7 +45,7 @@ class CrashOrKill(Rule):
         first = first or sorted(endings, key=ended_at)
         alike = defaultdict(list)
         for ending in first:
-            crash, signal = ending.status.crash, ending.fatal and ending.fatal[0]
+            crash, signal = ending.status.crash, (ending.fatal or [ending.status.signal])[0]
             alike[(crash.kind, *crash.frames[-1:]) if crash else signal].append(ending)
         trends = {each.rank: each.trend for each in evidence.memory if each.holder == "host"}
         refusals = evidence.endings.refusals
@@ -53,8 +54,11 @@ class CrashOrKill(Rule):
         rest = [ending.status for ending in endings if ending.status.rank not in failed]
         followed = {
             "only lost a peer or got told to stop": [s.rank for s in rest if s.crash],
+            "got SIGTERM, as when a launcher ends them": [
+                s.rank for s in rest if not s.crash and s.signal == Signals.SIGTERM
+            ],
             "ended with no record, as when a launcher ends them": [
-                s.rank for s in rest if not s.crash
+                s.rank for s in rest if not s.crash and s.signal != Signals.SIGTERM
             ],
         }
         then = "".join(
@@ -162,7 +166,7 @@ def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> 
     where = classify.where(frames)
     at = f" in {where[0]}" if where else ""
     said = [f"It was last seen at {clock(status.updated)}, {_after(status)}, on {status.host}."]
-    said.append("It may have gone on for two more seconds.")
+    said += ["It may have gone on for two more seconds."] * (status.ended_at is None)
     remedy = "Look in the scheduler's and the kernel's logs for who ended it."
     if ending.fatal:
         how = f"died of a fatal signal ({ending.fatal[0]})"
@@ -173,7 +177,9 @@ def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> 
     else:
         was = "were" if len(same) > 1 else "was"
         how = f"{was} killed"
-        if status.state != "dead":
+        if status.signal:
+            how += f" by {_signal_name(status.signal)}"
+        elif status.state != "dead":
             how = f"stopped writing, and {was} killed or frozen"
         alike = all(classify.where(each.status.stack)[:1] == where[:1] for each in same)
         how += f"{',' if alike else f', rank {status.rank}'} last seen{at}" * bool(at)
@@ -181,7 +187,10 @@ def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> 
         signals = (
             "SIGKILL or SIGTERM" if status.step else "SIGKILL, SIGTERM or a segmentation fault"
         )
-        said.append(f"It ran no exit handler: a signal such as {signals}, or os._exit.")
+        if status.state == "exited":
+            said.append("Lightning handled the signal, and left with no error.")
+        elif not status.signal:
+            said.append(f"It ran no exit handler, as with a signal such as {signals}.")
     if ending.was_killed_for_memory and status.kills and not ending.fatal:
         said.append(
             f"Its control group counts {counted(status.kills.since or 0, 'kill')} for lack "
@@ -203,3 +212,7 @@ def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> 
         where=where,
         call_path=[str(place) for place in where[::-1]],
     )
+
+
+def _signal_name(number: int) -> str:
+    return next((each.name for each in Signals if each == number), f"signal {number}")

@@ -47,14 +47,15 @@ class RoleTrouble(Rule):
             return
         job = [member.status for member in roles.members]
         failed = [each for each in roles.members if each.status.health in ("crashed", "killed")]
-        survived = [each for each in failed if went_on_after(job, each.status)]
+        did_without = went_on_after(job)
+        survived = [each for each in failed if did_without(each.status)]
         for member in survived[-1:]:
             found = _about_an_ending(member)
             # A child for one sample may fail as a matter of course.
             is_brief = member.status.last_seen - (member.status.watched_from or 0) < _BRIEF_S
             found = found.with_more("The job went on without it.")
             yield replace(found, urgency=Urgency.WAS_SURVIVED, is_a_note=is_brief)
-        first = _first_to_fail([each for each in failed if each not in survived])
+        first = _first_to_fail([each for each in failed if not did_without(each.status)])
         stuck = _about_a_hang(roles, evidence, first)
         if stuck is not None:
             yield stuck

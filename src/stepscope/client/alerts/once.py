@@ -1,7 +1,13 @@
-"""The program that a monitor starts. It judges one folder's jobs, and ends once all is told."""
+"""The program that a monitor starts. It judges the jobs that have its address, and tells of them.
 
+It closes its standard output once all that it has found has had a first try.
+"""
+
+import fcntl
+import hashlib
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from stepscope.base.environment import ALERT_URL
@@ -10,11 +16,40 @@ from stepscope.base.stderr import printable
 from stepscope.base.units import clock
 from stepscope.client import jobs
 from stepscope.client.alerts.receivers import Webhook
-from stepscope.client.alerts.watcher import Watcher
+from stepscope.client.alerts.watcher import TOO_OLD_S, Watcher
+from stepscope.errors import StepscopeError
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import append
+from stepscope.store.local import make_private
 
-_EVERY_S, _LONGEST_S = 1.0, 330.0
+_RETRIES_FOR_S = 900.0
+# At first, a job that has failed may be waiting to exit.
+_FIRST_ROUND_S, _EVERY_S, _AT_FIRST_EVERY_S = 4.5, 1.0, 0.1
+
+
+class Turn:
+    """Of the senders for one folder and one receiver that share a network, one sends for all."""
+
+    def __init__(self, control: ControlFolder, receiver: str) -> None:
+        alike = f"{control.path} {receiver} {os.readlink('/proc/self/ns/net')}"
+        name, self._file = hashlib.sha256(os.fsencode(alike)).hexdigest()[:16], None
+        with suppress(OSError, StepscopeError):
+            folder = make_private(control.local_root / "senders", control.local_root)
+            self._file = os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def take(self) -> bool:
+        return self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def give_back(self) -> None:
+        self._lock(fcntl.LOCK_UN)
+
+    def _lock(self, how: int) -> bool:
+        try:
+            if self._file is not None:
+                fcntl.flock(self._file, how)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
 
 
 def main(folder: str) -> None:
@@ -22,19 +57,38 @@ def main(folder: str) -> None:
 
     def log(text: str) -> None:
         with suppress(OSError):
-            append(
-                control.path / "log/alerts.log",
-                f"{clock(time.time())} {printable(text)}\n".encode(),
-            )
+            (control.path / "log").mkdir(exist_ok=True)
+            line = f"{clock(time.time())} {printable(text)}\n"
+            append(control.path / "log/alerts.log", line.encode())
 
-    watcher = Watcher([Webhook(os.environ[ALERT_URL])], log)
-    began, at_trends = time.monotonic(), True
     with guarded(log):
-        while time.monotonic() - began < _LONGEST_S:
-            asking = [job for job in jobs.in_folder(control)[0] if job.lead.kin.wants_alerts]
-            unconfirmed = [job for job in asking if watcher.look(job, at_trends=at_trends)]
-            if not unconfirmed:
-                break
-            at_trends = False
+        _serve(control, Webhook(os.environ[ALERT_URL]), log)
+
+
+def _serve(control: ControlFolder, receiver: Webhook, log: Callable[[str], None]) -> None:
+    watcher, turn = Watcher([receiver], log, _RETRIES_FOR_S), Turn(control, receiver.id)
+    outbox, began = watcher.outboxes[receiver.id], time.monotonic()
+    is_first_round, at_trends, has_the_turn = True, True, False
+    while True:
+        found = jobs.in_folder(control, since=time.time() - TOO_OLD_S)[0]
+        ours = [job for job in found if any(s.kin.alerts_to == receiver.id for s in job.members)]
+        awaits = False
+        for job in ours:
+            with guarded(log):
+                awaits |= watcher.look(job, at_trends=at_trends)
+        has_work = awaits or outbox.is_busy or watcher.has_undelivered(control)
+        had_the_turn, has_the_turn = has_the_turn, has_work and turn.take()
+        if has_the_turn:
+            watcher.deliver(control)
+        is_early, at_trends = time.monotonic() - began < _FIRST_ROUND_S, False
+        if is_first_round and outbox.has_tried_all and not (watcher.is_confirming and is_early):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            is_first_round = False
+        if had_the_turn and not has_work:
+            # Another may just have left its news to us, so we look once more without the turn.
+            turn.give_back()
             time.sleep(_EVERY_S)
-    watcher.wait()
+        elif has_the_turn or is_first_round:
+            time.sleep(_AT_FIRST_EVERY_S if is_first_round and is_early else _EVERY_S)
+        else:
+            return

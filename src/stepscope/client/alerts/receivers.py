@@ -1,22 +1,41 @@
 """Where a message goes. No error's text has the address, which holds a secret."""
 
-import hashlib
 import http.client
 import json
+import math
+import re
 import subprocess
 import time
 import urllib.error
 import urllib.request
 from base64 import b64encode
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any, Protocol
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from stepscope.base.environment import receiver_id
 from stepscope.client.alerts.message import Message, for_address
 from stepscope.errors import StepscopeError
 
-_ANSWER_WITHIN_S, _LONGEST_WAIT_S = 10.0, 60.0
+# A receiver that has the message may take long over it, and would get a second one if we gave up.
+_CONNECTS_WITHIN_S, _ANSWERS_WITHIN_S, _LONGEST_REST_S = 5.0, 300.0, 3600.0
 _MAY_PASS = (408, 425, 429)
+_OF_A_TEAMS_CONNECTOR = re.compile(rb"returned HTTP error (\d{3})")
+
+
+class Failure(StepscopeError):
+    def __init__(
+        self,
+        why: str,
+        retry_after_s: float = 0,
+        *,
+        is_final: bool = False,
+        has_arrived: bool = False,
+    ) -> None:
+        """It is final if this sender need not try again, and has arrived if nobody may."""
+        super().__init__(why)
+        self.retry_after_s, self.is_final, self.has_arrived = retry_after_s, is_final, has_arrived
 
 
 class Receiver(Protocol):
@@ -24,11 +43,26 @@ class Receiver(Protocol):
     def id(self) -> str:
         """Those that tell one receiver do so once between them."""
 
-    def send(self, message: Message, patience_s: float) -> None: ...
+    def send(self, message: Message) -> None:
+        """Tries once, and raises a Failure."""
 
 
-class _Refusal(StepscopeError):
-    """To try again would change nothing."""
+class _Http(http.client.HTTPConnection):
+    def getresponse(self) -> http.client.HTTPResponse:
+        self.sock.settimeout(_ANSWERS_WITHIN_S)
+        return super().getresponse()
+
+
+class _Https(_Http, http.client.HTTPSConnection):
+    pass
+
+
+class _Handler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    def http_open(self, req: urllib.request.Request) -> http.client.HTTPResponse:
+        return self.do_open(_Http, req)
+
+    def https_open(self, req: urllib.request.Request) -> http.client.HTTPResponse:
+        return self.do_open(_Https, req)
 
 
 class _NoRedirect(urllib.request.HTTPRedirectHandler):
@@ -38,58 +72,71 @@ class _NoRedirect(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def _short_hash(text: str) -> str:
-    """It is too short to confirm a guess of the text."""
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
-
-
 class Webhook:
     def __init__(self, url: str) -> None:
-        parts, self.id = urlsplit(url.strip()), _short_hash(url.strip())
+        parts, self.id = urlsplit(url.strip()), receiver_id(url)
         user, _, host = parts.netloc.rpartition("@")
         self._url = parts._replace(netloc=host).geturl()
         self._headers = {"Content-Type": "application/json", "User-Agent": "stepscope"}
         if user:
             self._headers["Authorization"] = f"Basic {b64encode(unquote_to_bytes(user)).decode()}"
 
-    def send(self, message: Message, patience_s: float) -> None:
-        deadline, wait_s = time.monotonic() + patience_s, 0.5
-        while True:
-            try:
-                return self._post(json.dumps(for_address(message, self._url)).encode())
-            except StepscopeError as error:
-                if isinstance(error, _Refusal) or time.monotonic() + wait_s > deadline:
-                    raise
-            time.sleep(wait_s)
-            wait_s = min(1.5 * wait_s, _LONGEST_WAIT_S)
-
-    def _post(self, body: bytes) -> None:
+    def send(self, message: Message) -> None:
+        document = for_address(message, self._url)
+        body = json.dumps(document, ensure_ascii=False).encode(errors="replace")
         try:
             request = urllib.request.Request(self._url, body, self._headers)
-            opener = urllib.request.build_opener(_NoRedirect)
-            with opener.open(request, timeout=_ANSWER_WITHIN_S) as response:
-                answer = response.read(4096)
+            opener = urllib.request.build_opener(_Handler, _NoRedirect)
+            with opener.open(request, timeout=_CONNECTS_WITHIN_S) as response:
+                answer, rest_s = response.read(65536), _seconds(response.headers["Retry-After"])
         except urllib.error.HTTPError as error:
-            kind = StepscopeError if error.code >= 500 or error.code in _MAY_PASS else _Refusal
-            raise kind(f"the receiver answered with status {error.code}") from None
+            raise Failure(
+                f"the receiver answered with status {error.code}",
+                _seconds(error.headers["Retry-After"]),
+                is_final=error.code < 500 and error.code not in _MAY_PASS,
+            ) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
             why = getattr(cause, "strerror", None) or type(cause).__name__
-            raise StepscopeError(f"the receiver cannot be reached ({why})") from None
-        # Feishu and DingTalk refuse a message with status 200 and a code.
-        with suppress(ValueError, AttributeError):
-            code = json.loads(answer).get("errcode") or json.loads(answer).get("code")
-            if isinstance(code, int) and code and "event" not in json.loads(body):
-                raise StepscopeError(f"the receiver refused the message, with code {code}")
+            raise Failure(f"the receiver cannot be reached ({why})") from None
+        if why := _error_in(answer, is_feishus="msg_type" in document):
+            raise Failure(f"the receiver refused the message, with {why}", rest_s)
+
+
+def _seconds(retry_after: str | None) -> float:
+    """The header has either seconds or a date."""
+    seconds = 0.0
+    with suppress(TypeError, ValueError):
+        seconds = parsedate_to_datetime(retry_after or "").timestamp() - time.time()
+    with suppress(ValueError):
+        seconds = float(retry_after or seconds)
+    return min(max(seconds, 0), _LONGEST_REST_S) if math.isfinite(seconds) else 0
+
+
+def _error_in(answer: bytes, *, is_feishus: bool) -> str | None:
+    """Chats refuse a message with status 200. Their own words may quote the address."""
+    if match := _OF_A_TEAMS_CONNECTOR.search(answer):
+        return f"code {int(match[1])}"
+    with suppress(ValueError, AttributeError, RecursionError):
+        said = json.loads(answer)
+        # To others, `code` may be a status of HTTP's, or 1 for success.
+        code = said.get("code") if is_feishus or said.get("code") not in range(400) else 0
+        for each in (said.get("errcode"), code):
+            if isinstance(each, int) and each:
+                return f"code {each}"
+        if said.get("ok") is False or said.get("success") is False or said.get("error"):
+            return "an error in its answer"
+    return None
 
 
 class Command:
     """It is run once, and never ended: it may be half way through requeuing a job."""
 
     def __init__(self, command: str) -> None:
-        self._command, self.id = command, _short_hash(command)
+        self._command, self.id = command, receiver_id(command)
 
-    def send(self, message: Message, patience_s: float) -> None:
+    def send(self, message: Message) -> None:
         done = subprocess.run(self._command, shell=True, input=json.dumps(message).encode() + b"\n")
         if done.returncode:
-            raise StepscopeError(f"the command ended with code {done.returncode}")
+            why = f"the command ended with code {done.returncode}"
+            raise Failure(why, is_final=True, has_arrived=True)

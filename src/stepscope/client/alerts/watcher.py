@@ -1,32 +1,36 @@
-"""Decides when a job's trouble is an incident, and when that is over."""
+"""Opens a job's incidents, counts those that repeat, and closes them."""
 
 import time
 from collections.abc import Callable, Sequence
-from threading import Thread
+from pathlib import Path
 
-from stepscope import classify
+from msgspec.structs import replace
+
 from stepscope.analysis.model.finding import Basis, Finding
-from stepscope.base.units import clock
-from stepscope.classify import Activity, Purpose
+from stepscope.base.units import clock, duration
 from stepscope.client import jobs
 from stepscope.client.alerts import message
-from stepscope.client.alerts.ledger import Ledger
+from stepscope.client.alerts.confirmation import Confirmation
+from stepscope.client.alerts.ledger import VERSION, Entry, Incident, Ledger
+from stepscope.client.alerts.outbox import Outbox
 from stepscope.client.alerts.receivers import Receiver
 from stepscope.client.jobs import Found
-from stepscope.errors import StepscopeError, describe
-from stepscope.report.jobs_view import Job
 from stepscope.store import whole_job
-from stepscope.store.status import GONE, Status
+from stepscope.store.control import ControlFolder
+from stepscope.store.status import GONE
+from stepscope.store.status_record import IDLE, WAITING
 
-# The other ranks get this long to say how they have ended, and a stall to pass.
-_AFTER_AN_ENDING_S, _AFTER_A_STALL_S = 3.0, 7.0
-# The first checkpoint or compilation of a run looks like a stall, for as long as it takes.
-_WHILE_IT_SAVES_S = 300.0
-_TOO_OLD_S, _RETRIES_FOR_S = 3600.0, 900.0
-_TRENDS = ("running_out", "slowed")
+# Of the failures from before the watch, these are told: any, and those of a job that runs again.
+TOO_OLD_S, _TOO_OLD_IF_RELAUNCHED_S = 3600.0, 60.0
+# A count comes once the incident is twice as old as at its last message, within these bounds.
+_COUNT_AFTER_S = 60.0, 3600.0
+_COUNT_IS_AWAITED_S = 300.0
+# A relaunch has recovered once it has outlasted the launch that failed, or has run this long.
+_OUTLASTS, _PROVED_AFTER_S = 1.5, (10.0, 600.0)
+_MOST_PROCESSES = 16
+_STOPPED, _HANG, _TRENDS = "stopped", "hang", ("running_out", "slowed")
+_FINISHED = "The job has finished well"
 _RECOVERIES = {
-    "stopped": "The job is training again",
-    "finished": "The job has finished well",
     "running_out": "The job is no longer about to run out",
     "slowed": "The job is back at its earlier step time",
 }
@@ -39,128 +43,214 @@ def plain_finding(kind: str, summary: str, evidence: str) -> Finding:
 
 
 class Watcher:
-    def __init__(self, receivers: Sequence[Receiver], tell: Callable[[str], None]) -> None:
-        self._receivers, self._tell, self._began = receivers, tell, time.time()
-        self._first_seen: dict[str, float] = {}
-        self._sending: dict[str, Thread] = {}
+    def __init__(
+        self, receivers: Sequence[Receiver], tell: Callable[[str], None], patience_s: float
+    ) -> None:
+        """It tries to deliver each message for that long."""
+        self.outboxes = {each.id: Outbox(each, tell, patience_s) for each in receivers}
+        self._ledgers: dict[tuple[Path, str], Ledger] = {}
+        self._confirmation, self._began = Confirmation(), time.time()
 
     def look(self, job: Found, *, at_trends: bool) -> bool:
-        """Returns whether its trouble is yet to be confirmed."""
-        if not job.failing:
-            self._first_seen.pop(job.lead.whole_job, None)
-            self._recover(job)
-            if at_trends and job.is_alive and job.lead.step:
-                self._judge_the_trends(job)
+        """Returns whether there may soon be more to tell. Earlier launches must come first."""
+        ledgers = [self._ledger(job.control, receiver) for receiver in self.outboxes]
+        awaits = [self._fail(job, each) if job.failing else _recover(job, each) for each in ledgers]
+        if not job.failing or not any(awaits):
+            self._confirmation.forget(job)
+        if not job.is_alive:
+            for ledger in ledgers:
+                _end_the_trends(job, ledger)
+        elif at_trends and job.lead.step and not job.failing:
+            _judge_the_trends(job, ledgers)
+        return any(awaits) or any(status.health == WAITING for status in job.members)
+
+    @property
+    def is_confirming(self) -> bool:
+        return self._confirmation.is_waiting
+
+    def has_undelivered(self, control: ControlFolder) -> bool:
+        pairs = self.outboxes.items()
+        return any(outbox.waiting_in(self._ledger(control, each)) for each, outbox in pairs)
+
+    def deliver(self, control: ControlFolder) -> None:
+        """Also what another sender has left undelivered."""
+        for receiver, outbox in self.outboxes.items():
+            outbox.send(self._ledger(control, receiver))
+
+    def _ledger(self, control: ControlFolder, receiver: str) -> Ledger:
+        return self._ledgers.setdefault((control.path, receiver), Ledger(control, receiver))
+
+    def _fail(self, job: Found, ledger: Ledger) -> bool:
+        incident = _about(job, ledger, _STOPPED)
+        if incident is not None and incident.last.is_open:
+            return _follow(job, ledger, incident)
+        too_old_s = TOO_OLD_S if job.is_listed else _TOO_OLD_IF_RELAUNCHED_S
+        is_old = max(status.updated for status in job.members) < self._began - too_old_s
+        is_told = incident is not None and incident.last.is_over and not job.is_alive
+        if is_old or is_told or _is_counted(job, ledger) or not _is_ours_to_tell(job):
             return False
-        ledgers = [(r, each) for r, each in self._ledgers(job, "stopped") if not each.is_open]
-        is_old = max(status.updated for status in job.members) < self._began - _TOO_OLD_S
-        if not ledgers or is_old or not _is_ours_to_tell(job):
-            return False
-        if not self._is_confirmed(job):
+        if not self._confirmation.is_sure(job):
             return True
-        row = jobs.row(job, analyses=True)
-        is_explained = row.finding is not None and row.finding.share_of is None
-        finding = row.finding if is_explained else None
-        finding = finding or plain_finding(
-            row.health, f"The job is {row.health}", row.problem or ""
-        )
-        for receiver, ledger in ledgers:
-            self._send(receiver, ledger, row, finding)
+        _open(job, ledger, incident)
+        return True
+
+
+def _open(job: Found, ledger: Ledger, own: Incident | None) -> None:
+    """Each hang is told, since people requeue on it."""
+    row = jobs.row(job, analyses=True)
+    finding = row.finding if row.finding is not None and row.finding.share_of is None else None
+    finding = finding or plain_finding(row.health, f"The job is {row.health}", row.problem or "")
+    entry, crashes = _entry(job, finding), (s.crash for s in job.failing if s.crash)
+    first = min(crashes, key=lambda crash: crash.time, default=None)
+    # A kill comes at any line.
+    cause = [first.kind, *map(str, finding.where[:1])] if first and finding.kind != _HANG else []
+    entry.failure = " ".join([finding.kind, *cause])
+    before = own or next(iter(_of_earlier_launches(job, ledger)[::-1]), None)
+    if before and before is not own and before.last.failure == entry.failure != _HANG:
+        kept = ("summary", "first_began", "opened_at", "told_count", "told_at")
+        entry = replace(entry, **{name: getattr(before.last, name) for name in kept})
+        entry.count = before.last.count + 1
+    else:
+        entry.first_began = before.last.first_began if before else entry.began
+        entry.message = message.about(row, finding, "incident")
+    ledger.add(before.run if before else job.lead.whole_job, _STOPPED, before, entry)
+
+
+def _follow(job: Found, ledger: Ledger, incident: Incident) -> bool:
+    """Tells the end of a job that hung, or a count of failures. Returns whether one is to come."""
+    last, now = incident.last, time.time()
+    if last.failure == _HANG and not last.is_over and not job.is_alive:
+        _add(job, ledger, incident, "ended", "The job that hung has ended", is_over=True)
+    if last.count == last.told_count:
         return False
+    shortest_s, longest_s = _COUNT_AFTER_S
+    due_at = last.told_at + min(max(last.told_at - last.opened_at, shortest_s), longest_s)
+    if now >= due_at:
+        summary = f"The job has failed in the same way {last.count} times"
+        _add(job, ledger, incident, "repeated", f"{summary} in {duration(now - last.opened_at)}")
+    return due_at - now < _COUNT_IS_AWAITED_S
 
-    def wait(self) -> None:
-        for thread in self._sending.values():
-            thread.join()
 
-    def _ledgers(self, job: Found, topic: str, run: str = "") -> list[tuple[Receiver, Ledger]]:
-        run = run or job.lead.whole_job
-        return [(each, Ledger(job.control, run, each.id, topic)) for each in self._receivers]
+def _recover(job: Found, ledger: Ledger) -> bool:
+    """A crash is over once the same command has been launched again, and has got further."""
+    stepped_at = max(status.last_step_at or 0 for status in job.members)
+    summary = _FINISHED if job.health == "finished" else "The job is training again"
+    if (own := _about(job, ledger, _STOPPED)) is not None and own.last.is_open:
+        if job.health == "finished" or stepped_at > own.last.time - 1:
+            _add(job, ledger, own, "recovered", summary, is_open=False, is_over=False)
+        elif job.health == IDLE:
+            _add(job, ledger, own, "recovered", "The job is idle", is_open=False, is_over=False)
+    awaits = False
+    for incident in _of_earlier_launches(job, ledger):
+        last, (shortest_s, longest_s) = incident.last, _PROVED_AFTER_S
+        needed_s = min(_OUTLASTS * (last.failed_at - last.began) + shortest_s, longest_s)
+        if job.health == "finished" or stepped_at - job.began > needed_s:
+            _add(job, ledger, incident, "recovered", summary, is_open=False, is_over=True)
+        elif last.count > last.told_count:
+            awaits |= _follow(job, ledger, incident)
+    return awaits
 
-    def _is_confirmed(self, job: Found) -> bool:
-        now = time.time()
-        since = self._first_seen.setdefault(job.lead.whole_job, now)
-        # A driver may end a worker on purpose. If the job needed it, more trouble follows.
-        needed = [s for s in job.failing if not s.takes_no_steps or s.kin.starts_workers]
-        needed = needed if job.is_alive else job.failing
-        has_a_driver = any(s.kin.starts_workers and s.health == "serving" for s in job.members)
-        if has_a_driver and all(status.health == "killed" for status in needed):
-            goes_on = any(
-                s.makes_progress or s.is_working for s in job.members if s.state not in GONE
-            )
-            since = self._first_seen[job.lead.whole_job] = now if goes_on else since
-            return bool(needed) and now - since > _AFTER_A_STALL_S
-        if ended := [status.last_seen for status in needed if status.health != "stalled"]:
-            return now - min(*ended, since) > _AFTER_AN_ENDING_S
-        if not needed or any(s.health == "starting" and not s.takes_no_steps for s in job.members):
-            return False
-        stalled = [s for s in needed if s.last_step_at and s.stalled_after_s]
-        verdicts = [(s.last_step_at or 0) + (s.stalled_after_s or 0) for s in stalled]
-        patience_s = _WHILE_IT_SAVES_S if any(map(_saves_or_compiles, needed)) else _AFTER_A_STALL_S
-        return now - min(since, max(verdicts, default=since)) > patience_s
 
-    def _recover(self, job: Found) -> None:
-        """A crash is over once the same command has been launched again, and trains."""
-        if job.lead.health != "training" and job.health != "finished":
-            return
-        earlier = whole_job.by_job(job.statuses).items()
-        runs = [run for run, its in earlier if whole_job.is_relaunched_as(its, job.members)]
-        for run in [job.lead.whole_job, *runs[-3:]]:
-            for receiver, ledger in self._ledgers(job, "stopped", run):
-                if ledger.is_open and job.health == "finished":
-                    self._send_the_recovery(receiver, ledger, job, "finished")
-                elif ledger.is_open and (job.lead.last_step_at or 0) > ledger.last().time - 1:
-                    self._send_the_recovery(receiver, ledger, job, "stopped")
-
-    def _judge_the_trends(self, job: Found) -> None:
-        report = job.analyse()
-        found = jobs.incidents(job, report)
-        lingering = {
-            "slowed": any(f.kind == "slowdown" and f.basis is Basis.RUN for f in report.findings),
-            "running_out": any(f.basis is Basis.MEMORY for f in report.findings),
-        }
-        for topic in _TRENDS:
-            for receiver, ledger in self._ledgers(job, topic):
-                if topic in found and not ledger.is_open:
-                    self._send(receiver, ledger, jobs.row(job, analyses=False), found[topic])
-                elif ledger.is_open and not lingering[topic]:
-                    self._send_the_recovery(receiver, ledger, job, topic)
-
-    def _send_the_recovery(
-        self, receiver: Receiver, ledger: Ledger, job: Found, topic: str
-    ) -> None:
-        last = ledger.last()
-        evidence = f"This ends the alert of {clock(last.time)}: {last.summary}."
-        finding = plain_finding("recovered", _RECOVERIES[topic], evidence)
-        self._send(receiver, ledger, jobs.row(job, analyses=False), finding)
-
-    def _send(self, receiver: Receiver, ledger: Ledger, row: Job, finding: Finding) -> None:
-        """A job's messages keep their order, and wait for no other job's."""
-        if not ledger.claim(finding.summary):
-            return
-        event = "recovered" if finding.kind == "recovered" else "incident"
-        before = self._sending.get(key := f"{receiver.id} {row.path} {row.run}")
-
-        def send() -> None:
-            if before is not None:
-                before.join()
-            try:
-                receiver.send(message.about(row, finding, event), _RETRIES_FOR_S)
-                self._tell(f"sent the alert for {row.name} in {row.path}: {finding.summary}")
-            except (OSError, StepscopeError) as error:
-                self._tell(
-                    f"could not send the alert for {row.name} in {row.path}: {describe(error)}"
+def _judge_the_trends(job: Found, ledgers: list[Ledger]) -> None:
+    report = job.analyse()
+    found = jobs.incidents(job, report)
+    lingering = {
+        "slowed": any(f.kind == "slowdown" and f.basis is Basis.RUN for f in report.findings),
+        "running_out": any(f.basis is Basis.MEMORY for f in report.findings),
+    }
+    for topic in _TRENDS:
+        for ledger in ledgers:
+            incident = _about(job, ledger, topic)
+            if incident is not None and incident.last.is_open:
+                if topic not in found and not lingering[topic]:
+                    _add(job, ledger, incident, "recovered", _RECOVERIES[topic], is_open=False)
+            elif topic in found:
+                entry = _entry(job, found[topic])
+                entry.message = message.about(
+                    jobs.row(job, analyses=False), found[topic], "incident"
                 )
+                ledger.add(incident.run if incident else job.lead.whole_job, topic, incident, entry)
 
-        self._sending[key] = Thread(target=send, daemon=True)
-        self._sending[key].start()
+
+def _end_the_trends(job: Found, ledger: Ledger) -> None:
+    for topic in _TRENDS:
+        if (incident := _about(job, ledger, topic)) is not None and incident.last.is_open:
+            event, summary = (
+                ("ended", "The job has ended") if job.failing else ("recovered", _FINISHED)
+            )
+            _add(job, ledger, incident, event, summary, is_open=False)
+
+
+def _entry(job: Found, finding: Finding) -> Entry:
+    now, failing = time.time(), job.failing
+    return Entry(
+        VERSION,
+        now,
+        finding.summary,
+        is_open=True,
+        processes=[status.process for status in [job.lead, *failing][:_MOST_PROCESSES]],
+        commands=sorted(whole_job.commands_of(job.members)),
+        began=job.began,
+        failed_at=min((status.last_seen for status in failing), default=now),
+        is_over=finding.kind != _HANG or not job.is_alive,
+        opened_at=now,
+        told_at=now,
+    )
+
+
+def _add(
+    job: Found, ledger: Ledger, incident: Incident, event: str, summary: str, **changes: bool
+) -> None:
+    last, now = incident.last, time.time()
+    verb = "ends" if not changes.get("is_open", True) else "follows"
+    evidence = f"This {verb} the alert of {clock(last.opened_at)}: {last.summary}."
+    evidence += f" It happened {last.count} times." * (event != "repeated" and last.count > 1)
+    kind = last.failure.partition(" ")[0] if event == "repeated" else event
+    row, finding = jobs.row(job, analyses=False), plain_finding(kind, summary, evidence)
+    entry = replace(last, version=VERSION, time=now, told_at=now, told_count=last.count, **changes)
+    entry.message = message.about(row, finding, event, last.count)
+    ledger.add(incident.run, incident.topic, incident, entry)
+
+
+def _about(job: Found, ledger: Ledger, topic: str) -> Incident | None:
+    """It goes by the processes, since a run gets another name at its first step."""
+    processes = {status.process for status in job.members}
+    runs = {run for status in job.members for run in (status.run, status.files_run)}
+    for incident in ledger.incidents(topic)[::-1]:
+        its = incident.last.processes
+        if not processes.isdisjoint(its) or (not its and incident.run in runs):
+            return incident
+    return None
+
+
+def _of_earlier_launches(job: Found, ledger: Ledger) -> list[Incident]:
+    """Gives those that are open."""
+    commands = whole_job.commands_of(job.members)
+    found = [
+        each
+        for each in ledger.incidents(_STOPPED)
+        if each.last.is_open and each.last.began < job.began
+        if commands & set(each.last.commands)
+    ]
+    living = {s.process for s in job.statuses if s.state not in GONE} if found else set()
+    return [
+        each
+        for each in found
+        if each.last.failed_at <= job.began
+        and (each.last.is_over or living.isdisjoint(each.last.processes))
+    ]
+
+
+def _is_counted(job: Found, ledger: Ledger) -> bool:
+    """Tells an earlier launch of a job that keeps failing."""
+    commands, ended = whole_job.commands_of(job.members), min(s.last_seen for s in job.failing)
+    return any(
+        each.last.first_began <= job.began and ended <= each.last.began
+        for each in ledger.incidents(_STOPPED)
+        if commands & set(each.last.commands)
+    )
 
 
 def _is_ours_to_tell(job: Found) -> bool:
     """Where each node has a folder of its own, the first rank's speaks for all."""
     return job.lead.rank == 0 or not job.lead.step
-
-
-def _saves_or_compiles(status: Status) -> bool:
-    stack = classify.with_modules(status.stack)
-    saves = Purpose.CHECKPOINT in classify.purposes(stack)
-    return saves or classify.activity(stack) is Activity.COMPILATION

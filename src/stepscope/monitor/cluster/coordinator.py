@@ -18,6 +18,7 @@ from stepscope.monitor.cluster.node_status import NodeStatus
 from stepscope.monitor.cluster.start_step import reachable_step
 from stepscope.monitor.local_run import LocalRun
 from stepscope.store import capture
+from stepscope.store.access import make_folder
 from stepscope.store.files import encode_document, write_atomically
 from stepscope.store.status import Status
 
@@ -166,7 +167,7 @@ class Coordinator:
         path = self._context.prof_dir(request.config) / name / capture.CAPTURE_MANIFEST
 
         def write() -> None:
-            path.parent.mkdir(exist_ok=True)
+            make_folder(path.parent, self._context.control.access)
             write_atomically(path, encode_document(manifest, indent=2))
 
         # The ranks themselves report what is wrong with the folder.

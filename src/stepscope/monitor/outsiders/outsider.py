@@ -28,10 +28,10 @@ from stepscope.runtime.event_log import EventLog
 from stepscope.runtime.identity import Identity, known_as
 from stepscope.store import stacks
 from stepscope.store.control import ControlFolder
-from stepscope.store.files import encode_document, write_atomically
 from stepscope.store.role_log import Doing, Look
 from stepscope.store.run_log import Stack
 from stepscope.store.status import Status, process_start
+from stepscope.store.status_record import DEBUGGING
 from stepscope.store.trouble import shortened_stack
 
 # By role and by the kernel's function in which a process sleeps: what its stack has shown there.
@@ -53,7 +53,6 @@ class Outsider(Watched):
             pid=pid,
             job=job,
             known_as=known_as(program_name(lineage.program_in(found.words)), found.environ, host),
-            command=f"{zlib.crc32(ascii(found.words).encode()):08x}",
             names_a_role=bool(found.given),
             peers=f"{job} {host}-{pid}",
             ray_job=found.ray_job,
@@ -63,6 +62,7 @@ class Outsider(Watched):
         mark = zlib.crc32(os.fsencode(processes.unique_name(pid)))
         run = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(began))}-{mark:08x}"
         context = Context(identity, EventLog(), control, Path(launch.cwd), run)
+        launch = replace(launch, command=lineage.command_in(found.words))
         super().__init__(launch, context, began, [pid, *found.above])
         self.ending_watch = EndingWatch(pid)
         self.writer = ControlWriter(context)
@@ -85,7 +85,7 @@ class Outsider(Watched):
         self._last_stack: Stack = ()
         self._counted = self._counted_as_a_launcher = 0
         self._launches = False
-        self._file, self._said = f"status/{identity.name}.starting.json", object()
+        self._said = object()
         self.is_listed = False
 
     @property
@@ -207,6 +207,8 @@ class Outsider(Watched):
         status.crash, status.ended_at = self._ending.crash, self._ended_at
         status.ending_is_unknown = not self._ending.is_known and not self.found.given
         status.signal, status.is_suspended = self._ending.signal, self._is_suspended
+        if self._last and classify.is_in_a_debugger(self._last.stack):
+            status.pause = DEBUGGING
         if self.why_unread is not None and self.backoff.failures > 1 and not self._last_stack:
             status.sampling = (
                 f"there are no stacks, since {self.why_unread}. It counts as working while it runs"
@@ -218,10 +220,9 @@ class Outsider(Watched):
         news = self.state, self.event_log.revision, self._is_suspended, self.starts_workers
         if news != self._said:
             status = self.describe()
-            content = encode_document(status)
-            self.writer.write("status", lambda home: write_atomically(home / self._file, content))
+            self.writer.publish_status(status)
             self._said, self.is_listed = news, True
-            self.trouble = "ended" if status.crash or status.state == "dead" else None
+            self.note(status, self.writer.status_file)
 
     def flush(self) -> None:
         unwritten, self.looks = self.looks, []
@@ -230,10 +231,7 @@ class Outsider(Watched):
     def withdraw(self) -> None:
         """Also what an earlier monitor has written."""
         self.is_listed, self._said = False, object()
-        for home in self.context.control.homes:
-            for name in (self._file, stacks.file_name(self.start_up_run, 0, "asked.json")):
-                with suppress(OSError):
-                    os.unlink(home / name)
+        self.remove_files(stacks.file_name(self.start_up_run, 0, "asked.json"))
 
     def close(self) -> None:
         self.gone_at, self.is_finished = self.gone_at or monotonic(), True

@@ -31,7 +31,7 @@ class TimedSamples:
     def __init__(self, request: Request, wanted: list[Outsider], source: readers.Readers) -> None:
         self._request, self._readers, config = request, source, request.config
         self._prof_dir = wanted[0].context.prof_dir(config)
-        why = why_unwritable(self._prof_dir, config.disk_cap_mb)
+        why = why_unwritable(wanted[0].context, config)
         for process in wanted:
             if why:
                 process.event_log.outcome(request.id, "refused", f"nothing is captured: {why}")
@@ -73,7 +73,8 @@ class TimedSamples:
             if not sampled.seconds:
                 raise StepscopeError(process.why_unread or "it has ended")
             name = capture.capture_name(name_of_the_run(process.context, self._request), 0)
-            path = capture.claim_folder(self._prof_dir, name, 0) / f"rank0{samples.SUFFIX}"
+            folder = capture.claim_folder(self._prof_dir, name, 0, process.context.control.access)
+            path = folder / f"rank0{samples.SUFFIX}"
             write_atomically(path, encode_document(sampled.document()))
         except (OSError, StepscopeError) as error:
             process.event_log.outcome(self._request.id, "failed", f"no samples: {describe(error)}")

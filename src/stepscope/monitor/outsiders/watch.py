@@ -22,6 +22,7 @@ from stepscope.errors import StepscopeError
 from stepscope.host import worker_folders
 from stepscope.host.frames import Frames
 from stepscope.monitor.background import attempt, start_thread
+from stepscope.monitor.ended_workers import EndedWorkers
 from stepscope.monitor.job_process import EARLY_S, JobProcess
 from stepscope.monitor.outsiders.finder import Finder, Found
 from stepscope.monitor.outsiders.outsider import Outsider, Sleeps
@@ -53,6 +54,8 @@ class Outsiders:
         self._launches: dict[int, Launch] = {}
         self._all: dict[int, Outsider] = {}
         self._requests: Requests | None = None
+        self._ended = EndedWorkers()
+        self._arrived: deque[JobProcess] = deque()
         self._ended_at: deque[float] = deque(maxlen=10)
         self._flushed_at: dict[Outsider, float] = {}
         self._turn_at = self._search_at = self._look_at = self._beat_at = 0.0
@@ -71,7 +74,7 @@ class Outsiders:
 
     def add(self, launch: Launch, agent: JobProcess | None = None) -> None:
         self._launches[launch.lineage[0]], self._is_ending = launch, False
-        self._agents = [each for each in [*self._agents, agent] if each and not each.is_finished]
+        self._arrived += filter(None, [agent])
         self._has_had_company |= agent is not None
         self._thread = self._thread or start_thread(partial(self._run, launch), lambda why: None)
 
@@ -94,6 +97,7 @@ class Outsiders:
         self._frames = Frames(Path("/"), Path(launch.cwd), has_class_names=has_class_names)
         with suppress(StepscopeError):
             if not loader.load(self._control.config).watch:
+                self._arrived = deque(maxlen=0)
                 return
         backoff = Backoff()
         while not self._is_closed:
@@ -121,6 +125,11 @@ class Outsiders:
                 self._turn_at = 0
 
     def _go_on(self) -> None:
+        while self._arrived:
+            self._agents.append(self._arrived.popleft())
+        for agent in [each for each in self._agents if each.is_finished]:
+            self._agents.remove(agent)
+            self._ended.add(agent)
         if self._all and monotonic() >= self._look_at:
             self._look()
         if self._requests is not None:
@@ -204,6 +213,7 @@ class Outsiders:
             self._serve(listed)
         if not (self._requests and self._requests.due_at):
             self._readers.deal_out(self._all.values())
+        self._ended.gather([*self._agents, *listed] if self._launches else [])
         if monotonic() >= self._beat_at:
             self._beat(listed)
 
@@ -261,6 +271,7 @@ class Outsiders:
             self._publish(process)
             process.copy_to_the_mirror(MIRRORED_WITHIN_S * bool(process.trouble))
             self._let_go(process)
+            self._ended.add(process)
         else:
             process.roles.withdraw()
             self._drop(process)

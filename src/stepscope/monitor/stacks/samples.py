@@ -93,6 +93,7 @@ class Samples:
         self.looks: deque[Look] = deque(maxlen=_MOST_LOOKS)
         self.last_look: Look | None = None
         self.last_stack: Stack = ()
+        self.lately: deque[StackSample] = deque(maxlen=16)
         self.last_target: Target | None = None
         self.count = 0
         self.started: float | None = None
@@ -160,7 +161,8 @@ class Samples:
     def take(self, period_s: float, ranks: int) -> None:
         """Time is cut into slots, with a sample at a random moment in each."""
         process, now = self._process, monotonic()
-        began, self._slot_began = self._slot_began, max(self._slot_ends, now)
+        # The last slot may not have begun yet, and with roles the next is chosen by the clock.
+        began, self._slot_began = self._slot_began, max(self._slot_began, self._slot_ends, now)
         if process.connection is not None and not process.has_ended:
             step = process.step if process.ticked_at else None
             self._sample(StackSample(int(1e6 * (self._slot_began - began)), step, State.UNKNOWN))
@@ -322,6 +324,7 @@ class Samples:
     def _keep(self, sample: StackSample) -> None:
         if sample.stack == self.last_stack:
             sample = sample._replace(stack=self.last_stack)
+        self.lately.append(sample)
         self.last_stack, self.count = sample.stack, self.count + 1
         self.last_target = sample.target
         self.unsummed.append(sample)

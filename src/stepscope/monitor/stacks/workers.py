@@ -44,10 +44,10 @@ class Workers:
             gil = GilLayout(*json.loads(Path(self._folder, str(pid)).read_text()))
         return Outside(pid, gil, self._frames)
 
-    def stacks(self) -> list[WorkerStack]:
-        """Of those that can be read."""
+    def stacks(self, pids: list[int]) -> list[WorkerStack]:
+        """Of those that can be read. They may also be other children."""
         found = []
-        for pid in self.living():
+        for pid in pids:
             with suppress(OSError, StepscopeError), closing(self.reader(pid)) as outside:
                 if (calls := outside.calls(pid)) is not None:
                     target, stack = outside.activity(pid).target, outside.stack(calls[pid])

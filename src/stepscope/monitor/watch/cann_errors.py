@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stepscope.base.redaction import redacted
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.writer import ControlWriter
 from stepscope.store import cann_log
@@ -20,6 +21,8 @@ def save(process: JobProcess, writer: ControlWriter) -> None:
     except OSError as error:
         process.event_log.warn(f"CANN's log cannot be read: {error}", loud=False)
         return
-    if lines := [line for line in lines if line.time >= since - 1]:
+    if lines := [
+        each._replace(text=redacted(each.text)) for each in lines if each.time >= since - 1
+    ]:
         kept = cann_log.KeptLines(cann_log.VERSION, lines)
         writer.publish_evidence(cann_log.KEPT, encode_document(kept))

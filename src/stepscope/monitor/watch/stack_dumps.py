@@ -16,6 +16,7 @@ from stepscope.monitor.writer import ControlWriter
 from stepscope.steps.shared_memory import Word
 from stepscope.store import stacks
 from stepscope.store.files import append, write_atomically
+from stepscope.store.status_record import DEBUGGING, IDLE, SUSPENDED, WAITING_FOR_INPUT
 
 _MOST_FROZEN_BYTES = 1 << 20
 _UNCOUNTED_S, _UNCOUNTED_STEPS = 60.0, 50
@@ -41,14 +42,13 @@ class StackDumps:
     def poll(self) -> None:
         config, vitals = self._watcher.config, self._watcher.vitals
         if not config.watch:
-            vitals.health.stalled = False
+            vitals.health.stalled, vitals.health.pause = False, None
             return
         if not self._tried_frozen:
             self._tried_frozen = True
             self._writer.write(stacks.FOLDER, self._open_frozen)
+        vitals.poll_the_health(self._watcher.steps.longest_s, config.hang_s)
         self._look_for_a_hang(config.hang_s)
-        vitals.health.poll(self._watcher.steps.longest_s, config.hang_s)
-        vitals.evidence.poll()
 
     def close(self) -> None:
         if self._frozen is not None:
@@ -67,6 +67,8 @@ class StackDumps:
             if quiet_s > min(limit_s, overdue_s) and not self._said_uncounted:
                 self._said_uncounted = True
                 process.event_log.warn(_UNCOUNTED.format(process.step), loud=False)
+        if self._watcher.vitals.health.pause in (IDLE, WAITING_FOR_INPUT, DEBUGGING, SUSPENDED):
+            self._worked_at = now
         if min(quiet_s, now - self._worked_at) > limit_s and self._hung_at != process.step:
             self._report_hang(quiet_s)
 

@@ -4,12 +4,18 @@ import json
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from stepscope import classify
+from stepscope.base import processes
+from stepscope.base.redaction import redacted
+from stepscope.base.units import shortened
 from stepscope.channel import messages
+from stepscope.host import lineage
 from stepscope.monitor.background import start_thread
 from stepscope.monitor.job_process import JobProcess
+from stepscope.monitor.stacks import looks
 from stepscope.monitor.stacks.samples import Samples
 from stepscope.monitor.watch import cann_errors, thread_stacks
 from stepscope.monitor.watch.health import Health
@@ -19,7 +25,7 @@ from stepscope.store.files import encode_document
 from stepscope.store.trouble import Stall, shortened_stack
 
 _RECORDER_ANSWERS_WITHIN_S = 1.0
-_LAST_ENTRIES = 200
+_LAST_ENTRIES, _LONGEST_EXCEPTION, _MOST_CHILDREN = 200, 250, 4
 
 
 class StallEvidence:
@@ -29,6 +35,7 @@ class StallEvidence:
         self._process, self._samples, self._writer, self._health = process, samples, writer, health
         self._begun: tuple[float, float] | None = None
         self._saved_after: float | None = None
+        self._was_stalled = False
         self._saving: threading.Thread | None = None
         self.also_save: Callable[[thread_stacks.ThreadStacks], None] = lambda now: None
 
@@ -39,10 +46,14 @@ class StallEvidence:
 
     def poll(self) -> None:
         """Again each time that the stall has doubled, since other ranks may have moved on."""
-        ticked_at, quiet_s, begun = self._process.ticked_at, self._health.quiet_s, self._begun
+        ticked_at, quiet_s = self._process.ticked_at, self._health.quiet_s
+        if not self._health.overdue:  # It may stall later in this pause, and somewhere else.
+            self._begun = self._saved_after = None
+        begun = self._begun
         is_new = begun is None or begun[0] != ticked_at or quiet_s > 2 * begun[1]
+        is_new |= self._health.stalled and not self._was_stalled
         if self._health.overdue and is_new and not (self._saving and self._saving.is_alive()):
-            self._begun = ticked_at, quiet_s
+            self._begun, self._was_stalled = (ticked_at, quiet_s), self._health.stalled
             self._saving = start_thread(lambda: self._save(ticked_at), self._warn)
 
     def _save(self, ticked_at: float) -> None:
@@ -52,12 +63,14 @@ class StallEvidence:
             if process.ticked_at != ticked_at or process.has_ended:
                 return
             frames = shortened_stack(now.found.training)
-            line = self._samples.frames.text(frames[-1]).strip() if frames else ""
+            line = redacted(self._samples.frames.text(frames[-1]).strip()) if frames else ""
             stall = Stall(trouble.VERSION, began, step, frames, line, now.found.peer)
-            stall.handling, stall.frozen = now.found.handling, now.holds_the_gil or now.is_suspended
+            stall.handling = shortened(redacted(now.found.handling), _LONGEST_EXCEPTION)
+            stall.frozen, workers = now.holds_the_gil or now.is_suspended, self._samples.workers
             if classify.activity(tuple(frames)) is classify.Activity.LOADER:
-                stall.workers = self._samples.workers.stacks()
+                stall.workers = workers.stacks(workers.living())
             stall.target = self._samples.last_target
+            self._tell_the_health(stall, now.found)
             self._writer.publish_evidence(trouble.STALL, encode_document(stall))
             self.also_save(now)
             cann_errors.save(process, self._writer)
@@ -66,6 +79,21 @@ class StallEvidence:
         finally:
             self._saved_after = ticked_at
             process.on_news()
+
+    def _tell_the_health(self, stall: Stall, found: messages.Threads) -> None:
+        """Another thread or a child may do the work that the training thread waits for."""
+        progress = self._health.progress
+        running = (pid for pid in progress.new_children if processes.state(pid) == "R")
+        unread = [] if stall.workers else list(filter(_runs_python, running))[:_MOST_CHILDREN]
+        children = [*stall.workers, *self._samples.workers.stacks(unread)]
+        others = (tuple(thread.frames) for thread in found.threads if not thread.training)
+        progress.stacks_elsewhere = {each.pid: [tuple(each.frames)] for each in children} | {
+            self._process.pid: list(filter(looks.may_serve_the_job, others))
+        }
+        fetching = [each for each in stall.workers if classify.fetches(tuple(each.frames))]
+        targets = [stall.target, *(each.target for each in fetching)]
+        is_named = any(target is not None and target[0] == "lock" for target in targets)
+        self._health.waits_for_a_lock = is_named or any(w.is_alone_after_a_fork for w in fetching)
 
     def _save_collectives(self, step: int) -> None:
         """In the form of torch's own dumps."""
@@ -84,6 +112,12 @@ class StallEvidence:
 
     def _warn(self, why: str) -> None:
         self._process.event_log.warn(f"some evidence of a stall is missing: {why}", loud=False)
+
+
+def _runs_python(pid: int) -> bool:
+    with suppress(OSError):
+        return lineage.runs_python(pid)
+    return False
 
 
 def telling_entries(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ from time import perf_counter
 
 from msgspec.structs import replace
 
+from stepscope.channel import messages
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.sampler import Sampler
 from stepscope.monitor.stacks.window_workers import WindowWorkers
@@ -15,10 +16,11 @@ from stepscope.monitor.writer import ControlWriter
 from stepscope.store import status, trouble
 from stepscope.store.files import encode_document
 from stepscope.store.run_log import Stack
+from stepscope.store.status_record import IDLE
 from stepscope.store.step_sources import BACKWARD_PASSES
 from stepscope.store.trouble import Crash, exit_with, shortened_stack
 
-_ROLE_LOG_EVERY_S = 1.5
+_ROLE_LOG_EVERY_S, _ASK_FOR_A_CELLS_ERROR_S = 1.5, 2.0
 
 
 class Vitals:
@@ -32,8 +34,17 @@ class Vitals:
         self._window_workers = WindowWorkers(process, self.samples.workers)
         self._flushed_at = 0.0
         self._ended_at: float | None = None
-        # Of the last status that was made.
-        self.trouble: str | None = None
+        self._idle_at = 0.0
+
+    def poll_the_health(self, longest_step_s: float | None, hang_s: float) -> None:
+        self.health.poll(longest_step_s, hang_s)
+        if self._process.facts.will_train:
+            self.evidence.poll()
+        else:  # A server may stand still for days.
+            self.health.stalled = False
+        if self.health.pause == IDLE and perf_counter() - self._idle_at > _ASK_FOR_A_CELLS_ERROR_S:
+            self._idle_at = perf_counter()
+            self._process.send(messages.BetweenCells())
 
     def poll(self) -> None:
         self._window_workers.poll()
@@ -70,9 +81,9 @@ class Vitals:
     @property
     def crash(self) -> Crash | None:
         process = self._process
-        if process.facts.crash is None and process.exit_code:
+        if process.facts.crash is None and process.exit_code and not process.facts.signal:
             return exit_with(process.exit_code, self._ended_at or time.time())
-        return process.facts.crash
+        return process.facts.crash and process.facts.crash.without_secrets()
 
     def _stack(self) -> Stack:
         """A server may do its work on any thread."""
@@ -91,7 +102,10 @@ class Vitals:
             backend=facts.backend,
             close=facts.close,
             device=facts.device,
-            health="stalled" if self.is_stalled else stepping,
+            health="stalled" if self.is_stalled else self.health.pause or stepping,
+            pause=self.health.pause,
+            progress_at=round(time.time() - self.health.still_s, 3),
+            signal=process.signal,
             last_step_at=round(time.time() - perf_counter() + ticked_at, 3) if ticked_at else None,
             stalled_after_s=round(self.health.limit_s, 1),
             runs_the_model=self.health.runs_the_model,
@@ -103,6 +117,4 @@ class Vitals:
             is_suspended=process.is_stopped,
         )
         found.kin.has_an_optimizer = facts.has_an_optimizer
-        is_stalled = found.health == "stalled"
-        self.trouble = "ended" if found.crash or is_dead else "stalled" if is_stalled else None
         return found
