@@ -70,10 +70,9 @@ def test_workers_that_the_job_has_outlived_leave_no_files_but_stay_in_its_report
             multiprocessing.get_context("fork").Process(target=score).start()
     """).started()
     job.until(lambda: sum(bool(s["kept_with"]) for s in job.statuses(starting=True)) == 3)
-    own = (path for folder in ("status", "roles") for path in job.control.glob(f"{folder}/*-*-*"))
-    job.until(lambda: not list(job.control.glob("status/*.starting.json")))
-    assert all(str(job.process.pid) in path.name or "ended" in path.name for path in own)
-    assert "score" in [role.role for role in analyse(job.control).roles]
+    workers = [each["pid"] for each in job.statuses(starting=True) if each["kept_with"]]
+    job.until(lambda: not [p for pid in workers for p in job.control.glob(f"*/*-{pid}[.-]*")])
+    assert "score" in [role.name for role in analyse(job.control).roles]
 
 
 def test_status_keeps_a_crashed_job_beside_a_healthy_one_and_points_to_jobs(root):

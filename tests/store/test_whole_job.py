@@ -65,8 +65,8 @@ def test_six_scripts_called_main_can_be_told_apart():
     assert job_name(jobs[3]) == "gan/main --lr 3"
     assert distinct_names(jobs) == [
         "gan/main",
-        "vae/main, in /a/vae",
-        "vae/main, in /b/vae",
+        "vae/main@/a/vae",
+        "vae/main@/b/vae",
         "gan/main --lr 3",
         "gan/main ... 1",
         "gan/main ... 2",

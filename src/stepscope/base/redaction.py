@@ -26,7 +26,8 @@ _LONGEST_VALUE = 200
 
 # In running text, "key" and "token" mostly mean something else, so their values must look secret.
 _SURELY = (
-    r"(?:pass(?:word|wd|phrase)|(?<![a-z])(?:pass(?!: )|pwd?)|secret|credentials?|authorization|cookie"
+    r"(?:pass(?:word|wd|phrase)|(?<![a-z])(?:pass(?!: )|pwd?)|secret|credentials?"
+    r"|authorization|cookie"
     r"|(?:api|access|account|app|client|license|master|private|secret|signing|subscription)"
     r"[-_ ]?key(?:[-_]?id)?"
     r"|(?:access|api|auth|bearer|hf|hub|refresh|security|session)[-_ ]?token)"

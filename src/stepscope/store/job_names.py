@@ -25,15 +25,16 @@ def distinct_names(jobs: Sequence[Sequence[Status]]) -> list[str]:
                 own = [word for word in leads[at].command[1:] if word not in common]
                 names[at] = _name(leads[at], ["...", *own])
     marks: tuple[Callable[[Status], str], ...] = (
-        lambda lead: f"in {lead.folder}",
-        lambda lead: f"on {lead.host}",
-        lambda lead: f"run {lead.whole_job}",
+        lambda lead: f"@{lead.folder}",
+        lambda lead: f"@{lead.host}",
+        lambda lead: f"#{lead.whole_job.rpartition('-')[2]}",
     )
     for mark in marks:
         for alike in _alike(names):
             if len({mark(leads[at]) for at in alike}) > 1:
                 for at in alike:
-                    names[at] += f", {mark(leads[at])}"
+                    script, space, rest = names[at].partition(" ")
+                    names[at] = script + mark(leads[at]) + space + rest
     return names
 
 
