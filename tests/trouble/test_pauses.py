@@ -100,6 +100,8 @@ def test_a_notebook_is_idle_between_cells_and_a_cells_exception_is_a_crash(tmp_p
 
     try:
         health_after(trains, "idle")
+        wait_for(lambda: (run := analyse(tmp_path).run) and "idle" in [p.name for p in run.parts])
+        assert "select" not in " ".join(each.summary for each in analyse(tmp_path).findings)
         health_after(trains + "{}['accuracy']", "crashed")
         assert "KeyError: 'accuracy'" in analyse(tmp_path).findings[0].summary
         health_after("1", "idle")

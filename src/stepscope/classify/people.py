@@ -2,10 +2,13 @@
 
 import re
 
-from stepscope.classify.frames import Stack, method, package
+from stepscope.classify.frames import Origin, Stack, method, origin, package
 
-_SHELLS = {"IPython", "_pyrepl", "code", "ipykernel"}
-_RUN_A_CELL = {"do_execute", "run_cell", "run_code", "runcode", "safe_execfile"}
+_READS_COMMANDS = re.compile(
+    r"ipykernel\.kernelapp:.*start$|(IPython\.terminal\.\w+|code):.*interact$"
+    r"|_pyrepl\.simple_interact:"
+)
+_RUN_A_CELL = {"do_execute", "run_cell", "run_code", "runcode"}
 _DEBUGGERS = {"IPython", "bdb", "debugpy", "ipdb", "pdb", "pudb", "pydevd"}
 _HALTS = {"do_wait_suspend", "interaction"}
 _PROMPTS = re.compile(
@@ -17,10 +20,12 @@ _CALLS_INPUT = re.compile(r"(?<![\w.])input\(")
 
 def is_between_cells(stack: Stack) -> bool:
     """Also tells an interactive shell at its prompt."""
-    shell = [frame for frame in stack if package(frame) in _SHELLS]
-    # A module of the user's may be called `code` too.
-    is_a_shell = any(package(f) != "code" or method(f) == "interact" for f in shell)
-    return is_a_shell and _RUN_A_CELL.isdisjoint(map(method, shell))
+    for frame in reversed(stack):
+        if _READS_COMMANDS.match(f"{frame.module}:{frame.function}"):
+            return True
+        if origin(frame) is Origin.USER or method(frame) in _RUN_A_CELL:
+            break
+    return False
 
 
 def is_in_a_debugger(stack: Stack) -> bool:

@@ -19,6 +19,7 @@ from stepscope.analysis.model.profile import (
 )
 from stepscope.analysis.model.run_parts import (
     COMPILATION,
+    IDLE,
     OTHER_ROLES,
     PROFILING,
     STALLED,
@@ -71,7 +72,9 @@ class RunTimeline:
         self.pauses = self._find_pauses()
         paused = {sample: pause.name for pause in self.pauses for sample in pause.samples}
         self.part = {
-            key: OTHER_ROLES
+            key: IDLE
+            if _is_idle(sample)
+            else OTHER_ROLES
             if self._waits_for_a_role(sample)
             else paused.get(sample) or _part(key[1], sample.activity)
             for key, sample in self.samples.items()
@@ -185,7 +188,7 @@ class RunTimeline:
             for key, sample in self.samples.items()
             if key[1] <= Kind.LONG_STEP
             and sample.activity not in (Activity.COMPILATION, Activity.PROFILER)
-            and not self._waits_for_a_role(sample)
+            and not (self._waits_for_a_role(sample) or _is_idle(sample))
         ]
         training_us = total_us(
             s for s in beside if s.activity in (Activity.BACKWARD, Activity.OPTIMIZER)
@@ -214,3 +217,7 @@ def _part(kind: int, activity: Activity) -> str:
     if kind == Kind.START_UP:
         return START_UP
     return PROFILING if activity is Activity.PROFILER else TRAINING
+
+
+def _is_idle(sample: Sample) -> bool:
+    return classify.is_between_cells(sample.stack) or classify.is_in_a_debugger(sample.stack)

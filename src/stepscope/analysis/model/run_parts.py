@@ -2,3 +2,4 @@
 
 START_UP, COMPILATION, TRAINING, PROFILING = "start-up", "compilation", "training", "profiling"
 STALLED, OTHER_ROLES = "stalled", "waiting for other roles"
+IDLE = "idle"

@@ -88,6 +88,13 @@ def read(control: ControlFolder, run: str, statuses: Sequence[Status]) -> Record
         )
     record.history, record.tables = read_history(control, run, record.notes, since)
     record.roles = role_logs.read(control, run, statuses, record.notes)
+    job = {status.whole_job for status in record.statuses}
+    trainers = {s.run for s in statuses if s.step and s.whole_job in job}
+    if others := sorted(trainers - {run}):
+        record.notes.append(
+            f"The job has {len(trainers)} trainers or groups that step apart. The step times are "
+            f"those of run {run}; for another's, add --run {others[0]}."
+        )
     role_waits = record.roles.stacks_of_the_wait if record.roles else frozenset()
     paths = run_log.paths(control).get(run, {})
     for rank in (chosen := _telling_ranks(sorted(paths), record.history)):
