@@ -13,6 +13,7 @@ from stepscope.store.job_names import job_name
 from stepscope.store.outcome import FOR_ANOTHER_ROLE
 from stepscope.store.ranks import named_ranks
 from stepscope.store.status import GONE, TROUBLE, Status
+from stepscope.store.status_record import SUSPENDED
 from stepscope.store.whole_job import by_job, has_roles, role_names
 
 _MOST_ROWS = 8
@@ -109,7 +110,7 @@ def heading(job: list[Status]) -> str:
     lead = next(status for status in job if status.run == (status.whole_job or status.run))
     by_health = defaultdict(list)
     for status in job:
-        is_lost = status.state in ("dead", "silent") and status.health in (*TROUBLE, "unknown")
+        is_lost = status.state in ("dead", "silent") and status.health not in ("ended", SUSPENDED)
         by_health[status.state if is_lost else status.health].append(status)
     by_size = sorted(by_health.items(), key=lambda item: len(item[1]))
     said = [f"{health}: {who(job, its)}" for health, its in by_size]
