@@ -29,6 +29,8 @@ STEPS = [
 FACTS = {
     "report": ["step_us", "operators", "ranks/memory/peak_bytes", "straggler/rank", *STEPS],
     "report_of_the_run": ["history"],
+    "report_of_the_bundle": ["history", "roles/name", "roles/working_s"],
+    "jobs": ["jobs/health", "jobs/processes", "jobs/step", "jobs/finding/kind"],
     "status": ["processes", "problems"],
     "top": ["processes", "stragglers"],
     "stacks": ["runs/groups/ranks", "runs/silent_ranks"],
@@ -93,7 +95,8 @@ def test_names_arguments_flags_keys_and_variables_stay(release):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_commands_print_the_same_keys_and_facts(release, stored, name):
-    old = json.loads((release / "printed.json").read_text())[name]
+    if (old := json.loads((release / "printed.json").read_text()).get(name)) is None:
+        pytest.skip("that release had no such command")
     new = json.loads(cli(*COMMANDS[name], "--json", cwd=stored).stdout)
     assert key_paths(old) - key_paths(new) == set()
     for process in old["processes"] if name in ("status", "top") else ():
@@ -114,8 +117,11 @@ def test_a_trace_and_a_digest_each_open_alone(release, stored, removed):
 
 
 def test_every_kind_of_stored_stacks_opens_without_our_own_threads(release):
-    run = json.loads((release / "printed.json").read_text())["status"]["processes"][0]["run"]
-    for kind in ("asked.json", "hang.json", "frozen.txt"):
+    processes = json.loads((release / "printed.json").read_text())["status"]["processes"]
+    run = next(each["run"] for each in processes if each["step"])
+    # Only some samples have a stack that was read while the GIL was held.
+    frozen = ["frozen.txt"] * len(list(release.glob(f"control/stacks/{run}-rank0.frozen.txt")))
+    for kind in ("asked.json", "hang.json", *frozen):
         threads = read_dump(ControlFolder(release / "control"), run, 0, kind)["threads"]
         assert [thread["training"] for thread in threads if thread["frames"]] == [True], kind
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from surface import surface
 
 JOB = """
-import ctypes, os, time, torch
+import ctypes, multiprocessing, os, time, torch
 import torch.distributed as dist
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -23,6 +23,10 @@ class Rows(torch.utils.data.IterableDataset):
     def __iter__(self):
         while True:
             yield time.sleep(0.03 + 0.06 * dist.get_rank()) or torch.ones(1, 2)
+def reward():
+    time.sleep(999)
+multiprocessing.Queue()
+multiprocessing.Process(target=reward, daemon=True).start()
 kept = []
 for step, batch in enumerate(torch.utils.data.DataLoader(Rows(), batch_size=None)):
     model(batch).sum().backward()
@@ -41,6 +45,8 @@ COMMANDS = {
     "report": ["report", "captures"],
     "report_of_the_run": ["report", "control"],
     "diff": ["diff", "captures", "captures"],
+    "report_of_the_bundle": ["report", "bundle.zip"],
+    "jobs": ["jobs", "control"],
     "status": ["status", "control"],
     "top": ["top", "control"],
     "stacks": ["stacks", "control"],
@@ -65,6 +71,12 @@ def main(folder):
             time.sleep(0.1)
         printed(["stacks", "control"])
     Path("train.py").unlink()
+    with subprocess.Popen(
+        [sys.executable, "-m", "stepscope", "alert", "control", "--exec", "true"]
+    ) as alert:
+        time.sleep(15)
+        alert.terminate()
+    printed(["bundle", "control", "-o", "bundle.zip"])
     outputs = {name: printed(arguments) for name, arguments in COMMANDS.items()}
     Path("printed.json").write_text(json.dumps(outputs))
     Path("surface.json").write_text(json.dumps(surface()))

@@ -73,6 +73,25 @@ def starts_workers():
     next(iter(torch.utils.data.DataLoader([0], num_workers=1, worker_init_fn=polls)))
 
 
+class Shards(torch.utils.data.IterableDataset):
+    def __init__(self, second_takes):
+        self.second_takes = second_takes
+
+    def __iter__(self):
+        yield 0
+        yield self.second_takes()
+
+
+def waits_for_an_old_worker(second_takes=scores_in_python):
+    batches = iter(torch.utils.data.DataLoader(Shards(second_takes), num_workers=1))
+    train(20)
+    list(batches)
+
+
+def spins_in_a_worker():
+    waits_for_an_old_worker(spins)
+
+
 def spins():
     while not GO.exists():
         pass

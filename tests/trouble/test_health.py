@@ -35,6 +35,7 @@ def health_after(job, seconds):
         long("scores_in_python", "busy"),
         long("scores_on_a_thread", "busy"),
         long("scores_in_a_child", "busy"),
+        long("waits_for_an_old_worker", "busy"),
     ],
 )
 def test_a_pause_with_a_reason_is_no_hang(launch, pause, health):
@@ -52,7 +53,7 @@ def test_a_pause_with_a_reason_is_no_hang(launch, pause, health):
         "spins_on_a_queue",
         "polls",
         *map(long, ["spins", "spins_in_the_model", "spins_in_native_code", "spins_on_a_thread"]),
-        long("blocks_in_a_loop"),
+        *map(long, ["spins_in_a_worker", "blocks_in_a_loop"]),
     ],
 )
 def test_a_hang_that_spins_or_polls_is_one(launch, fault):

@@ -10,7 +10,8 @@ _MAJOR_FAULTS_IN_STAT, _RESIDENT_IN_STAT = 9, 21
 
 
 class Counters(NamedTuple):
-    cpu_ns: int = 0
+    # On a core, or in line for one, as it mostly is on a crowded machine.
+    runnable_ns: int = 0
     # By calls such as `read` and `write`, and how many of those there were.
     moved_bytes: int = 0
     calls: int = 0
@@ -39,6 +40,8 @@ def of_a_process(pid: int) -> Counters:
 
 def _read(folder: str, cpu_ns: int) -> Counters:
     stat, io = processes.read(f"{folder}/stat").rpartition(b")")[2].split(), [0] * 6
+    with suppress(OSError):
+        cpu_ns += int(processes.read(f"{folder}/schedstat").split()[1])
     with suppress(OSError):
         io = list(map(int, processes.read(f"{folder}/io").split()[1::2]))
     resident = int(stat[_RESIDENT_IN_STAT]) * os.sysconf("SC_PAGE_SIZE")

@@ -136,6 +136,7 @@ class Watched:
                 or bool(identity.ray_job and not identity.is_a_worker),
                 has_an_optimizer=False,
                 command=self._mark_of_the_launch(),
+                wants_alerts=self._alerts_to is not None,
                 alerts_to=self._alerts_to,
             ),
         )

@@ -46,6 +46,7 @@ class Kin(Struct):
     has_an_optimizer: bool = True
     # A hash of its arguments and its folder, by which a relaunch is known.
     command: str = ""
+    wants_alerts: bool = False
     # The id of the receiver that its launch has named.
     alerts_to: str | None = None
 

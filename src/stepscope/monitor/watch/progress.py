@@ -24,9 +24,11 @@ from stepscope.monitor.stacks.samples import Samples
 from stepscope.store.samples import Frame, State
 from stepscope.store.status_record import BUSY, SAVING, STARTING_WORKERS
 
+# The kernel gives the start of a process in these.
+_TICK_S = 0.01
 _COUNT_EVERY_S, _MOST_DESCENDANTS, _MOST_FRAMES = 1.0, 200, 2000
 # Of a core. A thread that only wakes to look at something takes less.
-_RUNS = 0.05
+_RUNS = 0.03
 # Between two counts. A log's lines and a poll's reads are smaller, and so is each of their calls.
 _BULK, _BULK_OF_OTHERS, _BULK_IN_A_CALL, _GROWTH = 16 << 10, 1 << 20, 1024, 4 << 20
 _COMPUTES = re.compile(r"\w\s*@\s*\w|\b(torch|np|numpy|F)\.\w|\.(matmul|mm|dot|sum|mean|sort)\(")
@@ -163,9 +165,9 @@ class Progress:
         earlier, self._counts = self._counts, counts
         added = {pid: each.since(earlier.get(pid, each)) for pid, each in counts.items()}
         own, running = added.pop(0), _RUNS * seconds * 1e9
-        self._has_run, self._runs = own.cpu_ns > 0, own.cpu_ns > running
+        self._has_run, self._runs = own.runnable_ns > 0, own.runnable_ns > running
         paused_at = time.time() - now + process.ticked_at if process.ticked_at else 0
-        self.new_children = [pid for pid in children if _started(pid) > paused_at]
+        self.new_children = [pid for pid in children if _started(pid) > paused_at - _TICK_S]
         grown = [pid for pid in added if self._has_grown(pid, counts[pid].resident_bytes)]
         if not stack or self._polls(stack):
             return []
@@ -181,8 +183,8 @@ class Progress:
             return [Work(Sign.SURE, SAVING)]
         added[process.pid] = added[process.pid].since(own)
         may_help = [process.pid] * classify.is_a_wait(stack) + self.new_children
-        may_help += children * (classify.activity(stack) is Activity.COMPILATION)
-        helps = any(added[pid].cpu_ns > running and self._may_work(pid) for pid in may_help)
+        may_help += children * (classify.activity(stack) in (Activity.COMPILATION, Activity.LOADER))
+        helps = any(added[pid].runnable_ns > running and self._may_work(pid) for pid in may_help)
         moves = any(_moves_bulk(each, _BULK_OF_OTHERS) for each in added.values())
         if not process.ticked_at:  # Any start-up may take `hang_s`, so only a sure sign adds to it.
             computes = self._runs and not self._waits_for_others(stack)
