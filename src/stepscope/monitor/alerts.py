@@ -21,10 +21,10 @@ _WHILE_IT_STANDS_STILL_S = 30.0
 _NEWS_EVERY_S, _MOST_RESTARTS = 1.0, 10
 _PROGRAM = """\
 import os, sys
-os.nice(10)
-sys.path[:] = sys.argv[2:]
+folder, at_trends, *sys.path = sys.argv[1:]
+os.nice(10 if at_trends else 0)
 from stepscope.client.alerts.once import main
-main(sys.argv[1])
+main(folder, at_trends=bool(at_trends))
 """
 
 
@@ -133,10 +133,11 @@ def _is_due(folder: _Folder) -> bool:
 
 def _judge(folder: _Folder, path: str, url: str) -> None:
     """It outlives the monitor if it must. Any user could read the address in its arguments."""
+    at_trends = "" if folder.has_news else "trends"
     folder.has_news, folder.judged_at = False, monotonic()
     try:
         sender = subprocess.Popen(
-            [sys.executable, "-S", "-c", _PROGRAM, path, *sys.path],
+            [sys.executable, "-S", "-c", _PROGRAM, path, at_trends, *sys.path],
             env=os.environ | {ALERT_URL: url},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

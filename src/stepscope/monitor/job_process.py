@@ -252,7 +252,7 @@ class JobProcess(Watched):
     @property
     def is_about_to_end(self) -> bool:
         is_recent = perf_counter() - self._disconnected_at < _COMES_BACK_WITHIN_S
-        return self.has_ended or (self.connection is None and is_recent)
+        return self.gone_at is not None or (self.has_ended if self.connection else is_recent)
 
     def let_exit(self) -> None:
         self.words[Word.MAY_EXIT] = 1

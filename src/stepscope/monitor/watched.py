@@ -11,6 +11,7 @@ from functools import cache
 from stepscope.base import processes
 from stepscope.base.environment import receiver_id
 from stepscope.base.redaction import redacted, redacted_command
+from stepscope.base.units import shortened
 from stepscope.channel.messages import Launch
 from stepscope.host.memory import kill_count_files
 from stepscope.runtime.context import Context
@@ -20,7 +21,7 @@ from stepscope.store.status_record import WAITING
 from stepscope.store.trouble import KillCount, kills_in
 
 STANDS_STILL = "stands still"
-_MOST_WORDS, _LONGEST_WORD = 200, 2000
+_MOST_WORDS, _LONGEST_WORD = 80, 200
 
 
 class Watched:
@@ -45,9 +46,8 @@ class Watched:
         self.trouble: str | None = None
         # The run whose name the files of its job's ended workers have.
         self.ended_workers: str | None = None
-        self._command = redacted_command(
-            [word[:_LONGEST_WORD] for word in launch.command[:_MOST_WORDS]]
-        )
+        self._command = redacted_command(launch.command)
+        self._shown_command = _brief(self._command)
         self._alerts_to = receiver_id(launch.alert_url) if launch.alert_url else None
         self.gone_at: float | None = None
         # Its last files are written.
@@ -124,7 +124,7 @@ class Watched:
             kills=self._kills,
             monitor=None if self.gone_at is not None else os.getpid(),
             name=identity.known_as,
-            command=self._command,
+            command=self._shown_command,
             folder=self.launch.cwd,
             owner=_owner(),
             role=identity.role,
@@ -143,6 +143,13 @@ class Watched:
         if state == "dead":
             status.count_kills(found)
         return found
+
+
+def _brief(command: list[str]) -> list[str]:
+    """Every heartbeat has it."""
+    half = _MOST_WORDS // 2
+    words = command if len(command) <= _MOST_WORDS else [*command[:half], "...", *command[-half:]]
+    return [shortened(word, _LONGEST_WORD) for word in words]
 
 
 @cache

@@ -52,7 +52,7 @@ class Turn:
         return True
 
 
-def main(folder: str) -> None:
+def main(folder: str, *, at_trends: bool) -> None:
     control = ControlFolder(folder)
 
     def log(text: str) -> None:
@@ -62,13 +62,15 @@ def main(folder: str) -> None:
             append(control.path / "log/alerts.log", line.encode())
 
     with guarded(log):
-        _serve(control, Webhook(os.environ[ALERT_URL]), log)
+        _serve(control, Webhook(os.environ[ALERT_URL]), log, at_trends=at_trends)
 
 
-def _serve(control: ControlFolder, receiver: Webhook, log: Callable[[str], None]) -> None:
+def _serve(
+    control: ControlFolder, receiver: Webhook, log: Callable[[str], None], *, at_trends: bool
+) -> None:
     watcher, turn = Watcher([receiver], log, _RETRIES_FOR_S), Turn(control, receiver.id)
     outbox, began = watcher.outboxes[receiver.id], time.monotonic()
-    is_first_round, at_trends, has_the_turn = True, True, False
+    is_first_round, has_the_turn = True, False
     while True:
         found = jobs.in_folder(control, since=time.time() - TOO_OLD_S)[0]
         ours = [job for job in found if any(s.kin.alerts_to == receiver.id for s in job.members)]

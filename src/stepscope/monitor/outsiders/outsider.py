@@ -62,7 +62,8 @@ class Outsider(Watched):
         mark = zlib.crc32(os.fsencode(processes.unique_name(pid)))
         run = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(began))}-{mark:08x}"
         context = Context(identity, EventLog(), control, Path(launch.cwd), run)
-        launch = replace(launch, command=lineage.command_in(found.words))
+        command = lineage.command_in(found.words)
+        launch = replace(launch, command=command[:1] if is_a_worker else command)
         super().__init__(launch, context, began, [pid, *found.above])
         self.ending_watch = EndingWatch(pid)
         self.writer = ControlWriter(context)

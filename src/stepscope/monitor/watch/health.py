@@ -127,8 +127,11 @@ class Health:
             return self._work.pause if self.still_s <= usual_s else BUSY
         if self.still_s <= usual_s:
             return STARTING_WORKERS if self._work.pause == STARTING_WORKERS else None
-        # On a device, the first collective also sets up the links, which may take minutes.
-        is_for_ranks = self._process.facts.device == "CPU" and classify.may_wait_for_ranks(stack)
+        # On a device, the first collective also sets up the links, which may take minutes. A job
+        # may use one until its optimizer shows otherwise.
+        facts = self._process.facts
+        is_on_the_cpu = facts.device == "CPU" and facts.has_an_optimizer
+        is_for_ranks = is_on_the_cpu and classify.may_wait_for_ranks(stack)
         return WAITING if is_for_ranks and self._process.context.identity.world_size > 1 else None
 
     def _learn(self, ticked_at: float) -> None:
