@@ -1,8 +1,11 @@
 """Trains, and then takes no step for the reason that it is given, until the file `go` exists."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import ctypes
+import gzip
+import itertools
 import os
 import queue
 import subprocess
@@ -50,6 +53,24 @@ def scores_on_a_thread():
 
 def scores_in_a_child():
     subprocess.run(["sh", "-c", "until [ -e go ]; do :; done"])
+
+
+def compresses():
+    with gzip.open(os.devnull, "wb") as file:
+        file.writelines(map(bytes, itertools.repeat(1 << 20)))
+
+
+def fills_a_buffer():
+    steps = 0
+    while steps < 10**12:
+        steps += 1
+
+
+def awaits_many_calls():
+    async def judge():
+        await asyncio.gather(*(asyncio.sleep(0.3 * n) for n in range(999)))
+
+    asyncio.run(judge())
 
 
 def writes_slowly():

@@ -60,7 +60,7 @@ def test_an_incident_is_told_once_and_so_is_the_relaunch_that_gets_further(tmp_p
 
 
 class Offline(Webhook):
-    def send(self, message):
+    def send(self, message, on_its_way):
         raise Failure("the receiver cannot be reached")
 
 

@@ -19,6 +19,13 @@ def step():
 for _ in range(60):
     step()
 """
+TIMER = """
+import signal, threading
+def after(seconds, function, *arguments):
+    timer = threading.Timer(seconds, function, arguments)
+    timer.daemon = True
+    timer.start()
+"""
 IN_A_CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc"]
 
 
@@ -60,6 +67,19 @@ def test_a_container_ends_after_its_alert_and_its_mirror(contained, chat, tmp_pa
     assert ["exit code 3" in text for text in chat.seen("summary")] == [True]
     assert "exit code 3" in cli("report", mirror).stdout
     assert (tmp_path / "mirror").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("after(0, os._exit, 17); time.sleep(0.3); open('went on', 'w')", 17),
+        ("after(0.6, open, 'went on', 'w'); signal.alarm(1); 1 / 0", 1),
+    ],
+    ids=["os._exit on a thread", "an exception"],
+)
+def test_none_of_the_jobs_code_runs_while_it_waits(contained, chat, tmp_path, ending, code):
+    assert contained(TIMER + ending, STEPSCOPE_ALERT_URL=chat.url) == code
+    assert chat.seen("kind") == ["crash"] and not (tmp_path / "went on").exists()
 
 
 def test_a_container_that_starts_again_overwrites_nothing(contained, tmp_path):

@@ -60,6 +60,21 @@ def test_hogwilds_trainers_are_one_job_with_two_of_them(launch):
     assert row.health == "training" and "loop (2 processes)" in cli("status", job.control).stdout
 
 
+def test_a_trial_that_its_parent_ends_is_no_trouble(launch):
+    job = launch("""
+        import multiprocessing
+        (trial := multiprocessing.get_context("fork").Process(target=loop)).start()
+        while not os.path.exists("prune"):
+            time.sleep(0.1)
+        trial.terminate()
+        time.sleep(999)
+    """)
+    job.until(job.statuses)
+    (job.folder / "prune").touch()
+    job.until(lambda: job.statuses()[0]["state"] == "dead")
+    assert job.statuses()[0]["health"] == "ended"
+
+
 @pytest.mark.long
 def test_workers_that_the_job_has_outlived_leave_no_files_but_stay_in_its_report(launch):
     job = launch("""

@@ -26,6 +26,11 @@ WITH_A_SECRET = [
     "Invalid token: {}",
     "Incorrect API key provided: sk-proj-{}abcd",
     "Command '['mysql', '--password', '{}']' returned non-zero exit status 1",
+    'run(["tool","--password","{}"])',
+    "Command '['curl', '-u', 'me:{}']' failed",
+    "mysql -p{} -h db",
+    "cannot reach me:{}@db",
+    "Cookie: a=1; session={}",
     "AWS_SECRET_ACCESS_KEY={}",
     'wandb.login(key="{}")',
     'login("hf_{}abcdefgh")',
@@ -44,6 +49,7 @@ WITH_NONE = [
     "tensors saved in the backward pass: see above; bypass=1",
     'File "/job/train.py", line 3, in forward',
     "sorted(rows, key=lambda row: row.step1234)",
+    "g++ -pthread -pedantic -p 8080:80, python -u train.py",
     "Invalid name Qwen2_5_VLForConditionalGeneration",
 ]
 
@@ -64,6 +70,10 @@ def test_a_long_message_is_not_cut_within_a_secret(before, after):
     url = f" postgres://me:{SECRET}@db "
     hidden = redacted(in_whole_words("a" * before + url + "b " * 99 + url + "c" * after))
     assert SECRET[:3] not in hidden and SECRET[-3:] not in hidden
+
+
+def test_the_text_after_a_header_stays():
+    assert redacted("Authorization: Basic YTpi; epoch=3") == "Authorization: (hidden); epoch=3"
 
 
 def test_a_command_keeps_all_but_its_secrets():

@@ -35,6 +35,9 @@ def health_after(job, seconds):
         long("scores_in_python", "busy"),
         long("scores_on_a_thread", "busy"),
         long("scores_in_a_child", "busy"),
+        long("compresses", "busy"),
+        long("fills_a_buffer", "busy"),
+        long("awaits_many_calls", "busy"),
         long("waits_for_an_old_worker", "busy"),
     ],
 )

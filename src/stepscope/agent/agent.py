@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -17,7 +18,7 @@ from stepscope.agent.timed_capture import TimedCapture
 from stepscope.backends import user_profiler
 from stepscope.backends.ascend import npu_monitor
 from stepscope.backends.registry import ACCELERATORS, current_backend
-from stepscope.base import gc_pause
+from stepscope.base import gc_pause, processes
 from stepscope.base.environment import ALERT_URL, MIRROR, Mode
 from stepscope.base.guard import guarded
 from stepscope.base.signal_errors import ignoring
@@ -39,10 +40,10 @@ from stepscope.runtime.output_check import can_write
 from stepscope.sampling import settings, stacks
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import meter
-from stepscope.steps.shared_memory import EXIT_WAITS_S, Word
+from stepscope.steps.shared_memory import Word
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder, make_private
-from stepscope.watch import flight_recorder, handled_signals
+from stepscope.watch import flight_recorder
 from stepscope.watch.job_watch import JobWatch
 
 # Collections wait for a step while a thread of ours is busy, as it is with a trace.
@@ -224,14 +225,11 @@ class Agent:
 
     def _leave(self) -> None:
         """It waits for the last status, since a container's end would take the monitor along."""
-        crash = self._watch.endings.crash(exiting=True)
-        has_failed = crash or handled_signals.ending_the_job()
-        is_told = has_failed and os.environ.get(ALERT_URL)
-        deadline = monotonic() + (EXIT_WAITS_S if is_told else _LAST_WRITE_S)
+        deadline = monotonic() + _LAST_WRITE_S
         try:
             self._watch.close()
             self.publish()
-            if self.has_stepped or self._timed or crash:
+            if self.has_stepped or self._timed or self._watch.endings.crash(exiting=True):
                 self._link.hurry()
                 while not (meter.words[Word.MAY_EXIT] or self._link.cannot_start):
                     if monotonic() > deadline:
@@ -239,7 +237,7 @@ class Agent:
                     sleep(0.002)
                     self._link.check()
                     self.publish()
-            if not has_failed and self._may_take_the_monitor_along():
+            if self._may_take_the_monitor_along():
                 self._link.hold_the_exit()
         finally:
             self._link.close()
@@ -248,16 +246,20 @@ class Agent:
 
     def _may_take_the_monitor_along(self) -> bool:
         """The end of a container or of a scheduler's job kills all that is left in it."""
-        is_far_away = any(map(os.environ.get, (ALERT_URL, MIRROR)))
+        is_enclosed = processes.is_in_a_container() or "SLURM_JOB_ID" in os.environ
+        sends = any(map(os.environ.get, (ALERT_URL, MIRROR)))
         is_awaited = self._reporter.will_train or not self._context.identity.is_a_worker
-        return is_awaited and (is_far_away or os.getpid() == 1 or os.getppid() == 1)
+        return is_enclosed and is_awaited and (sends or 1 in (os.getpid(), os.getppid()))
 
     # On any thread.
 
     def _exit_at_once(self, code: int) -> None:
-        self._watch.endings.note_the_exception_in_flight(code)
-        self.publish()
-        self._link.exit_at_once(code, waits=self._may_take_the_monitor_along())
+        """The job is in a hurry, so it waits only if its container ends with it."""
+        if code and sys.exc_info()[1] is not None:
+            self._watch.endings.note_the_exception_in_flight()
+            self.publish()
+        is_first = 1 in (os.getpid(), os.getppid()) and not self._context.identity.is_a_worker
+        self._link.exit_at_once(code, waits=is_first and processes.is_in_a_container())
 
     def publish(self) -> None:
         with guarded(lambda why: None):  # The next call sends it all the same.

@@ -103,8 +103,7 @@ class Link:
         if gate is not None and (connection := self._connection) is not None:
             self._closed = True
             connection.hang_up()
-            with ignoring(OSError):
-                gate.recv(1)
+            libc.wait_and_exit(gate.fileno(), code)
 
     def _new_gate(self) -> _socket.socket | None:
         with ignoring(OSError):

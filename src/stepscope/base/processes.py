@@ -36,6 +36,20 @@ def unique_name(pid: int) -> str:
     return f"{os.uname().nodename}-{pid}-{stat(pid)[19]}"
 
 
+def is_in_a_container() -> bool:
+    """The kernel gives its first pid namespace a fixed number."""
+    with ignoring(OSError):
+        return os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC
+    return False
+
+
+def is_ending(pid: int) -> bool:
+    """By the kernel's PF_EXITING, which is set long before a process has freed its memory."""
+    with ignoring(OSError, IndexError):
+        return bool(int(stat(pid)[6]) & 0x4)
+    return True
+
+
 def ancestors(pid: int) -> list[int]:
     found = [pid]
     with ignoring(OSError):

@@ -35,7 +35,7 @@ _SURELY = (
 _PERHAPS = r"(?:token|key|auth|signature)"
 # The first joins a name to its value in text or code, and the second a flag in a command.
 _IS = r"""(?:\\?["']\]?)?(?::\s*str)?[ \t]*(?:=>|[=:]=?)[ \t]*"""
-_THEN = r"""(?:["'], |[ \t]+(?!-))"""
+_THEN = r"""(?:["'], ?|[ \t]+(?!-))"""
 _VALUE = (
     r"""(?P<secret>[bfru\\]?"[^"\n]*"?|[bfru]?'[^'\n]*'?"""
     r"""|(?:[^\s,;&)\]}"']|[,;&](?=[^\s=]+(?:\s|$)))+)"""
@@ -51,7 +51,12 @@ _IN_TEXT = (
     r"(?:hooks\.slack\.com/\w+|/api/webhooks|/bot/v2/hook|/webhookb2|/hooks)/"
     r"(?P<secret>(?![\w/]+\.py)[\w/@.-]{16,})",
     r"(?i)\b(?:bearer|basic|token) (?P<secret>(?=[\w.~+/-]*[\d=])[\w.~+/=-]{12,})",
-    r"""(?i)(?:authorization|cookie): ?(?P<secret>[^\s"'][^\n"']*)""",
+    r"""(?i)authorization: ?(?P<secret>(?:[a-z]+ )?[^\s"';]+)""",
+    r"""(?i)cookie: ?(?P<secret>[^\s"';]+(?:; ?[^\s"';]+)*)""",
+    # As curl and mysql take them, and as scp does.
+    rf"""(?<![\w-])(?:-u|--user)(?:{_THEN}|=)["']?[^\s:"']+:(?P<secret>[^\s"']+)""",
+    r"""(?<![\w-])-p(?P<secret>(?=[^\s"']*[A-Za-z])(?=[^\s"']*[A-Z\d!@#$%])[^\s"']{6,})""",
+    r"""(?<![^\s"'=])[\w.-]+:(?!//)(?P<secret>[^\s"'@/]+)@[\w.-]""",
     r"(?i)\b(?:http)?(?:basic|digest)?auth ?=? ?\((?P<secret>[^()\n]+)\)",
     rf"(?i){_SURELY}{_IS}(?!None\b|True\b|False\b|YES\)|NO\)){_VALUE}",
     rf"(?i)--[\w.-]{{0,40}}?(?:{_SURELY}|[-]token|[-]key)(?:{_THEN}|=){_VALUE}",

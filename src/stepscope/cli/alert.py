@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.test:
         finding = plain_finding("test", "This is a test of stepscope's alerts", "Nothing is wrong.")
         for receiver in receivers:
-            receiver.send(message.about(Job("test", "", "training"), finding, "test"))
+            receiver.send(message.about(Job("test", "", "training"), finding, "test"), lambda: None)
         print("The sample was delivered.")
         return 0
     if not arguments.roots:

@@ -156,7 +156,8 @@ def row(job: Found, *, analyses: bool) -> Job:
             found.is_analysed, found.needs_attention = True, bool(job.failing or pressing)
             found.finding = next(iter([*pressing, *report.findings]), None)
             if job.failing and found.finding:
-                found.health = _BY_KIND.get(found.finding.kind, found.health)
+                told = _BY_KIND.get(found.finding.kind, found.health)
+                found.health = told if job.is_alive or told != "stalled" else found.health
     return found
 
 

@@ -14,6 +14,8 @@ class Ends(Enum):
     """When a loop does."""
 
     WITH_ITS_ITEMS = auto()
+    # It counts towards its limit, or works until a certain time. It may also be going nowhere.
+    BY_A_COUNT = auto()
     ON_A_CONDITION = auto()
     NEVER = auto()
 
@@ -57,13 +59,30 @@ def _ending(loop: _Loop) -> Ends:
     """A `for` that sleeps and may leave early tries something again and again."""
     ways_out = ast.Break | ast.Return | ast.Raise | ast.Yield | ast.YieldFrom
     leaves = any(isinstance(each, ways_out) for each in ast.walk(loop))
-    if isinstance(loop, ast.While):
-        return (
-            Ends.ON_A_CONDITION if leaves or not isinstance(loop.test, ast.Constant) else Ends.NEVER
-        )
-    if _called(loop.iter)[:1] in (["count"], ["cycle"]):
-        return Ends.ON_A_CONDITION if leaves else Ends.NEVER
-    return Ends.ON_A_CONDITION if leaves and "sleep" in _called(loop) else Ends.WITH_ITS_ITEMS
+    if leaves and "sleep" in _called(loop):
+        return Ends.ON_A_CONDITION
+    if isinstance(loop, ast.For):
+        if _called(loop.iter)[:1] not in (["count"], ["cycle"]):
+            return Ends.WITH_ITS_ITEMS
+    elif not isinstance(loop.test, ast.Constant):
+        return Ends.BY_A_COUNT if _counts(loop) else Ends.ON_A_CONDITION
+    return Ends.ON_A_CONDITION if leaves else Ends.NEVER
+
+
+def _counts(loop: ast.While) -> bool:
+    """What it only tries to add, as from a queue, may never come."""
+    inside = [node for statement in loop.body for node in ast.walk(statement)]
+    if any(isinstance(node, ast.Try | ast.With | ast.Continue) for node in inside):
+        return False
+    if {*_called(loop.test)} & {*_CLOCKS}:
+        return bool({name for each in loop.body for name in _called(each)} - {*_CLOCKS, "sleep"})
+    steps = (
+        each
+        for each in inside
+        if isinstance(each, ast.AugAssign)
+        or (isinstance(each, ast.Expr) and _called(each)[:1] in (["append"], ["extend"], ["pop"]))
+    )
+    return any(_written(each) & _names(loop.test) for each in steps)
 
 
 def _holds(node: ast.stmt, line: int) -> bool:

@@ -62,10 +62,9 @@ class Alerts:
 
     def holds_up(self, process: JobProcess) -> bool:
         """One that has failed waits for its alert, since its container may end with it."""
-        folder, facts = self._folders.get(_key(process)), process.facts
-        is_needed = facts.will_train or not facts.identity.is_a_worker
-        has_failed = process.is_written and process.trouble not in (None, STANDS_STILL)
-        return bool(folder and is_needed and has_failed and (folder.has_news or folder.judging))
+        folder = self._folders.get(_key(process))
+        has_failed = process.has_ended and process.trouble not in (None, STANDS_STILL)
+        return bool(folder and has_failed and (folder.has_news or folder.judging))
 
     def give_up(self) -> None:
         for sender in (each for folder in self._folders.values() for each in folder.senders):

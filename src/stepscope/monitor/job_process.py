@@ -62,8 +62,6 @@ class JobProcess(Watched):
         self.refusals: deque[messages.Refusal] = deque(maxlen=1)
         self.exit_code: int | None = None
         self._kernels_code, self._killed_by = ExitCode(self.pid), 0
-        # Its status says that it has exited.
-        self.is_written = False
         # Until this is closed, the process lingers after Python has ended.
         self.exit_gate: Descriptor | None = None
         self.request_folder = self.workers_folder = ""
@@ -174,7 +172,7 @@ class JobProcess(Watched):
         self.finish()
 
     def finish(self) -> None:
-        self.is_written = self.is_finished = True
+        self.words[Word.MAY_EXIT], self.is_finished = 1, True
 
     def _tell(self) -> None:
         self.on_news()
@@ -252,10 +250,11 @@ class JobProcess(Watched):
     @property
     def is_about_to_end(self) -> bool:
         is_recent = perf_counter() - self._disconnected_at < _COMES_BACK_WITHIN_S
-        return self.gone_at is not None or (self.has_ended if self.connection else is_recent)
+        return self.gone_at is not None or (self.connection is None and is_recent)
 
-    def let_exit(self) -> None:
-        self.words[Word.MAY_EXIT] = 1
+    def open_the_gate(self) -> None:
+        if self.exit_gate is not None:
+            self.exit_gate.close()
 
     def look(self, *, had_sigterm: bool) -> None:
         """Beats, and sees whether the process has ended, and with what code."""
@@ -271,7 +270,10 @@ class JobProcess(Watched):
             self.facts.state, is_alive = "exited", False
         # What it has sent is read first, unless a child of its own keeps the socket open.
         if (has_code or not is_alive) and (self.connection is None or self._was_gone):
-            self._note_the_end(code if has_code else self._kernels_code.read(), had_sigterm)
+            code = code if has_code else self._kernels_code.read()
+            if not has_code and not had_sigterm and self.facts.state != "exited":
+                self.note_whether_dismissed(code)
+            self._note_the_end(code, had_sigterm)
         self._was_gone = not is_alive
 
     def _note_the_end(self, code: int | None, had_sigterm: bool) -> None:
@@ -290,10 +292,10 @@ class JobProcess(Watched):
         return perf_counter() - max(self._disconnected_at, self.ticked_at) > _COMES_BACK_WITHIN_S
 
     def close(self) -> None:
-        self.let_exit()
+        self.open_the_gate()
         self._kernels_code.close()
-        for file in filter(None, (self._memory_file, self.exit_gate)):
-            file.close()
+        if self._memory_file is not None:
+            self._memory_file.close()
         if self.started is not None and process_start(self.pid) != self.started:
             for folder in (self.workers_folder, self.request_folder):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -71,22 +71,20 @@ class Server:
                 self._accept() if key.data is None else self._read(key.data)
             for process in self._processes:
                 process.look(had_sigterm=self._ends_at < inf)
-            written = [(each, each.is_finished) for each in self._processes if each.is_written]
+            finished = [each for each in self._processes if each.is_finished]
             self._alerts.poll()
-            for process, is_finished in written:
-                if not self._alerts.holds_up(process):
-                    process.let_exit()
-                    if is_finished and process.gone_at is not None:
-                        self._drop(process)
-            for process in list(self._processes):
-                waits_s = EXIT_WAITS_S if self._alerts.holds_up(process) else _LAST_WRITE_S
-                if process.gone_at is not None and monotonic() > process.gone_at + waits_s:
+            for process in [each for each in self._processes if each.gone_at is not None]:
+                is_told = not self._alerts.holds_up(process)
+                is_late = monotonic() - (process.gone_at or 0) > (
+                    _LAST_WRITE_S if is_told else EXIT_WAITS_S
+                )
+                if is_late or (is_told and process in finished):
                     self._drop(process)
         self._selector.close()
         self._listener.close()
         self._outsiders.close(_LAST_WRITE_S)
-        for process in list(self._processes):
-            process.let_exit()
+        for process in self._processes:
+            process.open_the_gate()
         self._alerts.poll()
         self._sampler.wait_for_its_readers(_TURN_S)
         self._send_what_is_left()

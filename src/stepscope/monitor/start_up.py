@@ -26,6 +26,7 @@ from stepscope.monitor.watch.stack_requests import StackAnswers, StackRequests
 from stepscope.monitor.watch.vitals import Vitals
 from stepscope.monitor.writer import ControlWriter
 from stepscope.runtime.event_log import EventLog
+from stepscope.steps.shared_memory import Word
 from stepscope.store import stacks
 
 _FIRST_AFTER_S, _POLL_S, _HEARTBEAT_S = 1.5, 0.5, 2.0
@@ -80,7 +81,7 @@ class StartUp:
                 self._write_the_ending()
             if is_gone:
                 return process.finish()
-            process.is_written = True
+            process.words[Word.MAY_EXIT] = 1
             self._news.wait(_HEARTBEAT_S)
             self._news.clear()
 

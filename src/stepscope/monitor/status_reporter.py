@@ -6,6 +6,7 @@ from stepscope.monitor.cluster.coordinator import Coordinator
 from stepscope.monitor.local_run import LocalRun
 from stepscope.monitor.rank import Rank
 from stepscope.monitor.writer import ControlWriter
+from stepscope.steps.shared_memory import Word
 from stepscope.store.status import Status
 
 HEARTBEAT_S, HEARTBEAT_OF_MANY_S = 2.0, 3.9
@@ -57,7 +58,7 @@ class StatusReporter:
             is_last = any(each in ended for each in [*leaving, *changed])
             rank.process.copy_to_the_mirror(MIRRORED_WITHIN_S * is_last)
         for rank in ended:
-            rank.process.is_written = True
+            rank.process.words[Word.MAY_EXIT] = 1
         for rank in gone:
             rank.process.finish()
 

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import signal
 import time
 import zlib
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class Watched:
         for pid in kin:
             with suppress(OSError):
                 self._ties.append(processes.unique_name(pid))
-        self.starts_workers = False
+        self.starts_workers = self.was_dismissed = False
         self.on_capture_for_a_url: Callable[[Event], None] = lambda event: None
         self.copy_to_the_mirror: Callable[[float], None] = lambda within_s: None
         self.remove_from_the_mirror: Callable[[str], None] = lambda name: None
@@ -73,6 +74,14 @@ class Watched:
             self.trouble = f"{crash.kind}: {crash.message}" if crash else "killed"
         else:
             self.trouble = STANDS_STILL if written.health in ("stalled", WAITING) else None
+
+    def note_whether_dismissed(self, code: int | None) -> None:
+        """`code` is the kernel's. `terminate` sends SIGTERM, and `ray.kill` gives code 1."""
+        identity = self.context.identity
+        if identity.is_a_worker and identity.ray_job:
+            self.was_dismissed = code == 1
+        elif identity.is_a_worker and identity.world_size == 1 and code == -signal.SIGTERM:
+            self.was_dismissed = not any(map(processes.is_ending, self.kin[1:2]))
 
     def remove_files(self, *more: str) -> None:
         """Its status from before any step, which an earlier monitor may have written, and those."""
@@ -126,6 +135,7 @@ class Watched:
             name=identity.known_as,
             command=self._shown_command,
             folder=self.launch.cwd,
+            was_dismissed=self.was_dismissed,
             owner=_owner(),
             role=identity.role,
             kin=status.Kin(

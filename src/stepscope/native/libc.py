@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from stepscope.base.signal_errors import ignoring
 
@@ -57,6 +58,15 @@ def wait_at_exit_for(socket: int) -> None:
     open_stream.restype = ctypes.c_void_p
     if stream := open_stream(socket, b"r"):
         libc["__cxa_atexit"](libc.fgetc, ctypes.c_void_p(stream), None)
+        # This runs first, so that a timer of the job's cannot end it while it waits.
+        libc["__cxa_atexit"](libc.alarm, None, None)
+
+
+def wait_and_exit(socket: int, code: int) -> None:
+    """With the GIL held and no bytecode in between, so that no more of the job's code runs."""
+    with_the_gil, byte = ctypes.PyDLL(None), ctypes.create_string_buffer(1)
+    calls = partial(with_the_gil.read, socket, byte, 1), partial(with_the_gil._exit, code)
+    list(map(partial.__call__, calls))
 
 
 def allow_reading_by(pid: int) -> None:

@@ -38,7 +38,7 @@ class Word:
     USUAL_STEP_S: Final = 16
     FASTEST_STEP_S: Final = 17
     MEMORY_GROWS: Final = 18
-    # The status says that the process has exited, and any alert has had its first try.
+    # The status says that the process has exited.
     MAY_EXIT: Final = 19
     # The job writes whether the device's times of its steps are to come.
     TIMES_THE_DEVICE: Final = 20
@@ -55,7 +55,7 @@ class Words(Protocol):
 WORDS_BYTES = 256
 # The C library stores the exit code here, after Python has ended: a mark, and then the code.
 EXIT_CODE_AT, EXIT_CODE = WORDS_BYTES, struct.Struct("HB")
-# A process that has failed waits this long at most for its alert and its mirror.
+# Once Python has ended, a process waits this long at most for its alert and its mirror.
 EXIT_WAITS_S = 8.0
 RING_AT = 4096
 # The step count, the time, and then the running totals of the step log's other columns.

@@ -202,6 +202,8 @@ def _is_writing(status: Status) -> bool:
 
 
 def _true_health(status: Status, *, others_live: bool) -> str:
+    if status.was_dismissed and status.step:  # For one that takes no steps, its job tells.
+        return "ended"
     if status.crash is not None:
         return "crashed"
     if status.state in ("exited", "exiting"):

@@ -114,6 +114,8 @@ class Status(Struct):
     ended_at: float | None = None
     # It has no agent, and was reaped before its exit code could be read.
     ending_is_unknown: bool = False
+    # It is a worker that has ended in the way in which its framework ends one on purpose.
+    was_dismissed: bool = False
     # The signal that has ended it, where that is known.
     signal: int | None = None
     # Of its last looks, in a job with several roles.

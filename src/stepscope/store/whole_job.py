@@ -51,7 +51,7 @@ def went_on_after(job: Sequence[Status]) -> Callable[[Status], bool]:
 
 def _have_finished(job: Sequence[Status]) -> bool:
     trainers = [status for status in job if status.step and not status.takes_no_steps]
-    return bool(trainers) and all(status.health == "finished" for status in trainers)
+    return bool(trainers) and all(status.health in ("finished", "ended") for status in trainers)
 
 
 def commands_of(job: Sequence[Status]) -> set[str]:
@@ -196,7 +196,7 @@ def _excuse_those_that_were_ended(job: Sequence[Status]) -> None:
     for status in ended:
         if status.takes_no_steps:
             is_over = have_trainers_finished or has_a_driver_finished
-            is_over |= status.ending_is_unknown and not has_trouble
+            is_over |= (status.ending_is_unknown or status.was_dismissed) and not has_trouble
             is_excused = is_over or did_without(status)
         else:
             is_excused = has_a_driver_finished and status.job.startswith("ray-")

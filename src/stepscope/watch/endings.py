@@ -56,12 +56,12 @@ class Endings:
         caught = (self._exit if exiting else None) or self._of_a_cell
         return self._uncaught or (caught[0] if caught and caught[1] == counter.ticked_at else None)
 
-    def note_the_exception_in_flight(self, code: int = 1) -> None:
+    def note_the_exception_in_flight(self) -> None:
         """At the exit of a child of multiprocessing, which Python may run while it unwinds."""
         error = sys.exc_info()[1]
         if isinstance(error, SystemExit):
             self.note_exit(error.code, error.__context__)
-        elif error is not None and code:
+        elif error is not None:
             self._uncaught = self._uncaught or _crash_of(error)
 
     def note_the_last_cell(self) -> None:

@@ -10,7 +10,7 @@ from stepscope.agent import lifecycle
 from stepscope.base import environment, launcher_exits, notes
 from stepscope.base.guard import guarded
 from stepscope.base.import_hooks import when_imported
-from stepscope.base.role import program, runs_a_tool
+from stepscope.base.role import program, role, runs_a_tool
 from stepscope.base.signal_errors import ignoring
 from stepscope.watch import handled_signals
 
@@ -49,7 +49,9 @@ def _start_the_agent() -> None:
 
 
 def _is_a_job() -> bool:
-    """A launcher is none. A child of a job that is watched may fail as a matter of course."""
+    """A launcher is none, nor a fork. A watched job's child may fail as a matter of course."""
+    if role.armed_in != os.getpid():
+        return False
     if runs_a_tool(program()) or os.path.exists(notes.path_of(os.getpid()) + notes.ENDING):
         return False
     from stepscope.agent.monitor_start import is_a_child_of_a_watched_job

@@ -1,5 +1,6 @@
 """Decides when a job's trouble is sure enough to tell someone."""
 
+import signal
 import time
 
 from stepscope.analysis.model.endings import Ending
@@ -54,4 +55,5 @@ class Confirmation:
 def _is_a_cause(status: Status) -> bool:
     """No later ending can then explain it better, and its container may be about to end."""
     has_raised = status.crash is not None and status.crash.kind != "SystemExit"
-    return has_raised and not Ending(status).only_followed
+    was_killed = status.signal not in (None, signal.SIGTERM, signal.SIGABRT)
+    return was_killed or (has_raised and not Ending(status).only_followed)

@@ -77,7 +77,7 @@ class Outbox:
         deadline, wait_s, said = time.monotonic() + self._patience_s, _FIRST_WAIT_S, ""
         try:
             while (claim := self._claim(ledger, name, deadline)) is not None:
-                if (failure := self._try(claim, message)) is None:
+                if (failure := self._try(claim, message, key)) is None:
                     ledger.create(name + DELIVERED, Delivery(VERSION, time.time()))
                     claim.unlink(missing_ok=True)
                     self._tell(f"sent {about}: {message['summary']}")
@@ -127,7 +127,7 @@ class Outbox:
                 path.unlink()
         return holds
 
-    def _try(self, claim: Path, message: Message) -> Failure | None:
+    def _try(self, claim: Path, message: Message, key: tuple[Path, str]) -> Failure | None:
         is_over = Event()
 
         def renew() -> None:
@@ -137,7 +137,7 @@ class Outbox:
 
         (renewing := Thread(target=renew, daemon=True)).start()
         try:
-            self._receiver.send(message)
+            self._receiver.send(message, partial(self._untried.discard, key))
             return None
         except Failure as error:
             failure = error

@@ -9,8 +9,10 @@ import time
 import urllib.error
 import urllib.request
 from base64 import b64encode
+from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any, Protocol
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -43,12 +45,17 @@ class Receiver(Protocol):
     def id(self) -> str:
         """Those that tell one receiver do so once between them."""
 
-    def send(self, message: Message) -> None:
-        """Tries once, and raises a Failure."""
+    def send(self, message: Message, on_its_way: Callable[[], None]) -> None:
+        """Tries once, and raises a Failure. It calls back before it waits for the answer."""
 
 
 class _Http(http.client.HTTPConnection):
+    def __init__(self, on_its_way: Callable[[], None], *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._on_its_way = on_its_way
+
     def getresponse(self) -> http.client.HTTPResponse:
+        self._on_its_way()
         self.sock.settimeout(_ANSWERS_WITHIN_S)
         return super().getresponse()
 
@@ -58,11 +65,15 @@ class _Https(_Http, http.client.HTTPSConnection):
 
 
 class _Handler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    def __init__(self, on_its_way: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_its_way = on_its_way
+
     def http_open(self, req: urllib.request.Request) -> http.client.HTTPResponse:
-        return self.do_open(_Http, req)
+        return self.do_open(partial(_Http, self._on_its_way), req)
 
     def https_open(self, req: urllib.request.Request) -> http.client.HTTPResponse:
-        return self.do_open(_Https, req)
+        return self.do_open(partial(_Https, self._on_its_way), req)
 
 
 class _NoRedirect(urllib.request.HTTPRedirectHandler):
@@ -81,12 +92,12 @@ class Webhook:
         if user:
             self._headers["Authorization"] = f"Basic {b64encode(unquote_to_bytes(user)).decode()}"
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, on_its_way: Callable[[], None] = lambda: None) -> None:
         document = for_address(message, self._url)
         body = json.dumps(document, ensure_ascii=False).encode(errors="replace")
         try:
             request = urllib.request.Request(self._url, body, self._headers)
-            opener = urllib.request.build_opener(_Handler, _NoRedirect)
+            opener = urllib.request.build_opener(_Handler(on_its_way), _NoRedirect)
             with opener.open(request, timeout=_CONNECTS_WITHIN_S) as response:
                 answer, rest_s = response.read(65536), _seconds(response.headers["Retry-After"])
         except urllib.error.HTTPError as error:
@@ -135,7 +146,7 @@ class Command:
     def __init__(self, command: str) -> None:
         self._command, self.id = command, receiver_id(command)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, on_its_way: Callable[[], None]) -> None:
         done = subprocess.run(self._command, shell=True, input=json.dumps(message).encode() + b"\n")
         if done.returncode:
             why = f"the command ended with code {done.returncode}"

@@ -18,7 +18,12 @@ class Ending(NamedTuple):
     state: str
     crash: Crash | None = None
     is_known: bool = True
-    signal: int | None = None
+    # As the kernel has told it, for a process that has noted no exception.
+    code: int | None = None
+
+    @property
+    def signal(self) -> int | None:
+        return -self.code if self.code is not None and self.code < 0 else None
 
 
 class EndingWatch:
@@ -53,8 +58,8 @@ class EndingWatch:
             has_ended_well = os.fstat(self._note).st_size > 0
             return Ending("exited") if has_ended_well else Ending("dead", is_known=False)
         if code < 0:
-            return Ending("dead", signal=-code)
-        return Ending("exited", exit_with(code, moment) if code else None)
+            return Ending("dead", code=code)
+        return Ending("exited", exit_with(code, moment) if code else None, code=code)
 
     def close(self) -> None:
         Path(self._path).unlink(missing_ok=True)

@@ -139,6 +139,7 @@ class Outsider(Watched):
         self._ended_at = round(latest, 3)
         self._ending, self.gone_at = self.ending_watch.read(earliest), monotonic()
         self.state = self._ending.state
+        self.note_whether_dismissed(self._ending.code)
 
     def look(
         self, read: Callable[[], dict[int, looks.Thread] | None] | None, sleeps: Sleeps

@@ -26,6 +26,8 @@ from stepscope.store.status_record import BUSY, SAVING, STARTING_WORKERS
 
 # The kernel gives the start of a process in these.
 _TICK_S = 0.01
+# So many samples in a row on one line of the job's are taken for a single call.
+_ONE_CALL, _MANY_PLACES = 6, 5
 _COUNT_EVERY_S, _MOST_DESCENDANTS, _MOST_FRAMES = 1.0, 200, 2000
 # Of a core. A thread that only wakes to look at something takes less.
 _RUNS = 0.03
@@ -104,17 +106,26 @@ class Progress:
 
     def _by_its_loops(self, stack: Stack, *, runs: bool, moved: bool) -> Sign:
         loops = self._loops(stack)
-        is_bounded = set(loops) == {Ends.WITH_ITS_ITEMS}
         if Ends.NEVER in loops:
             return Sign.NONE
         if not runs:
-            return Sign(is_bounded and self._has_run)
-        if is_bounded and moved:
+            # An event loop goes through its tasks as a `for` would.
+            goes_round = bool(loops) or classify.package(stack[-2:][0]) == "asyncio"
+            return Sign(goes_round and Ends.ON_A_CONDITION not in loops and self._has_run)
+        if moved and set(loops) == {Ends.WITH_ITS_ITEMS}:
             return Sign.SURE
-        if loops[:1] == [Ends.WITH_ITS_ITEMS] or self._computes(stack):
+        if self._computes(stack):
             return Sign.LIKELY
-        known = (each for each in map(classify.origin, stack[::-1]) if each is not Origin.RUNTIME)
-        return Sign(moved and not loops and next(known, Origin.USER) is not Origin.USER)
+        if loops:
+            return Sign(loops[0] is not Ends.ON_A_CONDITION)
+        lately = [sample.stack for sample in list(self._samples.lately)]
+        if (own := _own_line(stack)) and not self._samples.frames.text(own):
+            # With no source, as of a notebook's cell, its loops are not known. A spin is short.
+            return Sign(len(set(lately)) >= _MANY_PLACES)
+        # A call into C from the job's own line may be a spin lock, and the training loop may poll.
+        lines = set(map(_own_line, lately[-_ONE_CALL:]))
+        is_in_a_library = classify.origin(stack[-1]) is not Origin.USER
+        return Sign(is_in_a_library and len(lines) == 1 and not classify.is_a_wait(stack))
 
     def _computes(self, stack: Stack) -> bool:
         below = takewhile(lambda frame: classify.origin(frame) is not Origin.USER, stack[::-1])
@@ -216,6 +227,10 @@ class Progress:
             and (not self._loops(each) or self._of(each, runs=True, moved=True).sign)
             for each in own
         )
+
+
+def _own_line(stack: Stack) -> Frame | None:
+    return next((frame for frame in stack[::-1] if classify.origin(frame) is Origin.USER), None)
 
 
 def _moves_bulk(added: Counters, least: int) -> bool:
