@@ -65,6 +65,18 @@ def test_a_hang_that_spins_or_polls_is_one(launch, fault):
     assert analyse(job.control).findings[0].kind == "hang"
 
 
+@pytest.mark.long
+def test_a_pools_worker_is_idle_between_two_trainings(launch):
+    job = launch("""
+        import multiprocessing
+        last_step = 20
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(loop)
+            time.sleep(999)
+    """)
+    job.until(lambda: [each["health"] for each in job.statuses()] == ["idle"])
+
+
 def test_a_suspended_job_is_not_stalled_then_or_afterwards(job):
     job.until(lambda: job.status()["step"] > 20)
     os.kill(job.process.pid, signal.SIGSTOP)

@@ -30,7 +30,7 @@ from stepscope.classify.frames import (
     with_modules,
     without_ours,
 )
-from stepscope.classify.people import is_between_cells, is_in_a_debugger, prompts
+from stepscope.classify.people import is_idle, is_in_a_debugger, prompts
 from stepscope.classify.places import at, where
 from stepscope.classify.purposes import Purpose, has_no_gradients, purpose, purposes
 from stepscope.classify.waits import (
@@ -69,8 +69,8 @@ __all__ = [
     "is_a_wait",
     "is_a_wrapper",
     "is_anonymous",
-    "is_between_cells",
     "is_generated",
+    "is_idle",
     "is_in_a_collective",
     "is_in_a_debugger",
     "listens",

@@ -1,12 +1,16 @@
-"""Whether a thread waits for a person."""
+"""Whether a thread waits for a person, or for something to do."""
 
 import re
+from itertools import pairwise
 
 from stepscope.classify.frames import Origin, Stack, method, origin, package
 
 _READS_COMMANDS = re.compile(
     r"ipykernel\.kernelapp:.*start$|(IPython\.terminal\.\w+|code):.*interact$"
     r"|_pyrepl\.simple_interact:"
+)
+_TAKES_TASKS = re.compile(
+    r"multiprocessing\.pool:worker$|(concurrent|joblib|loky)\..*:_process_worker$"
 )
 _RUN_A_CELL = {"do_execute", "run_cell", "run_code", "runcode"}
 _DEBUGGERS = {"IPython", "bdb", "debugpy", "ipdb", "pdb", "pudb", "pydevd"}
@@ -18,8 +22,12 @@ _PROMPTS = re.compile(
 _CALLS_INPUT = re.compile(r"(?<![\w.])input\(")
 
 
-def is_between_cells(stack: Stack) -> bool:
-    """Also tells an interactive shell at its prompt."""
+def is_idle(stack: Stack) -> bool:
+    """Tells a notebook between cells, a shell at its prompt, and a pool's worker with no task."""
+    if len(stack) > 1 and package(stack[-1]) == "multiprocessing":
+        for caller, called in pairwise(stack):
+            if _TAKES_TASKS.match(f"{caller.module}:{caller.function}"):
+                return called.module.endswith(".queues") and method(called) == "get"
     for frame in reversed(stack):
         if _READS_COMMANDS.match(f"{frame.module}:{frame.function}"):
             return True

@@ -202,7 +202,7 @@ def _is_writing(status: Status) -> bool:
 
 
 def _true_health(status: Status, *, others_live: bool) -> str:
-    if status.was_dismissed and status.step:  # For one that takes no steps, its job tells.
+    if status.was_dismissed and not status.takes_no_steps:  # For the others, their job tells.
         return "ended"
     if status.crash is not None:
         return "crashed"

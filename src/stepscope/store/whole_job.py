@@ -21,7 +21,8 @@ def by_job(statuses: Iterable[Status]) -> dict[str, list[Status]]:
 
 def has_roles(job: Sequence[Status]) -> bool:
     """The ranks of one run do not count, even while some start, but Hogwild's trainers do."""
-    if len({status.role for status in job}) > 1 or len({s.run for s in job if s.step}) > 1:
+    apart = {s.run for s in job if s.step or (s.state in GONE and s.world_size == 1)}
+    if len({status.role for status in job}) > 1 or len(apart) > 1:
         return True
     return any(status.step for status in job) and any(status.takes_no_steps for status in job)
 

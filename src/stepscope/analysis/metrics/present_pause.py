@@ -16,7 +16,7 @@ _WORDS = {
     health.STARTING_WORKERS: "waits for its DataLoader's workers to start",
     health.SAVING: "is writing files",
     health.BUSY: "is busy",
-    health.IDLE: "is idle, between two cells or commands",
+    health.IDLE: "is idle, between two cells, commands or tasks",
     "starting": "is starting, and was last seen",
     health.WAITING: "waits for another process",
 }

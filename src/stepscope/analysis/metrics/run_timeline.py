@@ -220,4 +220,4 @@ def _part(kind: int, activity: Activity) -> str:
 
 
 def _is_idle(sample: Sample) -> bool:
-    return classify.is_between_cells(sample.stack) or classify.is_in_a_debugger(sample.stack)
+    return classify.is_idle(sample.stack) or classify.is_in_a_debugger(sample.stack)

@@ -96,7 +96,7 @@ class Health:
             return None if self.stalled else _BY_THE_KERNELS_STATE[state]
         if classify.is_in_a_debugger(stack):
             return DEBUGGING
-        if classify.is_between_cells(stack):
+        if classify.is_idle(stack):
             return IDLE
         if state != "S" or classify.activity(stack) is Activity.LOADER:
             return None
