@@ -202,8 +202,6 @@ def _is_writing(status: Status) -> bool:
 
 
 def _true_health(status: Status, *, others_live: bool) -> str:
-    if status.was_dismissed and not status.takes_no_steps:  # For the others, their job tells.
-        return "ended"
     if status.crash is not None:
         return "crashed"
     if status.state in ("exited", "exiting"):

@@ -8,6 +8,8 @@ from stepscope.store.step_sources import BACKWARD_PASSES
 
 # A job that steps this long after a worker has ended did not need it.
 _WENT_ON_S = 5.0
+# A failure may take this long to bring the rest of the job down.
+_FOLLOWS_S = 60.0
 # For this long, a trainer that stands still is taken to wait for a role that is at work.
 _LONGEST_ROLLOUT_S = 300.0
 
@@ -103,6 +105,7 @@ def join(statuses: Sequence[Status]) -> None:
         name = min(job, key=lambda status: (not status.step, status.takes_no_steps, status.run)).run
         for status in job:
             status.whole_job = name
+        _excuse_the_dismissed(job)
         if has_roles(job):
             _judge(job)
 
@@ -157,6 +160,17 @@ def _span(group: Sequence[Status]) -> tuple[float, float]:
     return min(status.began for status in group), last
 
 
+def _excuse_the_dismissed(job: Sequence[Status]) -> None:
+    """Workers are also ended in that way when their job fails, or when Ray does."""
+    failed = [status for status in job if status.health in ("crashed", "killed")]
+    causes = [status.last_seen for status in failed if not status.was_dismissed]
+    has_a_driver = any(status.kin.starts_workers for status in job)
+    for status in failed:
+        if status.was_dismissed and (has_a_driver or not status.job.startswith("ray-")):
+            follows = any(abs(status.last_seen - moment) < _FOLLOWS_S for moment in causes)
+            status.health = status.health if follows else "ended"
+
+
 def _judge(job: Sequence[Status]) -> None:
     workers = [status for status in job if status.takes_no_steps]
     living = [status for status in workers if status.state not in GONE]
@@ -197,7 +211,7 @@ def _excuse_those_that_were_ended(job: Sequence[Status]) -> None:
     for status in ended:
         if status.takes_no_steps:
             is_over = have_trainers_finished or has_a_driver_finished
-            is_over |= (status.ending_is_unknown or status.was_dismissed) and not has_trouble
+            is_over |= status.ending_is_unknown and not has_trouble
             is_excused = is_over or did_without(status)
         else:
             is_excused = has_a_driver_finished and status.job.startswith("ray-")

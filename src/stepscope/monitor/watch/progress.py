@@ -29,8 +29,6 @@ _TICK_S = 0.01
 # So many samples in a row on one line of the job's are taken for a single call.
 _ONE_CALL, _MANY_PLACES = 6, 5
 _COUNT_EVERY_S, _MOST_DESCENDANTS, _MOST_FRAMES = 1.0, 200, 2000
-# Of a core. A thread that only wakes to look at something takes less.
-_RUNS = 0.03
 # Between two counts. A log's lines and a poll's reads are smaller, and so is each of their calls.
 _BULK, _BULK_OF_OTHERS, _BULK_IN_A_CALL, _GROWTH = 16 << 10, 1 << 20, 1024, 4 << 20
 _COMPUTES = re.compile(r"\w\s*@\s*\w|\b(torch|np|numpy|F)\.\w|\.(matmul|mm|dot|sum|mean|sort)\(")
@@ -175,8 +173,8 @@ class Progress:
         counts[0] = counters.of_a_thread(process.pid, process.thread)
         earlier, self._counts = self._counts, counts
         added = {pid: each.since(earlier.get(pid, each)) for pid, each in counts.items()}
-        own, running = added.pop(0), _RUNS * seconds * 1e9
-        self._has_run, self._runs = own.runnable_ns > 0, own.runnable_ns > running
+        own = added.pop(0)
+        self._has_run, self._runs = own.cpu_ns > 0, own.runs(seconds)
         paused_at = time.time() - now + process.ticked_at if process.ticked_at else 0
         self.new_children = [pid for pid in children if _started(pid) > paused_at - _TICK_S]
         grown = [pid for pid in added if self._has_grown(pid, counts[pid].resident_bytes)]
@@ -195,10 +193,11 @@ class Progress:
         added[process.pid] = added[process.pid].since(own)
         may_help = [process.pid] * classify.is_a_wait(stack) + self.new_children
         may_help += children * (classify.activity(stack) in (Activity.COMPILATION, Activity.LOADER))
-        helps = any(added[pid].runnable_ns > running and self._may_work(pid) for pid in may_help)
+        helps = any(added[pid].runs(seconds) and self._may_work(pid) for pid in may_help)
         moves = any(_moves_bulk(each, _BULK_OF_OTHERS) for each in added.values())
         if not process.ticked_at:  # Any start-up may take `hang_s`, so only a sure sign adds to it.
-            computes = self._runs and not self._waits_for_others(stack)
+            waits = self._waits_for_others(stack) or classify.may_wait_for_ranks(stack)
+            computes = self._runs and self._samples.lately[-1].state != State.BLOCKED and not waits
             return [Work(Sign.SURE)] * (computes or helps or moves or bool(grown))
         return [Work(Sign(helps or moves or bool(grown)))]
 
