@@ -2,6 +2,7 @@
 
 import os
 import signal
+from importlib.util import find_spec
 
 import pytest
 from harness import cli, long
@@ -119,6 +120,17 @@ def test_only_a_crash_before_any_model_leaves_a_record(launch, tmp_path, ending)
         crash = analyse(job.control).findings[0]
         assert "FileNotFoundError" in crash.summary and "loads.py:2" in crash.summary
     assert job.control.exists() == ("load" in ending) and "stepscope" not in job.output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("hydra"), reason="needs hydra-core")
+def test_a_crash_that_hydra_catches_before_any_model_leaves_a_record(launch, tmp_path):
+    main = "lambda config: torch.load('no-such-data')"
+    (script := tmp_path / "loads.py").write_text(
+        f"import hydra, torch\nhydra.main(version_base=None)({main})()"
+    )
+    assert (job := launch(command=[script], cold=True)).wait() == 1
+    assert "FileNotFoundError" in analyse(job.control).findings[0].summary
 
 
 def test_the_jobs_hook_and_exit_code_stay(launch):
