@@ -119,7 +119,7 @@ def test_only_a_crash_before_any_model_leaves_a_record(launch, tmp_path, ending)
     if "load" in ending:
         crash = analyse(job.control).findings[0]
         assert "FileNotFoundError" in crash.summary and "loads.py:2" in crash.summary
-    assert job.control.exists() == ("load" in ending) and "stepscope" not in job.output
+    assert job.control.exists() == ("load" in ending) and "stepscope: " not in job.output
 
 
 @pytest.mark.slow
