@@ -83,6 +83,23 @@ def test_a_command_keeps_all_but_its_secrets():
     )
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "curl -u me:{} x",
+        "curl --user me:{} x",
+        "curl -H Authorization: Bearer {} x",
+        "tool --auth {}abcd x",
+        "tool password = {} x",
+    ],
+)
+def test_a_secret_is_hidden_by_the_words_before_it(command):
+    words = command.format(SECRET).split()
+    hidden = redacted_command(words)
+    assert SECRET not in " ".join(hidden) and redacted_command(hidden) == hidden
+    assert (len(hidden), hidden[0], hidden[-1]) == (len(words), words[0], "x")
+
+
 def test_a_page_has_no_secret_of_the_source(tmp_path):
     (script := tmp_path / "train.py").write_text(f"PASSWORD = '{SECRET}'\nconnect()\n")
     lines = _source(str(script), Place("<module>", "train.py", 2))["lines"]

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 
 from stepscope.base.environment import ALERT_URL
 
@@ -94,11 +93,16 @@ def redacted(text: str) -> str:
 
 
 def redacted_command(words: Sequence[str]) -> list[str]:
-    is_a_secrets_flag = re.compile(rf"(?i)-[\w.-]*(?:{_SURELY}|-token|-key|_token)").fullmatch
-    return [
-        HIDDEN if is_a_secrets_flag(before) and not word.startswith("--") else redacted(word)
-        for before, word in pairwise(["", *words])
-    ]
+    return [_redacted_after(words[max(n - 2, 0) : n], word) for n, word in enumerate(words)]
+
+
+def _redacted_after(before: Sequence[str], word: str) -> str:
+    """The words before it may be all that shows it to be a secret, as in `-u name:password`."""
+    flag = rf"(?i)-[\w.-]*(?:{_SURELY}|-token|-key|_token)"
+    if before and re.fullmatch(flag, before[-1]) and not word.startswith("--"):
+        return HIDDEN
+    context, start = " ".join(before)[-_LONGEST_VALUE:], word[:_LONGEST_VALUE]
+    return redacted(word) if redacted(f"{context} {start}").endswith(redacted(start)) else HIDDEN
 
 
 def _hide(match: "re.Match[str]") -> str:
