@@ -55,7 +55,7 @@ def test_hogwilds_trainers_are_one_job_with_two_of_them(launch):
         trainers = [multiprocessing.get_context("fork").Process(target=loop) for _ in "ab"]
         [each.start() for each in trainers], [each.join() for each in trainers]
     """)
-    job.until(lambda: len(job.statuses()) == 2)
+    job.until(lambda: [status["health"] for status in job.statuses()] == ["training"] * 2)
     (row,) = jobs.survey([job.control], 0)
     assert row.health == "training" and "loop (2 processes)" in cli("status", job.control).stdout
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import textwrap
+from unittest.mock import MagicMock
 
 import pytest
 from harness import cli, long, shared_data, write_config
@@ -14,6 +15,10 @@ from watch_harness import HOLD_THE_GIL
 from stepscope.analysis import analyse
 from stepscope.analysis.across import wait_graph
 from stepscope.analysis.readers import flight_dumps
+from stepscope.channel.messages import ThreadFrames, Threads
+from stepscope.monitor.watch import stall_evidence, thread_stacks
+from stepscope.monitor.watch.thread_stacks import ThreadStacks
+from stepscope.store.samples import Frame
 
 AT_STEP_30 = """
 pair = dist.new_group([1, 2])
@@ -105,6 +110,21 @@ def test_the_culprit_is_named_while_it_hangs_and_after_it_is_gone(launch, name):
     job.kill()
     after = analyse(job.control).findings[0]
     assert (after.kind, after.ranks, after.where[0].function) == ("hang", ranks, function), after
+
+
+def test_a_reading_that_a_kill_cuts_short_replaces_no_stack(monkeypatch):
+    frames = [Frame("hold_the_gil", "train.py", 3, "__main__")]
+    readings = [Threads([ThreadFrames("main", True, frames)]), Threads([])]
+    monkeypatch.setattr(thread_stacks, "read", lambda *_: ThreadStacks(readings.pop(0), True))
+    monkeypatch.setattr(stall_evidence, "start_thread", lambda save, _: save())
+    monkeypatch.setattr(stall_evidence.cann_errors, "save", lambda *_: None)
+    process = MagicMock(ticked_at=1.0, step=30, has_ended=False)
+    samples, writer, health = MagicMock(last_target=None), MagicMock(), MagicMock(stalled=True)
+    samples.frames.text.return_value = ""
+    evidence = stall_evidence.StallEvidence(process, samples, writer, health)
+    for health.quiet_s in (3, 7):
+        evidence.poll()
+    assert not readings and b"hold_the_gil" in writer.publish_evidence.call_args.args[1]
 
 
 def test_a_hang_before_the_first_step_names_the_rank_that_never_came(launch, tmp_path):

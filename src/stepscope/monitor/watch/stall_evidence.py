@@ -36,6 +36,7 @@ class StallEvidence:
         self._begun: tuple[float, float] | None = None
         self._saved_after: float | None = None
         self._was_stalled = False
+        self._has_a_stack_after: float | None = None
         self._saving: threading.Thread | None = None
         self.also_save: Callable[[thread_stacks.ThreadStacks], None] = lambda now: None
 
@@ -48,7 +49,7 @@ class StallEvidence:
         """Again each time that the stall has doubled, since other ranks may have moved on."""
         ticked_at, quiet_s = self._process.ticked_at, self._health.quiet_s
         if not self._health.overdue:  # It may stall later in this pause, and somewhere else.
-            self._begun = self._saved_after = None
+            self._begun = self._saved_after = self._has_a_stack_after = None
         begun = self._begun
         is_new = begun is None or begun[0] != ticked_at or quiet_s > 2 * begun[1]
         is_new |= self._health.stalled and not self._was_stalled
@@ -63,6 +64,10 @@ class StallEvidence:
             if process.ticked_at != ticked_at or process.has_ended:
                 return
             frames = shortened_stack(now.found.training)
+            if frames:
+                self._has_a_stack_after = ticked_at
+            elif self._has_a_stack_after == ticked_at:
+                return  # A kill has likely cut this reading short, and the earlier one still holds.
             line = redacted(self._samples.frames.text(frames[-1]).strip()) if frames else ""
             stall = Stall(trouble.VERSION, began, step, frames, line, now.found.peer)
             stall.handling = shortened(redacted(now.found.handling), _LONGEST_EXCEPTION)
