@@ -46,8 +46,8 @@ def main():
             parents.put(parent)
         if differences:
             print(f"seed {seed}, in {folder}: {'; '.join(differences)}", flush=True)
-        else:
-            shutil.rmtree(folder)
+        else:  # A monitor outlives its job by a moment, and may still write there.
+            shutil.rmtree(folder, ignore_errors=True)
         return armed.windows, armed.saved, bool(differences), armed.longest_step_s
 
     with ThreadPoolExecutor(options.parallel) as pool:
@@ -58,7 +58,7 @@ def main():
         f"longest step {max(stalls):.1f} s: {sum(failed)} differ or are unsound"
     )
     if not any(failed):
-        shutil.rmtree(root)
+        shutil.rmtree(root, ignore_errors=True)
     sys.exit(any(failed))
 
 

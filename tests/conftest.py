@@ -13,6 +13,8 @@ from differential.comparison import guarded_parent
 from doubles.daemons import Daemon
 from harness import TESTS, TRAIN, Job, steps_in, warm_parent
 from hypothesis import settings
+from npu_harness import ON_AN_NPU, npu_parent, npu_variables
+from rank_harness import forked_ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -59,15 +61,29 @@ def launch(tmp_path):
     """
     jobs = []
 
-    def start(setup="", *, command=None, folder=tmp_path, cold=False, **environ):
+    def start(
+        setup="", *, command=None, folder=tmp_path, cold=False, parent=warm_parent, **environ
+    ):
         command = command or [TRAIN, textwrap.dedent(setup)]
-        parent = None if cold or command[0] == "-m" else warm_parent()
-        jobs.append(Job(folder, command, environ, parent))
+        jobs.append(Job(folder, command, environ, None if cold or command[0] == "-m" else parent()))
         return jobs[-1]
 
     yield start
     for job in jobs:
         job.kill()
+
+
+@pytest.fixture
+def on_npu(launch):
+    """As `launch`, on the real torch_npu. Several ranks train under DDP, with HCCL."""
+
+    def start(setup="", *, ranks=1, **options):
+        setup = ON_AN_NPU + textwrap.dedent(setup)
+        if ranks > 1:
+            options["command"] = forked_ranks(ranks, setup=setup, script=TRAIN)
+        return launch(setup, parent=npu_parent, **npu_variables() | options)
+
+    return start
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from harness import cli, on_npu
+from harness import cli
 
 from stepscope.analysis import analyse
 
@@ -130,8 +130,8 @@ def test_one_file_by_its_name(tmp_path):
     assert cli("report", next(tmp_path.rglob("*.log"))).stdout.startswith("It began on process 55")
 
 
-def test_a_run_keeps_the_error_behind_a_crash_and_doctor_sees_its_recorder(launch, tmp_path):
-    job = launch(on_npu("2.13.0"), ASCEND_PROCESS_LOG_PATH=tmp_path / "logs").started()
+def test_a_run_keeps_the_error_behind_a_crash_and_doctor_sees_its_recorder(on_npu, tmp_path):
+    job = on_npu(ASCEND_PROCESS_LOG_PATH=tmp_path / "logs").started()
     log(tmp_path / "logs", job.process.pid, "debug", KERNEL.format("OfAnEarlierJob"), EARLIER)
     log(tmp_path / "logs", job.process.pid, "debug", GATHER, time.time())
     job.do("raise RuntimeError('ACL stream synchronize failed, error code:507035')", wait=False)

@@ -8,6 +8,7 @@ from harness import manifest_of, shared_data
 
 from stepscope.backends.cuda import CudaBackend
 from stepscope.backends.registry import CPU
+from stepscope.base import graph_capture
 from stepscope.config.loader import from_data
 from stepscope.errors import StepscopeError
 from stepscope.native import proved
@@ -28,6 +29,7 @@ CUDA = CudaBackend()
     ],
 )
 def test_activities(asked, backend, recorded, noted):
+    pytest.importorskip("torch")
     choice = backend.choose(from_data({"activities": asked}))
     assert (choice.activities, bool(choice.notes)) == (recorded, noted)
 
@@ -44,6 +46,14 @@ def test_the_fast_close_runs_only_where_proved_or_forced(monkeypatch):
     monkeypatch.setenv("STEPSCOPE_CLOSE", "fast")
     assert CUDA.choose(from_data({})).close_path == "fast"
     assert CPU.choose(from_data({"close": "stock"})).close_path == "stock"
+
+
+@pytest.mark.parametrize(("cuda", "recorded"), [("11.8", ("CPU",)), ("12.1", ("CPU", "CUDA"))])
+def test_cuda_11_gets_no_first_window_after_a_graph(monkeypatch, cuda, recorded):
+    monkeypatch.setattr(pytest.importorskip("torch").version, "cuda", cuda)
+    assert CudaBackend().choose(from_data({})).activities == ("CPU", "CUDA")
+    monkeypatch.setattr(graph_capture, "has_happened", True)
+    assert CudaBackend().choose(from_data({})).activities == recorded
 
 
 def checked(folder: Path, content: bytes):

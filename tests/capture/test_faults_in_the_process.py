@@ -66,15 +66,6 @@ def test_forks_during_a_window_and_a_close(launch, unharmed, close):
     unharmed(job)
 
 
-@pytest.mark.long
-def test_a_fork_in_a_window_on_a_torch_that_is_not_proved(launch, unharmed):
-    unproved = "from stepscope.native import proved; proved.torch_release = lambda: '9.9'\n"
-    job = launch(unproved + FORKS + "between_steps = faults.once_in('recording', fork)").started()
-    trace = job.capture(active=3, with_stack=True)
-    assert manifest_of(trace)["close"]["path"] == "stock" and "forked" in job.output
-    unharmed(job)
-
-
 THEIRS = """
 import faults, threading
 

@@ -5,7 +5,8 @@ import shutil
 import subprocess
 
 import pytest
-from harness import TESTS, long, on_npu, python
+from harness import TESTS, long, python
+from npu_harness import npu_variables
 from simulated_run import stored_run
 
 from stepscope.analysis import analyse
@@ -54,7 +55,8 @@ def read_by_the_helper(driver, device):
 def test_a_gpu_is_found_by_its_uuid(driver):
     driver(1200, 0x20, errors=2, device=1)
     assert read_by_the_helper(driver, "nvml GPU-0a1b2c3d-0000-4000-8000-000000000001") == {
-        "name": "GPU 4",
+        "name": "GPU 4 (GPU-0a1b2c3d)",
+        "utilisation": 97,
         "clock_mhz": 1200,
         "most_mhz": 1980,
         "reasons": 0x20,
@@ -70,10 +72,13 @@ def test_a_gpu_is_found_by_its_uuid(driver):
     }
 
 
-def test_an_npu_is_found_by_its_logical_id(driver):
-    driver(800, errors=1, tenants=1, device=3)
-    assert read_by_the_helper(driver, "dcmi 3") == {
-        "name": "NPU 4, chip 1",
+@pytest.mark.parametrize(("device", "name"), [(3, "NPU 4, chip 1"), (9, "NPU 9")])
+def test_an_npu_is_found_by_its_logical_id(driver, device, name):
+    driver(800, errors=1, tenants=1, device=device)
+    assert read_by_the_helper(driver, f"dcmi {device}") == {
+        "name": name,
+        "alarm": 3,
+        "utilisation": 88,
         "clock_mhz": 800,
         "most_mhz": 1980,
         "celsius": 55,
@@ -93,14 +98,16 @@ def test_a_throttled_gpu_is_named_with_its_node(launch, driver):
     driver(990, 0x20, tenants=1)
     job = launch(ON_A_GPU, **driver.environ).started()
     job.until(lambda: "thermally throttled since" in said(job) and "other process" in said(job))
-    assert f"GPU 3 on {job.status()['host']} has been" in said(job)
+    assert f"GPU 3 (GPU-0a1b2c3d) on {job.status()['host']} has been" in said(job)
     assert analyse(job.control).environment["driver"] == "570.1"
 
 
 @pytest.mark.long
-def test_an_npu_is_the_one_that_its_variable_makes_visible(launch, driver):
+def test_an_npu_is_the_one_that_its_variable_makes_visible(on_npu, driver):
     driver(tenants=2, device=5)
-    job = launch(on_npu("2.7.1"), ASCEND_RT_VISIBLE_DEVICES="5,6", **driver.environ).started()
+    libraries = f"{npu_variables()['LD_LIBRARY_PATH']}:{driver.environ['LD_LIBRARY_PATH']}"
+    environ = driver.environ | {"LD_LIBRARY_PATH": libraries, "ASCEND_RT_VISIBLE_DEVICES": "5,6"}
+    job = on_npu(**environ).started()
     job.until(lambda: "is also used by 2 other processes" in said(job))
 
 
@@ -118,8 +125,9 @@ def on_devices(tmp_path, *clocks, **options):
 
     def fill(period, file, is_late):
         rank = file.header.rank
-        mhz, reasons = clocks[rank] if is_late else (1980, 0)
+        mhz, reasons, *limit = clocks[rank] if is_late else (1980, 0)
         period.health = DeviceHealth(f"GPU {rank}", period.end, mhz, 1980, reasons)
+        period.health.most_watts = limit[0] if limit else 700
 
     return analyse(stored_run(tmp_path, fill, ranks=len(clocks), device="CUDA", **options))
 
@@ -138,9 +146,49 @@ def test_what_all_ranks_share_is_no_fault(tmp_path, state):
     assert report.findings == [] and not any("GPU" in note for note in report.notes)
 
 
-def test_one_ranks_power_cap_is_a_fault(tmp_path):
-    (finding,) = on_devices(tmp_path, (1900, 0x4), (1100, 0x4), (1900, 0x4)).findings
+def test_one_ranks_lower_power_limit_is_a_fault(tmp_path):
+    (finding,) = on_devices(tmp_path, (1900, 0x4), (1100, 0x4, 300), (1900, 0x4)).findings
     assert finding.ranks == [1] and "by its power cap" in finding.summary
+
+
+@pytest.mark.parametrize(
+    "state", [(1100, 0x4), (800, None)], ids=["the busiest at the same limit", "an NPU at rest"]
+)
+def test_a_low_clock_that_is_no_fault(tmp_path, state):
+    report = on_devices(tmp_path, (1980, 0), state, (1980, 0))
+    assert report.findings == [] and not any("GPU" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("alarm", "distrusts"), [(0, None), (1, None), (2, False), (3, True)])
+def test_ascends_error_codes_count_by_the_drivers_own_judgement(tmp_path, alarm, distrusts):
+    def fill(period, file, is_late):
+        codes = {"error_codes": [0x80E01809], "alarm": alarm} if is_late else {"alarm": 0}
+        period.health = DeviceHealth("NPU 0", period.end, **codes)
+
+    report = analyse(stored_run(tmp_path, fill, device="NPU"))
+    assert ["distrust" in f.remedy for f in report.findings] == [distrusts] * (alarm > 1)
+    assert any("0x80e01809" in note for note in report.notes) == (alarm <= 1)
+
+
+@pytest.mark.parametrize(("processes", "idle"), [(1, 0.02), (2, 0.9)])
+def test_the_driver_tells_how_busy_a_device_is_that_the_rank_has_alone(tmp_path, processes, idle):
+    def fill(period, file, is_late):
+        period.health = DeviceHealth("GPU 0", period.end, utilisation=98, processes=processes)
+
+    device = analyse(stored_run(tmp_path, fill, device="CUDA", busy=0.1)).run.device
+    assert device.most_idle_us() / device.step_us == pytest.approx(idle, abs=0.01)
+
+
+def test_a_server_of_the_jobs_own_on_its_device_is_no_tenant(launch, driver, tmp_path):
+    (node := tmp_path / "dev/nvidia0").parent.mkdir()
+    node.write_bytes(b"0")
+    server = f"file = open({str(node)!r}, 'r+'); kept = __import__('mmap').mmap(file.fileno(), 0)"
+    start = f"import subprocess; server = subprocess.Popen([sys.executable, '-c', {server!r} "
+    start += "'; print(flush=True); input()'], stdin=-1, stdout=-1); server.stdout.readline()"
+    driver(990, 0x20, tenants=2)
+    job = launch(ON_A_GPU + start, cold=True, **driver.environ).started()
+    job.until(lambda: "other process" in said(job))
+    assert "used by 1 other process." in said(job)
 
 
 @pytest.mark.parametrize(("earlier", "kinds"), [(0, ["device_error"]), (2, [])])

@@ -12,6 +12,7 @@ from harness import cli, load_trace, names, steps_in
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stepscope.analysis import analyse
 from stepscope.config.loader import from_data
 from stepscope.daemon import wire
 from stepscope.daemon.addresses import endpoints
@@ -264,3 +265,16 @@ def test_with_the_old_variable_kineto_stays_out_of_it(daemons, armed):
     assert len(list(job.folder.glob("trace*.json"))) == 1
     assert job.value("os.environ['KINETO_USE_DAEMON']") == "1"
     assert job.output.count("deprecated") == 1
+
+
+def test_nputrace_on_the_real_torch_npu(daemons, on_npu):
+    daemon = daemons("dynolog.sock")
+    job = on_npu(PROF_CONFIG_PATH="", MSMONITOR_USE_DAEMON=1)
+    job.control = daemon_folder()
+    job.started()
+    request = NPUTRACE.format(job.folder / "out", -1).replace("TYPE=Db", "TYPE=Text")
+    daemon.hand_out(
+        request.replace("ANALYSE=false", "ANALYSE=true").replace("MODE=true", "MODE=false")
+    )
+    (digest,) = analyse(saved(job, 1)).ranks
+    assert len(digest.steps) == 2 and digest.device.kernels

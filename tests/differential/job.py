@@ -48,7 +48,7 @@ def work(x: Tensor, n: int):
         n -= 1
     return x
 def launch(x: Tensor):
-    return torch.jit.fork(work, x, 150)
+    return torch.jit._fork(work, x, 150)
 """
 
 
@@ -141,7 +141,6 @@ class Training:
         if "long_ranges" in plan.traits and index % 5 == 0:
             self.ranges.close()
             self.ranges.enter_context(torch.profiler.record_function("epoch"))
-        if "long_ranges" in plan.traits and index % 5 == 0 and "unproved" not in plan.traits:
             handle = torch.ops.profiler._record_function_enter_new("private", None)
             self.ranges.callback(torch.ops.profiler._record_function_exit._RecordFunction, handle)
         if "persistent_workers" in plan.traits:

@@ -1,5 +1,6 @@
 """A quick slice of the differential test. `benchmarks/soak.py` is the long form."""
 
+import json
 from importlib.util import find_spec
 
 import pytest
@@ -138,13 +139,12 @@ def test_a_hazard_changes_nothing(tmp_path, guarded_heap, name):
     same(composition, tmp_path, parent, windows)
 
 
-@pytest.mark.parametrize(
-    "case", [long("compiled step"), long("ranges around many steps"), "events"]
-)
-def test_the_plain_path_of_a_release_that_is_not_proved(tmp_path, guarded_heap, case):
+@pytest.mark.parametrize("case", [*map(long, STALE_RANGES), "events"])
+def test_a_processor_with_no_gate_gets_a_window_by_the_clock(tmp_path, guarded_heap, case):
     events = {5: "fork", 9: "own_profiler", 12: "swap_tensors", 15: "signals"}
     options = STALE_RANGES.get(case, {"events": events})
     composition = Composition({3: BACK_TO_BACK | {"with_stack": True}}, 24, **options)
     composition.traits += ("unproved",)
     same(composition, tmp_path, guarded_heap, windows=4)
-    assert "has not been proved" in next(tmp_path.glob("**/rank0.manifest")).read_text()
+    manifest = json.loads(next(tmp_path.glob("**/rank0.manifest")).read_text())
+    assert manifest["backend"] == "clock" and "has not been proved" in manifest["warnings"][0]

@@ -43,6 +43,23 @@ def pickled():
     return sorted(vars(optimizer)), step(clone, times=3)
 
 
+def resumed_by_dcp():
+    """It steps a fresh optimizer once, so that there is a state to load into."""
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    torch.manual_seed(0)
+    optimizer = Adam((model := torch.nn.Linear(2, 2)).parameters())
+    get_state_dict(model, optimizer)
+    model(torch.ones(2)).sum().backward()
+    return step(optimizer, times=2)
+
+
+def warmed_up_from_zero():
+    optimizer = Adam(parameters := weights(), lr=0)
+    parameters[0].sum().backward()
+    return step(optimizer, times=1)
+
+
 def idle_deep_copy():
     optimizer = Adam(weights())
     step(optimizer, times=2)

@@ -1,7 +1,8 @@
 import re
 
 import pytest
-from harness import ROOT, load_trace, manifest_of, names, on_npu, steps_in, warm_python
+from harness import ROOT, load_trace, long, manifest_of, names, steps_in, warm_python
+from npu_harness import npu_parent, npu_variables
 
 from stepscope import Profile
 from stepscope.analysis import analyse
@@ -131,23 +132,17 @@ def test_it_never_collides_with_the_agent(job, unharmed):
     unharmed(job)
 
 
-@pytest.mark.parametrize("version", ["2.1.0.post8", "2.13.0"])
 @pytest.mark.parametrize(
-    "schedule, last", [("None", "1"), ("torch_npu.profiler.schedule(wait=1, active=2)", "3")]
+    "schedule, last", [("None", "1"), long("torch_npu.profiler.schedule(wait=1, active=2)", "3")]
 )
-def test_on_ascend(tmp_path, version, schedule, last):
-    report = """
-import atexit
-atexit.register(lambda: open("calls", "w").write(repr([
-    (name, [vars(a).get("trace_level") for a in vars(args[0]).get("args", ()) if hasattr(a, "args")]
-        if name == "start" else 0)
-    for name, _, args in npu_native.calls])))
-"""
+def test_on_ascend(tmp_path, schedule, last):
     arguments = f"2, 'out', 'ASCEND_PROFILER', schedule={schedule}"
-    done = run(tmp_path, arguments, on_npu(version) + report, PYTHONPATH=ROOT / "tests/doubles")
+    before = "import torch, torch_npu; torch.set_default_device('npu')"
+    done = run(tmp_path, arguments, before, parent=npu_parent, **npu_variables())
     assert re.findall(r"finished (\d)", done.stdout)[-1] == last
-    assert len(list(tmp_path.glob("out/*_ascend_pt/PROF_*/device_0"))) == 1
-    assert "('start', ['Level2'])" in (tmp_path / "calls").read_text()
+    (result,) = tmp_path.glob("out/*_ascend_pt")
+    assert '"Level2"' in (result / "profiler_info.json").read_text()
+    assert analyse(result).ranks[0].device.kernels
 
 
 def test_the_example(tmp_path):

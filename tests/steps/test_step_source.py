@@ -9,6 +9,8 @@ STEPS = {
     "pickled": 5,
     "idle_deep_copy": 5,
     "loaded_state": 5,
+    "resumed_by_dcp": 2,
+    "warmed_up_from_zero": 1,
     "scheduled": 5,
     "scaled": 3,
     "subclass": 4,
@@ -41,6 +43,24 @@ def test_optimizers_behave_as_without_us_and_tick_once_a_step(tmp_path):
     assert {case: armed[case]["steps"] for case in STEPS} == STEPS
     assert armed["gan_with_five_critic_steps"]["driver"].startswith("SGD")
     assert armed["last_stops_stepping"]["driver"].startswith("Adam")
+
+
+def test_a_step_that_megatron_skips_counts_after_mindspeed_has_replaced_its_method(tmp_path):
+    (module := tmp_path / "megatron/core/optimizer/optimizer.py").parent.mkdir(parents=True)
+    module.write_text("class ChainedOptimizer:\n    def step(self): self.optimizer.step()")
+    code = """
+        import torch
+        from megatron.core.optimizer.optimizer import ChainedOptimizer
+        from stepscope.steps.counter import counter
+
+        ChainedOptimizer.step = lambda self, overflow: overflow or self.optimizer.step()
+        chained = ChainedOptimizer()
+        chained.optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
+        for overflow in (False, True, True, False):
+            chained.step(overflow)
+        print(counter.count)
+    """
+    assert warm_python(code, PROF_CONFIG_PATH=tmp_path, PYTHONPATH=tmp_path).stdout == "4\n"
 
 
 def test_a_torch_with_only_the_older_hook_is_patched_there(tmp_path):

@@ -29,19 +29,9 @@ TRAIN = TESTS / "jobs/train.py"
 
 
 def vendor_wheel(name):
-    path = Path(os.environ.get("VENDOR_WHEELS", "/nonexistent"), name)
-    if not path.is_dir():
-        pytest.skip(f"{name} is not unpacked in $VENDOR_WHEELS; see scripts/test")
-    return path
-
-
-def on_npu(version):
-    """Code that puts a job on the real wheel of that version, over the double of an NPU."""
-    return f"""
-import npu_native
-torch_npu = npu_native.import_torch_npu({str(vendor_wheel(f"torch_npu-{version}"))!r})
-torch_npu.npu._lazy_init()
-"""
+    for path in Path(os.environ.get("VENDOR_WHEELS", "/nonexistent")).glob(name):
+        return path
+    return pytest.skip(f"{name} is not unpacked in $VENDOR_WHEELS; see scripts/test")
 
 
 def shared_data(name):

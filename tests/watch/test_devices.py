@@ -64,14 +64,34 @@ device.Event.record = lambda event: time.sleep(0.002) or record(event)
 """
 
 
-def test_device_time_goes_off_if_it_costs_the_job_unless_it_is_asked_for(launch, tmp_path):
+def test_costly_events_are_recorded_in_fewer_steps_unless_all_are_asked_for(launch, tmp_path):
+    def timed(job):
+        return [step for line in lines(job, "device_steps") for step in line["step"]]
+
     write_config(tmp_path / "asked/control", {"device_time": True})
-    asked, job = launch(COSTLY_EVENTS, folder=tmp_path / "asked"), launch(COSTLY_EVENTS)
-    job.until(lambda: "device time is off: it took" in job.output)
-    job.do("device.Event.record = None")
-    job.until(lambda: median(job) and "device_busy_us" not in median(job))
-    assert job.output.count("stepscope:") == 1
-    assert "stepscope:" not in asked.output and "device_busy_us" in median(asked.started())
+    asked, job = launch(COSTLY_EVENTS, folder=tmp_path / "asked"), launch(COSTLY_EVENTS).started()
+    job.until(lambda: len(timed(job)) > 12 and "device_busy_us" in median(job))
+    # Each takes 6 ms of a step of 36, and the first few are free.
+    assert len(timed(job)) < 4 + timed(job)[-1] / 15 and "stepscope:" not in job.output
+    assert timed(asked) == [*range(timed(asked)[0], timed(asked)[-1] + 1)]
+
+
+@pytest.mark.parametrize(("pause_s", "least", "most"), [(0, 0.9, 1), (0.4, 0, 0.75)])
+def test_a_device_is_busy_though_a_pass_overflows_its_queue(launch, tmp_path, pause_s, least, most):
+    setup = f"""
+        import async_device as device
+        device.install()
+        pause = 0
+        def many(count, first_s=0):
+            time.sleep(first_s)
+            for _ in range(count):
+                device.launch(40e-6)
+        model.register_forward_hook(lambda *_: many(3000))
+        model[0].weight.register_hook(lambda _: many(6000, {pause_s}))
+    """
+    job = launch(setup).started()
+    job.until(lambda: job.status()["step"] > 12 and "device_busy_us" in median(job))
+    assert least <= median(job)["device_busy_us"] / median(job)["wall_us"] <= most
 
 
 def test_no_event_goes_to_a_device_that_the_job_does_not_use(launch, tmp_path):
@@ -171,3 +191,18 @@ def test_a_rollout_before_every_fourth_step_is_neither_slow_nor_a_hang(launch, t
     assert [
         line for kind in ("slow_step", "hang") for line in lines(job, kind) if line["step"] > 12
     ] == []
+
+
+def test_no_dump_queries_the_device_from_a_captures_first_call_to_its_last(launch, tmp_path):
+    job = on_a_device(launch, tmp_path)
+    job.do("""
+        from stepscope.base import graph_capture
+        free = []
+        def note(self):
+            with graph_capture.held_back() as is_free:
+                free.append(is_free)
+        device._NativeGraph.capture_begin = device._NativeGraph.capture_end = note
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(), graph.capture_end(), note(None)
+    """)
+    assert job.value("free") == [False, False, True]

@@ -12,12 +12,17 @@ from typing import TYPE_CHECKING, Any
 from stepscope.backends.recorder import Choice, Recorder
 from stepscope.base.patches import Patch, patch
 from stepscope.base.signal_errors import ignoring
+from stepscope.errors import StepscopeError
 
 if TYPE_CHECKING:  # A process that has no model loads the back ends, and needs no config.
     from stepscope.config.model import Config
 
 
 _MOST_ALLOCATOR_EVENTS = 200_000
+
+
+class PartlyParsed(StepscopeError):
+    pass
 
 
 def inside_backward() -> bool:
@@ -202,5 +207,8 @@ class Backend(ABC):
     # Post-process.
 
     def postprocess(self, trace: Path, config: Config) -> bool:
-        """Off the training thread. Returns whether `report` can read the result."""
+        """Off the training thread. Returns whether `report` can read the result.
+
+        It raises `PartlyParsed` where `report` can read some of it.
+        """
         return True

@@ -4,6 +4,7 @@ import os
 import sys
 
 from stepscope.backends.kineto.backend import KinetoBackend
+from stepscope.base import graph_capture
 from stepscope.base.signal_errors import ignoring
 
 
@@ -18,7 +19,7 @@ class CudaBackend(KinetoBackend):
         "with CUDA graphs before CUDA 12.6"
     )
 
-    _has_held_tensors = False
+    _has_held_tensors = _has_recorded = False
 
     def in_use(self) -> bool:
         """From torch 2.13 an optimizer initialises CUDA even in a job that stays on the CPU."""
@@ -59,10 +60,21 @@ class CudaBackend(KinetoBackend):
         for index in self.devices_in_use():
             self.runtime.synchronize(index)
 
+    def why_no_device_recording(self) -> str | None:
+        is_too_late = graph_capture.has_happened and not self._has_recorded
+        if is_too_late and _cuda_version() < (12, 0):
+            return "before CUDA 12, to start CUPTI after a graph was captured crashes the job"
+        return None
+
     def before_recording(self) -> None:
         """Before CUDA 12.6, CUPTI's teardown crashes CUDA graphs. As torch does."""
+        self._has_recorded = True
         inductor = sys.modules.get("torch._inductor.config")
-        release = sys.modules["torch"].version.cuda or "99.0"
-        version = tuple(int(part) for part in release.split(".")[:2])
-        if inductor is not None and inductor.triton.cudagraphs and version < (12, 6):
+        if inductor is not None and inductor.triton.cudagraphs and _cuda_version() < (12, 6):
             os.environ.update(DISABLE_CUPTI_LAZY_REINIT="1", TEARDOWN_CUPTI="0")
+
+
+def _cuda_version() -> tuple[int, ...]:
+    """ROCm has none, and none of these faults."""
+    release = sys.modules["torch"].version.cuda or "99.0"
+    return tuple(int(part) for part in release.split(".")[:2])

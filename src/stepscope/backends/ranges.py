@@ -3,7 +3,6 @@
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import MethodType
@@ -15,50 +14,12 @@ from stepscope.backends import marks
 from stepscope.backends.autograd_engine import patch_backward
 from stepscope.base import dynamo
 from stepscope.base.patches import Patch, patch
-from stepscope.base.unpatched import get_ident
 
 _MODULE_DEPTH = 2
 
 # These bypass the dispatcher, so a dispatch mode of the job's never sees them.
 begin: Callable[[str], Any] = torch._C._autograd._record_function_with_args_enter
 end: Callable[[Any], None] = torch._C._autograd._record_function_with_args_exit
-
-
-class _OpenedRanges:
-    """As `record_function.record`, it sees each range begin, which is when that attribute is set.
-
-    A patch of `__enter__` would miss a caller that had bound the method before the window. With no
-    `__get__`, reads go to the range's own attribute as usual.
-    """
-
-    def __init__(self) -> None:
-        self._open: dict[int, Any] = {}
-        self._owner = get_ident()
-
-    @dynamo.never_compiled
-    def __set__(self, user_range: Any, record: Any) -> None:
-        user_range.__dict__["record"] = record
-        if record is not None and not dynamo.is_tracing() and get_ident() == self._owner:
-            # The callback runs no bytecode, or it would discard what a signal's handler raises.
-            forget = functools.partial(self._open.pop, id(user_range))
-            self._open[id(user_range)] = weakref.ref(user_range, forget)
-
-    def end_all(self) -> None:
-        for user_range in filter(None, [each() for each in list(self._open.values())]):
-            if user_range.record is not None and user_range.run_callbacks_on_exit:
-                end(user_range.record)  # To end a range twice does nothing.
-
-
-def end_open_ranges(undo: ExitStack) -> None:
-    """At `undo`, end the job's ranges that began on this thread, for a window that has no gate.
-
-    A range holds a raw pointer into its window's buffers. Ended during a later window, as one
-    around a whole epoch would be, it would write through that pointer into freed memory.
-    """
-    owner: Any = torch.autograd.profiler.record_function
-    owner.record = opened = _OpenedRanges()
-    undo.callback(opened.end_all)
-    undo.callback(delattr, owner, "record")
 
 
 class _Depth(threading.local):

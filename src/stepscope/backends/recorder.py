@@ -15,8 +15,6 @@ class Choice:
     close_path: Literal["fast", "stock"]
     close_reason: str
     notes: tuple[str, ...] = ()
-    # With no gate, a range that outlives its window must get a step in which to end.
-    needs_a_step_after: bool = False
 
     @property
     def close(self) -> dict[str, str]:
@@ -31,6 +29,8 @@ class Export:
     warnings: list[str] = field(default_factory=list)
     # Folders that belong beside it. Their names begin with its own.
     siblings: list[Path] = field(default_factory=list)
+    # What it lacks of what was asked for.
+    flaw: str | None = None
 
 
 class Recorder(Protocol):

@@ -14,8 +14,7 @@ from stepscope.base.import_hooks import when_imported
 from stepscope.base.patches import FOR_GOOD, Patch, around, patch
 from stepscope.base.signal_errors import ignoring
 from stepscope.errors import StepscopeError
-from stepscope.native import proved
-from stepscope.native.libtorch import profiler_state
+from stepscope.native.libtorch import gate_trust, profiler_state
 from stepscope.native.libtorch.callback_gate import Gate
 
 OWN_PROFILER = "the job started its own profiler"
@@ -165,9 +164,11 @@ def _enabling(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _adding_callback(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A range that outlives the job's profiler would write into freed memory during our window."""
     handles = None
-    if not _thread.ours and proved.why_not_this_torch() is None:
+    if not _thread.ours and gate_trust.why_not() is None:
         with ignoring(StepscopeError):  # Then no window of ours opens either.
             handles = profiler_state.callback_handles()
+    elif not _thread.ours and gate_trust.needs_a_check():
+        gate_trust.job_has_profiled_without_it = True
     result = wrapped(*args, **kwargs)
     # NVTX and ITT keep no buffers, and must see the end of each range that they began.
     kind = sys.modules["torch"]._C._autograd._profiler_type().name

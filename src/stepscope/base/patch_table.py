@@ -165,7 +165,7 @@ PATCHES = (
         (
             *_within("torch.nn.modules.module.Module", "_call_impl compile"),
             *_within("torch.distributed.distributed_c10d.ProcessGroup", "send recv recv_anysource"),
-            *_within("torch.autograd.profiler.record_function", "__enter__ __exit__ record"),
+            *_within("torch.autograd.profiler.record_function", "__enter__ __exit__"),
         ),
     ),
     Patches(

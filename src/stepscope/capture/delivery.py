@@ -81,6 +81,7 @@ class Delivery:
         flaws = [f"partial: {stop.reason}"] if stop.reason else []
         if self._opening.step != self._opening.planned:
             flaws.append(f"late: planned for step {self._opening.planned}")
+        flaws += filter(None, [export.flaw])
         self._flaw = "; ".join(flaws) or None
         self._message = f"saved {steps} to {self._trace}" + (f" ({self._flaw})" if flaws else "")
 
@@ -114,7 +115,9 @@ class Delivery:
                 message = f"{parser} is parsing the result, which can take minutes"
                 self._context.event_log.outcome(self._request.id, "delayed", message)
             with guarded(self._analysis_failed):
-                postprocess.run(self._backend, self._trace, self._config)
+                if lacks := postprocess.run(self._backend, self._trace, self._config):
+                    self._context.event_log.warn(lacks)
+                    self._flaw = self._flaw or lacks
         if not self.reported:
             self._report()
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stepscope.backends.backend import Backend
+from stepscope.backends.backend import Backend, PartlyParsed
 from stepscope.config.model import Config
 from stepscope.native.child_process import run_python
 
@@ -13,6 +13,12 @@ store_digest(Path(path))
 """
 
 
-def run(backend: Backend, trace: Path, config: Config) -> None:
-    if backend.postprocess(trace, config):
+def run(backend: Backend, trace: Path, config: Config) -> str | None:
+    """Returns what the result lacks, if it could be parsed only in part."""
+    try:
+        is_readable, lacks = backend.postprocess(trace, config), None
+    except PartlyParsed as error:
+        is_readable, lacks = True, str(error)
+    if is_readable:
         run_python(_DIGEST, trace)
+    return lacks

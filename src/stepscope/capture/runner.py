@@ -18,7 +18,7 @@ from stepscope.capture import state_machine
 from stepscope.capture.window import Window
 from stepscope.config.request import Request
 from stepscope.errors import StepscopeError
-from stepscope.native.libtorch import exit_handlers
+from stepscope.native.libtorch import exit_handlers, gate_trust
 from stepscope.runtime.context import Context
 from stepscope.steps.counter import counter
 from stepscope.store.control import CONFIG_NAME
@@ -31,6 +31,7 @@ _MOST_STALLED = 4
 _USER_PROFILER = "the job's own profiler is running"
 _NPU_MONITOR = "dyno npu-monitor has the profiler, until --npu-monitor-stop"
 _INTERRUPTED = "the job was interrupted"
+_GATE_CHECK = "this build of torch is new to stepscope, and a helper is trying a window on it"
 _WRITING = "the last window is still being written"
 
 
@@ -198,8 +199,7 @@ class Runner:
             )
             if advance(self._state)[0].open is not None or window.can_stop():
                 self._apply(advance)
-        if window is None or not window.choice.needs_a_step_after:
-            self._open_if_due(step)
+        self._open_if_due(step)
 
     def _open_if_due(self, step: int, *, exact: bool = False) -> None:
         state = self._state
@@ -219,6 +219,8 @@ class Runner:
             return _USER_PROFILER
         if npu_monitor.has_the_profiler():
             return _NPU_MONITOR
+        if gate_trust.is_being_checked():
+            return _GATE_CHECK
         return _WRITING if self._writing() else None
 
     def _too_many_stalled(self) -> str | None:

@@ -133,6 +133,7 @@ class Hello(Message):
     script: str | None
     is_interactive: bool
     on_ascend: bool
+    wants_the_gate_checked: bool
     cann_logs: str
     daemon_variables: dict[str, str]
     gil: GilLayout | None

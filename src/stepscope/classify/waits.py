@@ -10,6 +10,7 @@ _SERVERS = {"asyncio", "socketserver"}
 _COMMUNICATES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
 # These read a tensor's values on the host, or wait for a stream.
 _SYNCS = re.compile(r"\.(item|tolist|cpu|numpy|nonzero|synchronize|cuda|npu|to)\(|\bfloat\(")
+_READERS = ("synchronize", "__format__", "__array__")
 _USES_THE_VALUES = re.compile(
     r"\.(cpu|numpy)\(\)\s*(\[|\.(?!(numpy|tolist|item|detach)\())|\bn(p|umpy)\.\w+.*\.(cpu|numpy)\("
 )
@@ -66,6 +67,19 @@ def may_wait_for_the_device(stack: Stack, line: str = "") -> bool:
         return False
     is_users_sync = origin(stack[-1]) is not Origin.RUNTIME and bool(_SYNCS.search(line))
     return is_users_sync or stack[-1].module.startswith(_USE_THE_DEVICE)
+
+
+def reads_values(stack: Stack, line: str) -> bool:
+    """Tells a stack that stands in a call which brings a tensor's values to the host."""
+    if origin(stack[-1]) is Origin.RUNTIME:
+        return package(stack[-1]).startswith("torch") and method(stack[-1]) in _READERS
+    return bool(_SYNCS.search(line))
+
+
+def may_poll_the_device(stack: Stack, line: str) -> bool:
+    """For a thread that sleeps by a timer. Python's own sleeps have that word on their line."""
+    is_own = origin(stack[-1]) is Origin.USER or may_wait_for_the_device(stack, line)
+    return is_own and "sleep" not in line
 
 
 def waits_for_children(stack: Stack) -> bool:

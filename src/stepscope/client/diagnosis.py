@@ -25,12 +25,17 @@ from stepscope.store.local import daemon_folder
 from stepscope.store.status import GONE, TROUBLE, current, read_statuses
 
 _RECORDER_SIZE = "TORCH_HCCL_TRACE_BUFFER_SIZE"
+_WATCHDOG_OFF = {"HCCL_ASYNC_ERROR_HANDLING": "0", "HCCL_BLOCKING_WAIT": "1"}
 # In a child, since a broken torch can take its process down.
 _PROBE = """
 import json, torch
 from stepscope.backends.registry import best_available
 from stepscope.config.loader import from_data
+from stepscope.native.libtorch import gate_trust
+from stepscope.store.local import local_root
 backend = best_available()
+if backend.parser is None and gate_trust.needs_a_check():
+    gate_trust.check(local_root())
 choice = backend.choose(from_data({}))
 print(json.dumps([torch.__version__, backend.device, choice.profiler, choice.close]))
 """
@@ -94,6 +99,14 @@ def _flight_recorder(variables: Mapping[str, str]) -> Iterator[Check]:
             "it is off, so a hang's report may not tell which rank the others wait for. Launch "
             f"with {_RECORDER_SIZE}=2000",
         )
+    for name, value in _WATCHDOG_OFF.items():
+        if variables.get(f"TORCH_{name}", variables.get(name, "")).strip() == value:
+            yield Check(
+                "note",
+                "flight recorder",
+                f"{name}={value} turns HCCL's watchdog off. The recorder cannot be read safely "
+                "then, so a hang's report goes by the stacks alone",
+            )
 
 
 def _environment(folder: str | None) -> Iterator[Check]:

@@ -20,6 +20,8 @@ _CALLS = {
         "folder": (257, 262, 263, 264, 316, 332),
         "poll": (7, 271),
         "futex": (202,),
+        "sleep": (35, 230),
+        "control": (16,),
     },
     "aarch64": {
         "descriptor": (57, 61, 63, 64, 65, 66, 67, 68, 80, 82, 83, 203, 206, 207, 211, 212),
@@ -27,6 +29,8 @@ _CALLS = {
         "folder": (35, 38, 56, 79, 276, 291),
         "poll": (73,),
         "futex": (98,),
+        "sleep": (101, 115),
+        "control": (29,),
     },
 }
 _ARGUMENT = {n: of for of, ns in _CALLS.get(os.uname().machine, {}).items() for n in ns}
@@ -43,6 +47,9 @@ class Target(NamedTuple):
 
 
 OWN_LOCK, SHARED_LOCK = Target("lock", "private"), Target("lock", "shared")
+# These two only help to tell a wait for the device, and are never stored.
+TIMER, DRIVER = Target("timer"), Target("driver")
+_DRIVERS = ("/dev/nvidia", "/dev/davinci", "/dev/hisi_hdc", "/dev/devmm", "/dev/kfd", "/dev/dri/")
 
 
 def target_of(pid: int, memory: int, call: list[bytes]) -> Target | None:
@@ -54,8 +61,12 @@ def target_of(pid: int, memory: int, call: list[bytes]) -> Target | None:
                 return Target("file", "a file that is mapped into memory, or swap")
             case "futex":
                 return OWN_LOCK if second & _FUTEX_PRIVATE else SHARED_LOCK
-            case "descriptor":
-                return _behind(pid, first)
+            case "sleep":
+                return TIMER
+            case "descriptor" | "control":
+                # torch_npu sleeps in a read of such a counter while its queue of launches is full.
+                is_a_counter = os.readlink(f"/proc/{pid}/fd/{first}") == "anon_inode:[eventfd]"
+                return DRIVER if is_a_counter else _behind(pid, first)
             case "poll" if second == 1:
                 return _behind(pid, struct.unpack("i", os.pread(memory, 4, first))[0])
             case "file_lock":
@@ -78,6 +89,8 @@ def reads_standard_input(pid: int, thread: int) -> bool:
 
 def _behind(pid: int, descriptor: int) -> Target | None:
     name = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    if name.startswith(_DRIVERS):
+        return DRIVER
     if socket := re.fullmatch(r"socket:\[(\d+)\]", name):
         peer = _peer(pid, socket[1])
         return Target("peer", peer) if peer else None

@@ -13,12 +13,16 @@ from typing import Any, Protocol
 from stepscope.backends import marks, ranges
 from stepscope.backends.backend import Backend
 from stepscope.backends.registry import CPU, current_backend
+from stepscope.base.guard import guarded
+from stepscope.base.stderr import say
 from stepscope.config.loader import from_data
 from stepscope.config.model import Config
 from stepscope.config.switches import SWITCHES
 from stepscope.errors import StepscopeError
+from stepscope.native.libtorch import gate_trust
 from stepscope.runtime.identity import distributed_info, identify
 from stepscope.store import capture
+from stepscope.store.local import local_root
 
 
 class Shot(Protocol):
@@ -53,6 +57,9 @@ class _KinetoShot:
     def __init__(self, folder: Path, backend: Backend, config: Config) -> None:
         self._folder = folder
         self._staging = tempfile.TemporaryDirectory(prefix="stepscope-")
+        if gate_trust.needs_a_check():
+            with guarded(lambda why: say(f"this build of torch could not be checked: {why}")):
+                gate_trust.check(local_root())
         self._recorder = backend.recorder(backend.choose(config), config, Path(self._staging.name))
         self._header: dict[str, Any] = {"distributedInfo": distributed_info(identify(os.environ))}
         self._header |= {name: 1 for name, on in config.switches.items() if on}
@@ -69,6 +76,8 @@ class _KinetoShot:
             self._recorder.stop(between_steps=True)
             if (export := self._recorder.export(keep=True)) is None:
                 raise StepscopeError("the profiler did not start")
+            for warning in export.warnings:
+                say(warning)
             return _publish(export.path, self._folder, self._header)
 
 

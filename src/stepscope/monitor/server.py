@@ -26,6 +26,7 @@ from stepscope.monitor.runs import Runs
 from stepscope.monitor.stacks.sampler import Sampler
 from stepscope.monitor.uploads import Uploads
 from stepscope.monitor.watched import Watched
+from stepscope.native.libtorch import gate_trust
 from stepscope.steps.shared_memory import EXIT_WAITS_S
 from stepscope.store.status import process_start
 
@@ -49,6 +50,7 @@ class Server:
         self._selector.register(listener, selectors.EVENT_READ)
         # Each has no process until its first message.
         self._connections: dict[Connection, JobProcess | None] = {}
+        self._has_checked_the_gate = False
         self._processes: list[JobProcess] = []
         self._sampler = Sampler()
         self._runs = Runs(name, self._sampler)
@@ -172,10 +174,22 @@ class Server:
             self._serve_too(process)
             self._outsiders.add(hello.launch, process)
             start_thread(partial(self._runs.serve, process), process.fail)
+            if hello.wants_the_gate_checked:
+                self._check_the_gate(process)
         else:  # The job had closed its files.
             self._close(process.connection)
             process.connect(hello, connection, memory)
         self._connections[connection] = process
+
+    def _check_the_gate(self, process: JobProcess) -> None:
+        """Once for all ranks, which have the same torch."""
+
+        def warn(why: str) -> None:
+            process.event_log.warn(f"this build of torch could not be checked: {why}")
+
+        if not self._has_checked_the_gate:
+            self._has_checked_the_gate = True
+            start_thread(partial(gate_trust.check, process.context.control.local_root), warn)
 
     def _close(self, connection: Connection | None) -> None:
         if connection is not None and connection in self._connections:

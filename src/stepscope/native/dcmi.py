@@ -11,7 +11,8 @@ _PLACES = (
     "/usr/local/dcmi/libdcmi.so",
     "/usr/local/Ascend/driver/lib64/driver/libdcmi.so",
 )
-_CURRENT_CLOCK, _RATED_CLOCK, _HBM = 7, 9, 2
+_CURRENT_CLOCK, _RATED_CLOCK, _HBM, _WHOLE_NPU = 7, 9, 2, 13
+_IN_VERSION_2 = {"errorcode_v2": "error_code_list", "resource_info": "proc_mem_info"}
 _MOST_CODES, _MOST_PROCESSES = 128, 256
 
 
@@ -31,10 +32,23 @@ class Npu:
 
     def __init__(self, logical_id: int) -> None:
         self._library, card, chip = _load(), ctypes.c_int(), ctypes.c_int()
+        # The newest chips answer only a second set of calls, which takes the logical id itself.
+        start, health = getattr(self._library, "dcmiv2_init", None), ctypes.c_uint()
+        self._version, self._address = "dcmiv2", [logical_id]
+        self.name = f"NPU {logical_id}"
+        if start is not None and start() == 0 and self._call("health", ctypes.byref(health)):
+            return
         find = self._library.dcmi_get_card_id_device_id_from_logicid
         if code := self._library.dcmi_init() or find(*map(ctypes.byref, (card, chip)), logical_id):
             raise StepscopeError(f"DCMI answers with the error {code}")
-        self.card, self.chip = card.value, chip.value
+        self._version, self._address = "dcmi", [card.value, chip.value]
+        self.name = f"NPU {card.value}, chip {chip.value}" if chip.value else f"NPU {card.value}"
+
+    def alarm(self) -> int | None:
+        return self._number("health")
+
+    def utilisation(self) -> int | None:
+        return self._number("utilization_rate", _WHOLE_NPU)
 
     def clock_mhz(self, *, rated: bool = False) -> int | None:
         return self._number("frequency", _RATED_CLOCK if rated else _CURRENT_CLOCK)
@@ -66,5 +80,6 @@ class Npu:
         return value.value if self._call(name, *arguments, ctypes.byref(value)) else None
 
     def _call(self, name: str, *arguments: Any) -> bool:
-        function = getattr(self._library, f"dcmi_get_device_{name}", None)
-        return function is not None and function(self.card, self.chip, *arguments) == 0
+        name = _IN_VERSION_2.get(name, name) if self._version == "dcmiv2" else name
+        function = getattr(self._library, f"{self._version}_get_device_{name}", None)
+        return function is not None and function(*self._address, *arguments) == 0

@@ -1,6 +1,7 @@
 """Where the code that relies on the insides of Python and of torch has been proved.
 
-Anywhere else, its callers take a plain path. docs/internals.md says how to add a release.
+Anywhere else, its callers take a plain path, or have it checked first.
+docs/internals.md says how to add a release.
 """
 
 import os
@@ -22,11 +23,11 @@ class Proved(NamedTuple):
 PROVED = {
     "x86_64": Proved(
         pythons=("3.10", "3.11", "3.12", "3.13", "3.14"),
-        torches=("2.5", "2.6", "2.7", "2.8", "2.9", "2.10", "2.12", "2.13", "2.14"),
-        fast_closes=("2.5", "2.8", "2.9", "2.10", "2.12", "2.13", "2.14"),
-        fast_closes_with_stacks=("2.12", "2.13", "2.14"),
+        torches=tuple(f"2.{minor}" for minor in range(5, 17)),
+        fast_closes=("2.5", *(f"2.{minor}" for minor in range(8, 17))),
+        fast_closes_with_stacks=tuple(f"2.{minor}" for minor in range(12, 17)),
     ),
-    "aarch64": Proved(pythons=("3.11",), torches=("2.9",)),
+    "aarch64": Proved(pythons=("3.10", "3.11"), torches=("2.9",)),
 }
 
 

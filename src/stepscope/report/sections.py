@@ -32,6 +32,10 @@ _TO_SEE_THE_DEVICE = (
     "Whether the device works or starves cannot be told from here: a capture with the device's "
     "events tells, and so does a low utilisation in nvidia-smi or npu-smi."
 )
+_WITH_NO_DEVICE_EVENTS = (
+    "This capture has no device events, so it cannot tell whether the device works or starves. A "
+    "low utilisation in nvidia-smi or npu-smi tells."
+)
 
 
 class Table(Struct):
@@ -69,9 +73,10 @@ def _about_suspects(report: Report) -> str:
         else each.summary[0].lower() + each.summary[1:]
         for each in report.suspects[:3]
     )
+    how = _WITH_NO_DEVICE_EVENTS if report.ranks else _TO_SEE_THE_DEVICE
     return (
         f"{'Not known' if report.findings else 'Inconclusive'}. {named[0].upper()}{named[1:]}. "
-        f"That costs nothing while the device works. {_TO_SEE_THE_DEVICE}"
+        f"That costs nothing while the device works. {how}"
     )
 
 

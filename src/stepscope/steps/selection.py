@@ -24,6 +24,8 @@ class Candidate:
     priority: float
     born_at: int
     reference: "weakref.ref[Any]"
+    # How many nodes autograd had recorded on its thread when it was made.
+    nodes_before: int
     has_stepped: bool = False
     # The parent made it, before a fork.
     is_inherited: bool = False
@@ -83,7 +85,7 @@ class StepSelection:
         for candidate in list(self._candidates.values()):
             candidate.born_at += shift
 
-    def register(self, optimizer: object, wrapper: object) -> None:
+    def register(self, optimizer: object, wrapper: object, nodes_before: int) -> None:
         key = id(optimizer)
         if key in self._candidates:
             return  # load_state_dict comes this way too.
@@ -91,7 +93,9 @@ class StepSelection:
         name = f"{type(optimizer).__name__} (optimizer {serial})"
         # The callback runs no bytecode, or it would discard what a signal's handler raises.
         reference = weakref.ref(optimizer, partial(self._candidates.pop, key))
-        self._candidates[key] = Candidate(name, wrapper, serial, counter.count, reference)
+        self._candidates[key] = Candidate(
+            name, wrapper, serial, counter.count, reference, nodes_before
+        )
         if self.driver_id == key:
             self.driver_id = 0  # The driver has been freed, and this one has its address.
 

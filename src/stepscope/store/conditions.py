@@ -33,7 +33,7 @@ class Wait(Struct, array_like=True):
 class DeviceHealth(Struct, omit_defaults=True):
     """One reading by the driver's library. None is what it does not tell."""
 
-    # As the vendor's tools number it, such as "GPU 3".
+    # As the vendor's tools name it.
     name: str
     time: float
     clock_mhz: int | None = None
@@ -47,4 +47,9 @@ class DeviceHealth(Struct, omit_defaults=True):
     error_codes: list[int] = []
     # Processes on the device that are not this job's.
     tenants: int | None = None
+    # All processes on it, and the percentage of the time for which any kernel ran.
+    processes: int | None = None
+    utilisation: int | None = None
+    # Ascend's own judgement of its error codes: 0 is none, and 1 to 3 are minor to critical.
+    alarm: int | None = None
     driver: str | None = None

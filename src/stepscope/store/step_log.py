@@ -41,6 +41,8 @@ PROFILED = COLUMNS.index("profiled")
 Line = dict[str, Any]
 # `status`, `top` and the report all give the pace of this many last steps.
 RECENT = 40
+# Short steps are timed on the device only now and then. This many stand for those of that long.
+FEWEST_TIMED, TIMED_STAND_FOR_S = 10, 60.0
 _BLOCK = 32
 _PIECE = 64 << 10
 _LONG = 1.5
@@ -76,15 +78,16 @@ def own_work_us(paced: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.where(timed, paced[:, 1] - backward_us, on_the_host))
 
 
-def medians(paced: NDArray[Any]) -> dict[str, int]:
-    """Of the typical steps, by column. The device's are there if most of those have them."""
+def medians(paced: NDArray[Any], timed: NDArray[Any]) -> dict[str, int]:
+    """Of the typical steps, by column. `timed` has the last that were timed on the device."""
     typical = paced[are_typical(paced[:, PROFILED].tolist())]
-    if is_timed := 2 * (timed := are_timed(typical)).sum() > len(typical):
-        typical = typical[timed]
-    middle = np.median(typical, axis=0).astype(int).tolist()
-    found = dict(zip(PACED_COLUMNS if is_timed else COLUMNS, middle, strict=False))
+    if 2 * (are := are_timed(typical)).sum() > len(typical):
+        typical = timed = typical[are]
+    found = dict(zip(COLUMNS, np.median(typical, axis=0).astype(int).tolist(), strict=False))
     del found["step"], found["profiled"]
-    if is_timed:
+    if len(timed) >= min(FEWEST_TIMED, len(typical)):
+        middle = np.median(timed[:, len(COLUMNS) :], axis=0).astype(int).tolist()
+        found |= zip(PACED_COLUMNS[len(COLUMNS) :], middle, strict=True)
         busy_us = sum(found[f"device_{phase}_busy_us"] for phase in DEVICE_PHASES)
         found["device_busy_us"] = min(busy_us, found["wall_us"])
         found["device_idle_us"] = found["wall_us"] - found["device_busy_us"]

@@ -116,9 +116,9 @@ class JobWatch:
                 self._event_log.warn(f"device time is off: {why}")
                 return
             self._device_times = DeviceTimes(backend, self._event_log.warn)
-        goes_on = self._device_times.read(at_any_cost=bool(self._device_time))
-        meter.device = self._device_times if goes_on else None
-        meter.words[Word.TIMES_THE_DEVICE] = goes_on
+        meter.device = self._device_times
+        self._device_times.read(at_any_cost=bool(self._device_time))
+        meter.words[Word.TIMES_THE_DEVICE] = self._device_times.has_rows_to_come
 
     def _stop_timing_the_device(self) -> None:
         meter.device, meter.words[Word.TIMES_THE_DEVICE] = None, False

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from stepscope.agent.hooks import optimizer as optimizer_hook
-from stepscope.base import dynamo
+from stepscope.base import dynamo, graph_capture
 from stepscope.base.import_hooks import when_imported
 from stepscope.base.patches import FOR_GOOD, around, patch
 from stepscope.steps.meter import meter
@@ -35,7 +35,12 @@ def _hook(name: str, module: ModuleType) -> None:
 
 @dynamo.never_compiled
 def _begin(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
+    try:
+        graph_capture.begin(args[0])
+        result = original(*args, **kwargs)
+    except BaseException:
+        graph_capture.end(args[0])
+        raise
     selection.captured = vars(args[0])[_HELD] = []
     return result
 
@@ -43,7 +48,10 @@ def _begin(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 @dynamo.never_compiled
 def _end(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     selection.captured = None
-    return original(*args, **kwargs)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        graph_capture.end(args[0])
 
 
 @dynamo.never_compiled

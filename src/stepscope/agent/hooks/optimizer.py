@@ -42,6 +42,7 @@ class _StepHook:
 
 
 _hooks: dict["weakref.ref[Any]", _StepHook] = {}
+on_new_optimizer: list[Callable[[], None]] = []
 
 
 def hook_optimizers(base: type) -> None:
@@ -61,14 +62,16 @@ def _created(wrapped: Callable[[Any], Any], optimizer: Any) -> Any:
 def _register(optimizer: Any) -> None:
     kind = type(optimizer)
     with guarded(lambda why: say(f"cannot count the steps of {kind.__name__}: {why}")):
-        selection.register(optimizer, _hook_of(kind))
+        selection.register(optimizer, _hook_of(kind), _recorded_nodes())
+        for hook in on_new_optimizer:
+            hook()
     lifecycle.watch_start_up()
 
 
 def hook_existing(optimizer: Any) -> None:
     """For one that was made before we came. A scheduler has kept its class's `step` of then."""
     kind = type(optimizer)
-    selection.register(optimizer, _hook_of(kind))
+    selection.register(optimizer, _hook_of(kind), nodes_before=-1)
     for cell in getattr(vars(optimizer).get("step"), "__closure__", None) or ():
         if cell.cell_contents is getattr(kind.step, _WRAPS).get(kind.step):
             cell.cell_contents = kind.step
@@ -160,6 +163,8 @@ def _hold(optimizer: Any, wrapper: object) -> bool:
 
 def _adopt(candidate: Candidate, optimizer: Any) -> bool:
     with guarded(lifecycle.switch_off):
+        if _only_makes_its_state(candidate, optimizer):
+            return False
         if outer := _enclosing_optimizer(optimizer):
             # Such as ZeroRedundancyOptimizer, whose step ends only after its inner optimizer's.
             outer.priority = max(outer.priority, candidate.priority + 0.5)
@@ -174,6 +179,19 @@ def _adopt(candidate: Candidate, optimizer: Any) -> bool:
             AfterBackward.install()
         return is_new
     return False
+
+
+def _recorded_nodes() -> int:
+    return int(sys.modules["torch"]._C._autograd._get_sequence_nr())
+
+
+def _only_makes_its_state(candidate: Candidate, optimizer: Any) -> bool:
+    """To load a checkpoint into it, a new one is stepped at a rate of zero, before any pass."""
+    if candidate.has_stepped or candidate.nodes_before != _recorded_nodes():
+        return False
+    rates = [group.get("lr") for group in getattr(optimizer, "param_groups", ())]
+    # To read a rate that is on the device would wait for it.
+    return bool(rates) and all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates)
 
 
 def _enclosing_optimizer(optimizer: Any) -> Candidate | None:

@@ -1,6 +1,7 @@
 """A step counts also when a gradient scaler skips the optimizer."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -18,16 +19,22 @@ _SCALERS = {
     "torch_npu.npu.amp.grad_scaler": "GradScaler",
     "torch_npu.npu.amp.sharded_grad_scaler": "ShardedGradScaler _ShardedGradScaler",
 }
-# MindSpeed uses them too.
 _MEGATRON = "megatron.core.optimizer.optimizer"
+_ours: list[Callable[..., Any]] = []
 
 
 def install() -> None:
     for module, names in _SCALERS.items():
         for name in names.split():
             when_imported(module, functools.partial(_hook, name, _given_optimizer))
-    for name in ("MixedPrecisionOptimizer", "ChainedOptimizer"):
-        when_imported(_MEGATRON, functools.partial(_hook, name, _wrapped_optimizer))
+    optimizer_hook.on_new_optimizer.append(_hook_megatron)
+
+
+def _hook_megatron() -> None:
+    """Not at its import, since MindSpeed replaces these methods after that."""
+    if (module := sys.modules.get(_MEGATRON)) is not None:
+        for name in ("MixedPrecisionOptimizer", "ChainedOptimizer"):
+            _hook(name, _wrapped_optimizer, module)
 
 
 def _given_optimizer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -41,7 +48,7 @@ def _wrapped_optimizer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _hook(name: str, find: Finder, module: ModuleType) -> None:
     kind = getattr(module, name, None)
-    if kind is None or (original := vars(kind).get("step")) is None:
+    if kind is None or (original := vars(kind).get("step")) is None or original in _ours:
         return
 
     @dynamo.never_compiled
@@ -56,6 +63,7 @@ def _hook(name: str, find: Finder, module: ModuleType) -> None:
         return result
 
     kind.step = step
+    _ours.append(step)
 
 
 def _count(find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -182,11 +182,13 @@ def _rank(
     wall, profiled = table["wall_us"], table.profiled
     recent = table.columns[:, np.flatnonzero(profiled.all() | ~profiled)[-_RECENT:]]
     last, of_ours = wall[-step_log.RECENT :], profiled[-step_log.RECENT :]
+    is_fresh = table.ended > table.ended[-1] - step_log.TIMED_STAND_FOR_S
+    timed = table.columns.T[is_fresh & step_log.are_timed(table.columns.T)][-_RECENT:]
     return RankHistory(
         rank=rank,
         steps=len(logged.step),
         last_step=int(logged.step[-1]),
-        median_us=step_log.medians(recent.T),
+        median_us=step_log.medians(recent.T, timed),
         points=_points(table, min(points, len(table.step))),
         memory=memory[:: len(memory) // points + 1],
         recent_us=step_log.median_and_p95(last[step_log.are_typical(of_ours.tolist())].tolist()),

@@ -15,6 +15,7 @@ from stepscope.base.units import clock, counted, duration_us
 from stepscope.store import conditions
 
 _ANOTHER_NODE = "Until that is mended, run the job without that node."
+_MINOR, _MAJOR = 1, 2
 _LAST_PERIODS, _RETRIES = 10, "allocator_retries"
 # In a step: retries, and the share for which the device may idle.
 _MANY_RETRIES, _MUCH_IDLING = 0.1, 0.1
@@ -61,6 +62,12 @@ class DeviceHealth(Rule):
             if found.summary not in said:
                 yield f"{found.summary}. {found.evidence}"
         yield from (s for s in map(_tenants, evidence.timelines) if s and s not in said)
+        for timeline in evidence.timelines:
+            if (codes := _new_codes(timeline)) and codes not in said:
+                yield (
+                    f"{readings_of(timeline)[-1].name} on {timeline.header.host} reports the error "
+                    f"code {codes}. Its driver has raised no new major alarm."
+                )
         retries = (sum(p.counts.get(_RETRIES, 0) for p in t.periods) for t in evidence.timelines)
         if (most := max(retries, default=0)) and all(f.kind != _RETRIES for f in findings):
             yield (
@@ -106,29 +113,36 @@ def _remedy(found: Throttling) -> str:
 
 
 def _errors(timeline: RunTimeline) -> Iterator[Finding]:
-    """Errors from before the job are not its news."""
+    """Errors from before the job are not its news, and most of Ascend's codes need no action."""
     if not (readings := readings_of(timeline)):
         return
     first, last = readings[0], readings[-1]
-    known = first.memory_errors or 0
-    codes = ", ".join(f"{code:#x}" for code in last.error_codes if code not in first.error_codes)
-    new = [
-        r for r in readings if (r.memory_errors or 0) > known or r.error_codes != first.error_codes
-    ]
-    if (count := max((last.memory_errors or 0) - known, 0)) or codes:
-        what = (
-            f"{counted(count, 'uncorrected memory error')}" if count else f"the error code {codes}"
-        )
+    known, tolerated = first.memory_errors or 0, max(first.alarm or 0, _MINOR)
+    new = [r for r in readings if (r.memory_errors or 0) > known or (r.alarm or 0) > tolerated]
+    count, alarm = max((last.memory_errors or 0) - known, 0), last.alarm or 0
+    if count or alarm > tolerated:
+        codes = _new_codes(timeline)
+        what = f"a {'major' if alarm == _MAJOR else 'critical'} alarm"
+        what += f", with the error code {codes}" if codes else ""
+        weights = ", and distrust the weights since then" if count or alarm > _MAJOR else ""
+        what = counted(count, "uncorrected memory error") if count else what
         yield Finding(
             kind="device_error",
             summary=f"{last.name} on {timeline.header.host} reports {what}",
             evidence=f"Rank {timeline.header.rank} uses it. That began at {clock(new[0].time)}.",
-            remedy=f"Have the device checked, and distrust the weights since then. {_ANOTHER_NODE}",
+            remedy=f"Have the device checked{weights}. {_ANOTHER_NODE}",
             ranks=[timeline.header.rank],
             share_of=None,
             basis=Basis.MEMORY,
             urgency=Urgency.WILL_STOP_THE_JOB,
         )
+
+
+def _new_codes(timeline: RunTimeline) -> str:
+    if not (readings := readings_of(timeline)):
+        return ""
+    known = readings[0].error_codes
+    return ", ".join(f"{code:#x}" for code in readings[-1].error_codes if code not in known)
 
 
 def _tenants(timeline: RunTimeline) -> str | None:

@@ -34,7 +34,8 @@ _REMEDIES = {
     "gone": "Give every rank the same number of steps and of collectives.",
     "together": "Check the network between the ranks, and their devices.",
     "unrecorded": "Launch with TORCH_NCCL_TRACE_BUFFER_SIZE=2000, or TORCH_HCCL_TRACE_BUFFER_SIZE "
-    "on Ascend. The flight recorder then tells which rank the others wait for.",
+    "on Ascend. The flight recorder then tells which rank the others wait for. It cannot be read "
+    "safely with the watchdog off, or on Ascend once the job has captured a graph.",
     "fork": 'Start the workers with multiprocessing_context="spawn" or "forkserver", or make that '
     "lock anew in a worker_init_fn.",
     "blocked": "Look at why that does not answer or let go, and give the call a time-out.",

@@ -83,5 +83,5 @@ def measures(*, on_ascend: bool) -> tuple[str, ...]:
 
 
 def unmeasured(digest: Digest) -> list[str]:
-    on_ascend = digest.source.endswith("_ascend_pt")
+    on_ascend = digest.source.endswith("_ascend_pt") and digest.device is not None
     return [name for name in measures(on_ascend=on_ascend) if name not in digest.measured]

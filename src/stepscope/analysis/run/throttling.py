@@ -12,6 +12,7 @@ from stepscope.store.conditions import DeviceHealth
 
 _LOWERED = 0.9
 _RECENT, _FEWEST = 5, 2
+_NPU_AT_REST_MHZ, _BUSY_PERCENT = 800, 50
 _HOW = {
     conditions.THERMAL: "thermally throttled",
     conditions.POWER_BRAKE: "throttled by its power brake",
@@ -67,7 +68,7 @@ def readings_of(timeline: RunTimeline) -> list[DeviceHealth]:
 
 
 def of_ranks(timelines: Sequence[RunTimeline]) -> Iterator[Throttling]:
-    """A power cap counts only against the peers' clocks, since any busy device may meet it."""
+    """A power cap counts only if it is lower than the peers', since the busiest device meets it."""
     working = {timeline: _at_work(timeline) for timeline in timelines}
     for timeline, own in working.items():
         if len(recent := own[-_RECENT:]) < _FEWEST:
@@ -76,6 +77,8 @@ def of_ranks(timelines: Sequence[RunTimeline]) -> Iterator[Throttling]:
         usual, reasons = {"on its peers": median(peers)} if peers else {}, _reasons(recent)
         if reasons & _FAULTS or not reasons & conditions.POWER_CAP:
             usual["earlier"] = _clock(own[:_RECENT])
+        elif not _has_a_lower_limit(recent[-1], [its[-1] for its in working.values() if its]):
+            continue
         if reasons & _FAULTS:
             usual["at most"] = recent[-1].most_mhz or 0
         for what, mhz in usual.items():
@@ -87,7 +90,19 @@ def of_ranks(timelines: Sequence[RunTimeline]) -> Iterator[Throttling]:
 def _at_work(timeline: RunTimeline) -> list[DeviceHealth]:
     """A device with nothing to do lowers its clock by itself."""
     found = (period.health for period in timeline.periods if period.ordinary_steps)
-    return [h for h in found if h and h.clock_mhz and not (h.reasons or 0) & conditions.IDLE]
+    return [health for health in found if health and health.clock_mhz and not _idles(health)]
+
+
+def _idles(health: DeviceHealth) -> bool:
+    """An NPU gives no reason, but rests at a clock of its own."""
+    if health.reasons is not None:
+        return bool(health.reasons & conditions.IDLE)
+    return health.clock_mhz == _NPU_AT_REST_MHZ and (health.utilisation or 0) < _BUSY_PERCENT
+
+
+def _has_a_lower_limit(own: DeviceHealth, of_all: list[DeviceHealth]) -> bool:
+    highest = max(each.most_watts or 0 for each in of_all)
+    return own.most_watts is not None and own.most_watts < highest
 
 
 def _since(readings: list[DeviceHealth], below_mhz: float) -> list[DeviceHealth]:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepscope.backends.backend import Backend
+from stepscope.backends.backend import Backend, PartlyParsed
 from stepscope.backends.recorder import Choice, Recorder
 from stepscope.base.signal_errors import ignoring
 
@@ -55,5 +55,6 @@ class AscendBackend(Backend):
     def postprocess(self, trace: Path, config: Config) -> bool:
         from stepscope.backends.ascend.parsing import parse
 
-        parse(trace)
+        if lacks := parse(trace):
+            raise PartlyParsed(lacks)
         return True

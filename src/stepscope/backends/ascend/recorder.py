@@ -26,6 +26,7 @@ _LONGEST_METADATA = 4096
 _STREAM_FIELDS = ("stream_id", "device_index", "device_type")
 # With either, torch_npu's profiler does nothing.
 _MSPROF_VARIABLES = ("PROFILER_SAMPLECONFIG", "PROFILING_MODE")
+_CANN_HAS_FAILED = "CANN's profiler recorded nothing, and only its plog tells why"
 
 
 class AscendRecorder:
@@ -72,8 +73,12 @@ class AscendRecorder:
         else:
             self._warnings.append(f"this torch_npu calls step {first_step} ProfilerStep#{warmup}")
         if warmup:
-            with self._as_ours():
-                self._profiler.start()
+            self._call("start")
+
+    def _call(self, name: str) -> None:
+        """Leaves out torch_npu's wrapper, which would log an error and go on."""
+        with self._as_ours():
+            inspect.unwrap(getattr(type(self._profiler), name))(self._profiler)
 
     @contextmanager
     def _as_ours(self) -> Iterator[None]:
@@ -81,8 +86,7 @@ class AscendRecorder:
             yield
 
     def record(self, step: int) -> None:
-        with self._as_ours():
-            (self._profiler.step if self._config.warmup else self._profiler.start)()
+        self._call("step" if self._config.warmup else "start")
         for key, value in self._config.metadata.items():
             if len(text := json.dumps(value)) > _LONGEST_METADATA:
                 self._warnings.append(f"metadata {key!r} is too long for torch_npu")
@@ -100,8 +104,8 @@ class AscendRecorder:
 
     def mark(self, step: int) -> None:
         self._end_step()
-        with marks.between_steps(), self._as_ours():
-            self._profiler.step()
+        with marks.between_steps():
+            self._call("step")
         self._step_range = self._ranges.begin(f"step {step}")
 
     def _end_step(self) -> None:
@@ -166,9 +170,13 @@ class AscendRecorder:
         result = next(self._staging.glob("*_ascend_pt"), None)
         if result is None or not any(result.glob("profiler_info*.json")):
             raise StepscopeError("torch_npu wrote no result; see its messages in the job's output")
+        flaw = None
         if self._on_device and not any(result.glob("PROF_*/device_*")):
-            self._warnings.append("the result has no device events; is another profiler attached?")
-        return Export(result, self._warnings, list(self._staging.glob("*_ascend_pt_op_args")))
+            if "CPU" not in self._activities:
+                raise StepscopeError(_CANN_HAS_FAILED)
+            self._warnings.append(_CANN_HAS_FAILED)
+            flaw = "no device events"
+        return Export(result, self._warnings, list(self._staging.glob("*_ascend_pt_op_args")), flaw)
 
     def bytes_to_close(self, recorded_bytes: int) -> int:
         return recorded_bytes

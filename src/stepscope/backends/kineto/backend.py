@@ -12,11 +12,14 @@ from stepscope.backends.backend import Backend
 from stepscope.backends.recorder import Choice, Recorder
 from stepscope.base.unpatched import sleep
 from stepscope.native import proved
+from stepscope.native.libtorch import gate_trust
 
 if TYPE_CHECKING:  # A process that has no model loads the back ends, and needs no config.
     from stepscope.config.model import Config
 
 CLOSE_SETTING = "STEPSCOPE_CLOSE"
+_BY_THE_CLOCK = "clock"
+_NO_OPERATORS = "only steps, phases and stack samples are recorded"
 
 
 class KinetoBackend(Backend):
@@ -26,16 +29,25 @@ class KinetoBackend(Backend):
         activities, notes = self._activities(config)
         if ignored := ", ".join(config.changed_ascend_options):
             notes.append(f"this job uses no NPU, so these options are ignored: {ignored}")
+        if activities != ("CPU",) and (why := self.why_no_device_recording()):
+            activities = ("CPU",)
+            notes.append(f"recording only the CPU: {why}")
         path, reason = self._close_path(config, on_device=activities != ("CPU",))
-        is_plain = path == "stock" and proved.why_not_this_torch() is not None
-        return Choice("kineto", activities, path, reason, tuple(notes), needs_a_step_after=is_plain)
+        if path == "stock" and (why := gate_trust.why_not()):
+            reason = f"{why}. Without it, torch's profiler can crash a job"
+            return Choice(_BY_THE_CLOCK, ("CPU",), path, reason)
+        return Choice("kineto", activities, path, reason, tuple(notes))
 
     def recorder(self, choice: Choice, config: Config, staging: Path) -> Recorder:
-        from stepscope.backends.kineto.plain_recorder import PlainRecorder
+        from stepscope.backends.clock_recorder import ClockRecorder
         from stepscope.backends.kineto.recorder import KinetoRecorder
 
-        kind = PlainRecorder if choice.needs_a_step_after else KinetoRecorder
-        return kind(self, choice, config, staging)
+        if choice.profiler == _BY_THE_CLOCK:
+            return ClockRecorder(staging, f"{_NO_OPERATORS}: {choice.close_reason}")
+        return KinetoRecorder(self, choice, config, staging)
+
+    def why_no_device_recording(self) -> str | None:
+        return None
 
     def why_no_python_tracing(self) -> str | None:
         """Where torch's tracer could abort the job."""

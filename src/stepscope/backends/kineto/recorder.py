@@ -1,41 +1,114 @@
 """One window through Kineto, behind a gate that any thread can close."""
 
 import inspect
+import mmap
+import os
 import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import compress, starmap
+from operator import not_
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
-from stepscope.backends import device_wait, user_profiler
-from stepscope.backends.kineto.recording import (
-    CLOSE_FACTOR,
-    Device,
-    KinetoRecording,
-    activity_of,
-    autograd,
-    call_of,
-    profiler_config,
-)
+from stepscope.backends import device_wait, marks, python_hook, ranges, user_profiler
+from stepscope.backends.kineto import trace_file
+from stepscope.backends.module_ranges import mark_modules
 from stepscope.backends.recorder import Choice, Export
 from stepscope.base import kineto_daemon
 from stepscope.base.signal_errors import ignoring
 from stepscope.base.unpatched import get_ident
 from stepscope.config.model import Config
+from stepscope.config.switches import SWITCHES
 from stepscope.errors import StepscopeError
+from stepscope.native import signals, tracer_signals
 from stepscope.native.libtorch import close_thread, fast_close, profiler_state
 
+autograd = torch._C._autograd
+_profiler = torch._C._profiler
+
+# What the stop and the export take, for each byte that recording took.
+_CLOSE_FACTOR = 10
+_DEVICE_WAIT_S = 10.0
 _OTHER_STREAMS_WAIT_S = 1.0
 # What the stop and the export take for each range.
 _BYTES_FOR_A_RANGE = 4000
+_BUFFERS_FULL = (
+    "Kineto's device buffers were full, so the trace lacks its later kernels. Record fewer steps, "
+    "or raise ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB in the file that KINETO_CONFIG names"
+)
+_DEVICE_BUSY = (
+    f"the device was still busy {_DEVICE_WAIT_S:g} s after the last step, "
+    "so the trace lacks its last kernels"
+)
 
 
-class KinetoRecorder(KinetoRecording):
+class Device(Protocol):
+    """The recorder's part of a `KinetoBackend`."""
+
+    why_no_device_events: str
+
+    @property
+    def runtime(self) -> Any: ...
+
+    def before_recording(self) -> None: ...
+
+    def capturing_a_graph(self) -> bool: ...
+
+    def wait_for_streams(self, limit_s: float) -> bool: ...
+
+
+def activity_of(device: str) -> Any:
+    """Not by attribute, which torch_npu's `transfer_to_npu` overwrites."""
+    known = _profiler.ProfilerActivity.__members__
+    return known[device if device in known else "PrivateUse1"]
+
+
+def profiler_config(switches: dict[str, bool], activities: set[Any]) -> Any:
+    kinds, options = _profiler.ProfilerState, _profiler._ExperimentalConfig()
+    # By value, since torch renames that member after the extension's device.
+    extended = _profiler.ProfilerActivity.__members__.get("PrivateUse1") in activities
+    kind = getattr(kinds, "KINETO_PRIVATEUSE1", kinds.KINETO) if extended else kinds.KINETO
+    return _profiler.ProfilerConfig(
+        kind, *(switches.get(name, False) for name in SWITCHES), options
+    )
+
+
+def call_of(function: Callable[..., Any], *arguments: Any, unless: list[Any]) -> Iterator[Any]:
+    """Give it to `list.extend`, which makes the call at most once and keeps its result.
+
+    No bytecode runs from the look at `unless` until then, and so no handler of a signal does.
+    """
+    return starmap(inspect.unwrap(function), compress([arguments], map(not_, [unless])))
+
+
+class KinetoRecorder:
     any_thread_can_cut = True
 
     def __init__(self, device: Device, choice: Choice, config: Config, staging: Path) -> None:
-        super().__init__(device, choice, config, staging)
+        self._device = None if choice.activities == ("CPU",) else device
+        self._path = staging / "trace.json"
+        self._light = config.detail == "light"
+        self._traces_python = config.with_stack and not self._light
+        self._activities = set(map(activity_of, choice.activities))
+        switches = config.switches
+        switches["record_shapes"] |= switches["with_flops"]
+        self._config = profiler_config(switches, self._activities)
+        self._hooks, self._until_closed = ExitStack(), ExitStack()
+        self._call_filter: tracer_signals.CallFilter | None = None
+        # Lists, for `call_of`. Each is true when it is not empty.
+        self._holds_kineto: list[None] = []
+        self._enabled: list[None] = []
+        self._stopping: list[None] = []
+        self._step_range: Any = None
+        self._step_name = ""
+        self._stopped_ns = 0
+        self._results: list[Any] = []
+        self._warnings: list[str] = []
+        self._owner = get_ident()
         self._fast = choice.close_path == "fast"
         self._native = self._fast or fast_close.usable(with_stacks=self._traces_python)
         self._only_ranges = self._light or not (config.with_stack or config.profile_memory)
@@ -177,4 +250,94 @@ class KinetoRecorder(KinetoRecording):
         """Ranges are counted, which the job's own memory cannot disturb. The rest cannot be."""
         state = self._state
         for_ranges = 0 if state is None else state.gate.ranges_seen * _BYTES_FOR_A_RANGE
-        return max(for_ranges, 0 if self._only_ranges else recorded_bytes * CLOSE_FACTOR)
+        return max(for_ranges, 0 if self._only_ranges else recorded_bytes * _CLOSE_FACTOR)
+
+    def _prepare(self) -> None:
+        if not autograd.kineto_available():
+            raise StepscopeError("this build of torch has no Kineto, which records the trace")
+        if self._device:
+            self._device.before_recording()
+        arguments = self._config, self._activities
+        preparation = call_of(autograd._prepare_profiler, *arguments, unless=self._stopping)
+        # Kineto's threads inherit the mask, and must not get a signal that the job blocks later.
+        block, unblock = signals.mask_calls()
+        with kineto_daemon.Hidden():
+            try:
+                block()
+                self._holds_kineto.extend(preparation)
+            finally:
+                unblock()
+
+    def _refuse_a_second_profiler(self) -> None:
+        if autograd._profiler_enabled():
+            raise StepscopeError("another profiler has started on this thread")
+
+    def _enable(self) -> None:
+        scopes = {_profiler.RecordScope.USER_SCOPE} if self._light else set()
+        if self._traces_python:
+            tracer_signals.hash_tensors_in_c(self._until_closed)
+            self._call_filter = tracer_signals.CallFilter()
+        # First, as in torch: it may import modules, which the trace should not have.
+        inspect.unwrap(torch.autograd.profiler._run_on_profiler_start)()
+        arguments = self._config, self._activities, scopes
+        start = call_of(autograd._enable_profiler, *arguments, unless=self._stopping)
+        self._enabled.extend(start)
+        if self._call_filter is not None and not self._stopping:
+            self._call_filter.insert()
+
+    def _remove_the_tracer(self) -> None:
+        if self._call_filter is not None and self._enabled:
+            python_hook.remove_torchs_tracer()
+            self._call_filter.remove()
+
+    def _add_ranges(self, step: int) -> None:
+        self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
+        if self._light:
+            ranges.mark_phases(self._hooks)
+        elif not self._traces_python:  # The tracer notes modules itself.
+            mark_modules(self._hooks)
+        self.mark(step)
+
+    def mark(self, step: int) -> None:
+        with marks.between_steps():
+            self._end_step()
+            self._step_name = f"ProfilerStep#{step}"
+            self._step_range = ranges.begin(self._step_name)
+
+    def _end_step(self) -> None:
+        step_range, self._step_range = self._step_range, None
+        if step_range is not None:
+            ranges.end(step_range)
+
+    def _wait_for(self, device: Device) -> None:
+        if not device.wait_for_streams(_DEVICE_WAIT_S):
+            self._warnings.append(_DEVICE_BUSY)
+        if getattr(autograd, "_is_kineto_stopped", bool)():
+            self._warnings.append(_BUFFERS_FULL)
+
+    def _start_and_stop(self) -> None:
+        """Frees a Kineto that was only prepared. Some releases would refuse the next profiler."""
+        with user_profiler.as_ours():
+            autograd._enable_profiler(
+                profiler_config({}, self._activities), self._activities, set()
+            )
+            autograd._disable_profiler()
+
+    def _checked(self) -> Export:
+        """Kineto only logs a failed write, and does not notice an empty device trace."""
+        folder = self._path.parent
+        failed = StepscopeError(f"torch could not write the whole trace to {folder}. Is it full?")
+        if not self._path.exists() or not self._path.stat().st_size:
+            raise failed
+        with (
+            open(self._path, "r+b") as file,
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text,
+        ):
+            if not trace_file.is_whole(text):
+                raise failed
+            for at, mended in trace_file.end_open_ranges(text, self._step_name, self._stopped_ns):
+                os.pwrite(file.fileno(), mended, at)  # Through the map, a full disk is a SIGBUS.
+            if self._device and not trace_file.has_device_events(text):
+                why = self._device.why_no_device_events
+                self._warnings.append(f"the trace has no device events. {why}")
+        return Export(self._path, self._warnings)

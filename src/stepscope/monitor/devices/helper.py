@@ -32,16 +32,22 @@ def _of_a_gpu(uuid: str) -> dict[str, Any]:
                 raise
             return None
 
-    names = (f"nvmlDeviceGetCurrentClocks{word}Reasons" for word in ("Event", "Throttle"))
-    reasons = (ask(getattr(nvml, name, None)) for name in names)
+    def ask_by_any(names: tuple[str, ...], *arguments: int) -> Any:
+        """A newer name replaces an older one, in the library and in the driver."""
+        answers = (ask(getattr(nvml, f"nvmlDeviceGet{name}", None), *arguments) for name in names)
+        return next((answer for answer in answers if answer is not None), None)
+
+    rates = ask(nvml.nvmlDeviceGetUtilizationRates)
     power, limit = ask(nvml.nvmlDeviceGetPowerUsage), ask(nvml.nvmlDeviceGetEnforcedPowerLimit)
     processes = ask(nvml.nvmlDeviceGetComputeRunningProcesses)
     return {
-        "name": f"GPU {nvml.nvmlDeviceGetIndex(gpu)}",
+        # A container numbers its cards from 0, so only the UUID tells which one it is.
+        "name": f"GPU {nvml.nvmlDeviceGetIndex(gpu)} ({uuid.rsplit('-', 4)[0]})",
         "clock_mhz": ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),
         "most_mhz": ask(nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_SM),
-        "reasons": next((each for each in reasons if each is not None), None),
-        "celsius": ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU),
+        "reasons": ask_by_any(("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")),
+        "celsius": ask_by_any(("TemperatureV", "Temperature"), nvml.NVML_TEMPERATURE_GPU),
+        "utilisation": None if rates is None else rates.gpu,
         "watts": power and power // 1000,
         "most_watts": limit and limit // 1000,
         "memory_errors": ask(
@@ -60,13 +66,15 @@ _npu = cache(dcmi.Npu)
 def _of_an_npu(logical_id: str) -> dict[str, Any]:
     npu = _npu(int(logical_id))
     return {
-        "name": f"NPU {npu.card}" + f", chip {npu.chip}" * bool(npu.chip),
+        "name": npu.name,
         "clock_mhz": npu.clock_mhz(),
         "most_mhz": npu.clock_mhz(rated=True),
         "celsius": npu.celsius(),
         "watts": npu.watts(),
         "memory_errors": npu.memory_errors(),
         "error_codes": npu.error_codes(),
+        "alarm": npu.alarm(),
+        "utilisation": npu.utilisation(),
         "pids": npu.pids(),
     }
 

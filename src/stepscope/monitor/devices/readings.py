@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import msgspec
 
+from stepscope.base import processes
+from stepscope.base.environment import SWITCHES
 from stepscope.errors import StepscopeError
 from stepscope.monitor.background import start_thread
 from stepscope.monitor.job_process import JobProcess
@@ -75,15 +78,39 @@ class Readings:
         return dict(json.loads(answer))
 
     def _health(self, process: JobProcess, reading: dict[str, Any]) -> DeviceHealth | str:
-        """In a container the driver gives the host's ids, so processes can only be counted."""
         if "error" in reading:
             return str(reading["error"])
         if (pids := reading.pop("pids")) is not None:
-            ours = {pid for each in self._devices for pid in (each.pid, *each.facts.children)}
-            ranks = max(len(self._devices), process.context.identity.local_size)
-            others = len({*pids} - ours) if process.pid in pids else max(len(pids) - ranks, 0)
-            reading["tenants"] = others
+            reading |= {"processes": len(pids), "tenants": self._tenants(process, pids)}
         return msgspec.convert(reading | {"time": round(time.time(), 3)}, DeviceHealth)
+
+    def _tenants(self, process: JobProcess, pids: list[int]) -> int:
+        """In a container the driver gives the host's ids, so processes can only be counted."""
+        ours = {pid for each in self._devices for pid in (each.pid, *each.facts.children)}
+        if process.pid in pids:
+            return sum(not _is_of_the_job(pid, process) for pid in {*pids} - ours)
+        users = max(len(self._devices), process.context.identity.local_size)
+        if len(pids) > users:
+            others = set(processes.every_pid()) - {each.pid for each in self._devices}
+            users += sum(_is_of_the_job(pid, process) and _has_a_device(pid) for pid in others)
+        return max(len(pids) - users, 0)
+
+
+def _is_of_the_job(pid: int, rank: JobProcess) -> bool:
+    """Such as a server for generation, which was started with the same control folder."""
+    with suppress(OSError):
+        theirs, own = processes.environ(pid), processes.environ(rank.pid)
+        is_armed_alike = all(theirs.get(name) == own.get(name) for name in SWITCHES)
+        return is_armed_alike and any(map(own.get, SWITCHES))
+    return False
+
+
+def _has_a_device(pid: int) -> bool:
+    """A fork inherits its parent's mappings, but is nothing to the driver."""
+    with suppress(OSError):
+        mapped = (processes.has_mapped(pid, name) for name in ("/dev/nvidia", "/dev/davinci"))
+        return any(mapped) and not processes.is_a_fork(pid)
+    return False
 
 
 @cache

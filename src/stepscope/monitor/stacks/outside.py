@@ -61,7 +61,9 @@ class Outside:
         self, target: Target | None, thread: int, calls: dict[int, list[Call]]
     ) -> Target | None:
         """Names a lock and its holder. A lock with no name is some wait for another thread."""
-        if target is None or target.kind != "lock":
+        if target is None or target in (blocking.TIMER, blocking.DRIVER):
+            return None
+        if target.kind != "lock":
             return target
         if (lock := locks.awaited(self.stack(calls[thread]), self._frames)) is None:
             return None

@@ -18,7 +18,7 @@ from stepscope.base.backoff import Backoff
 from stepscope.channel import messages
 from stepscope.classify import Purpose
 from stepscope.errors import StepscopeError, describe
-from stepscope.host import resources
+from stepscope.host import blocking, resources
 from stepscope.host.blocking import Target
 from stepscope.host.frames import Frames
 from stepscope.monitor.job_process import JobProcess
@@ -282,6 +282,8 @@ class Samples:
         thread = thread if calls.get(thread) or process.pid not in calls else process.pid
         stack = outside.stack(calls[thread])
         sample = sample._replace(stack=stack, target=outside.awaited(target, thread, calls))
+        if state is State.BLOCKED and self._sleeps_for_the_device(stack, target):
+            sample = sample._replace(state=int(State.NATIVE))
         if self.has_roles or sample.step is None:
             self._threads = tuple(calls)
             others = (
@@ -296,6 +298,16 @@ class Samples:
             with suppress(OSError):
                 self.saves_to = resources.folder_being_written(process.pid) or self.saves_to
         return sample._replace(holder=None if is_ours else held_by), True
+
+    def _sleeps_for_the_device(self, stack: Stack, target: Target | None) -> bool:
+        """Such a wait counts as time in an operator, just as one that spins does."""
+        if not stack or self._process.facts.device in (None, "CPU"):
+            return False
+        line = self.frames.text(stack[-1])
+        if target is blocking.TIMER:  # A driver may poll.
+            return bool(line) and classify.may_poll_the_device(stack, line)
+        is_unnamed = target is None or target is blocking.OWN_LOCK
+        return target is blocking.DRIVER or (is_unnamed and classify.reads_values(stack, line))
 
     def _collect_the_answer(self) -> None:
         if (asked := self._asked) is None or not asked.answer.done():

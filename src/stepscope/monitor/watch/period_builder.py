@@ -90,6 +90,7 @@ class PeriodBuilder:
         is_overdue = open_us > 1.5 * (usual_us or _LONGEST_WAIT_S * 1e6)
         if is_overdue and not self._steps.waits_for_the_device:
             self._long[open_step] = int(open_us)
+        is_on_a_device = self._process.facts.device != "CPU"
         while self._unsummed:
             us, step, state, stack, holder, target = self._unsummed[0]
             is_known = step is None or step <= self._known_up_to or step in self._long
@@ -101,7 +102,7 @@ class PeriodBuilder:
                 kind = Kind.LONG_STEP
             if kind is not Kind.ORDINARY_STEP:
                 self._count_calls(period, tree, node, step, us)
-            elif stack and state in (State.NATIVE, State.BLOCKED) and period.device_steps:
+            elif stack and state in (State.NATIVE, State.BLOCKED) and is_on_a_device:
                 period.sync_us += us * classify.is_a_sync(self._frames.text(stack[-1]))
             period.samples.append((node, int(kind), state, us))
             period.sample_count += 1

@@ -24,7 +24,8 @@ from stepscope.store import trouble
 from stepscope.store.files import encode_document
 from stepscope.store.trouble import Stall, shortened_stack
 
-_RECORDER_ANSWERS_WITHIN_S = 1.0
+# A dump of 20,000 records, as torchtitan keeps, takes most of a second on an idle machine.
+_RECORDER_ANSWERS_WITHIN_S = 5.0
 _LAST_ENTRIES, _LONGEST_EXCEPTION, _MOST_CHILDREN = 200, 250, 4
 
 
@@ -106,12 +107,15 @@ class StallEvidence:
             messages.Collectives | None, _RECORDER_ANSWERS_WITHIN_S, messages.ReadCollectives
         )
         if found is not None:
-            dumps = (json.loads(text).get("entries", []) for text in found.dumps)
+            dumps = list(map(json.loads, found.dumps))
+            # HCCL has names of its own for the groups.
+            groups = {n: g for each in dumps for n, g in (each.get("pg_config") or {}).items()}
+            groups |= {name: {"ranks": json.dumps(r)} for name, r in found.groups.items()}
             dump = {
                 "version": trouble.VERSION,
                 "step": step,
-                "pg_config": {name: {"ranks": json.dumps(r)} for name, r in found.groups.items()},
-                "entries": [entry for entries in dumps for entry in telling_entries(entries)],
+                "pg_config": groups,
+                "entries": telling_entries(_joined(dumps)),
             }
             self._writer.publish_evidence(trouble.COLLECTIVES, encode_document(dump))
 
@@ -123,6 +127,12 @@ def _runs_python(pid: int) -> bool:
     with suppress(OSError):
         return lineage.runs_python(pid)
     return False
+
+
+def _joined(dumps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """An entry that a later dump has again, with its stack, keeps its place."""
+    entries = (entry for dump in dumps for entry in dump.get("entries", []))
+    return list({(e["process_group"][0], e["record_id"]): e for e in entries}.values())
 
 
 def telling_entries(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:

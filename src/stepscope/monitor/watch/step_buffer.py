@@ -25,6 +25,7 @@ class StepBuffer:
         self._pace = DevicePace()
         # These, and those for the run log, have PACED_COLUMNS.
         self._latest: list[list[int]] = []
+        self._timed: deque[tuple[float, list[int]]] = deque(maxlen=RECENT)
         self._summary: Recent | None = None
         self._ended = 0.0
         self.usual_us: int | None = None
@@ -59,6 +60,8 @@ class StepBuffer:
     def learn_the_pace(self, steps: Steps) -> None:
         self._summary = None
         self._latest = (self._latest + steps[-RECENT:].tolist())[-RECENT:]
+        timed = steps[step_log.are_timed(steps)][-RECENT:]
+        self._timed += ((time.monotonic(), row) for row in timed.tolist())
         numbers = [row[0] for row in self._latest]
         # A count that begins anew is of another kind of step.
         for index in [n for n in range(1, len(numbers)) if numbers[n] == 0 < numbers[n - 1]][-1:]:
@@ -98,7 +101,8 @@ class StepBuffer:
 
     def _summarise(self) -> Recent:
         latest = np.array(self._latest)
-        median = step_log.medians(latest)
+        since = time.monotonic() - step_log.TIMED_STAND_FOR_S
+        median = step_log.medians(latest, np.array([row for at, row in self._timed if at > since]))
         typical = latest[step_log.are_typical(latest[:, PROFILED].tolist())]
         return Recent(
             wall_us=latest[:, 1].tolist(),

@@ -116,6 +116,12 @@ def callback_handles() -> set[int]:
     return {entry.handle for entry in _entries()}
 
 
+def has_only_gates() -> bool:
+    """Tells whether this thread's ranges call nothing but the three parts of one gate."""
+    starts = [entry.callback.start for entry in _entries()]
+    return len(starts) == 3 and set(starts) == _registered.starts
+
+
 def _added_since(handles: set[int]) -> _Entry | None:
     entry = next((entry for entry in _entries() if entry.handle not in handles), None)
     if entry is not None and not (entry.enabled and entry.callback.sampling == 1):
