@@ -38,6 +38,15 @@ def simulated_device():
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
+def fake_cann():
+    """Gives the variables with which a job has the real torch_npu. Run `scripts/test` first."""
+    sys.path.insert(0, str(HERE.parent / "tests/doubles"))
+    from fake_cann import build
+
+    release = ".".join(version("torch").split(".")[:2])
+    return build.variables(next(Path(sys.prefix, "vendor").glob(f"torch_npu-{release}.*")))
+
+
 def cost(*arguments, python=sys.executable, cwd=None):
     """Of a fresh Python: its seconds, its peak memory in MB, and its output."""
     began = time.perf_counter()

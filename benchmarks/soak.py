@@ -47,6 +47,7 @@ def main():
         if differences:
             print(f"seed {seed}, in {folder}: {'; '.join(differences)}", flush=True)
         else:  # A monitor outlives its job by a moment, and may still write there.
+            print(f"seed {seed}: the same", flush=True)
             shutil.rmtree(folder, ignore_errors=True)
         return armed.windows, armed.saved, bool(differences), armed.longest_step_s
 

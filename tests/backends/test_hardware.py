@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from harness import TESTS, manifest_of, names, steps_in, write_config
+from harness import TESTS, manifest_of, names, steps_in
 from rank_harness import free_port
 from watch_harness import lines
 
@@ -18,7 +18,7 @@ only_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="the simulated device la
 @pytest.fixture(autouse=True)
 def a_device():
     has_cuda = shutil.which("nvidia-smi") and pytest.importorskip("torch").cuda.is_available()
-    if DEVICE == "cuda" and not has_cuda:
+    if DEVICE != "sim" and not has_cuda:
         pytest.skip("needs a CUDA device")
 
 
@@ -54,12 +54,10 @@ def test_a_style_of_training_is_timed_and_captured_with_the_same_losses(launch, 
         command = [TESTS / "jobs/styles_on_a_device.py", DEVICE, style]
         return launch(command=command, folder=tmp_path / folder, **group, **environ)
 
-    # On steps this short, device time would otherwise switch itself off for its cost.
-    write_config(tmp_path / "armed/control", {"device_time": True})
     plain, job = start("plain", PROF_CONFIG_PATH=""), start("armed").started()
     job.until(lambda: lines(job, "device_steps"))
     for close in ("stock", "fast"):
-        trace = job.capture(active=3, close=close, sample_s=1, device_time=True)
+        trace = job.capture(active=3, close=close, sample_s=1)
         assert len(steps_in(trace)) == 3 and analyse(trace).ranks[0].device.kernels
     losses = job.losses
     plain.until(lambda: len(plain.losses) >= len(losses))
@@ -111,7 +109,8 @@ def capture():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         doubled = big * 2
-        while faults.phase() != "idle":
+        deadline = time.monotonic() + 20
+        while faults.phase() != "idle" and time.monotonic() < deadline:
             time.sleep(0.01)
         doubled += 1
 """

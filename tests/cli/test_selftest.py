@@ -1,10 +1,14 @@
 """`stepscope selftest` passes on a CPU, and fails on doubles that are broken."""
 
 import json
+import os
 import socket
+import subprocess
+import sys
 
 import pytest
 from harness import TESTS, cli
+from npu_harness import npu_variables
 
 # A device that Kineto does not see, and a profiler whose stop changes the job's later numbers.
 BROKEN = """
@@ -48,3 +52,13 @@ def test_it_fails_on_a_broken_double(tmp_path):
     assert "no device events" in details["full window"]
     assert "the weights differ" in details["same weights"]
     assert socket.gethostname() not in done.stdout and "/stepscope-selftest" not in done.stdout
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_it_passes_on_torch_npu():
+    command = [sys.executable, "-m", "stepscope", "selftest", "--json"]
+    done = subprocess.run(command, env=os.environ | npu_variables(), capture_output=True, text=True)
+    outcome = json.loads(done.stdout)
+    assert outcome["passed"] and outcome["about"]["device"] == "npu", done.stderr
+    assert all(check["name"] in done.stderr for check in outcome["checks"])

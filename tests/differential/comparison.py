@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from harness import Job
+from npu_harness import npu_variables
 from rank_harness import free_port
 from warm_start import WarmParent
 
@@ -28,7 +29,7 @@ _EXIT_CODES = {
 }
 
 
-def guarded_parent(folder):
+def guarded_parent(folder, **environ):
     library = folder / "guarded_heap.so"
     subprocess.run(
         [
@@ -41,7 +42,7 @@ def guarded_parent(folder):
         ],
         check=True,
     )
-    return WarmParent(LD_PRELOAD=str(library))
+    return WarmParent(LD_PRELOAD=str(library), **environ)
 
 
 @dataclass
@@ -61,6 +62,7 @@ def run(composition, folder, parent, *, armed):
     size = 2 if "ddp" in composition.traits else 1
     environ = {"STEPSCOPE_EXIT_WAIT": composition.exit_wait, "STEPSCOPE_LOCAL_DIR": folder}
     environ["PROF_CONFIG_PATH"] = folder / "control" if armed else ""
+    environ |= npu_variables() if composition.device == "npu" else {}
     if size > 1:
         environ |= {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = [HERE / "job.py", json.dumps(asdict(composition))]
@@ -79,7 +81,6 @@ def run(composition, folder, parent, *, armed):
         r"Exception ignored.*|stepscope: .*(?:failed|off:|again|cannot).*", said
     )
     traces = [trace for job in jobs for trace in job.traces()]
-    complaints = [said for said in complaints if "of these short steps" not in said]
     if "no_monitor" in composition.traits:
         complaints = [said for said in complaints if "the monitor cannot start" not in said]
     # Not parsed: with stacks, some releases of torch write names that are not UTF-8.
@@ -89,7 +90,7 @@ def run(composition, folder, parent, *, armed):
         output=[re.findall(r"^= (.*)", job.output, re.MULTILINE) for job in jobs],
         longest_step_s=max((float(p.read_text()) for p in folder.glob("*/longest")), default=0),
         windows=jobs[0].log.count(" opened: ") if armed else 0,
-        saved=len(traces),
+        saved=len(traces) + len(list(folder.glob("*/traces/*/*_ascend_pt"))),
         complaints=complaints + [f"{trace} has no step" for trace in empty],
     )
 

@@ -32,6 +32,8 @@ control = os.environ.get("PROF_CONFIG_PATH")
 if plan.device == "sim":
     sys.path.append(str(Path(__file__).parents[1] / "doubles"))
     __import__("simulated_device.runtime").runtime.register()
+if plan.device == "npu":
+    __import__("torch_npu").npu.set_device(int(os.environ.get("RANK", 0)))
 if "gevent" in plan.traits:
     __import__("gevent.monkey").monkey.patch_all()
 if "eventlet" in plan.traits:
@@ -41,6 +43,7 @@ if "unproved" in plan.traits:
     os.uname = lambda: os.uname_result((*system[:4], "riscv64"))
 if "no_monitor" in plan.traits:
     sys.executable = "/no/python"
+COMMUNICATION = {"sim": "simccl", "npu": "hccl"}
 TASK = """
 def work(x: Tensor, n: int):
     while n > 0:
@@ -105,7 +108,7 @@ class Training:
         layers = [(torch.nn.Linear(32, 32), torch.nn.Tanh()) for _ in range(3)]
         self.module = self.model = Model(*sum(layers, ())).to(plan.device)
         if "ddp" in plan.traits:
-            torch.distributed.init_process_group("simccl" if plan.device == "sim" else "gloo")
+            torch.distributed.init_process_group(COMMUNICATION.get(plan.device, "gloo"))
             self.model = torch.nn.parallel.DistributedDataParallel(self.model)
             torch.manual_seed(1 + torch.distributed.get_rank())
         self.optimizer = Descent(self.module.parameters(), 0.05, momentum=0.9)
@@ -159,7 +162,7 @@ class Training:
         tell("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
     def send_and_receive(self):
-        if "ddp" in plan.traits and plan.device != "sim":
+        if "ddp" in plan.traits and plan.device == "cpu":
             value, sends = torch.full((2,), 5.0), torch.distributed.get_rank() == 0
             message = value if sends else value.zero_()
             (torch.distributed.send if sends else torch.distributed.recv)(message, int(sends))
@@ -273,6 +276,8 @@ class Training:
         tell("pickled", [pickle.loads(pickle.dumps(each)) is each for each in functions])
 
     def scripted_backward(self):
+        if not hasattr(torch.jit, "script"):  # It is gone from torch 2.16.
+            return
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tell("saliency", torch.jit.script(saliency)(torch.ones(2, requires_grad=True)).tolist())
@@ -428,7 +433,9 @@ def train():
         longest = max(longest, time.monotonic() - began)
     if training.task is not None:
         training.task.wait()
-    tell("weights", digest(*training.module.parameters(), *training.averages))
+    # The stand-in for CANN computes nothing, so a new tensor holds whatever its memory did.
+    averages = [] if plan.device == "npu" else training.averages
+    tell("weights", digest(*training.module.parameters(), *averages))
     Path("longest").write_text(str(longest))
     if "ddp" in plan.traits:
         torch.distributed.barrier()

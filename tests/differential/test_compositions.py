@@ -5,8 +5,9 @@ from importlib.util import find_spec
 
 import pytest
 from harness import long, warm_parent
+from npu_harness import npu_variables
 
-from differential.comparison import compare
+from differential.comparison import compare, guarded_parent
 from differential.composition import Composition, compose
 
 BACK_TO_BACK = {"active": 2, "repeat": 8, "sample_s": 0.05}
@@ -34,6 +35,15 @@ def test_a_composed_job_on_a_device_ends_the_same(tmp_path, guarded_heap, simula
     composition = compose(seed, "sim")
     composition.events[5] = "own_trace_hook"
     same(composition, tmp_path, guarded_heap, windows=4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(6))
+def test_a_composed_job_on_torch_npu_ends_the_same(tmp_path, seed):
+    """Its kernels compute nothing, so this compares endings and output, and not the numbers."""
+    parent = guarded_parent(tmp_path, LD_LIBRARY_PATH=npu_variables()["LD_LIBRARY_PATH"])
+    same(compose(seed, "npu"), tmp_path, parent, windows=4)
+    parent.close()
 
 
 @pytest.mark.parametrize("close", ["auto", long("stock")])

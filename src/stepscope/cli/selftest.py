@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     if find_spec("torch") is None:
         raise StepscopeError("the self-test trains a model, so run it in the job's own Python")
     say("running small training jobs; this takes a minute or two")
-    outcome = selftest((lambda check: None) if arguments.json else _print_row)
+    outcome = selftest(_say_row if arguments.json else _print_row)
     failed = [check.name for check in outcome.checks if check.result == "failed"]
     if arguments.json:
         print_json(msgspec.to_builtins(outcome) | {"passed": not failed})
@@ -32,6 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
         else "Passed."
     )
     return int(bool(failed))
+
+
+def _say_row(check: Check) -> None:
+    """So that the rows are not lost if the self-test is ended before its JSON is whole."""
+    say(f"{check.name}: {check.result}: {check.detail}")
 
 
 def _print_row(check: Check) -> None:

@@ -1,0 +1,212 @@
+"""stepscope beside torch_npu's own dynamic profiler, on the real wheel over the stand-in for CANN.
+
+`configs` gives both the same files, and compares the steps recorded and the files written. `window`
+measures what five steps with `analyse` cost training, and `idle` what a step costs with no window.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+from statistics import fmean, median
+
+from common import CLEAN, fake_cann, print_machine, print_table
+
+OURS, THEIRS = {}, {"STEPSCOPE_DISABLE": 1}
+LEVEL_1 = {"profiler_level": "Level1", "aic_metrics": "PipeUtilization"}
+# "N" stands for a step that lies some seconds ahead.
+CONFIGS = {
+    "a step, 2 active": {"start_step": "N", "active": 2},
+    "warm-up": {"start_step": "N", "warmup": 2, "active": 3},
+    "as soon as possible": {"start_step": -1, "active": 2},
+    "every switch": {
+        "start_step": "N",
+        **dict.fromkeys(("record_shapes", "profile_memory", "with_stack", "with_modules"), True),
+        "experimental_config": LEVEL_1,
+        "metadata": {"run": 7},
+    },
+    "CPU only": {"start_step": "N", "activities": ["CPU"]},
+    "NPU only": {"start_step": "N", "activities": ["NPU"]},
+    "not parsed": {"start_step": "N", "analyse": False},
+    "another rank": {"start_step": "N", "is_rank": True, "rank_list": [3]},
+    "start_step 0": {"start_step": 0},
+    "a step that has passed": {"start_step": 2},
+    "quoted numbers": {"start_step": "N", "active": "3"},
+    "a misspelt key": {"start_step": "N", "activ": 3},
+    "active 0": {"start_step": "N", "active": 0},
+    "an unknown level": {"start_step": "N", "experimental_config": {"profiler_level": "Level9"}},
+    "a trailing comma": '{"start_step": -1, "analyse": true, "prof_dir": "out",}',
+}
+# torch_npu looks for a new file every 2 s, by whole seconds.
+NOTICED_WITHIN_S = 3.5
+WATCHED_FOR_S = 12
+
+
+def training(layers):
+    import torch
+    import torch_npu  # noqa: F401 - it adds the device
+
+    torch.set_num_threads(1)
+    parts = [m for _ in range(layers) for m in (torch.nn.Linear(32, 32), torch.nn.LayerNorm(32))]
+    model, batch = torch.nn.Sequential(*parts).npu(), torch.ones(8, 32).npu()
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+
+    def step():
+        began = time.perf_counter()
+        optimizer.zero_grad()
+        (loss := model(batch).sum()).backward()
+        optimizer.step()
+        loss.item()
+        return time.perf_counter() - began
+
+    return step
+
+
+def steps_for(step, seconds, pause_s=0):
+    until, taken = time.monotonic() + seconds, []
+    while time.monotonic() < until:
+        taken.append(step())
+        time.sleep(pause_s)
+    return taken
+
+
+def drop(text):
+    (path := Path("control/next")).write_text(text)
+    path.replace("control/profiler_config.json")
+
+
+def measure_config(name):
+    step, config = training(1), CONFIGS[name]
+    first = len(steps_for(step, 1.5, 0.05)) + int(NOTICED_WITHIN_S / 0.05)
+    if isinstance(config, dict):
+        config = json.dumps({"analyse": True, "prof_dir": "out"} | config)
+    drop(config.replace('"N"', str(first)))
+    steps_for(step, NOTICED_WITHIN_S + 3, 0.05)
+    while any(Path("out").rglob("*_ascend_pt")) and '"analyse": true' in config:
+        if any(Path("out").rglob("analyse.done")):
+            break
+        steps_for(step, 0.5, 0.05)
+    if (result := next(Path("out").rglob("*_ascend_pt"), None)) is None:
+        return ["no window", []]
+    raw = b"".join(path.read_bytes() for path in result.glob("FRAMEWORK/torch.op_range"))
+    steps = sorted(set(map(int, re.findall(rb"ProfilerStep#(\d+)", raw))))
+    named = [f"N{n - first:+}" for n in steps] if '"N"' in config else []
+    files = (str(p.relative_to(result)) for p in result.rglob("*") if p.is_file())
+    return [
+        " ".join(named) or f"{len(steps)} steps",
+        sorted({re.sub(r"PROF_\w+|(?<=logs/).*", "*", name) for name in files}),
+    ]
+
+
+def measure_window(config):
+    """Gives what all steps took beyond their usual time, until well after the result is parsed."""
+    step = training(24)
+    steps_for(step, 1.5)
+    before = steps_for(step, 3)
+    drop(config)
+    during, after = steps_for(step, WATCHED_FOR_S), steps_for(step, 3)
+    assert any(Path("out").rglob("analyse.done")) == (json.loads(config)["start_step"] != 0)
+    usual = fmean(before + after)
+    # The longest steps hold the window. Their sum is free of the noise of all the others.
+    longest = sorted(during)[-8:]
+    return [sum(during) - usual * len(during), sum(longest) - usual * len(longest), usual]
+
+
+def measure_idle():
+    import torch
+    import torch_npu  # noqa: F401 - it arms its own profiler
+
+    class Empty(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    optimizer = Empty([torch.zeros(1).npu()], {})
+    optimizer.step()
+    time.sleep(1)
+    return min(timeit.repeat(optimizer.step, number=2000, repeat=40)) / 2e-3
+
+
+def run(environ, *arguments, config=None):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        (control := Path(folder, "control")).mkdir(mode=0o700)
+        if config is not None:
+            (control / "profiler_config.json").write_text(json.dumps(config))
+        environ = fake_cann() | {"PROF_CONFIG_PATH": control} | environ
+        # The answer comes in a file, since torch_npu's processes print at any moment.
+        command = [sys.executable, Path(__file__).absolute(), "--child", folder, *arguments]
+        environ = CLEAN | {name: str(value) for name, value in environ.items()}
+        done = subprocess.run(command, env=environ, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+        return json.loads(Path(folder, "found.json").read_text())
+
+
+def compare_configs():
+    for name in CONFIGS:
+        (ours, our_files), (theirs, files) = (run(e, "config", name) for e in (OURS, THEIRS))
+        differ = ", ".join(sorted({*our_files} ^ {*files})) if our_files and files else "-"
+        yield name, ours, theirs, differ or "none"
+
+
+def compare_windows(rounds):
+    window = {"start_step": -1, "active": 5, "analyse": True, "prof_dir": "out"}
+    subjects = {
+        "torch_npu, `async_mode`": (THEIRS, window | {"async_mode": True}),
+        "torch_npu, by default": (THEIRS, window),
+        "stepscope": (OURS, window),
+        "No window, which shows the noise": (THEIRS, {"start_step": 0}),
+    }
+    runs = {name: [] for name in subjects}
+    for name, (environ, config) in [*subjects.items()] * rounds:
+        runs[name].append(run(environ, "window", json.dumps(config)))
+    best = [median(column) for column in zip(*next(iter(runs.values())), strict=True)]
+    for name, results in runs.items():
+        lost, longest, usual = zip(*results, strict=True)
+        cells = (
+            f"{median(each):.2f} s ({min(each):.2f} to {max(each):.2f}) | {median(each) / of:.2f}"
+            for each, of in ((longest, best[1]), (lost, best[0]))
+        )
+        yield name, f"{1e3 * median(usual):.0f} ms", *cells
+
+
+def compare_idling():
+    bare = run({"PROF_CONFIG_PATH": ""}, "idle")
+    theirs = run(THEIRS, "idle") - bare
+    yield "torch_npu", f"{theirs:.1f} µs", 1
+    for watch in (False, True):
+        ours = run(OURS, "idle", config={"watch": watch}) - bare
+        yield (
+            f"stepscope, watch {'on' if watch else 'off'}",
+            f"{ours:.1f} µs",
+            f"{ours / theirs:.2f}",
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["configs", "window", "idle"])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        os.chdir(options.child)
+        found = globals()[f"measure_{options.parts[0]}"](*options.parts[1:])
+        return Path("found.json").write_text(json.dumps(found))
+    print_machine()
+    if "configs" in options.parts:
+        print_table(["Config", "stepscope", "torch_npu", "Files that differ"], compare_configs())
+    if "window" in options.parts:
+        header = ["", "A step", "Lost in the 8 longest steps", "Ratio", "Lost in 12 s", "Ratio"]
+        print_table(header, compare_windows(options.rounds))
+    if "idle" in options.parts:
+        print_table(["", "Added to a step", "Ratio"], compare_idling())
+    return None
+
+
+if __name__ == "__main__":
+    main()
