@@ -6,7 +6,6 @@ measures what five steps with `analyse` cost training, and `idle` what a step co
 
 import argparse
 import json
-import os
 import re
 import subprocess
 import sys
@@ -14,12 +13,13 @@ import tempfile
 import time
 import timeit
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median, quantiles
 
 from common import CLEAN, fake_cann, print_machine, print_table
 
 OURS, THEIRS = {}, {"STEPSCOPE_DISABLE": 1}
 LEVEL_1 = {"profiler_level": "Level1", "aic_metrics": "PipeUtilization"}
+COMMON = {"activities": ["CPU", "NPU"], "analyse": True, "prof_dir": "out"}
 # "N" stands for a step that lies some seconds ahead.
 CONFIGS = {
     "a step, 2 active": {"start_step": "N", "active": 2},
@@ -33,6 +33,7 @@ CONFIGS = {
     },
     "CPU only": {"start_step": "N", "activities": ["CPU"]},
     "NPU only": {"start_step": "N", "activities": ["NPU"]},
+    "no activities": '{"start_step": "N", "analyse": true, "prof_dir": "out"}',
     "not parsed": {"start_step": "N", "analyse": False},
     "another rank": {"start_step": "N", "is_rank": True, "rank_list": [3]},
     "start_step 0": {"start_step": 0},
@@ -45,7 +46,7 @@ CONFIGS = {
 }
 # torch_npu looks for a new file every 2 s, by whole seconds.
 NOTICED_WITHIN_S = 3.5
-WATCHED_FOR_S = 12
+WINDOWS = 3
 
 
 def training(layers):
@@ -85,7 +86,7 @@ def measure_config(name):
     step, config = training(1), CONFIGS[name]
     first = len(steps_for(step, 1.5, 0.05)) + int(NOTICED_WITHIN_S / 0.05)
     if isinstance(config, dict):
-        config = json.dumps({"analyse": True, "prof_dir": "out"} | config)
+        config = json.dumps(COMMON | config)
     drop(config.replace('"N"', str(first)))
     steps_for(step, NOTICED_WITHIN_S + 3, 0.05)
     while any(Path("out").rglob("*_ascend_pt")) and '"analyse": true' in config:
@@ -104,18 +105,27 @@ def measure_config(name):
     ]
 
 
-def measure_window(config):
-    """Gives what all steps took beyond their usual time, until well after the result is parsed."""
-    step = training(24)
+def measure_window(config, host_gb):
+    """Gives, for each window, what steps took beyond their usual time: in it, and until parsed."""
+    from fake_cann import control
+
+    step, lost, _held = training(24), [], b"x" * (int(host_gb) << 30)
     steps_for(step, 1.5)
-    before = steps_for(step, 3)
-    drop(config)
-    during, after = steps_for(step, WATCHED_FOR_S), steps_for(step, 3)
-    assert any(Path("out").rglob("analyse.done")) == (json.loads(config)["start_step"] != 0)
-    usual = fmean(before + after)
-    # The longest steps hold the window. Their sum is free of the noise of all the others.
-    longest = sorted(during)[-8:]
-    return [sum(during) - usual * len(during), sum(longest) - usual * len(longest), usual]
+    for done in range(WINDOWS):
+        before = steps_for(step, 0.8)
+        drop(config)
+        while control.count("aclprofInit") == done:
+            before.append(step())
+        # torch_npu closes its window in a step of its own, so both get two more.
+        inside, after = [before.pop()], []
+        while control.count("aclprofFinalize") == done:
+            inside.append(step())
+        inside += [step(), step()]
+        while len([*Path("out").rglob("analyse.done")]) == done:
+            after += steps_for(step, 0.3)
+        usual = median(before[-20:] + steps_for(step, 0.6))
+        lost.append([usual, *(sum(s) - usual * len(s) for s in (inside, inside + after))])
+    return lost
 
 
 def measure_idle():
@@ -126,10 +136,13 @@ def measure_idle():
         def step(self):
             pass
 
-    optimizer = Empty([torch.zeros(1).npu()], {})
+    optimizer = Empty([torch.zeros(1).npu()], {"lr": 1})
     optimizer.step()
     time.sleep(1)
-    return min(timeit.repeat(optimizer.step, number=2000, repeat=40)) / 2e-3
+    taken_us = min(timeit.repeat(optimizer.step, number=2000, repeat=40)) / 2e-3
+    if counting := sys.modules.get("stepscope.steps.counter"):
+        assert counting.counter.count > 80_000
+    return taken_us
 
 
 def run(environ, *arguments, config=None):
@@ -137,11 +150,12 @@ def run(environ, *arguments, config=None):
         (control := Path(folder, "control")).mkdir(mode=0o700)
         if config is not None:
             (control / "profiler_config.json").write_text(json.dumps(config))
-        environ = fake_cann() | {"PROF_CONFIG_PATH": control} | environ
+        # Without a rank, torch_npu's profiler reads no config.
+        environ = fake_cann() | {"PROF_CONFIG_PATH": control, "RANK": 0} | environ
         # The answer comes in a file, since torch_npu's processes print at any moment.
-        command = [sys.executable, Path(__file__).absolute(), "--child", folder, *arguments]
+        command = [sys.executable, Path(__file__).absolute(), "--child", *arguments]
         environ = CLEAN | {name: str(value) for name, value in environ.items()}
-        done = subprocess.run(command, env=environ, capture_output=True, text=True)
+        done = subprocess.run(command, env=environ, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
         return json.loads(Path(folder, "found.json").read_text())
 
@@ -153,23 +167,22 @@ def compare_configs():
         yield name, ours, theirs, differ or "none"
 
 
-def compare_windows(rounds):
-    window = {"start_step": -1, "active": 5, "analyse": True, "prof_dir": "out"}
+def compare_windows(rounds, host_gb):
+    window = COMMON | {"start_step": -1, "active": 5}
     subjects = {
         "torch_npu, `async_mode`": (THEIRS, window | {"async_mode": True}),
         "torch_npu, by default": (THEIRS, window),
         "stepscope": (OURS, window),
-        "No window, which shows the noise": (THEIRS, {"start_step": 0}),
     }
     runs = {name: [] for name in subjects}
     for name, (environ, config) in [*subjects.items()] * rounds:
-        runs[name].append(run(environ, "window", json.dumps(config)))
-    best = [median(column) for column in zip(*next(iter(runs.values())), strict=True)]
+        runs[name] += run(environ, "window", json.dumps(config), str(host_gb))
+    _, *best = map(median, zip(*next(iter(runs.values())), strict=True))
     for name, results in runs.items():
-        lost, longest, usual = zip(*results, strict=True)
+        usual, *lost = zip(*results, strict=True)
         cells = (
-            f"{median(each):.2f} s ({min(each):.2f} to {max(each):.2f}) | {median(each) / of:.2f}"
-            for each, of in ((longest, best[1]), (lost, best[0]))
+            "{1:.2f} s ({0:.2f} to {2:.2f}) | {3:.2f}".format(*quantiles(each), median(each) / of)
+            for each, of in zip(lost, best, strict=True)
         )
         yield name, f"{1e3 * median(usual):.0f} ms", *cells
 
@@ -190,19 +203,19 @@ def compare_idling():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["configs", "window", "idle"])
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--host-gb", type=int, default=0, help="memory that the job holds")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        os.chdir(options.child)
         found = globals()[f"measure_{options.parts[0]}"](*options.parts[1:])
         return Path("found.json").write_text(json.dumps(found))
     print_machine()
     if "configs" in options.parts:
         print_table(["Config", "stepscope", "torch_npu", "Files that differ"], compare_configs())
     if "window" in options.parts:
-        header = ["", "A step", "Lost in the 8 longest steps", "Ratio", "Lost in 12 s", "Ratio"]
-        print_table(header, compare_windows(options.rounds))
+        header = ["", "A step", "Lost in the window", "Ratio", "Lost until it is parsed", "Ratio"]
+        print_table(header, compare_windows(options.rounds, options.host_gb))
     if "idle" in options.parts:
         print_table(["", "Added to a step", "Ratio"], compare_idling())
     return None

@@ -135,7 +135,7 @@ def test_a_failed_parse_gives_the_vendors_reason_and_loses_nothing(on_npu, async
     job = on_npu(PATH=os.environ["PATH"]).started()
     request = job.ask(analyse=True, async_mode=async_mode)
     result = job.trace(request)
-    job.until(lambda: "msprof" in job.log)
+    job.until(lambda: "Failed to export CANN" in job.log)
     assert ("not parsed" in (job.outcome(request)["flaw"] or "")) != async_mode
     assert any(result.glob("PROF_*/device_0/data/*"))
 
@@ -223,6 +223,8 @@ def test_a_failed_launch_that_we_meet_first_still_ends_the_job(on_npu, config):
 
 
 def test_a_device_that_fails_in_a_window_does_not_stay_profiled(on_npu):
+    if npu_release() < (2, 13):
+        pytest.skip("this torch_npu waits for the device inside its native stop")
     job = on_npu("""
         import faults
         fail = lambda: cann.fail("aclrtSynchronizeDevice", times=cann.ALWAYS)

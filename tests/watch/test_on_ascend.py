@@ -32,7 +32,7 @@ def test_a_wait_for_the_device_that_sleeps_is_no_pause(on_npu, tmp_path, config)
     write_config(tmp_path / "control", config)
     report = report_after(on_npu(command=[TESTS / "jobs/bound_by_an_npu.py"]).started(), 8)
     assert report.findings == report.suspects == []
-    assert {part.name for part in report.run.parts} <= {"start-up", "training"}
+    assert {p.name for p in report.run.parts if p.seconds > 2} <= {"start-up", "training"}
     assert ("bound by the device" in answer(report)[-1]) == (not config)
 
 

@@ -15,7 +15,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 _LIBRARIES = """hccl hcomm acl_op_compiler ge_runner graph acl_tdt_channel opapi nnopbase msprofiler
     ascend_hal ascend_dump ms_tools_ext""".split()  # noqa: SIM905
-_NAME = rb"\0((?:acl[A-Z]|acl(?:rt|op|mdl|nn|prof)|Msprof|halGet|rt[A-Z]|Hccl|mstx)\w+)(?=\0)"
+_PREFIXES = rb"acl[A-Z]|acl(?:rt|op|mdl|nn|prof)|Msprof|halGet|rt[A-Z]|Hccl|mstx|_ZN2ge"
+_NAME = rb"\0((?:%b)\w+)(?=\0)" % _PREFIXES
 # torch_npu takes an older path where one of these is absent, and they would need real answers.
 _ABSENT = re.compile(
     "aclprofGetSupportedFeatures|aclrtPointerGetAttributes|aclrtGetDeviceInfo|aclrtValueW"

@@ -17,7 +17,7 @@ enum {
     MEMORY_ALLOCATION = 207001,
     EVENT_NOT_COMPLETE = 507006,
 };
-enum { TIME_LINE = 8, GLOBAL_MODE = 0, RELAXED_MODE = 2, DEVICES = 2 };
+enum { TIME_LINE = 8, GLOBAL_MODE = 0, RELAXED_MODE = 2, DEVICES = 2, DRIVER = 7 };
 
 struct Event {
     bool is_timed, is_destroyed = false;
@@ -70,6 +70,7 @@ extern "C" {
 void fake_set_memory(size_t bytes) { memory_bytes = bytes; }
 
 const char *aclrtGetSocName() { return "Ascend910B1"; }
+int aclsysGetCANNVersion(int package, char *version) { return strcpy(version, package == DRIVER ? "25.2.0" : "8.2.RC1"), 0; }
 const char *aclGetRecentErrMsg() { return ""; }
 size_t aclGetCompileoptSize(int) { return 8; }
 int aclGetCompileopt(int, char *value, size_t) { return strcpy(value, "disable"), 0; }

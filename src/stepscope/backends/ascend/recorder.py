@@ -43,7 +43,7 @@ class AscendRecorder:
         self._warnings: list[str] = []
         self._hooks, self._ranges = ExitStack(), _Ranges()
         self._profiler: Any = None
-        self._step_range = 0
+        self._step_range = self._last_step_num = 0
         self._is_stopped = False
         self._owner = get_ident()
         device_wait.get_ready()
@@ -61,24 +61,27 @@ class AscendRecorder:
             raise StepscopeError(f"torch_npu refuses the folder {self._recording_folder}")
         # To torch_npu the whole warm-up is one step, which `record` ends.
         warmup = min(config.warmup, 1)
+        # A release that takes no offset for its steps' names is told that it has skipped so many.
+        takes_offset = hasattr(api.profile, "_set_step_num_offset_for_dynamic_prof")
+        skipped = 0 if takes_offset else max(first_step - warmup, 0)
+        schedule = api.schedule(
+            wait=0, warmup=warmup, active=config.most_steps, repeat=1, skip_first=skipped
+        )
+        self._last_step_num = skipped + warmup + config.most_steps - 1
         self._profiler = api.profile(
             activities=[getattr(api.ProfilerActivity, name) for name in self._activities],
-            schedule=api.schedule(wait=0, warmup=warmup, active=config.most_steps, repeat=1),
+            schedule=schedule,
             on_trace_ready=handler,
             experimental_config=self._experimental_config(),
             **config.switches,
         )
-        if hasattr(self._profiler, "_set_step_num_offset_for_dynamic_prof"):
+        if takes_offset:
             self._profiler._set_step_num_offset_for_dynamic_prof(first_step - warmup)
         else:
-            self._warnings.append(f"this torch_npu calls step {first_step} ProfilerStep#{warmup}")
+            self._profiler.step_num, self._profiler.current_action = skipped, schedule(skipped)
         if warmup:
-            self._call("start")
-
-    def _call(self, name: str) -> None:
-        """Leaves out torch_npu's wrapper, which would log an error and go on."""
-        with self._as_ours():
-            inspect.unwrap(getattr(type(self._profiler), name))(self._profiler)
+            with self._as_ours():
+                _call(self._profiler, "start")
 
     @contextmanager
     def _as_ours(self) -> Iterator[None]:
@@ -86,7 +89,8 @@ class AscendRecorder:
             yield
 
     def record(self, step: int) -> None:
-        self._call("step" if self._config.warmup else "start")
+        with self._as_ours():
+            _call(self._profiler, "step" if self._config.warmup else "start")
         for key, value in self._config.metadata.items():
             if len(text := json.dumps(value)) > _LONGEST_METADATA:
                 self._warnings.append(f"metadata {key!r} is too long for torch_npu")
@@ -104,8 +108,8 @@ class AscendRecorder:
 
     def mark(self, step: int) -> None:
         self._end_step()
-        with marks.between_steps():
-            self._call("step")
+        with marks.between_steps(), self._as_ours():
+            _call(self._profiler, "step")
         self._step_range = self._ranges.begin(f"step {step}")
 
     def _end_step(self) -> None:
@@ -142,12 +146,12 @@ class AscendRecorder:
             try:
                 self._end_step()
                 if profiler.current_action == actions.WARMUP:
-                    profiler.step()  # Only the native stop undoes a warm-up, and it needs a start.
+                    _call(profiler, "step")  # Only a start and a stop undo a warm-up.
                 if profiler.current_action == actions.RECORD:
-                    profiler.step_num = self._config.most_steps + min(self._config.warmup, 1) - 1
+                    profiler.step_num = self._last_step_num
                     profiler.current_action = actions.RECORD_AND_SAVE
                 if profiler.current_action == actions.RECORD_AND_SAVE:
-                    profiler.step()  # Ends the schedule; a stop before that draws a warning.
+                    _call(profiler, "step")  # It ends the schedule, and so draws no warning.
             finally:
                 profiler.stop()
 
@@ -230,6 +234,11 @@ class _Ranges:
 
     def end(self, number: int) -> None:
         _mstx("range_end", number)
+
+
+def _call(profiler: Any, name: str) -> None:
+    """Leaves out torch_npu's wrapper, which would log an error and go on."""
+    inspect.unwrap(getattr(type(profiler), name))(profiler)
 
 
 def _mstx(name: str, *arguments: Any) -> int:
