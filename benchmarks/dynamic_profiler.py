@@ -6,6 +6,7 @@ measures what five steps with `analyse` cost training, and `idle` what a step co
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -110,6 +111,7 @@ def measure_window(config, host_gb):
     from fake_cann import control
 
     step, lost, _held = training(24), [], b"x" * (int(host_gb) << 30)
+    last_file = "analyse.done" if "STEPSCOPE_DISABLE" in os.environ else "*.digest"
     steps_for(step, 1.5)
     for done in range(WINDOWS):
         before = steps_for(step, 0.8)
@@ -121,7 +123,7 @@ def measure_window(config, host_gb):
         while control.count("aclprofFinalize") == done:
             inside.append(step())
         inside += [step(), step()]
-        while len([*Path("out").rglob("analyse.done")]) == done:
+        while len([*Path("out").rglob(last_file)]) == done:
             after += steps_for(step, 0.3)
         usual = median(before[-20:] + steps_for(step, 0.6))
         lost.append([usual, *(sum(s) - usual * len(s) for s in (inside, inside + after))])

@@ -99,7 +99,7 @@ class ConfigSchema(Section):
 
     watch: Flag = Field(True, description="Keep a record of every step.")
     device_time: Flag = Field(
-        True, description="Also time each phase on the device. Set to true, at any cost."
+        True, description="Also time phases on the device. Set to true to time every step."
     )
     triggers: Triggers = Triggers.model_validate({})
     slow_step_factor: Factor = Field(2, description="Sample the stack of a step this much slower.")
