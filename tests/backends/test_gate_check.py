@@ -47,6 +47,13 @@ def test_a_build_that_passes_is_recorded_in_full_and_checked_only_once(launch, t
     assert verdict.stat().st_mtime_ns == written
 
 
+def test_a_window_on_ascend_does_not_wait_for_the_check(on_npu):
+    job = on_npu("""
+        sys.modules["stepscope.native.libtorch.gate_trust"].is_being_checked = lambda: True
+    """).started()
+    assert manifest_of(job.capture())["backend"] == "ascend"
+
+
 def test_a_build_whose_check_crashes_gets_steps_phases_and_samples(launch, unharmed):
     warm_python(CRASHES)
     job = unlisted(launch)

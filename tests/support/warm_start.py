@@ -46,6 +46,8 @@ class WarmParent:
         )
 
     def keep_a_monitor_warm(self):
+        if "JOB_PYTHON" in os.environ:  # A monitor checks the torch of its own Python.
+            return self
         self._monitors = f"{self._exit_codes.name}/monitors"
         # A job kills a stopped monitor only if its command line has this program.
         program = Path(find_spec("stepscope").origin).with_name("monitor") / "launch.py"

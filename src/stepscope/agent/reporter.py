@@ -72,7 +72,7 @@ class Reporter:
             script=script if isinstance(script, str) else None,
             is_interactive=bool(sys.flags.inspect) or hasattr(sys, "ps1"),
             on_ascend="torch_npu" in sys.modules,
-            wants_the_gate_checked="torch_npu" not in sys.modules and gate_trust.expect_a_check(),
+            wants_the_gate_checked=gate_trust.expect_a_check(),
             cann_logs=cann_log.folder_of(os.environ),
             daemon_variables={name: os.environ[name] for name in VARIABLES if name in os.environ},
             gil=gil.layout(),

@@ -43,6 +43,7 @@ class Backend(ABC):
     after_a_window = ""
     writes_while_recording = False
     stop_waits_for_the_device = False
+    needs_the_gate = True
     # What must parse its result before `report` can read it, if anything.
     parser: str | None = None
     # For a profiler that is not torch's: a module, and the calls in it that start and stop one.

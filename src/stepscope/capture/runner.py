@@ -219,7 +219,7 @@ class Runner:
             return _USER_PROFILER
         if npu_monitor.has_the_profiler():
             return _NPU_MONITOR
-        if gate_trust.is_being_checked():
+        if gate_trust.is_being_checked() and current_backend().needs_the_gate:
             return _GATE_CHECK
         return _WRITING if self._writing() else None
 

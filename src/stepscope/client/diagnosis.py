@@ -34,7 +34,7 @@ from stepscope.config.loader import from_data
 from stepscope.native.libtorch import gate_trust
 from stepscope.store.local import local_root
 backend = best_available()
-if backend.parser is None and gate_trust.needs_a_check():
+if backend.needs_the_gate and gate_trust.needs_a_check():
     gate_trust.check(local_root())
 choice = backend.choose(from_data({}))
 print(json.dumps([torch.__version__, backend.device, choice.profiler, choice.close]))

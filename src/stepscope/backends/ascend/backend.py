@@ -24,6 +24,7 @@ class AscendBackend(Backend):
     packages = ("torch", "torch_npu")
     python_tracer_switches = ("with_stack", "with_modules")
     writes_while_recording = stop_waits_for_the_device = True
+    needs_the_gate = False
     parser = "torch_npu"
     user_profiler_calls = (
         "torch_npu.profiler.profiler_interface",
