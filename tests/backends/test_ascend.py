@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -135,7 +136,7 @@ def test_a_failed_parse_gives_the_vendors_reason_and_loses_nothing(on_npu, async
     job = on_npu(PATH=os.environ["PATH"]).started()
     request = job.ask(analyse=True, async_mode=async_mode)
     result = job.trace(request)
-    job.until(lambda: "Failed to export CANN" in job.log)
+    job.until(lambda: re.search("(?i)export CANN", job.log))
     assert ("not parsed" in (job.outcome(request)["flaw"] or "")) != async_mode
     assert any(result.glob("PROF_*/device_0/data/*"))
 
@@ -150,6 +151,7 @@ def test_capture_ends_with_a_report(on_npu, tmp_path, monkeypatch, folder, umask
     job.outcome(job.ask(start_step=0, prof_dir=folder))
     done = cli("capture", job.control, "--steps", 1)
     assert done.returncode == 0 and "torch_npu is parsing" in done.stderr, done.stderr
+    assert "records all these" not in done.stdout
     assert "aclnnAddmm" in done.stdout
     (result,) = tmp_path.rglob("*_ascend_pt")
     assert result.parents[1] == tmp_path / folder

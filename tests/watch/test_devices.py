@@ -2,12 +2,14 @@
 
 import textwrap
 
+import numpy as np
 import pytest
 from harness import cli, steps_in, write_config
 from rank_harness import forked_ranks, until_ranks
 from watch_harness import column, lines
 
 from stepscope.analysis import analyse
+from stepscope.store import step_log
 
 ON_A_DEVICE = """
 import async_device as device
@@ -70,9 +72,10 @@ def test_costly_events_are_recorded_in_fewer_steps_unless_all_are_asked_for(laun
 
     write_config(tmp_path / "asked/control", {"device_time": True})
     asked, job = launch(COSTLY_EVENTS, folder=tmp_path / "asked"), launch(COSTLY_EVENTS).started()
-    job.until(lambda: len(timed(job)) > 12 and "device_busy_us" in median(job))
-    # Each takes 6 ms of a step of 36, and the first few are free.
-    assert len(timed(job)) < 4 + timed(job)[-1] / 15 and "stepscope:" not in job.output
+    job.until(lambda: len(timed(job)) > 50 and "device_busy_us" in median(job))
+    # Each takes 6 ms of a step of 36, and the first 40 are free.
+    assert timed(job)[39] == timed(job)[0] + 39
+    assert len(timed(job)) < 44 + timed(job)[-1] / 15 and "stepscope:" not in job.output
     assert timed(asked) == [*range(timed(asked)[0], timed(asked)[-1] + 1)]
 
 
@@ -206,3 +209,12 @@ def test_no_dump_queries_the_device_from_a_captures_first_call_to_its_last(launc
         graph.capture_begin(), graph.capture_end(), note(None)
     """)
     assert job.value("free") == [False, False, True]
+
+
+@pytest.mark.parametrize(("host_us", "expected"), [(8, [40, 40, 40]), (40, [8, 8, 104])])
+def test_steps_that_are_left_out_keep_the_devices_pace_if_the_host_is_ahead(host_us, expected):
+    steps = np.zeros((5, len(step_log.COLUMNS)), int)
+    steps[:, :2] = list(enumerate([host_us, 8, 8, 104, host_us]))
+    rows = np.zeros((2, len(step_log.DEVICE_COLUMNS)), int)
+    rows[:, :2] = [[0, 40], [4, 40]]
+    assert step_log.with_device_times(steps, rows)[1:4, 1].tolist() == expected

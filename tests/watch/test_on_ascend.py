@@ -10,6 +10,27 @@ from stepscope.analysis import analyse
 from stepscope.report.sections import answer
 
 RECORDER = {"TORCH_HCCL_TRACE_BUFFER_SIZE": 2000}
+LOGS_AND_EVALUATES = """
+import itertools, torch, torch_npu
+from fake_cann import control
+control.set_kernel_ns(5_000_000)
+model, batch = torch.nn.Linear(8, 8).npu(), torch.ones(4, 8, device="npu")
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def log(loss):
+    return loss.item()
+def evaluate():
+    with torch.no_grad():
+        outputs = [model(batch) for _ in range(30)]
+    return outputs[-1].sum().item()
+for step in itertools.count(1):
+    (loss := model(batch).mean()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step % 10 == 5:
+        log(loss)
+    if step % 10 == 0:
+        evaluate()
+"""
 
 
 def report_after(job, seconds):
@@ -34,6 +55,16 @@ def test_a_wait_for_the_device_that_sleeps_is_no_pause(on_npu, tmp_path, config)
     assert report.findings == report.suspects == []
     assert {p.name for p in report.run.parts if p.seconds > 2} <= {"start-up", "training"}
     assert ("bound by the device" in answer(report)[-1]) == (not config)
+
+
+def test_a_sync_that_no_traced_step_holds_is_a_wait_for_the_device(on_npu, tmp_path):
+    (script := tmp_path / "script.py").write_text(LOGS_AND_EVALUATES)
+    job = on_npu(command=[script]).started()
+    start = 10 * (job.status()["step"] // 10 + 6) + 2
+    result = job.capture(start_step=start, active=2, analyse=True, sample_s=3)
+    # The evaluation's kernels are 30 of about 100, and the host waits for 35 more in it.
+    for finding in analyse(result).findings:
+        assert finding.where[0].function == "evaluate" and finding.share < 0.55
 
 
 def test_a_graph_is_captured_unspoilt_and_its_replays_are_steps(on_npu):

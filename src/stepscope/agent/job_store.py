@@ -1,6 +1,7 @@
 """Calls the job's own torch.distributed store for the monitor, which has no torch."""
 
 import _socket
+import sys
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -25,7 +26,10 @@ class JobStore:
 
     def call(self, method: str, arguments: list[str | int]) -> str | int | None:
         try:
-            result: bytes | int | None = getattr(self._store(), method)(*arguments)
+            store = self._store()
+            if sys.modules["torch"].__version__ < (2, 4):
+                store = _WithoutCompareSet(store)
+            result: bytes | int | None = getattr(store, method)(*arguments)
         except Exception:
             self._client = None
             raise
@@ -42,6 +46,26 @@ class JobStore:
             )
             self._address = address
         return self._client
+
+
+class _WithoutCompareSet:
+    """Before torch 2.4, `compare_set` makes its result without the GIL, which can crash the job."""
+
+    def __init__(self, store: Any) -> None:
+        self._store, self.add = store, store.add
+
+    def set(self, key: str, text: str) -> None:
+        self._store.set(key, text)
+        self.add(f"{key}#sets", 1)
+
+    def compare_set(self, key: str, expected: str, text: str) -> Any:
+        """It serves our two uses: to read a key that may be absent, and to claim one."""
+        if not self.add(f"{key}#sets", 0):
+            if expected:
+                return expected
+            if self.add(f"{key}#claims", 1) == 1:
+                self.set(key, text)
+        return self._store.get(key)
 
 
 def _default_store() -> Any:

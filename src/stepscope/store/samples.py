@@ -155,6 +155,8 @@ class Samples:
     notes: list[str] = field(default_factory=list)
     outside: Outside | None = None
     lines: Lines | None = None
+    # On a device, the frames of `job` whose line only waits for values, such as `loss.item()`.
+    syncs: list[int] = field(default_factory=list)
 
 
 def not_too_deep(calls: list[T]) -> list[T]:
@@ -177,6 +179,8 @@ def is_whole(samples: Samples) -> bool:
         or not _within(lines.stack, len(lines.stacks))
         or not all(_within(stack, len(lines.frames)) for stack in lines.stacks)
     ):
+        return False
+    if not _within(samples.syncs, len(samples.job.frames)):
         return False
     return bool(periods) and all(map(_is_whole, (samples.job, *samples.workers)))
 

@@ -62,6 +62,12 @@ def with_device_times(steps: NDArray[Any], device_rows: NDArray[Any]) -> NDArray
     _, ours, theirs = np.intersect1d(steps[:, 0], device_rows[:, 0], return_indices=True)
     paced[ours, len(COLUMNS) :] = device_rows[theirs, 1:]
     paced[ours, 1] = device_rows[theirs, 1 : 1 + len(DEVICE_PHASES)].sum(axis=1)
+    if len(ours) and 2 * np.median(steps[ours, 1]) < np.median(paced[ours, 1]):
+        # The host runs ahead, so its waits fall unevenly among the steps that were left out.
+        gaps = np.flatnonzero(np.diff(ours := np.sort(ours)) > 1)
+        for first, end in zip(ours[gaps] + 1, ours[gaps + 1], strict=True):
+            if not paced[first:end, PROFILED].any():
+                paced[first:end, 1] = paced[first:end, 1].mean()
     return paced
 
 

@@ -20,6 +20,8 @@ _MOST_EVENTS = 4096
 _BUDGET = 0.007
 # One interruption within a call of ours must not stop the timing for more than half a minute.
 _MOST_SAVED_S, _MOST_OWED_S = 2 * _BUDGET, 30 * _BUDGET
+# So many steps are timed at any cost, or a short run on a busy host would have too few.
+_FIRST_STEPS = 40
 # A queue holds a thousand launches or more, and fills only where each outlasts the host's call.
 _SHORTEST_FULL_QUEUE_US = 5000
 # Backward's kernels take about twice as long as forward's, and seldom more than this.
@@ -65,6 +67,7 @@ class DeviceTimes:
         self._credit_s, self._read_at = _MOST_SAVED_S, perf_counter()
         # Of the marks' time in the last steps that were read: the share that may have cost the job.
         self._exposure, self._step_cost_s = 1.0, 0.0
+        self._free_steps = _FIRST_STEPS
         # Rows with DEVICE_COLUMNS.
         self.finished: deque[list[int]] = deque(maxlen=10_000)
 
@@ -88,7 +91,9 @@ class DeviceTimes:
         began, self._step_began = self._step_began, self._marks[-1]
         if was_in_a_step:
             self._step_began.ended_step = count - 1
-            if self._credit_s < 0 and not self._at_any_cost:
+            if self._free_steps:
+                self._free_steps, self._credit_s = self._free_steps - 1, _MOST_SAVED_S
+            elif self._credit_s < 0 and not self._at_any_cost:
                 with guarded(self._fail):
                     self._pause_unless_far_ahead(began)
 
@@ -115,7 +120,9 @@ class DeviceTimes:
         self._credit_s = min(max(credit_s, -_MOST_OWED_S), _MOST_SAVED_S + earned_s)
         self._read_at, self._at_any_cost = now, at_any_cost
         # A step that is being timed goes on to its end.
-        self._is_on |= not self._has_failed and (at_any_cost or self._credit_s > 0)
+        self._is_on |= not self._has_failed and (
+            at_any_cost or self._credit_s > 0 or self._free_steps > 0
+        )
 
     def pause(self) -> None:
         self._is_on = self._is_in_a_step = False

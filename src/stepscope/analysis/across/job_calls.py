@@ -21,7 +21,7 @@ class JobCalls:
         self._tables = list(map(calls.table, self.exchanges))
         counts = [table.shape[1] for table in self._tables]
         # Each member's calls lie between two of these, in the order of their starts.
-        self.bounds = np.append(0, np.cumsum(counts)).astype(int)
+        self.bounds = np.append([0], np.cumsum(counts)).astype(int)
         self.member = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         names, groups = Numbering(), Numbering()
         self.name = self._renumbered(

@@ -107,7 +107,7 @@ class Replay:
         calls, count = self._calls, len(self._calls)
         transfer = self.transfer if transfer is None else transfer
         so_far = np.cumsum(work.before)
-        starts = so_far - np.append(0, so_far)[calls.bounds[:-1]][calls.member]
+        starts = so_far - np.append([0], so_far)[calls.bounds[:-1]][calls.member]
         whole = starts[calls.bounds[1:] - 1] + work.after
         needed = np.where(
             self._blocks, np.minimum(starts + work.beside, whole[calls.member]), np.inf

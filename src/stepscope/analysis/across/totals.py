@@ -11,7 +11,7 @@ from stepscope.analysis.model.spans import Array
 
 def waits_ns(calls: JobCalls, matches: Matches) -> Array:
     """Gives how long each call waited for the last member to come."""
-    last_start = np.append(matches.last_start, 0)[matches.of_call]
+    last_start = np.append(matches.last_start, [0])[matches.of_call]
     waited = np.clip(last_start - calls.start, 0, calls.end - calls.start)
     return np.where(matches.of_call >= 0, waited, 0)
 
@@ -26,7 +26,7 @@ def by_name(calls: JobCalls, matches: Matches) -> list[MeanCollective]:
     matched = matches.of_call >= 0
     in_steps = calls.column(Column.STEP) >= 0
     group_size = np.array([group.size for group in calls.groups] + [0])[calls.group]
-    group_size = np.where(group_size > 0, group_size, np.append(matches.size, 0)[matches.of_call])
+    group_size = np.where(group_size > 0, group_size, np.append(matches.size, [0])[matches.of_call])
     found = []
     for number, name in enumerate(calls.names):
         every = (calls.name == number) & in_steps

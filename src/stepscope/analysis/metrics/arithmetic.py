@@ -40,14 +40,14 @@ class Arithmetic:
         if not trace.inputs:
             return
         counted = np.isin(host.shape, list(trace.inputs)) & timeline.is_operator
-        above = np.append(nesting.nearest(timeline.parent, counted), NOBODY)[timeline.parent]
+        above = np.append(nesting.nearest(timeline.parent, counted), [NOBODY])[timeline.parent]
         # Under autocast an operator calls itself again, with the types that it really runs in.
         counted[above[counted & (above != NOBODY) & (host.name[above] == host.name)]] = False
         rows = np.flatnonzero(nesting.outermost(timeline.parent, counted))
         rows = rows[timeline.in_steps.holds(host.start[rows])]
         if trace.device_id is not None:  # The others ran on another of the file's devices.
             call = np.append(
-                nesting.nearest(timeline.parent, np.isin(np.arange(len(host)), rows)), NOBODY
+                nesting.nearest(timeline.parent, np.isin(np.arange(len(host)), rows)), [NOBODY]
             )
             rows = rows[np.isin(rows, call[timeline.launcher])]
         keys = host.name[rows].astype(np.int64) * len(trace.shapes) + host.shape[rows]
@@ -74,7 +74,7 @@ class Arithmetic:
             return np.bincount(group_of, (host.end - host.start)[rows], size).tolist(), names
         group = np.full(len(host) + 1, NOBODY, np.int32)
         group[rows] = group_of
-        owner = np.append(nesting.nearest(timeline.parent, group[:-1] != NOBODY), NOBODY)
+        owner = np.append(nesting.nearest(timeline.parent, group[:-1] != NOBODY), [NOBODY])
         of_kernel = group[owner[timeline.launcher]]
         ours = (of_kernel != NOBODY) & timeline.trace.of_kind(device, Kind.COMPUTE, Kind.AI_CPU)
         of_kernel, length = of_kernel[ours], (device.end - device.start)[ours]

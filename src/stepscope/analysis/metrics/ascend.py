@@ -44,7 +44,7 @@ def _mean_clock(records: AscendRecords, during: Spans) -> float | None:
     if not records.clock or not during:
         return None
     times, mhz = (np.array(column) for column in zip(*records.clock, strict=True))
-    periods = Spans(np.append(0, times[1:]), np.append(times[1:], 2**62))
+    periods = Spans(np.append([0], times[1:]), np.append(times[1:], [2**62]))
     return round(float(np.average(mhz, weights=during.within(periods))), 1)
 
 

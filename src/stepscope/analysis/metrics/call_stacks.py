@@ -23,7 +23,7 @@ def places_of(timeline: Timeline, calls: Array, weights: Array) -> list[Place]:
     if not stacks:
         return []
     has_one = np.isin(host.start, list(stacks))
-    nearest = np.append(nesting.nearest(timeline.parent, has_one), NOBODY)
+    nearest = np.append(nesting.nearest(timeline.parent, has_one), [NOBODY])
     found = np.where(nearest[calls] == NOBODY, nearest[_forward(timeline)[calls]], nearest[calls])
     totals = Counter[tuple[Place, ...]]()
     for row, weight in zip(found.tolist(), weights.tolist(), strict=True):
@@ -40,7 +40,7 @@ def _forward(timeline: Timeline) -> Array:
     forward[nodes] = timeline.event_at(pairs.forward_track, pairs.forward)
     forward[NOBODY] = NOBODY
     node = nesting.nearest(timeline.parent, forward[:-1] != NOBODY)
-    return np.append(forward[node], NOBODY)
+    return np.append(forward[node], [NOBODY])
 
 
 @lru_cache(4096)

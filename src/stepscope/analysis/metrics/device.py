@@ -67,7 +67,7 @@ class Device:
         for cause in causes.keys() - {"queued", "host_sync"}:
             starved |= causes[cause]
         runs = self._busy | causes.get("queued", Spans.of())
-        syncs = np.sort(np.append(host.end[self.is_sync], 0))
+        syncs = np.sort(np.append(host.end[self.is_sync], [0]))
         last_sync = syncs[np.searchsorted(syncs, runs.end + _SYNC_SLACK_NS, "right") - 1]
         ends = np.where(starved.holds(runs.end), np.minimum(last_sync, runs.end), runs.end)
         return Spans.of(runs.start, ends)

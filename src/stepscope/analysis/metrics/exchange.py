@@ -111,7 +111,7 @@ def _phases(in_phase: Array, host: Phases, made_at: Array) -> Array:
     """A call is itself communication, so it takes the phase that was left for it."""
     own = PHASES.index("communication")
     before = host["communication"].index_of(made_at)
-    moments = np.where(before < 0, made_at, np.append(host["communication"].start, 0)[before] - 1)
+    moments = np.where(before < 0, made_at, np.append(host["communication"].start, [0])[before] - 1)
     earlier = np.array([host[phase].holds(moments) for phase in PHASES])
     chosen = np.where(in_phase[own], earlier, in_phase)
     return np.where(chosen.any(axis=0), chosen.argmax(axis=0), UNKNOWN)

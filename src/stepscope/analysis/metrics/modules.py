@@ -92,7 +92,7 @@ def label(name: str) -> str:
 
 def _forward_modules(timeline: Timeline, calls: Events, parent: Array, path_of: Array) -> Array:
     host = timeline.host
-    module, path_of = np.full(len(host), NOBODY, np.int32), np.append(path_of, NOBODY)
+    module, path_of = np.full(len(host), NOBODY, np.int32), np.append(path_of, [NOBODY])
     for rows in nesting.tracks(host):
         track = host.track[rows.start]
         module[rows] = path_of[nesting.running_at(calls, parent, track, host.start[rows])]
@@ -115,7 +115,9 @@ def _trace_to_forward(
 ) -> None:
     links = timeline.trace.derivatives
     forward = timeline.event_at(links.forward_track, links.forward)
-    node = np.append(backward_node, NOBODY)[timeline.event_at(links.backward_track, links.backward)]
+    node = np.append(backward_node, [NOBODY])[
+        timeline.event_at(links.backward_track, links.backward)
+    ]
     known = (forward != NOBODY) & (node != NOBODY)
     of_node = np.full(len(module) + 1, NOBODY, np.int32)
     inside = backward_node != NOBODY

@@ -45,7 +45,7 @@ def on_device(timeline: Timeline, lines: SourceLines) -> list[Operator]:
     device, host = timeline.device, timeline.host
     launcher = timeline.launcher
     if len(device):
-        launcher = np.append(nesting.nearest(timeline.parent, timeline.is_operator), NOBODY)[
+        launcher = np.append(nesting.nearest(timeline.parent, timeline.is_operator), [NOBODY])[
             launcher
         ]
     shapeless = (device.shape == 0) & (launcher != NOBODY)
@@ -86,7 +86,7 @@ class _Tally:
         place = np.full(size, len(top), np.int16)
         place[top] = np.arange(len(top))
         order = np.argsort(place[name], kind="stable")
-        edges = np.append(0, np.cumsum(np.bincount(name, minlength=size)[top]))
+        edges = np.append([0], np.cumsum(np.bincount(name, minlength=size)[top]))
         steps = self._timeline.steps
         steps = Spans(steps.start[:_MOST_STEPS], steps.end[:_MOST_STEPS])
         operators = []

@@ -119,8 +119,8 @@ def _leads_to_backward(timeline: Timeline, data: Spans, backward: Spans) -> Span
         return timeline.in_steps
     begin = steps.start
     if data:
-        first_backward = np.append(backward.start, 0)[np.searchsorted(backward.start, begin)]
-        first_batch = np.append(data.end, 0)[np.searchsorted(data.start, begin)]
+        first_backward = np.append(backward.start, [0])[np.searchsorted(backward.start, begin)]
+        first_batch = np.append(data.end, [0])[np.searchsorted(data.start, begin)]
         begin = np.where((first_batch > 0) & (first_batch < first_backward), first_batch, begin)
     return Spans.of(begin, _last_end_in(steps, backward))
 

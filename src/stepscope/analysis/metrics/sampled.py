@@ -53,6 +53,13 @@ class SampledSteps:
         share = _share_at(samples, self.trace.device_idle_ns, prior)
         return min(share * total_us(samples), self.device_idle_us)
 
+    def beside_training_us(self, samples: Sequence[Sample]) -> float:
+        """For work with kernels of its own. Its first sync also waits for the steps before it."""
+        is_untraced = self.trace is not None and not any(sample.traced for sample in samples)
+        if is_untraced and self.sees_the_device:
+            return min(total_us(samples), self.device_idle_us)
+        return total_us(samples)
+
     @property
     def device_idle_us(self) -> float:
         """Gives the device's idle time in a step that the profiler does not slow."""
@@ -81,9 +88,13 @@ class SampledSteps:
         others = self.profile.doing(Activity.OTHER)
         native_us = total_us(filter(may_be_in_an_operator, others))
         others = [sample for sample in others if sample.state is not State.PYTHON]
-        for line in owners.grouped(others, innermost_line).values():
+        stored = self.profile.stored
+        syncs = {stored.job.frames[number] for number in stored.syncs}
+        for frame, line in owners.grouped(others, innermost_line).items():
             spins = may_wait_for_the_device(line)
             prior = min(trace.device_waits_us / native_us, 1) if spins else 0
+            if frame in syncs and not any(sample.traced for sample in line):
+                prior = 1
             if _share_at(line, trace.device_wait_ns, prior) > 0.5:
                 for sample in line:
                     sample.activity = Activity.WAITING_FOR_THE_DEVICE

@@ -160,7 +160,7 @@ class Symptom(Struct):
 class Flame(Struct, array_like=True):
     name: str
     total_us: float
-    children: list["Flame"]
+    children: "list[Flame]"
 
 
 class TraceAtSamples(Struct):

@@ -85,7 +85,7 @@ class Timeline:
         is_earlier = ~is_known & (device.end <= device.start[is_known].min())
         launch = np.where(is_earlier, np.iinfo(np.int64).min, device.launch)[is_known | is_earlier]
         order = np.argsort(launch, kind="stable")
-        ends = np.append(0, device.end[is_known | is_earlier][order])
+        ends = np.append([0], device.end[is_known | is_earlier][order])
         ends[0] = self.earlier_work.end.max(initial=self.steps.start[0])
         first = np.flatnonzero(is_known)[0]
         if device.start[first] - device.launch_end[first] > _QUEUED_NS:

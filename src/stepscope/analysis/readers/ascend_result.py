@@ -24,10 +24,11 @@ _NOT_PARSED = (
     "or run torch_npu.profiler.profiler.analyse on it"
 )
 _NO_EVENTS = "it has none of trace_view.json, kernel_details.csv and ascend_pytorch_profiler.db"
-_NO_COUNTERS = (
-    "This result has no AI Core counters, so slow kernels are not looked for. Packets, links and "
-    "most calls into CANN need Level1 too. `stepscope capture` records all these, as does "
-    '"experimental_config": {"profiler_level": "Level1", "aic_metrics": "PipeUtilization"}.'
+_NO_COUNTERS = "This result has no AI Core counters, so slow kernels are not looked for."
+_HOW_TO_GET_THEM = (
+    " Packets, links and most calls into CANN need Level1 too. `stepscope capture` records all "
+    'these, as does "experimental_config": {"profiler_level": "Level1", "aic_metrics": '
+    '"PipeUtilization"}.'
 )
 
 
@@ -59,7 +60,9 @@ def read(output: Path, on_progress: Progress) -> Trace:
     _add_communication(files, output, trace)
     trace.notes += [f"Left out: {failure}." for failure in files.failures]
     if len(trace.device) and not any(each.unit for each in trace.ascend.kernels.values()):
-        trace.notes.append(_NO_COUNTERS)
+        settings = (path.read_bytes() for path in output.parent.glob("profiler_info*.json"))
+        were_asked_for = any(b"ACL_AICORE_PIPE_UTILIZATION" in each for each in settings)
+        trace.notes.append(_NO_COUNTERS + ("" if were_asked_for else _HOW_TO_GET_THEM))
     return trace
 
 

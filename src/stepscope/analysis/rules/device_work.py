@@ -35,7 +35,7 @@ class DeviceWork(TraceRule):
         trace, host, device = timeline.trace, timeline.host, timeline.device
         if not (measured.device and phases["backward"] and phases["optimizer"]):
             return None
-        calls = np.append(timeline.outer_call, NOBODY)[timeline.launcher]
+        calls = np.append(timeline.outer_call, [NOBODY])[timeline.launcher]
         # What lies between backward and the optimizer, such as clipping, is part of the update.
         borders = timeline.step_starts | phases["forward"] | phases["data_loading"]
         update = bridged(phases["backward"] | phases["optimizer"], borders)

@@ -23,7 +23,7 @@ def _cost(measured: Measurements, pattern: re.Pattern[str]) -> tuple[Array, Span
     calls = timeline.host.spans(rows := np.flatnonzero(nesting.outermost(timeline.parent, named)))
     if device is None or not len(rows):
         return rows, calls
-    is_theirs = np.append(nesting.nearest(timeline.parent, named), NOBODY)[timeline.launcher]
+    is_theirs = np.append(nesting.nearest(timeline.parent, named), [NOBODY])[timeline.launcher]
     kernels = timeline.device.spans(is_theirs != NOBODY)
     return rows, (kernels & device.binding) | (calls - device.binding)
 

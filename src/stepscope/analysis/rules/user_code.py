@@ -52,10 +52,9 @@ class UserCode(SampleRule):
     kinds = (*KINDS, "waiting_for_thread")
 
     def on_a_rank(self, sampled: SampledSteps) -> Iterator[Finding]:
-        if (evaluation := sampled.profile.doing(Activity.EVALUATION)) and is_large(
-            sampled, total_us(evaluation)
-        ):
-            yield _about_the_model(sampled, evaluation)
+        evaluation = sampled.profile.doing(Activity.EVALUATION)
+        if evaluation and is_large(sampled, lost_us := sampled.beside_training_us(evaluation)):
+            yield _about_the_model(sampled, evaluation, lost_us)
         small = []
         found = owners.outer_owners(sampled.profile.doing(Activity.OTHER), sampled.profile)
         timed = [(owner, _own_us(sampled, owner)) for owner in found]
@@ -88,20 +87,20 @@ def kind_of(owner: Owner) -> str:
     return "user_code" if owner.purpose is None else owner.purpose.value
 
 
-def _about_the_model(sampled: SampledSteps, samples: list[Sample]) -> Finding:
+def _about_the_model(sampled: SampledSteps, samples: list[Sample], lost_us: float) -> Finding:
     """In every step, an evaluation looks the same as a rollout or a teacher's forward pass."""
     owner = replace(owners.outer_owners(samples, sampled.profile)[0], samples=samples)
     purposes = {each for sample in samples for each in classify.purposes(sample.stack)}
     is_rare = sampled.profile.pauses(samples) or sampled.profile.stored.without_steps
     if Purpose.EVALUATION in purposes or (is_rare and Purpose.GENERATION not in purposes):
-        return _about(sampled, "evaluation", owner, owner.us)
+        return _about(sampled, "evaluation", owner, lost_us)
     return cause(
         sampled,
         "user_code",
-        owner.us,
+        lost_us,
         owner,
         summary=f"The loop runs the model for longer than it trains it, in {owner.name}",
-        evidence=f"{time_taken(sampled, samples, owner.us)} goes to {owner.name}, with no "
+        evidence=f"{time_taken(sampled, samples, lost_us)} goes to {owner.name}, with no "
         "backward pass to match",
         remedy=FOR_GENERATION if Purpose.GENERATION in purposes else FOR_THE_MODEL,
     )

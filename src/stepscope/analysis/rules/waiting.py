@@ -169,7 +169,7 @@ class _Waits:
         peer, excess_us, often, steps = slow[worst]
         logged = self.past.straggler if self.past else None
         is_confirmed = logged is not None and logged.rank == calls.ranks[worst]
-        last = np.isin(np.append(self.matches.last_member, -1)[self.matches.of_call], list(slow))
+        last = np.isin(np.append(self.matches.last_member, [-1])[self.matches.of_call], list(slow))
         blame = float(self.waits_ns[last].sum() / max(self.waits_ns.sum(), 1))
         waiting = float(self.waits_ns.sum() / max((calls.end - calls.start).sum(), 1))
         # Many ranks and many collectives are evidence too: chance does not put one rank last.

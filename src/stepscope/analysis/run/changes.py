@@ -191,7 +191,7 @@ def _segments(values: Array, steps: Array) -> list[int]:
     values = np.where(is_sure, values, smooth + np.clip(values - smooth, -2 * noise, 2 * noise))
     weights = np.where(is_sure, 3.0, 1.0)
     price = max(4 * noise**2 * np.log(count), np.log(_SMALLEST_FACTOR) ** 2)
-    counts, sums, squares = (np.append(0, np.cumsum(weights * values**n)) for n in range(3))
+    counts, sums, squares = (np.append([0], np.cumsum(weights * values**n)) for n in range(3))
     least, start_of = np.zeros(count + 1), np.zeros(count + 1, int)
     for end in range(1, count + 1):
         errors = (
@@ -244,6 +244,6 @@ def _refine(change: Change, table: StepTable, first_step: float, last_step: floa
     old, new = np.log(change.before_us), np.log(change.after_us)
     towards_new = (np.log(np.maximum(table["wall_us"][near], 1)) - old) / (new - old)
     if len(near):
-        index = near[np.argmin(np.append(0, np.cumsum(np.clip(towards_new, 0, 1) - 0.5))[:-1])]
+        index = near[np.argmin(np.append([0], np.cumsum(np.clip(towards_new, 0, 1) - 0.5))[:-1])]
         change.step = int(table.step[index])
         change.time = round(float(table.ended[index] - table["wall_us"][index] / 1e6), 3)

@@ -3,7 +3,8 @@
 import os
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from time import monotonic, time_ns
 
@@ -13,6 +14,7 @@ from stepscope.base import gc_timing, threads
 from stepscope.base.guard import guarded
 from stepscope.base.unpatched import get_ident, get_native_id
 from stepscope.capture.collectors.collector import Collector
+from stepscope.classify import is_a_sync
 from stepscope.config.model import Config
 from stepscope.host import cpu_use
 from stepscope.runtime.identity import identify
@@ -156,6 +158,18 @@ class StackSamples(Collector):
             without_steps=not self._has_steps,
             notes=[] if self._has_steps else self.warnings,
             lines=self._lines.lines(),
+            syncs=[] if self._settings.device == "CPU" else _syncs(self._sampler.process),
         )
         write_atomically(path := Path(f"{stem}{samples.SUFFIX}"), encode_document(document))
         return [path]
+
+
+def _syncs(process: samples.Process) -> list[int]:
+    """The traced steps may hold no call of such a line, and then only its text tells."""
+    lines_of, found = cache(lambda file: Path(file).read_bytes().splitlines()), []
+    for number in sorted({stack[-1] for stack in process.stacks if stack}):
+        frame = process.frames[number]
+        with suppress(OSError, ValueError, IndexError):
+            if is_a_sync(lines_of(frame.file)[frame.line - 1].decode(errors="replace")):
+                found.append(number)
+    return found
