@@ -8,16 +8,15 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from harness import Job
+from harness import SLOWDOWN, Job
 from npu_harness import npu_variables
 from rank_harness import free_port
 from warm_start import WarmParent
 
 HERE = Path(__file__).parent
 # For jobs on an emulated processor.
-_SLOWDOWN = float(os.environ.get("JOB_SLOWDOWN", 1))
-LONGEST_EXTRA_STALL_S = 8 * _SLOWDOWN
-_LIMIT_S = 150 * _SLOWDOWN
+LONGEST_EXTRA_STALL_S = 8 * SLOWDOWN
+_LIMIT_S = 150 * SLOWDOWN
 _EXIT_CODES = {
     "normal": 0,
     "exception": 1,

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from harness import cli, long, python, warm_python
+from harness import SLOWDOWN, cli, long, python, warm_python
 
 from stepscope.analysis import analyse
 from stepscope.analysis.model.profile import threads_of
@@ -46,8 +46,8 @@ def states_in(thread, function):
 @pytest.mark.parametrize("detail", ["full", "light"])
 def test_a_short_function_between_operators_is_sampled(launch, detail):
     """A plain sampler never finds it. benchmarks/sampling.py measures how exact its share is."""
-    job = launch("""
-        pause, square = 0, torch.ones(400, 400)
+    job = launch(f"""
+        pause, square = 0, torch.ones(2 * [{400 // SLOWDOWN}])
         def short():
             began = time.thread_time()
             while time.thread_time() < began + 0.002:
@@ -62,10 +62,10 @@ def test_a_short_function_between_operators_is_sampled(launch, detail):
 
 
 def test_python_native_code_and_sleep_are_told_apart_on_every_thread(launch):
-    job = launch("""
+    job = launch(f"""
         import threading
-        square = torch.ones(900, 900)
-        def python(): sum(n for n in range(400_000))
+        square = torch.ones(2 * [{900 // SLOWDOWN}])
+        def python(): sum(n for n in range({400_000 // SLOWDOWN}))
         def native(): square @ square
         def asleep(): time.sleep(0.02)
         def between_steps(): python(), native(), asleep()

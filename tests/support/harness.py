@@ -23,6 +23,8 @@ from stepscope.store.files import read_snapshot, write_atomically
 from stepscope.store.outcome import FINAL_KINDS
 from stepscope.store.status import read_statuses
 
+# How many times slower the jobs run, as in an emulator.
+SLOWDOWN = int(os.environ.get("JOB_SLOWDOWN", 1))
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 TRAIN = TESTS / "jobs/train.py"

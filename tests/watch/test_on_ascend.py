@@ -8,6 +8,7 @@ from watch_harness import column, lines
 
 from stepscope.analysis import analyse
 from stepscope.report.sections import answer
+from stepscope.store import samples
 
 RECORDER = {"TORCH_HCCL_TRACE_BUFFER_SIZE": 2000}
 LOGS_AND_EVALUATES = """
@@ -42,7 +43,8 @@ def report_after(job, seconds):
 def test_a_starved_script_has_its_line_named_with_no_capture(on_npu):
     script = TESTS / "jobs/starved_on_an_npu.py"
     job = on_npu(command=[script]).started()
-    finding = report_after(job, 8).findings[0]
+    # After each change in the machine's speed, the report needs some seconds of new samples.
+    finding = job.until(lambda: report_after(job, 8).findings)[0]
     line = script.read_text().splitlines()[finding.where[0].line - 1]
     assert finding.kind == "data_loading" and "time.sleep" in line
     assert "device time is off" not in job.log
@@ -62,6 +64,8 @@ def test_a_sync_that_no_traced_step_holds_is_a_wait_for_the_device(on_npu, tmp_p
     job = on_npu(command=[script]).started()
     start = 10 * (job.status()["step"] // 10 + 6) + 2
     result = job.capture(start_step=start, active=2, analyse=True, sample_s=3)
+    stored = samples.read(result.with_name("rank0.samples"))
+    assert "log" in {stored.job.frames[number].function for number in stored.syncs}
     # The evaluation's kernels are 30 of about 100, and the host waits for 35 more in it.
     for finding in analyse(result).findings:
         assert finding.where[0].function == "evaluate" and finding.share < 0.55
