@@ -89,7 +89,7 @@ def measure_config(name):
     if isinstance(config, dict):
         config = json.dumps(COMMON | config)
     drop(config.replace('"N"', str(first)))
-    steps_for(step, NOTICED_WITHIN_S + 3, 0.05)
+    steps_for(step, 2 * NOTICED_WITHIN_S + 4, 0.05)
     while any(Path("out").rglob("*_ascend_pt")) and '"analyse": true' in config:
         if any(Path("out").rglob("analyse.done")):
             break
