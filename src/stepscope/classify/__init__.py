@@ -4,6 +4,7 @@ It goes by the code that a stack calls. Names count only where they belong to Py
 known library, whose names are an interface. The user's own names never decide anything.
 """
 
+from stepscope.base.sync_lines import is_a_sync
 from stepscope.classify.activities import (
     COMPUTE,
     Activity,
@@ -36,7 +37,6 @@ from stepscope.classify.purposes import Purpose, has_no_gradients, purpose, purp
 from stepscope.classify.waits import (
     fetches,
     in_the_worker,
-    is_a_sync,
     is_a_wait,
     is_in_a_collective,
     listens,

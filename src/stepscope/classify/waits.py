@@ -1,19 +1,13 @@
 """Whether a stack waits, and for whom."""
 
-import re
-
+from stepscope.base.sync_lines import SYNCS
 from stepscope.classify.activities import Activity, activity
 from stepscope.classify.frames import Origin, Stack, interface_name, method, origin, package
 
 _WAITS = {"threading", "queue", "selectors", "concurrent", "multiprocessing"}
 _SERVERS = {"asyncio", "socketserver"}
 _COMMUNICATES = ("torch.distributed.", "torch.nn.parallel.", "torch.autograd")
-# These read a tensor's values on the host, or wait for a stream.
-_SYNCS = re.compile(r"\.(item|tolist|cpu|numpy|nonzero|synchronize|cuda|npu|to)\(|\bfloat\(")
 _READERS = ("synchronize", "__format__", "__array__")
-_USES_THE_VALUES = re.compile(
-    r"\.(cpu|numpy)\(\)\s*(\[|\.(?!(numpy|tolist|item|detach)\())|\bn(p|umpy)\.\w+.*\.(cpu|numpy)\("
-)
 # Other parts of these packages wait for files and locks, as when they save or compile.
 _USE_THE_DEVICE = (
     *(f"torch.{name}" for name in ("_ops", "_tensor", "accelerator", "amp", "autograd", "cuda")),
@@ -56,16 +50,11 @@ def may_wait_for_ranks(stack: Stack, line: str = "") -> bool:
     return is_in_a_collective(stack, line) or (inner.startswith(_COMMUNICATES) and not writes)
 
 
-def is_a_sync(line: str) -> bool:
-    """Tells a line that does nothing on the host with the values that it has waited for."""
-    return bool(_SYNCS.search(line)) and not _USES_THE_VALUES.search(line)
-
-
 def may_wait_for_the_device(stack: Stack, line: str = "") -> bool:
     """A collective on a device returns at once, and its rank waits where it next needs a result."""
     if not stack:
         return False
-    is_users_sync = origin(stack[-1]) is not Origin.RUNTIME and bool(_SYNCS.search(line))
+    is_users_sync = origin(stack[-1]) is not Origin.RUNTIME and bool(SYNCS.search(line))
     return is_users_sync or stack[-1].module.startswith(_USE_THE_DEVICE)
 
 
@@ -73,7 +62,7 @@ def reads_values(stack: Stack, line: str) -> bool:
     """Tells a stack that stands in a call which brings a tensor's values to the host."""
     if origin(stack[-1]) is Origin.RUNTIME:
         return package(stack[-1]).startswith("torch") and method(stack[-1]) in _READERS
-    return bool(_SYNCS.search(line))
+    return bool(SYNCS.search(line))
 
 
 def may_poll_the_device(stack: Stack, line: str) -> bool:

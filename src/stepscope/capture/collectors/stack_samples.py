@@ -12,9 +12,9 @@ from stepscope.backends import python_hook
 from stepscope.backends.registry import current_backend
 from stepscope.base import gc_timing, threads
 from stepscope.base.guard import guarded
+from stepscope.base.sync_lines import is_a_sync
 from stepscope.base.unpatched import get_ident, get_native_id
 from stepscope.capture.collectors.collector import Collector
-from stepscope.classify import is_a_sync
 from stepscope.config.model import Config
 from stepscope.host import cpu_use
 from stepscope.runtime.identity import identify
