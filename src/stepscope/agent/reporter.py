@@ -111,6 +111,7 @@ class Reporter:
             will_train=self.will_train,
             has_an_optimizer=selection.has_an_optimizer,
             driver=selection.name,
+            newest_optimizer_since=selection.newest_since,
             global_offset=selection.global_offset,
             dtypes=self._watch.dtypes,
             device=backend.device,

@@ -44,6 +44,7 @@ class Facts:
     will_train: bool
     has_an_optimizer: bool
     driver: str | None
+    newest_optimizer_since: int
     global_offset: int | None
     dtypes: dict[str, int] | None
     device: str

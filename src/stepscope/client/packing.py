@@ -34,7 +34,7 @@ def pack(path: Path, target: Path, read: Callable[[Path], Report], *, traces: bo
         record = run_record.of_a_capture(sources.find(path).folder)
         subject, files = _of_traces(path, report, traces=traces)
     if record is not None:
-        files |= {f"{bundle.CONTROL}/{name}": content for name, content in _of_a_run(record)}
+        files |= {f"{bundle.CONTROL}/{name}": content for name, content in files_of_a_run(record)}
     files[bundle.PAGE] = page(report)
     files[bundle.MANIFEST] = encode_document(bundle.Manifest(bundle.VERSION, time.time(), subject))
     sizes = (
@@ -55,7 +55,7 @@ def pack(path: Path, target: Path, read: Callable[[Path], Report], *, traces: bo
     return len(files)
 
 
-def _of_a_run(record: Record) -> Iterator[tuple[str, Content]]:
+def files_of_a_run(record: Record) -> Iterator[tuple[str, Content]]:
     """The statuses are fixed as they are now. Later, a job that trains would look silent."""
     job = [member.status for member in record.roles.members] if record.roles else record.statuses
     yield from files_of_job(record.control, {record.run}, job).items()

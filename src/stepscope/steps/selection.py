@@ -52,6 +52,8 @@ class StepSelection:
         self.driver_id = 0
         self.driver_wrapper: object = None
         self._adopted_at = 0
+        # The step at which an optimizer last took its very first one, as a sweep's next does.
+        self.newest_since = 0
         # Of any optimizer's `step`.
         self.optimizer_calls = 0
         # While a device graph is captured: the optimizers that have stepped in it.
@@ -127,6 +129,8 @@ class StepSelection:
                 is_new = not self._settle_first_round(candidate.born_at)
         self.driver, self._adopted_at = candidate, counter.count - candidate.streak
         self.driver_id, self.driver_wrapper = id(optimizer), candidate.wrapper
+        if not candidate.has_stepped:
+            self.newest_since = counter.count
         candidate.has_stepped, candidate.streak = True, 0
         return is_new
 

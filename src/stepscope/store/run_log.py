@@ -131,6 +131,10 @@ class Period(Struct, tag_field="kind", tag="period", omit_defaults=True):
     health: DeviceHealth | None = None
     # "allocator_retries" and "written_bytes", and the node's "socket_bytes" and "infiniband_bytes".
     counts: dict[str, int] = {}
+    # The steps at which a new optimizer took over, as with the next model of a sweep.
+    new_optimizers: list[int] = []
+    # While the training thread waited for a core: the CPU seconds of the busiest other processes.
+    neighbours: dict[str, float] = {}
     # In the file only: frames by their number, and each node's parent and frame.
     frames: dict[int, Frame] = {}
     nodes: dict[int, tuple[int, int]] = {}

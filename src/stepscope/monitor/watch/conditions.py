@@ -13,6 +13,7 @@ from stepscope.monitor.background import start_thread
 from stepscope.monitor.devices import readings
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.samples import Samples
+from stepscope.monitor.watch import neighbours
 from stepscope.monitor.watch.gauges import Gauges
 from stepscope.steps.shared_memory import Word
 from stepscope.store.conditions import DeviceHealth, Gauge
@@ -21,6 +22,8 @@ from stepscope.store.step_facts import Work
 
 _LIMITS = {"open files": resource.RLIMIT_NOFILE, "locked memory": resource.RLIMIT_MEMLOCK}
 _ANSWERS_WITHIN_S, _GIT_ANSWERS_WITHIN_S = 0.5, 10.0
+# Of the time, for a core.
+_NOTABLE_WAIT = 0.05
 
 
 class Conditions:
@@ -30,6 +33,7 @@ class Conditions:
         self.gauges = Gauges(process, samples)
         self._counts = self._totals()
         self._work: Work | None = None
+        self._optimizer_since = 0
         self._health: DeviceHealth | None = None
         self._reading: Thread | None = None
         if (device := self._first_step.device_address) is not None:
@@ -47,6 +51,11 @@ class Conditions:
             period.work = self._work = work
         if self._first_step.device_address is not None:
             self._add_the_health(period)
+        if (since := self._process.facts.newest_optimizer_since) > self._optimizer_since:
+            period.new_optimizers, self._optimizer_since = [since], since
+        seconds = period.end - period.start
+        if period.cpu and (period.cpu.waiting or 0) > _NOTABLE_WAIT * seconds:
+            period.neighbours = neighbours.of_this_node.of(self._process.pid, seconds)
 
     def _gauges_if_they_answer(self) -> dict[str, Gauge]:
         """A dead mount or a stuck driver can block these, just when a hang is to be told."""

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from stepscope.monitor.watch.neighbours import busiest
 from stepscope.store.conditions import Wait
 from stepscope.store.run_log import ROOT, Period, Stack, quantile_us
 from stepscope.store.samples import CpuUse, Frame
@@ -18,7 +19,7 @@ K = TypeVar("K")
 N = TypeVar("N", int, float)
 # Of a period: a lighter stack gives its time to its caller.
 _LIGHTEST = 0.002
-_MOST_BUCKETS, _MOST_WAITS = 64, 8
+_MOST_BUCKETS, _MOST_WAITS, _MOST_OPTIMIZERS = 64, 8, 16
 # Periods whose paces differ by a tenth count as this many times longer, and so stay apart.
 _ANOTHER_PACE = 30
 
@@ -130,6 +131,8 @@ def merged(first: Period, second: Period) -> Period:
         work=second.work or first.work,
         health=second.health or first.health,
         counts=_added(first.counts, second.counts),
+        new_optimizers=(first.new_optimizers + second.new_optimizers)[-_MOST_OPTIMIZERS:],
+        neighbours=busiest(_added(first.neighbours, second.neighbours)),
     )
 
 
