@@ -72,7 +72,7 @@ def test_a_new_collector_and_one_that_fails(launch, unharmed):
 
 
 class Sorting(TraceRule):
-    kind, smallest_share = "sorting", 0.5
+    kind = "sorting"
     summary, evidence, remedy = "It sorts", "{culprits} takes {lost}", "Do not."
 
     def measure(self, measured):

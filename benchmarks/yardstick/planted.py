@@ -16,6 +16,8 @@ import torch
 FAULT, SECONDS = os.environ.get("YARDSTICK_FAULT"), float(os.environ.get("YARDSTICK_SECONDS", 0))
 # The fault is on and off in turns, for this many blocks of backward passes.
 BLOCKS = 20
+# The program may leave it.
+FOLDER = Path.cwd()
 owed_s, passes, is_on, marks, plan = 0.0, 0, True, [], None
 progress = os.open(f"passes{os.environ.get('RANK', 0)}", os.O_WRONLY | os.O_CREAT)
 values, square, device = np.linspace(0, 1, 40_000), torch.ones(160, 160), torch.device("cpu")
@@ -134,21 +136,30 @@ def in_a_trainer_callback(fault):
     transformers.Trainer.__init__ = __init__
 
 
+def saving_s(block):
+    """Of a pass. Medians leave out the pauses, and the machine slows neighbouring blocks alike."""
+    gaps = np.diff(marks).reshape(BLOCKS, block)
+    if device.type == "cpu":
+        lengths = np.median(gaps.reshape(BLOCKS, -1, passes_in_a_step).mean(axis=2), axis=1)
+    else:  # The host runs ahead within a block.
+        lengths = gaps.mean(axis=1)
+    return statistics.median(np.diff(lengths) * np.resize([-1, 1], BLOCKS - 1))
+
+
 def count(loss):
     global owed_s, passes, device, plan, is_on
     passes, device = passes + 1, loss.device
     os.pwrite(progress, b"%20d" % passes, 0)
-    if plan is None and os.path.exists("measure.json"):
-        plan = json.loads(Path("measure.json").read_text())
-    if plan and passes >= plan["first"] and (passes - plan["first"]) % plan["block"] == 0:
-        loss.detach().sum().item()  # A block ends when the device has done its work.
+    if plan is None and (FOLDER / "measure.json").exists():
+        plan = json.loads((FOLDER / "measure.json").read_text())
+    if plan and passes >= plan["first"] and len(marks) <= BLOCKS * plan["block"]:
+        if (passes - plan["first"]) % plan["block"] == 0:
+            loss.detach().sum().item()  # A block ends when the device has done its work.
+            is_on = (passes - plan["first"]) // plan["block"] % 2 == 0
         marks.append(time.perf_counter())
-        is_on = len(marks) % 2 == 1
-        if len(marks) == BLOCKS + 1 and os.environ.get("RANK", "0") == "0":
-            lengths = np.diff(marks) / plan["block"]
-            savings = np.diff(lengths) * np.resize([-1, 1], BLOCKS - 1)
-            Path("saving.part").write_text(str(statistics.median(savings)))
-            os.rename("saving.part", "saving")
+        if len(marks) > BLOCKS * plan["block"] and os.environ.get("RANK", "0") == "0":
+            (FOLDER / "saving.part").write_text(str(saving_s(plan["block"])))
+            (FOLDER / "saving.part").rename(FOLDER / "saving")
     owed_s += SECONDS * is_on
 
 
@@ -159,11 +170,13 @@ def backward(loss, *arguments, **options):
     return torchs_backward(loss, *arguments, **options)
 
 
-def plant():
+def plant(about):
+    global passes_in_a_step
+    passes_in_a_step = about.get("passes_in_a_step", 1)
     torch.Tensor.backward = backward
     if FAULT:
         what, _, where = FAULT.partition(" ")
         globals()[where](globals()[what])
 
 
-before, torchs_backward = [], torch.Tensor.backward
+before, torchs_backward, passes_in_a_step = [], torch.Tensor.backward, 1

@@ -22,14 +22,15 @@ FAULTS = {
 }
 
 
+def described(driver):
+    """Gives its `PROGRAM`, without running it."""
+    statements = (each for each in ast.parse(driver.read_text()).body if type(each) is ast.Assign)
+    (about,) = (each.value for each in statements if ast.unparse(each.targets[0]) == "PROGRAM")
+    return {"ranks": 1, "device": "cpu", "traits": []} | ast.literal_eval(about)
+
+
 def programs(part):
-    """Gives each driver's path and its `PROGRAM`, without running it. `part` names their folder."""
-    found = {}
-    for path in sorted((HERE / part).glob("*.py")):
-        statements = (each for each in ast.parse(path.read_text()).body if type(each) is ast.Assign)
-        (about,) = (each.value for each in statements if ast.unparse(each.targets[0]) == "PROGRAM")
-        found[path] = {"ranks": 1, "device": "cpu", "traits": []} | ast.literal_eval(about)
-    return found
+    return {driver: described(driver) for driver in sorted((HERE / part).glob("*.py"))}
 
 
 def faults_of(path, about):

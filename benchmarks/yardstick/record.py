@@ -49,7 +49,7 @@ class Launch:
             [python, *ranks * (about["ranks"] > 1), HERE / "launch.py", driver],
             cwd=folder,
             env=CLEAN | environ,
-            stdout=undo.enter_context(open(folder / "output", "w")),
+            stdout=undo.enter_context((folder / "output").open("w")),
             stderr=subprocess.STDOUT,
         )
         undo.callback(end, self.process)

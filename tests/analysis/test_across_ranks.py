@@ -18,8 +18,11 @@ def test_eight_h100_wait_for_rank_1(browser, tmp_path):
     assert (first.kind, first.ranks) == ("straggler", [1]) and "not certain" in first.evidence
     (optimizer,) = [each for each in report.findings if each.kind == "unfused_optimizer"]
     assert "DistAdam" in optimizer.evidence and "fused=True" not in optimizer.remedy
-    waiting = int(re.search(r"(\d+)% of the time in all traced collectives", first.evidence)[1])
-    assert waiting == pytest.approx(66, abs=4)
+    waiting = int(re.search(r"(\d+)% of the time in collectives", first.evidence)[1])
+    waits, times = zip(
+        *((c.wait_us_per_step, c.time_us_per_step) for c in report.collectives), strict=True
+    )
+    assert waiting == round(100 * sum(waits) / sum(times)) == pytest.approx(73, abs=4)
     # The traces also hold collectives that were launched before their first step.
     assert [each.calls_per_step for each in report.collectives] == [7, 7]
     # NVLink carries 450 GB/s each way.
@@ -109,14 +112,14 @@ def test_a_balanced_job_waits_for_nothing(fault):
 
 def test_a_stall_that_only_one_rank_has_is_no_moving_imbalance():
     found = {f.kind: f for f in report_on("ranks-now_and_then/capture").findings}
-    assert "moving_imbalance" not in found and found["straggler"].ranks == [1]
-    assert found["straggler"].saving_us == pytest.approx(50_000, rel=0.35)
+    assert "moving_imbalance" not in found and found["user_code"].ranks == [1]
+    assert found["user_code"].saving_us == pytest.approx(50_000, rel=0.35)
 
 
 def test_a_pipeline_with_few_micro_batches_has_a_bubble(tmp_path):
     pipelines.write(shared_data("pipelines/heavy-last-stage.csv.gz"), tmp_path, clock_apart_us=0)
     stage, bubble = analyse(tmp_path).findings
-    assert (bubble.kind, bubble.saving_us) == ("pipeline_bubble", None) and stage.saving_us
+    assert (stage.kind, bubble.kind) == ("pipeline_stage", "pipeline_bubble")
 
 
 @pytest.mark.parametrize(
@@ -138,8 +141,9 @@ def test_top_and_the_reports_on_the_run_and_on_its_capture_agree(name, kinds):
     assert [f.kind for f in of_the_run] == [f.kind for f in of_the_capture] == kinds
     assert [f.ranks for f in of_the_run] == [f.ranks for f in of_the_capture]
     shown = cli("top", recording(name), "--once").stdout
+    # Only the report has the samples, and so the place.
     assert re.findall(r"^(The .*): \d+% of the step", shown, re.M) == [
-        f.summary for f in of_the_run
+        f.summary.partition(", in ")[0] for f in of_the_run
     ]
 
 

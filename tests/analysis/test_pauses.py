@@ -3,6 +3,8 @@
 import pytest
 from simulated_run import BACKWARD, CALL, LOOP
 
+from stepscope.analysis.ledger import wall
+from stepscope.analysis.ledger.accounts import Accounts
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.store.run_log import COLLECTING, Header, Kind, Period, RunLog
 from stepscope.store.samples import Frame, State
@@ -29,7 +31,7 @@ MODEL = (CALL, own("Net.forward"))
             "training",
         ),
         ([(*LOOP, own("generate_batch"))], Kind.ORDINARY_STEP, State.BLOCKED, "training"),
-        ([(*LOOP, own("batch_loss"), *MODEL)], Kind.ORDINARY_STEP, State.NATIVE, "batch_loss"),
+        ([(*LOOP, own("batch_loss"), *MODEL)], Kind.ORDINARY_STEP, State.NATIVE, "training"),
         ([(own("<module>", 95), LOOP[1], CALL)], Kind.LONG_STEP, State.NATIVE, "main"),
         (
             [(LOOP[0], own("main", n)) for n in (60, 61)],
@@ -44,6 +46,9 @@ def test_nine_tenths_of_a_run_go_to(stacks, kind, state, part):
     samples = [(n, kind, state, 90_000_000 // len(stacks)) for n in range(3, 3 + len(stacks))]
     training = [(1, Kind.ORDINARY_STEP, 2, 7 * 10**6), (2, Kind.ORDINARY_STEP, 2, 3 * 10**6)]
     period = Period(1000, 1100, 1, 100, 1100, samples=[*training, *samples])
+    period.sample_count = 1000
     header = Header(1, 0, 1, "host", 1, "train.py", 1000, 1000, 1000, loop=list(LOOP))
     log = RunLog(header, [period], dict(enumerate([(), BACKWARD, (*LOOP, *MODEL), *stacks])))
-    assert RunTimeline(log).seconds_by_part[part] >= 89
+    profile = RunTimeline(log).profile
+    largest = max(wall.rows_of(Accounts([profile]), profile), key=lambda row: row.us)
+    assert largest.name == part and largest.us >= 89e6

@@ -11,7 +11,7 @@ from recordings import NAMES, recording, report_on, unpack
 
 from stepscope.analysis import analyse
 from stepscope.analysis.digests import store_digest
-from stepscope.analysis.rules import registry
+from stepscope.analysis.report import kinds
 from stepscope.store import samples
 from stepscope.store.files import encode_document
 from stepscope.store.samples import Frame, State
@@ -28,7 +28,6 @@ FAULTS = {
     "evaluation-run/capture": ("evaluation", "look"),
     "evaluation-attach": ("evaluation", "look"),
     "misleading_names": ("user_code", "Uploader.forward"),
-    "shared_helper": ("user_code", "score"),
     "numpy_between_operators": ("user_code", "grow"),
     "dataset": ("data_loading", "Rows.__getitem__"),
     "workers": ("data_loading", "Rows.__getitem__"),
@@ -58,17 +57,19 @@ FAULTS = {
     "ranks-data-attach": ("data_loading", "Tokens.__getitem__"),
     "ranks-hang-attach": ("hang", "hold_a_lock"),
 }
-# These jobs also have a sleep in their loop, which is a finding after the first.
+# These jobs also have a smaller cost, such as a sleep in their loop.
 FIRST = {
     "hang": ("hang", "wait_for_a_lock"),
     "crash": ("crash", "upload"),
     "killed": ("killed", "upload"),
     "out_of_memory": ("out_of_memory", "upload"),
     "drift": ("slowdown", "upload"),
-    "long_steps": ("long_steps", "<lambda>"),
+    "shared_helper": ("user_code", "score"),
     "ddp-communication/capture": ("exposed_communication", None),
 }
-HEALTHY = [name for name in NAMES if name.startswith("none") or name.endswith("-near")]
+# A worker takes a tenth of these jobs' short steps to hand a batch over.
+HANDING_OVER = ["workers-near", "worker_startup-near"]
+HEALTHY = [n for n in NAMES if n.startswith("none") or n.endswith("-near") if n not in HANDING_OVER]
 
 
 def named(report):
@@ -104,6 +105,13 @@ def test_the_remedy_fits_the_cause(name, kind, words):
     assert words in next(f.remedy for f in report_on(name).findings[:2] if f.kind == kind)
 
 
+@pytest.mark.parametrize("name", HANDING_OVER)
+def test_workers_that_keep_up_cost_only_the_handing_over(name):
+    (finding,) = report_on(name).findings
+    assert (finding.kind, finding.claim) == ("data_loading", "cost") and finding.share < 0.12
+    assert "num_workers" not in finding.remedy
+
+
 def test_a_steady_pause_and_a_slow_item_get_no_such_remedy():
     assert "earlier steps" not in report_on("evaluation-run").findings[0].remedy
     assert report_on("dataset").findings[0].remedy.startswith("Give the DataLoader workers")
@@ -124,8 +132,7 @@ def test_every_kind_is_asserted_by_a_test():
         path.read_text()
         for path in [*TESTS.glob("analysis/test_*.py"), *TESTS.glob("causes/test_*.py")]
     )
-    kinds = {kind for rule in registry.rules() for kind in rule.kinds}
-    assert len(kinds) > 35 and {kind for kind in kinds if f'"{kind}"' not in text} == set()
+    assert len(kinds()) > 35 and {kind for kind in kinds() if f'"{kind}"' not in text} == set()
 
 
 @pytest.mark.parametrize("name", ["dataset", "iterator", "misleading_names", "shared_helper"])

@@ -10,17 +10,9 @@ import simulated_run
 from harness import cli
 from recordings import capture_of, recording, report_on, truth_of
 
-from stepscope.analysis import analyse, ranking
-from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.metrics.stragglers import WatchedSteps
-from stepscope.analysis.model.finding import Basis, Finding
-from stepscope.analysis.model.profile import Sample
+from stepscope.analysis import analyse
 from stepscope.analysis.readers.step_log import StepTable
-from stepscope.analysis.rules import slowdown
-from stepscope.analysis.rules.straggler import SlowSteps
 from stepscope.analysis.run import changes, slowdowns
-from stepscope.classify import Activity, Place
-from stepscope.store.samples import CpuUse, State
 from stepscope.store.step_log import COLUMNS, are_typical
 
 
@@ -114,7 +106,7 @@ def test_a_capture_leads_with_the_rollout_and_a_restart_shows_its_loss():
     assert report.findings[0].where[0].function == "play" and "Training itself" in report.notes[0]
     (restart,) = report.run.restarts
     assert 0 < restart.lost_s < 60 and report.run.captures == [str(capture_of("rollout-restart"))]
-    assert "A step is 1.2% faster" in cli("diff", recording("rollout-restart")).stdout
+    assert "has not changed beyond its noise" in cli("diff", recording("rollout-restart")).stdout
 
 
 def test_the_rank_whose_function_grew_is_named_once():
@@ -131,7 +123,9 @@ def test_a_hang_is_no_training():
 
 def test_what_long_steps_add_is_no_training():
     report = report_on("long_steps")
-    assert report.run.share("long steps") == pytest.approx(report.findings[0].share, abs=0.001)
+    (hook,) = [finding for finding in report.findings if finding.kind == "hook"]
+    assert (hook.share_of, hook.saving_us) == ("run", pytest.approx(10_000, rel=0.1))
+    assert report.run.share(str(hook.where[0])) == pytest.approx(hook.share, abs=0.001)
 
 
 def test_a_speed_up_is_a_note():
@@ -145,7 +139,7 @@ def changes_of(walls_ms, noise, **phases_ms):
     columns = np.zeros((len(COLUMNS), len(walls)), int)
     columns[0], columns[1] = np.arange(len(walls)), walls
     for name, ms in phases_ms.items():
-        columns[COLUMNS.index(f"{name}_us")] = 1000 * ms
+        columns[COLUMNS.index(f"{name}_us")] = walls * ms / walls_ms
     table = StepTable(columns, np.cumsum(walls) / 1e6)
     return changes.changes_in(changes.blocks_of(table, []), table)
 
@@ -168,22 +162,19 @@ def test_one_drift_is_one_change(shape, gradual, count, noise):
 
 
 @pytest.mark.parametrize(
-    ("forward", "backward", "slow_steps", "seen", "is_a_finding"),
+    ("forward", "backward", "seen", "is_the_machines"),
     [
-        (1.4, 1.5, 300, {}, False),
-        (1.4, 1.5, 3000, {}, True),
-        (2.0, 1.0, 300, {}, True),
-        (2.5, 2.5, 300, {}, True),
-        (1.4, 1.5, 300, {"lost_its_core": True}, True),
+        (1.4, 1.5, {}, True),
+        (2.0, 1.0, {}, False),
+        (2.5, 2.5, {}, False),
+        (2.5, 2.5, {"lost_its_core": True}, True),
     ],
-    ids=["brief", "lasting", "one phase", "large", "no core"],
+    ids=["alike", "one phase", "large", "no core"],
 )
-def test_a_swing_of_the_machine_is_a_note(forward, backward, slow_steps, seen, is_a_finding):
-    there, back = (np.repeat([20, 20 * by], [300, slow_steps]) for by in (forward, backward))
+def test_a_swing_of_the_machine_is_no_regression(forward, backward, seen, is_the_machines):
+    there, back = (np.repeat([20, 20 * by], [300, 300]) for by in (forward, backward))
     (change,) = changes_of(there + back, 0.03, forward=there, backward=back)
-    found = slowdown._about(slowdowns.TracedChange(change, [0], **seen), len(there))
-    findings, notes = ranking.rank([found], Evidence("run"))
-    assert (len(findings), len(notes)) == (is_a_finding, not is_a_finding)
+    assert slowdowns.TracedChange(change, [0], **seen).is_the_machines == is_the_machines
 
 
 def test_a_recorded_drift_is_one_finding():
@@ -214,22 +205,3 @@ def test_a_pause_is_put_down_to_the_rank_that_makes_it():
 def test_the_last_median_never_rests_on_a_step_or_two():
     assert sum(are_typical([0] + [1] * 39)) == 40
     assert sum(are_typical([0] * 30 + [1] * 10)) == 30
-
-
-def test_more_work_on_a_busy_machine_is_not_put_down_to_the_cores():
-    def steps(running_us, waiting_us):
-        period = SimpleNamespace(cpu=CpuUse(1, running_us, waiting_us, None, None))
-        sample = Sample((), State.PYTHON, Activity.OTHER, 0, 0, running_us + waiting_us)
-        return SimpleNamespace(plain_period=period, samples=[sample], step_us=sample.us)
-
-    assert slowdowns._added_wait_for_a_core_us(steps(40, 60), steps(80, 120)) == 0
-    assert slowdowns._added_wait_for_a_core_us(steps(40, 60), steps(40, 160)) == 100
-
-
-def test_a_straggler_by_the_watch_has_its_function_in_the_headline():
-    medians = {rank: {"wall_us": 100_000, "loop_us": 50_000 * rank} for rank in (0, 1)}
-    words = dict.fromkeys(("kind", "summary", "evidence", "remedy"), "user_code")
-    where = [Place("fetch", "train.py", 3)]
-    cause = Finding(**words, ranks=[1], where=where, saving_us=50_000, basis=Basis.RUN_SAMPLES)
-    (found,) = SlowSteps().find(Evidence("run", steps=WatchedSteps(medians, [], 99)), [cause])
-    assert found.summary.endswith("rank 1, which does something else, in fetch (train.py:3)")

@@ -27,7 +27,7 @@ STEPS = [
     *(f"ranks/steps/phases_us/{key}" for key in ("data_loading", "optimizer", "communication")),
 ]
 FACTS = {
-    "report": ["step_us", "operators", "ranks/memory/peak_bytes", "straggler/rank", *STEPS],
+    "report": ["operators", "ranks/memory/peak_bytes", "straggler/rank", *STEPS],
     "report_of_the_run": ["history"],
     "report_of_the_bundle": ["history", "roles/name", "roles/working_s"],
     "jobs": ["jobs/health", "jobs/processes", "jobs/step", "jobs/finding/kind"],
@@ -53,7 +53,7 @@ def stored(release, tmp_path):
 
 def key_paths(value, path=""):
     if isinstance(value, list):
-        return {found for item in value for found in key_paths(item, path)}
+        return {path, *(found for item in value for found in key_paths(item, path))}
     items = value.items() if isinstance(value, dict) else ()
     return {path, *(found for key, item in items for found in key_paths(item, f"{path}/{key}"))}
 

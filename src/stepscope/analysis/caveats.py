@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.rules.registry import unmeasured
@@ -16,18 +17,13 @@ _EVENT_COST_US = 1.0
 _DISTORTED = "Host time, small operators and the device's idle time look larger than they are"
 
 
-def about_the_run(evidence: Evidence, findings: list[Finding]) -> Iterator[str]:
+def about_the_run(evidence: Evidence) -> Iterator[str]:
     """Says what the run lacks, or what it says about the few steps of a capture."""
     if (run := evidence.run) is None:
         return
     if evidence.about == "run":
         yield from run.notes
         return
-    if any(finding.share_of == "run" for finding in findings):
-        yield (
-            f"Training itself is only {run.training_share:.0%} of the run since its start-up, so "
-            "the pauses between steps count for more than what is slow within one."
-        )
     if run.capture_is_not_typical:
         yield (
             "The recorded steps are not typical: those before them took "
@@ -37,17 +33,19 @@ def about_the_run(evidence: Evidence, findings: list[Finding]) -> Iterator[str]:
         )
 
 
-def caveats(evidence: Evidence, digests: list[Digest], findings: list[Finding]) -> list[str]:
+def caveats(
+    evidence: Evidence, ledger: Ledger, findings: list[Finding], digests: list[Digest]
+) -> list[str]:
     if evidence.about == "samples":
         return ["In the trace's figures, the whole of it counts as one step."] * bool(digests)
     hangs = any(finding.kind == "hang" for finding in findings)
     return [
         f"The dumps of {counted(len(each.ranks), 'rank')} show no unfinished collective."
         for each in evidence.standstills * (not hangs)
-    ] + (_about_traces(digests) if digests else [])
+    ] + (_about_traces(digests, ledger) if digests else [])
 
 
-def _about_traces(digests: list[Digest]) -> list[str]:
+def _about_traces(digests: list[Digest], ledger: Ledger) -> list[str]:
     said = [note for digest in digests for note in digest.notes]
     said += filter(None, map(about_the_cut, digests))
     # Where it has samples, such a digest holds what its release found in them.
@@ -70,7 +68,7 @@ def _about_traces(digests: list[Digest]) -> list[str]:
             f"The steps took {duration_us(first.steps_us)} on the host, but the device's work took "
             f"{duration_us(first.device.span_us)}. Record more steps for a true step time."
         )
-    return [*_overhead(digests), *dict.fromkeys(said)]
+    return [*_overhead(digests, ledger), *dict.fromkeys(said)]
 
 
 def about_the_cut(digest: Digest) -> str | None:
@@ -91,19 +89,16 @@ def cut_hides_the_answer(digest: Digest) -> bool:
     return cut is not None and cut.duration_us >= max(step.duration_us for step in digest.steps)
 
 
-def _overhead(digests: list[Digest]) -> list[str]:
+def _overhead(digests: list[Digest], ledger: Ledger) -> list[str]:
     step_us = median(step.duration_us for digest in digests for step in digest.steps)
     advice = "; a light window (capture --light) shows true times" * digests[0].has_operators
     before = [digest.usual_step_us for digest in digests if digest.usual_step_us]
-    if usual := before or [
-        d.sampled.step_us for d in digests if d.sampled and d.has_enough_samples
-    ]:
-        if step_us < (1 + _NOTABLE) * median(usual):
+    if usual_us := ledger.step_us if ledger.accounts else median(before or [0]):
+        if step_us < (1 + _NOTABLE) * usual_us:
             return []
         return [
-            f"Steps took {duration_us(step_us)} while profiled, against "
-            f"{duration_us(median(usual))} {'just before' if before else 'by the stack samples'}. "
-            f"{_DISTORTED}{advice}."
+            f"Steps took {duration_us(step_us)} while profiled, against {duration_us(usual_us)} "
+            f"otherwise. In the trace's tables, {_DISTORTED[0].lower()}{_DISTORTED[1:]}{advice}."
         ]
     events = median(digest.host_events / len(digest.steps) for digest in digests)
     if events * _EVENT_COST_US < _NOTABLE * step_us or not events:

@@ -1,20 +1,22 @@
 """Reads whatever a path holds, and makes evidence of it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import inf
+from functools import partial
 from pathlib import Path
 
-from stepscope.analysis import digests, trace_files
+from stepscope.analysis import digests, processes, trace_files
 from stepscope.analysis.across import merge
 from stepscope.analysis.across.merge import Collectives
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.metrics import processes, standstill, windows
-from stepscope.analysis.metrics.processes import SampledProcess
-from stepscope.analysis.metrics.sampled import SampledSteps
+from stepscope.analysis.ledger import marks
+from stepscope.analysis.ledger.accounts import Accounts
+from stepscope.analysis.metrics import standstill, windows
 from stepscope.analysis.metrics.timed_profile import TimedProfile
 from stepscope.analysis.model.digest import Digest
+from stepscope.analysis.model.profile import Profile
+from stepscope.analysis.processes import SampledProcess
 from stepscope.analysis.readers import (
     cann_logs,
     run_record,
@@ -25,7 +27,7 @@ from stepscope.analysis.readers import (
 )
 from stepscope.analysis.readers.run_record import Record
 from stepscope.analysis.readers.step_log import History
-from stepscope.analysis.run import growth, summary
+from stepscope.analysis.run import summary
 from stepscope.analysis.trace_files import TraceFile
 from stepscope.errors import StepscopeError, describe
 from stepscope.store import bundle, cann_log
@@ -81,17 +83,19 @@ def collect(
     if record and about == "run":
         endings, hang = trouble.read(record.control, record.statuses)
         logs = cann_logs.of_a_run(record.control, record.statuses)
-    run = summary.measure(record, traces, has_hung=hang is not None) if record else None
+    samples = [*timed.values(), *_of_windows(traces, notes)]
+    lines = {
+        line: each for profile in samples for line, each in marks.by_the_trace(profile).items()
+    }
+    has_peers = max(len(samples), len(traces), len(record.timelines) if record else 0) > 1
+    role_waits = record.roles.stacks_of_the_wait if record and record.roles else frozenset()
+    mark = partial(marks.apply, lines=lines, role_waits=role_waits, has_peers=has_peers)
+    for profile in samples:
+        mark(profile)
+    run = summary.measure(record, traces, mark, has_hung=hang is not None) if record else None
     if run and traces and about != "run":
         run.capture_step = traces[0].steps[0].step
-    samples = [SampledSteps(profile, rank) for rank, profile in timed.items()]
-    samples += _of_windows(traces, notes)
-    if run and about == "run":
-        since = max((change.step for change in run.summary.changes), default=0)
-        samples += [
-            SampledSteps(growth.profile_of(each, since, inf), each.header.rank)
-            for each in run.timelines
-        ]
+    accounts = Accounts(samples, record.inference_loops if record else ()) if samples else None
     captures = list(map(Path, run.summary.captures if run else ()))
     if record and (bundled := bundle.root_of(record.control.path)):
         captures = [bundled / bundle.CAPTURES / each.name for each in captures]
@@ -104,7 +108,7 @@ def collect(
         # A trace by the clock has idle time in its one step, which would mislead its rules.
         traces=[] if timed else traces,
         collectives=calls if calls and calls.can_be_replayed and not timed else None,
-        samples=samples,
+        accounts=accounts,
         steps=run_record.watched_steps(record) if record else None,
         run=run,
         endings=endings,
@@ -126,22 +130,24 @@ def collect(
         files=trace_files.of(by_source, traces),
         calls=calls,
         history=record.history if record else None,
-        processes=[processes.summed_up(rank, each, hangs=hangs) for rank, each in timed.items()],
+        processes=[
+            processes.summed_up(p, accounts, hangs=hangs) for p in timed.values() if accounts
+        ],
     )
 
 
 def _environments(
-    record: Record | None, samples: list[SampledSteps], traces: list[Digest]
+    record: Record | None, samples: Sequence[Profile], traces: list[Digest]
 ) -> dict[int, dict[str, str]]:
     """A window has what the job knew then, and the run log adds what the monitor knows."""
     found = dict(record.environments) if record else {}
     for each in samples:
-        if own := each.profile.settings.environment:
+        if own := each.settings.environment:
             found[each.rank] = found.get(each.rank, {}) | own
     return found or {digest.rank: digest.ascend.variables for digest in traces if digest.ascend}
 
 
-def _of_windows(traces: list[Digest], notes: list[str]) -> Iterator[SampledSteps]:
+def _of_windows(traces: list[Digest], notes: list[str]) -> Iterator[Profile]:
     """Of very many ranks, those that wait least for the others are the ones to look at."""
     sampled = [(d, d.sampled) for d in traces if d.sampled and d.sampled.stacks]
     if len(sampled) > _MOST_SAMPLED_RANKS:
@@ -152,7 +158,9 @@ def _of_windows(traces: list[Digest], notes: list[str]) -> Iterator[SampledSteps
         sampled.sort(key=lambda pair: pair[0].mean_us("communication"))
     for digest, samples in sampled[:_MOST_SAMPLED_RANKS]:
         try:
-            yield SampledSteps(stack_samples.unpacked(samples.stacks), digest.rank, samples.trace)
+            profile = stack_samples.unpacked(samples.stacks, digest.rank)
+            profile.trace = samples.trace
+            yield from [profile] * bool(profile.samples)
         except StepscopeError as error:
             notes.append(f"The digest of rank {digest.rank} is used in part: {describe(error)}.")
 

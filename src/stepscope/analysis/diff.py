@@ -2,29 +2,39 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from math import hypot, sqrt
-from statistics import fmean, variance
+from math import hypot
+from statistics import fmean
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
+from stepscope.analysis import significance
 from stepscope.analysis.across import changes as communication
+from stepscope.analysis.launches import Launch, Slower, slower_by
 from stepscope.analysis.metrics import flame
 from stepscope.analysis.metrics.operators import MOST_OPERATORS
 from stepscope.analysis.model.digest import PHASES, Digest, Flame, Operator, Step
 from stepscope.analysis.model.environment import Difference, Environment, differences
 from stepscope.analysis.report import Report
-from stepscope.analysis.run.work import Throughput
-from stepscope.base.units import counted
+from stepscope.analysis.run.work import Throughput, WorkChange, throughput
+from stepscope.analysis.thresholds import MISSES
+from stepscope.base.units import counted, duration_us
 from stepscope.errors import StepscopeError
+from stepscope.store.step_facts import Work
 
 VERSION = 1
-# Student's t for a two-sided 95% interval, by degrees of freedom.
-_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13)
 # Among hundreds of operators, some would pass the test by chance; those are small.
 SMALLEST_SHARE = 0.005
 _OTHER_COUNT = 1.2
+_NOTABLE_WAIT = 0.05
+_WORK = {
+    "samples": "samples",
+    "tokens": "tokens",
+    "nodes": "operators in the autograd graph",
+    "elements": "values in its tensors",
+}
 Series = dict[str, list[float]]
 
 
@@ -39,6 +49,14 @@ class Change(Struct):
     # Half of the 95% interval. None when neither side has two steps.
     noise_us: float | None
     significant: bool
+
+    @classmethod
+    def of(cls, kind: str, name: str, old: float, new: float, noise: float | None) -> "Change":
+        times = round(old, 3), round(new, 3), round(new - old, 3)
+        percent = round(100 * (new / old - 1), 2) if old else None
+        return cls(
+            kind, name, *times, percent, noise and round(noise, 3), abs(new - old) > (noise or 0)
+        )
 
 
 class Rate(Struct):
@@ -59,6 +77,9 @@ class Diff(Struct):
     # Only the significant ones, the largest first.
     changes: list[Change]
     notes: list[str]
+    # What the verdict goes by: the time for the same work, with no wait for a core.
+    slower_pct: Slower
+    launches: tuple[int, int] = (1, 1)
     environment: list[Difference] = []
     # The operators that only one side has, or that it calls more often or with other shapes.
     work: list[Difference] = []
@@ -70,26 +91,103 @@ class Diff(Struct):
         return {key: value for key, value in msgspec.to_builtins(self).items() if key != "flames"}
 
     def slower_than(self, percent: float) -> bool:
-        """Tells whether the step got slower by more than this, and by more than the noise."""
-        return self.step.significant and (self.step.change_pct or 0) > percent
+        """Tells whether work takes longer by more than this, and by more than the noise."""
+        by = self.slower_pct
+        return by.least > percent and (by.low is None or by.low > 0)
 
     def verdict(self, percent: float) -> Literal["slower", "within", "inconclusive"]:
-        """It is "within" only if the step is no more than this slower, even with all the noise."""
-        step = self.step
+        """It is "within" only if work is no more than this slower, even with all the noise."""
         if self.slower_than(percent):
             return "slower"
-        is_certain = step.noise_us is not None
-        within = step.change_us + (step.noise_us or 0) <= step.before_us * percent / 100
-        return "within" if is_certain and within else "inconclusive"
+        high = self.slower_pct.high
+        return "within" if high is not None and high <= percent else "inconclusive"
+
+
+def started(
+    names: Sequence[str],
+    launches: Sequence[Sequence[Launch]],
+    works: Sequence[list[Work]],
+    environments: Sequence[Environment],
+    work: list[Difference],
+) -> Diff:
+    """Gives the verdict on two sides, with no changes listed yet. `work` is how theirs differs."""
+    old, new = (fmean(launch.own_us.mean() for launch in side) for side in launches)
+    step = Change.of("step", "step time", old, new, None)
+    done = rates(throughput(works[0], old), throughput(works[1], new), step)
+    more_work = next(((1 + rate.change_pct / 100) * new / old for rate in done[-1:]), 1)
+    if all(abs(more_work - 1) <= rate.noise_pct / 100 + SMALLEST_SHARE for rate in done[-1:]):
+        more_work = 1
+    slower = slower_by(
+        *launches, more_work=more_work, is_the_same_graph=not work and more_work == 1
+    )
+    if slower.low is not None and slower.high is not None:
+        margin = slower.measured - slower.low if new > old else slower.high - slower.measured
+        step = Change.of("step", "step time", old, new, margin / 100 * old * more_work)
+    counts = len(launches[0]), len(launches[1])
+    found = Diff(VERSION, names[0], names[1], step, [], [], slower, counts)
+    found.environment, found.work, found.throughput = differences(*environments), work, done
+    if bool(environments[0]) != bool(environments[1]):
+        found.notes.append("Only one side has its environment on record, so that is not compared.")
+    waits = [fmean(launch.no_core_us for launch in side) for side in launches]
+    if max(waits) > _NOTABLE_WAIT * old:
+        found.notes.append(
+            f"The wait for a core is set aside: {duration_us(waits[0])} a step before, and "
+            f"{duration_us(waits[1])} after."
+        )
+    if slower.least < slower.measured - 100 * _NOTABLE_WAIT:
+        found.notes.append(
+            "Backward is slower too, on the same graph, as on a slower machine. Launch each side "
+            "several times, in turns, to tell the machine from the code."
+        )
+    return found
+
+
+def other_work(before: list[Work], after: list[Work]) -> list[Difference]:
+    if not before or not after:
+        return []
+    more, less = WorkChange(before, after), WorkChange(after, before)
+    return [
+        Difference(words, *(f"{count:,.0f}" for count in more.medians(name)))
+        for name, words in _WORK.items()
+        if more.has_grown(name) or less.has_grown(name)
+    ]
+
+
+def _launch(report: Report) -> Launch:
+    steps = np.array(_steps(report, lambda step: step.duration_us))
+    gauge = np.array(_steps(report, lambda step: step.phases_us.get("backward", 0)))
+    found, first = Launch(steps, gauge), report.ranks[0]
+    if first.device is not None:
+        found.busy = 1 - fmean(_steps(report, lambda s: s.device.idle_us if s.device else 0)) / (
+            steps.mean() or 1
+        )
+    elif (sampled := first.sampled) and sampled.step_us:
+        running, waiting = (
+            sampled.states_us[n] / sampled.step_us for n in ("running", "waiting_for_a_core")
+        )
+        found.own_us, found.gauge_us = (
+            steps * (1 - waiting),
+            gauge * running / (running + waiting or 1),
+        )
+        found.on_a_core, found.no_core_us = running / (1 - waiting or 1), waiting * steps.mean()
+        # A few steps have more or less of that wait than the seconds around them.
+        found.doubt_us = 2 * found.no_core_us
+    return found
 
 
 def compare(before: Report, after: Report) -> Diff:
     for report in (before, after):
         if not report.ranks:
             raise StepscopeError(f"{report.path} holds no trace to compare.")
-    step = change_of(
-        "step", "step time", *(_steps(r, lambda s: s.duration_us) for r in (before, after))
+    sides = before, after
+    found = started(
+        [report.path for report in sides],
+        [[_launch(report)] for report in sides],
+        [report.work for report in sides],
+        [report.environment for report in sides],
+        list(_other_operators(before, after)) or other_work(before.work, after.work),
     )
+    step, notes = found.step, found.notes
     changes = []
     for kind, series in _SERIES.items():
         old, new = series(before), series(after)
@@ -101,7 +199,7 @@ def compare(before: Report, after: Report) -> Diff:
                 )
     smallest = SMALLEST_SHARE * step.before_us
     changes = [c for c in changes if c.significant and abs(c.change_us) >= smallest]
-    notes = [*before.problems, *after.problems]
+    notes += [*before.problems, *after.problems]
     if step.noise_us is None:
         notes.append("With one step on each side the noise is unknown, so every change is listed.")
     if before.ranks[0].has_operators != after.ranks[0].has_operators:
@@ -112,12 +210,7 @@ def compare(before: Report, after: Report) -> Diff:
                 f"Set apart, for doing more than training: {counted(len(apart), 'step')} {side}."
             )
     notes += communication.notes(before.ranks[0], after.ranks[0])
-    changes.sort(key=lambda change: -abs(change.change_us))
-    notes += about_environments(before.environment, after.environment)
-    found = Diff(VERSION, before.path, after.path, step, changes, notes)
-    found.environment = differences(before.environment, after.environment)
-    found.work = list(_other_work(before, after))
-    found.throughput = rates(before.throughput, after.throughput, step)
+    found.changes = sorted(changes, key=lambda change: -abs(change.change_us))
     earlier, later = _flames(before), _flames(after)
     found.flames = {name: (earlier[name], later[name]) for name in earlier if name in later}
     return found
@@ -129,12 +222,6 @@ def _flames(report: Report) -> dict[str, Flame]:
         "flame": [flame.scaled(digest.flame, 1 / len(digest.steps)) for digest in report.ranks],
     }
     return {name: flame.mean(flames) for name, flames in found.items() if flames}
-
-
-def about_environments(before: Environment, after: Environment) -> list[str]:
-    if bool(before) == bool(after):
-        return []
-    return ["Only one side has its environment on record, so that is not compared."]
 
 
 def rates(before: Throughput | None, after: Throughput | None, step: Change) -> list[Rate]:
@@ -149,7 +236,7 @@ def rates(before: Throughput | None, after: Throughput | None, step: Change) -> 
     return found
 
 
-def _other_work(before: Report, after: Report) -> Iterator[Difference]:
+def _other_operators(before: Report, after: Report) -> Iterator[Difference]:
     """Lists the costliest first. A digest may lack cheap operators, which would then seem new."""
     old, new = (
         {each.name: each for each in report.operators if each.kind == "operator"}
@@ -229,25 +316,7 @@ _SERIES: dict[str, Callable[[Report], Series]] = {
 }
 
 
-def change_of(kind: str, name: str, before: list[float], after: list[float]) -> Change:
-    old, new, noise = fmean(before), fmean(after), _noise(before, after)
-    return Change(
-        kind=kind,
-        name=name,
-        before_us=round(old, 3),
-        after_us=round(new, 3),
-        change_us=round(new - old, 3),
-        change_pct=round(100 * (new / old - 1), 2) if old else None,
-        noise_us=None if noise is None else round(noise, 3),
-        significant=abs(new - old) > (noise or 0),
-    )
-
-
-def _noise(before: list[float], after: list[float]) -> float | None:
-    """Gives Student's two-sample interval. The pooled variance lets a side have a single step."""
-    freedom = len(before) + len(after) - 2
-    if not freedom:
-        return None
-    squares = sum(variance(side) * (len(side) - 1) for side in (before, after) if len(side) > 1)
-    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.6 / freedom
-    return t * sqrt(squares / freedom * (1 / len(before) + 1 / len(after)))
+def change_of(
+    kind: str, name: str, before: significance.Values, after: significance.Values
+) -> Change:
+    return Change.of(kind, name, *significance.difference(before, after, rate=MISSES))

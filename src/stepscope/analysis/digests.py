@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from stepscope.analysis.ledger import marks
 from stepscope.analysis.metrics import (
     ascend,
     cores,
@@ -23,7 +24,6 @@ from stepscope.analysis.metrics import (
 from stepscope.analysis.metrics.arithmetic import Arithmetic
 from stepscope.analysis.metrics.device import Device
 from stepscope.analysis.metrics.owners import grouped
-from stepscope.analysis.metrics.sampled import SampledSteps
 from stepscope.analysis.metrics.source_lines import SourceLines
 from stepscope.analysis.model.digest import VERSION, Digest, Sampled, Step, micro
 from stepscope.analysis.model.profile import Profile, total_us
@@ -92,6 +92,8 @@ def _digest(trace: Trace, source: Path) -> Digest:
     host_split = {phase: spans.within(on_host) for phase, spans in host_phases.items()}
     split = {phase: spans.within(windows) for phase, spans in true_phases.items()}
     on_device = None if device is None else device.within(windows)
+    busy = timeline.device.spans() | timeline.earlier_work
+    idle = {p: (spans - busy).within(windows) for p, spans in true_phases.items()} if device else {}
     peaks = memory.peak_by_step(timeline)
     distributed, usual_s = trace.header.get("distributedInfo"), trace.ours.get("usual_step_s")
     rank = distributed.get("rank") if isinstance(distributed, dict) else None
@@ -104,6 +106,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
             device=None if on_device is None else on_device[i],
             peak_memory_bytes=peaks[i],
             host_phases_us={p: micro(t[i]) for p, t in host_split.items()} if device else {},
+            idle_phases_us={phase: micro(times[i]) for phase, times in idle.items()},
         )
         for i, number in enumerate(timeline.step_numbers)
     ]
@@ -133,6 +136,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
         host_events=len(trace.host) + len(trace.frames),
         unfinished_step=timeline.unfinished,
         sampled=sampled,
+        recomputed_us=micro(modules.recomputed_ns(timeline)),
         modules=modules.tree(timeline, arithmetic),
         compute=ascend.compute(timeline) or arithmetic.summed_up(),
         collectives=ascend.collectives(trace),
@@ -145,14 +149,16 @@ def _digest(trace: Trace, source: Path) -> Digest:
 
 
 def _summed_up(profile: Profile, timeline: Timeline, host: phases.Phases, waits: Spans) -> Sampled:
-    at_samples = trace_at_samples.measure(timeline, host, profile, waits)
-    profile = SampledSteps(profile, 0, at_samples).profile  # The trace corrects some activities.
+    at_samples = profile.trace = trace_at_samples.measure(timeline, host, profile, waits)
+    marks.apply(profile, marks.by_the_trace(profile), (), has_peers=False)
     by_activity = grouped(profile.samples, lambda sample: sample.activity.name.lower())
     return Sampled(
         count=len(profile.samples),
-        steps=profile.steps,
-        step_us=round(profile.step_us, 1),
-        activities_us={name: round(total_us(same), 1) for name, same in by_activity.items()},
+        steps=int(profile.steps),
+        step_us=round(profile.us / profile.steps, 1),
+        activities_us={
+            name: round(total_us(same) / profile.steps, 1) for name, same in by_activity.items()
+        },
         states_us=cores.states_us(profile),
         stacks=stack_samples.packed(profile),
         trace=at_samples,

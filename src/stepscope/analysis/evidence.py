@@ -5,18 +5,18 @@ A capture, a run, `attach` and `top` differ only in which parts they have.
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
 from typing import Literal
 
 from stepscope.analysis.across.merge import Collectives
+from stepscope.analysis.ledger.accounts import Accounts
 from stepscope.analysis.metrics import means
 from stepscope.analysis.metrics.memory_growth import Series
 from stepscope.analysis.metrics.run_timeline import RunTimeline
-from stepscope.analysis.metrics.sampled import SampledSteps
 from stepscope.analysis.metrics.stragglers import Straggler, WatchedSteps
 from stepscope.analysis.model.cann_errors import ProcessLog
 from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.model.endings import Endings
+from stepscope.analysis.model.profile import Profile
 from stepscope.analysis.model.roles import Roles
 from stepscope.analysis.model.standstill import Standstill
 from stepscope.analysis.readers.snapshots import Snapshot
@@ -46,8 +46,8 @@ class Evidence:
     traces: list[Digest] = field(default_factory=list)
     # The calls of all ranks, where they could be matched.
     collectives: Collectives | None = None
-    # A rank may have two: those of a window, and those of the run at its present step time.
-    samples: list[SampledSteps] = field(default_factory=list)
+    # The stack samples of a window, or those that were taken by the clock.
+    accounts: Accounts | None = None
     steps: WatchedSteps | None = None
     run: MeasuredRun | None = None
     endings: Endings | None = None
@@ -66,6 +66,11 @@ class Evidence:
     def timelines(self) -> list[RunTimeline]:
         return self.run.timelines if self.run else []
 
+    @property
+    def samples(self) -> list[Profile]:
+        of_the_run = [timeline.profile for timeline in self.timelines] * (self.about == "run")
+        return [*(self.accounts.profiles.values() if self.accounts else ()), *of_the_run]
+
     @cached_property
     def straggler(self) -> Straggler | None:
         """Goes by the phases of the traces, or else by those of the watch."""
@@ -79,13 +84,6 @@ class Evidence:
         slowest = [d for d in self.traces if self.straggler and d.rank == self.straggler.rank]
         on_hosts = [digest for digest in self.traces if digest.device is None]
         return min(slowest or on_hosts, key=lambda d: d.mean_us("communication"), default=None)
-
-    @cached_property
-    def window_step_us(self) -> float | None:
-        """Gives a mean step of the window, with its part of any pause that was seen."""
-        traced = [digest.steps_us / len(digest.steps) for digest in self.traces]
-        paused = [s.profile.step_us for s in self.samples if s.trace and s.profile.long_steps]
-        return max([fmean(traced), *paused]) if traced else None
 
     def has(self, part: Part) -> bool:
         return bool(getattr(self, part))

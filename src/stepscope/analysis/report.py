@@ -9,19 +9,20 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepscope.analysis import ranking, source_files, tables, trace_files, waiting_groups
+from stepscope.analysis import advisers, ranking, source_files, tables, trace_files, waiting_groups
 from stepscope.analysis.across import lanes, totals
 from stepscope.analysis.across.lanes import Lanes
 from stepscope.analysis.caveats import about_the_run, caveats
 from stepscope.analysis.collect import collect
+from stepscope.analysis.ledger.table import Table
 from stepscope.analysis.metrics import efficiency, means, present_pause, role_times
 from stepscope.analysis.metrics.efficiency import Efficiency, MeanCollective, MeanModule
 from stepscope.analysis.metrics.means import MeanOperator
-from stepscope.analysis.metrics.processes import SampledProcess
 from stepscope.analysis.metrics.role_times import RoleLanes, RoleTime
 from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.model.finding import Basis, Finding
+from stepscope.analysis.processes import SampledProcess
 from stepscope.analysis.readers import run_record, sources
 from stepscope.analysis.readers.run_record import Record
 from stepscope.analysis.readers.snapshots import Snapshot
@@ -30,13 +31,13 @@ from stepscope.analysis.rules import registry
 from stepscope.analysis.run import charts
 from stepscope.analysis.run.charts import RunChart
 from stepscope.analysis.run.summary import Run
-from stepscope.analysis.run.work import Throughput
+from stepscope.analysis.run.work import Throughput, throughput
 from stepscope.analysis.trace_files import TraceFile
 from stepscope.analysis.waiting_groups import WaitingGroup
 from stepscope.store import bundle, remote
 from stepscope.store.control import ControlFolder
 from stepscope.store.status import Status
-from stepscope.store.step_facts import Compiler
+from stepscope.store.step_facts import Compiler, Work
 
 VERSION = 1
 _OF_OTHER_ROLES = (Basis.ROLES, Basis.ANOTHER_ROLE)
@@ -82,6 +83,10 @@ class Report(Struct):
     role_lanes: RoleLanes | None = None
     # Why a job that is not in trouble takes no step just now.
     pause: str | None = None
+    # Where the time goes. `step_us`, `phases_us` and the findings' figures are read from it.
+    ledger: Table | None = None
+    # For `compare` only: the counts of a step's work.
+    work: list[Work] = []
     # For the page only.
     run_chart: RunChart | None = None
     lanes: Lanes | None = None
@@ -93,7 +98,7 @@ class Report(Struct):
         document: dict[str, Any] = msgspec.to_builtins(replace(self, run_chart=None, lanes=None))
         document["findings"] = [finding.to_dict() for finding in self.findings]
         document["suspects"] = [finding.to_dict() for finding in self.suspects]
-        for key in ("run_chart", "lanes", "waiting", "source_files"):
+        for key in ("run_chart", "lanes", "waiting", "source_files", "work"):
             del document[key]
         for process in document["processes"]:
             del process["flame"]
@@ -106,7 +111,7 @@ class Report(Struct):
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         """Gives flat rows, by the name of the table. `pandas.DataFrame(rows)` takes each."""
-        return tables.flatten(self.ranks, self.findings)
+        return tables.flatten(self.ranks, self.findings, self.ledger)
 
 
 def analyse(
@@ -144,10 +149,17 @@ def analyse_found(
     """With `recorded`, it is about that run."""
     collected = collect(found, recorded, processes, on_progress)
     evidence, digests, calls = collected.evidence, collected.traces, collected.calls
-    findings, notes = ranking.rank(unranked := registry.apply(evidence), evidence)
-    findings, seen = registry.explain(findings, evidence)
-    notes = [*collected.notes, *caveats(evidence, digests, findings), *seen, *notes]
-    run, phases = evidence.run, means.mean_phases(digests)
+    verdict, run = ranking.judge(evidence), evidence.run
+    findings, table = verdict.findings, verdict.ledger.table(verdict.findings)
+    notes = [
+        *collected.notes,
+        *caveats(evidence, verdict.ledger, findings, digests),
+        *verdict.notes,
+    ]
+    phases = {
+        phase: round(us, 3) for phase, us in verdict.ledger.phases_us.items() if table.step_us
+    }
+    sampled = advisers.KINDS if evidence.samples else ()
     drawn = (
         lanes.of_a_typical_step(calls.calls, calls.matches, at_fault(findings)) if calls else None
     )
@@ -158,12 +170,12 @@ def analyse_found(
         version=VERSION,
         path=_valid(remote.shown(found.folder)),
         findings=findings,
-        step_us=round(sum(phases.values()), 3),
+        step_us=table.step_us,
         phases_us=phases,
         straggler=evidence.straggler,
         operators=means.mean_operators(digests, lambda digest: digest.operators),
         kernels=means.mean_operators(digests, lambda digest: digest.kernels),
-        notes=list(map(_valid, [*about_the_run(evidence, findings), *notes])),
+        notes=list(map(_valid, [*about_the_run(evidence), *notes])),
         problems=list(map(_valid, collected.problems)),
         ranks=digests,
         history=collected.history,
@@ -178,19 +190,26 @@ def analyse_found(
             collected.files, digests, drawn.step if drawn else None, offsets
         ),
         processes=collected.processes,
-        not_looked_for=registry.not_looked_for(evidence),
-        suspects=ranking.suspects(unranked, evidence),
-        throughput=run.throughput if run else None,
+        not_looked_for=sorted(kinds() - {*registry.kinds(evidence), *sampled}),
+        suspects=verdict.suspects,
+        ledger=table,
+        work=run.work if run else [],
+        throughput=throughput(run.work, table.step_us) if run else None,
         environment=min(evidence.environments.items(), default=(0, {}))[1],
         compiler=next((each.header.compiler for each in evidence.timelines), None),
         roles=role_times.times(evidence.roles) if evidence.roles else [],
         role_lanes=role_times.lanes(evidence.roles) if evidence.roles else None,
         pause=present_pause.described(recorded.statuses) if recorded else None,
-        run_chart=charts.chart(run.timeline, run.summary) if run and run.timeline else None,
+        run_chart=charts.chart(run.timeline, run.rows) if run and run.timeline else None,
         lanes=drawn,
         waiting=waiting_groups.of(evidence, findings),
         source_files=source_files.of(evidence, findings),
     )
+
+
+def kinds() -> set[str]:
+    """Gives every kind that a finding can have."""
+    return {*registry.kinds(), *advisers.KINDS}
 
 
 def at_fault(findings: Sequence[Finding]) -> list[int]:

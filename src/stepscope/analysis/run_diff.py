@@ -1,87 +1,104 @@
-"""What changed between two runs, or between two ranges of one run's steps."""
+"""What changed between the launches of two programs, or between two ranges of one run's steps."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
-from stepscope.analysis.diff import (
-    SMALLEST_SHARE,
-    VERSION,
-    Change,
-    Diff,
-    about_environments,
-    change_of,
-    rates,
-)
-from stepscope.analysis.metrics import sampled_flame
-from stepscope.analysis.metrics.run_timeline import RunTimeline
-from stepscope.analysis.model.environment import Difference, differences
+from stepscope.analysis import significance
+from stepscope.analysis.diff import SMALLEST_SHARE, Change, Diff, change_of, other_work, started
+from stepscope.analysis.launches import Launch
+from stepscope.analysis.ledger import marks
+from stepscope.analysis.ledger.accounts import Account, Accounts
+from stepscope.analysis.ledger.shares import HostStep
+from stepscope.analysis.metrics import sampled_flame, workers
+from stepscope.analysis.metrics.run_timeline import RunTimeline, cpu_use_in
+from stepscope.analysis.model.device_step import device_step
+from stepscope.analysis.model.digest import Flame
+from stepscope.analysis.model.profile import Sample, no_core_share
+from stepscope.analysis.model.spans import Array
 from stepscope.analysis.readers import run_record
 from stepscope.analysis.readers.run_record import Record
-from stepscope.analysis.run import growth, work
-from stepscope.analysis.run.run_profile import RunProfile
-from stepscope.analysis.run.work import WorkChange
+from stepscope.analysis.run import work
+from stepscope.analysis.thresholds import STRETCHES
 from stepscope.errors import StepscopeError
 from stepscope.store.step_facts import Work
-from stepscope.store.step_log import are_long
+from stepscope.store.step_log import TIMES, are_long
 
 Steps = tuple[int, int]
 _PHASES = {
-    "data_loading": "data_us",
+    "data_loading": ("data_us",),
     # Their sum is measured, but the split is an estimate.
-    "loop_and_forward": "loop_us",
-    "backward": "backward_us",
-    "optimizer": "optimizer_us",
-    "garbage_collection": "gc_us",
+    "loop_and_forward": ("loop_us", "forward_us"),
+    "backward": ("backward_us",),
+    "optimizer": ("optimizer_us",),
+    "garbage_collection": ("gc_us",),
 }
-# Neighbouring steps rise and fall together, so the noise is that between this many stretches.
-_STRETCHES = 8
 _WARM_UP_STEPS = 5
-_WORK = {
-    "samples": "samples",
-    "tokens": "tokens",
-    "nodes": "operators in the autograd graph",
-    "elements": "values in its tensors",
-}
 
 
 @dataclass
-class Side:
+class RunSteps:
+    """Some or all of the steps of one launch."""
+
     name: str
-    # By the step log's names: the mean of each stretch.
-    series: dict[str, list[float]]
-    long_share: float
-    timelines: dict[int, RunTimeline]
+    record: Record
     steps: tuple[float, float]
-    environment: dict[str, str]
+    # By the step log's names: the mean of each stretch.
+    series: dict[str, Array]
+    long_share: float
 
     @property
     def work(self) -> list[Work]:
-        first = self.timelines.get(min(self.timelines, default=0))
-        return [] if first is None else work.counted(first.log, *self.steps)
+        return [
+            w for each in self.record.timelines[:1] for w in work.counted(each.log, *self.steps)
+        ]
 
-    def profile(self, rank: int) -> RunProfile:
-        return growth.profile_of(self.timelines[rank], *self.steps)
+    @cached_property
+    def launch(self) -> Launch:
+        wall, on_a_core = self.series["wall_us"], self.series["cpu_us"]
+        periods = [p for each in self.record.timelines[:1] for p in each.periods_of(*self.steps)]
+        share, device = no_core_share(cpu_use_in(periods)), device_step(periods)
+        waits = np.minimum(on_a_core * share / (1 - share), np.maximum(wall - on_a_core, 0))
+        # A device works on while its host waits.
+        waits = np.minimum(waits, device.most_idle_us()) if device else waits
+        found = Launch(wall - waits, self.series["backward_cpu_us"], no_core_us=float(waits.mean()))
+        found.on_a_core = min(float(on_a_core.mean() / (found.own_us.mean() or 1)), 1)
+        blocked_us = (1 - found.on_a_core) * float(found.own_us.mean())
+        found.doubt_us = min(blocked_us, 4 * float(on_a_core.mean()) * share / (1 - share))
+        found.busy = 1 - device.most_idle_us() / device.step_us if device else None
+        found.started = min((each.header.started for each in self.record.timelines), default=0)
+        return found
+
+    @cached_property
+    def hosts(self) -> list[tuple[HostStep, list[int]]]:
+        """Gives each sampled rank's step, with its blocks of these steps."""
+        timelines: list[RunTimeline] = self.record.timelines
+        for each in timelines:
+            marks.apply(each.profile, {}, (), has_peers=len(timelines) > 1)
+        accounts = Accounts([each.profile for each in timelines], self.record.inference_loops)
+        return [(HostStep(accounts, t.header.rank), t.within(*self.steps)) for t in timelines]
 
 
-def side(path: Path, run: str | None, steps: Steps | None) -> Side:
+def side(path: Path, run: str | None, steps: Steps | None) -> RunSteps:
     if (found := run_record.in_control_folder(path, run) or run_record.of_a_capture(path)) is None:
         raise StepscopeError(f"{path} holds no step log.")
     first, end = (steps[0], steps[1] + 1) if steps else (0, inf)
     name = f"run {found.run}" + (f", steps {steps[0]}-{steps[1]}" if steps else "")
     series, long_share = _from_the_step_log(found, first, end) or _from_periods(found, first, end)
-    if not series["wall_us"]:
+    if not len(series["wall_us"]):
         raise StepscopeError(f"There are no such steps in {name}.")
-    timelines = {each.header.rank: each for each in found.timelines}
-    environment = min(found.environments.items(), default=(0, {}))[1]
-    return Side(name, series, long_share, timelines, (first, end), environment)
+    return RunSteps(name, found, (first, end), series, long_share)
 
 
 def _from_the_step_log(
     found: Record, first: float, end: float
-) -> tuple[dict[str, list[float]], float] | None:
+) -> tuple[dict[str, Array], float] | None:
     if not found.tables:
         return None
     table = found.tables[min(found.tables)]
@@ -92,16 +109,11 @@ def _from_the_step_log(
     if len(chosen) > 4 * _WARM_UP_STEPS:
         chosen = chosen[chosen >= _WARM_UP_STEPS]
     long = are_long(walls := table["wall_us"][chosen])
-    stretches = [s for s in np.array_split(chosen[~long], _STRETCHES) if len(s)]
-    names = ("wall_us", *_PHASES.values())
-    series = {
-        name: [sum(float(table[each][s].mean()) for each in _summed(name)) for s in stretches]
-        for name in names
-    }
+    series = {name: significance.stretches(table[name][chosen[~long]]) for name in TIMES}
     return series, float(walls[long].sum() / max(walls.sum(), 1))
 
 
-def _from_periods(found: Record, first: float, end: float) -> tuple[dict[str, list[float]], float]:
+def _from_periods(found: Record, first: float, end: float) -> tuple[dict[str, Array], float]:
     periods = [
         period
         for timeline in found.timelines[:1]
@@ -110,79 +122,96 @@ def _from_periods(found: Record, first: float, end: float) -> tuple[dict[str, li
         and first < period.first_step + period.steps
         and period.first_step < end
     ]
-    stretches = [s for s in np.array_split(np.arange(len(periods)), _STRETCHES) if len(s)]
+    stretches = [s for s in np.array_split(np.arange(len(periods)), STRETCHES) if len(s)]
+    steps = np.array([sum(periods[i].ordinary_steps for i in each) for each in stretches])
     series = {
-        name: [
-            sum(periods[i].ordinary_us.get(n, 0) for i in stretch for n in _summed(name))
-            / sum(periods[i].ordinary_steps for i in stretch)
-            for stretch in stretches
-        ]
-        for name in ("wall_us", *_PHASES.values())
+        name: np.array([sum(periods[i].ordinary_us.get(name, 0) for i in s) for s in stretches])
+        / steps
+        for name in TIMES
     }
     long_us = sum(period.long_us for period in periods)
     return series, long_us / max(long_us + sum(p.ordinary_us.get("wall_us", 0) for p in periods), 1)
 
 
-def _summed(name: str) -> tuple[str, ...]:
-    return (name, "forward_us") if name == "loop_us" else (name,)
+def compare_runs(before: Sequence[RunSteps], after: Sequence[RunSteps]) -> Diff:
+    sides = before, after
+    works = [[count for launch in each for count in launch.work] for each in sides]
+    environments = [min(s[-1].record.environments.items(), default=(0, {}))[1] for s in sides]
+    names = [each[0].name if len(each) == 1 else f"{len(each)} launches" for each in sides]
+    launches = [[launch.launch for launch in each] for each in sides]
+    found = started(names, launches, works, environments, other_work(*works))
 
+    def times(launches: Sequence[RunSteps], columns: Sequence[str]) -> Array:
+        """The wait for a core is taken out of each phase alike."""
+        own = [
+            sum(e.series[c] for c in columns) * e.launch.own_us / e.series["wall_us"]
+            for e in launches
+        ]
+        return np.asarray(own[0] if len(own) == 1 else [each.mean() for each in own])
 
-def compare_runs(before: Side, after: Side) -> Diff:
-    step = change_of("step", "step time", before.series["wall_us"], after.series["wall_us"])
-    changes = [
-        change_of("phase", phase, before.series[column], after.series[column])
-        for phase, column in _PHASES.items()
-    ]
-    ranks = sorted(before.timelines.keys() & after.timelines.keys())
-    for rank in ranks:
-        changes += _functions(
-            before.profile(rank), after.profile(rank), f", rank {rank}" * (len(ranks) > 1)
-        )
-    smallest = SMALLEST_SHARE * step.before_us
-    changes = [c for c in changes if c.significant and abs(c.change_us) >= smallest]
-    notes = ["A side has no stack samples, so functions are not compared."] * (not ranks)
-    if max(before.long_share, after.long_share) >= 0.01:
-        notes.append(
+    changes = [change_of("phase", p, times(before, c), times(after, c)) for p, c in _PHASES.items()]
+    if all(launch.record.timelines for each in sides for launch in each):
+        changes += _functions(before, after, found.step)
+        found.flames = {
+            "samples": (_flame(before, found.step.before_us), _flame(after, found.step.after_us))
+        }
+    else:
+        found.notes.append("A side has no stack samples, so functions are not compared.")
+    smallest_us = SMALLEST_SHARE * found.step.before_us
+    found.changes = [c for c in changes if c.significant and abs(c.change_us) >= smallest_us]
+    found.changes.sort(key=lambda change: -abs(change.change_us))
+    if max(long := [fmean(launch.long_share for launch in each) for each in sides]) >= 0.01:
+        found.notes.append(
             "Long steps, such as those with an evaluation, are set apart. They took "
-            f"{before.long_share:.0%} of the time before, and {after.long_share:.0%} after."
+            f"{long[0]:.0%} of the time before, and {long[1]:.0%} after."
         )
-    changes.sort(key=lambda change: -abs(change.change_us))
-    notes += about_environments(before.environment, after.environment)
-    found = Diff(VERSION, before.name, after.name, step, changes, notes)
-    found.environment = differences(before.environment, after.environment)
-    found.work = _other_work(before.work, after.work)
-    old, new = (work.throughput(each.work, step.before_us) for each in (before, after))
-    found.throughput = rates(old, new, step)
-    for rank in sorted(before.timelines.keys() & after.timelines.keys())[:1]:
-        earlier, later = (sampled_flame.of_a_run(each.profile(rank)) for each in (before, after))
-        found.flames = {"samples": (earlier, later)}
     return found
 
 
-def _other_work(before: list[Work], after: list[Work]) -> list[Difference]:
-    if not before or not after:
-        return []
-    more, less = WorkChange(before, after), WorkChange(after, before)
-    return [
-        Difference(words, *(f"{count:,.0f}" for count in more.medians(name)))
-        for name, words in _WORK.items()
-        if more.has_grown(name) or less.has_grown(name)
-    ]
-
-
-def _functions(before: RunProfile, after: RunProfile, suffix: str) -> list[Change]:
-    rows = [(g, g.before_us, g.after_us) for g in growth.between(before, after)]
-    rows += [(g, g.after_us, g.before_us) for g in growth.between(after, before)]
-    return [
-        Change(
-            kind="function",
-            name=grown.name + suffix,
-            before_us=round(old, 1),
-            after_us=round(new, 1),
-            change_us=round(new - old, 1),
-            change_pct=round(100 * (new / old - 1), 2) if old else None,
-            noise_us=round(grown.noise_us, 1),
-            significant=grown.us > grown.noise_us,
+def _functions(before: Sequence[RunSteps], after: Sequence[RunSteps], step: Change) -> list[Change]:
+    """Gives the rows of the ledger. They are matched by name, since lines move between versions."""
+    names: dict[object, str] = {}
+    shares: list[defaultdict[object, float]] = [defaultdict(float), defaultdict(float)]
+    counts = [0.0, 0.0]
+    for index, launches in enumerate((before, after)):
+        hosts = [pair for launch in launches for pair in launch.hosts]
+        for host, blocks in hosts:
+            counts[index] += host.count(blocks)
+            for account in host.accounts:
+                key, name = _named(account, host)
+                names[key] = name
+                shares[index][key] += host.share(account, blocks) / len(hosts)
+    found, steps_us = [], (step.before_us, step.after_us)
+    for key, name in names.items() if all(counts) else ():
+        # A sample more on each side keeps a share of nothing from being certain.
+        parts = [
+            (each[key] * count + 1) / (count + 2)
+            for each, count in zip(shares, counts, strict=True)
+        ]
+        variance = sum(
+            us**2 * p * (1 - p) / n for us, p, n in zip(steps_us, parts, counts, strict=True)
         )
-        for grown, old, new in rows
+        old, new = (each[key] * us for each, us in zip(shares, steps_us, strict=True))
+        found.append(Change.of("function", name, old, new, significance.listed_noise(variance)))
+    return found
+
+
+def _named(account: Account, host: HostStep) -> tuple[object, str]:
+    owner = account.owner
+    if account.kind == "data_loading" and owner is None:
+        owner = workers.maker_of_batches(account.by_rank[host.profile.rank], host.profile)
+        return account.kind, owner.name
+    if owner is None or not owner.where:
+        return account.kind, account.name
+    return (owner.where[0].file, owner.where[0].function), owner.name
+
+
+def _flame(launches: Sequence[RunSteps], step_us: float) -> Flame:
+    samples = [
+        Sample(s.stack, s.state, s.activity, 0, 0, s.us * sum(s.blocks.get(n, 0) for n in blocks))
+        for launch in launches
+        for host, blocks in launch.hosts[:1]
+        for s in host.profile.samples
+        if not s.is_long
     ]
+    return sampled_flame.of_a_step([sample for sample in samples if sample.us], step_us)

@@ -25,7 +25,7 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> dict[str, str]:
 def _frames(evidence: Evidence) -> Iterator[Frame]:
     for timeline in evidence.timelines:
         yield from (frame for stack in timeline.log.stacks.values() for frame in stack[-1:])
-    for stored in (each.profile.stored for each in evidence.samples):
+    for stored in (each.stored for each in evidence.samples):
         yield from (frame for process in (stored.job, *stored.workers) for frame in process.frames)
     for state in (state for each in evidence.standstills for state in each.ranks.values()):
         yield from (*state.frames, *(frame for each in state.workers for frame in each.frames))

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from stepscope.analysis.ledger.table import Table
 from stepscope.analysis.model.digest import DeviceTime, Digest, Operator
 from stepscope.analysis.model.finding import Finding
 from stepscope.store.ranks import rank_text
@@ -11,9 +12,15 @@ from stepscope.store.ranks import rank_text
 Row = dict[str, Any]
 
 
-def flatten(digests: list[Digest], findings: list[Finding]) -> dict[str, list[Row]]:
+def flatten(
+    digests: list[Digest], findings: list[Finding], ledger: Table | None
+) -> dict[str, list[Row]]:
     return {
         "findings": list(map(_finding, findings)),
+        "ledger": [
+            asdict(row) | {"where": "; ".join(map(str, row.where))}
+            for row in (ledger.rows if ledger else ())
+        ],
         "ranks": [
             {"rank": d.rank, "source": d.source, "steps": len(d.steps), **_device(d.device)}
             for d in digests

@@ -11,7 +11,7 @@ from stepscope.classify.activities import (
     activity,
     hook_depth,
     outside_the_model,
-    root_module,
+    recomputes,
 )
 from stepscope.classify.doing import doing, in_its_own_process, wakes_as_it_waits
 from stepscope.classify.frames import (
@@ -87,7 +87,7 @@ __all__ = [
     "purpose",
     "purposes",
     "reads_values",
-    "root_module",
+    "recomputes",
     "waits_for_children",
     "wakes_as_it_waits",
     "where",

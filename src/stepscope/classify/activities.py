@@ -7,10 +7,8 @@ from functools import lru_cache
 
 from stepscope.classify.frames import (
     NOT_A_MODEL,
-    Function,
     Origin,
     Stack,
-    function_of,
     interface_name,
     is_a_layer,
     method,
@@ -29,12 +27,13 @@ class Activity(Enum):
     COMPILATION = auto()
     ANOMALY_DETECTION = auto()
     PROFILER = auto()
-    # These five are not told by the stack alone.
-    EVALUATION = auto()
+    # The rest is not told by the stack alone.
     GARBAGE_COLLECTION = auto()
     WAITING_FOR_GIL = auto()
     WAITING_FOR_REQUESTS = auto()
     WAITING_FOR_THE_DEVICE = auto()
+    WAITING_FOR_ROLES = auto()
+    WAITING_FOR_A_CORE = auto()
     OTHER = auto()
 
     @property
@@ -61,17 +60,20 @@ _MARKS = {
     Activity.BACKWARD: r"torch\.autograd(\.graph)?:(backward|grad|_engine_run_backward)$"
     r"|stepscope\..*_run_backward$|megatron\..*:custom_backward$",
     Activity.COMMUNICATION: r"torch\.distributed\.distributed_c10d",
-    Activity.OPTIMIZER: r"torch\.optim\.|torch\.nn\.utils\.clip_grad|torch\..*grad_scaler"
-    r"|torch\..*zero_grad$",
+    # A scheduler wraps the optimizer's step only to count it.
+    Activity.OPTIMIZER: r"torch\.optim\.(?!lr_scheduler:.*wrapper$)|torch\.nn\.utils\.clip_grad"
+    r"|torch\..*grad_scaler|torch\..*zero_grad$",
     Activity.MODEL: r"torch\.nn\.modules\.module:.*_call_impl$|torch\._functorch\._aot"
-    r"|torch\._inductor|torch\.autograd\.function:(Function\.)?apply$|.*[.:]forward$",
+    r"|torch\._inductor|torch\.autograd\.function:(Function\.)?apply$|.*[.:]forward$"
+    r"|torch\.nn\.functional:(\w+_loss|\w*cross_entropy\w*|kl_div)$",
 }
 _FINAL = (Activity.PROFILER, Activity.ANOMALY_DETECTION, Activity.COMPILATION)
 # An algorithm of torch's calls nothing of the user's but the closure.
 _CALLS_A_CLOSURE = re.compile(r"torch\.optim\.(?!optimizer|lr_scheduler|swa_utils)\w+:")
-_WRAPS_A_MODEL = ("torch.nn.parallel", "torch.distributed", "accelerate", "deepspeed")
+_RECOMPUTES = re.compile(r"torch\.utils\.checkpoint:.*(recompute_fn|unpack_hook|backward)$")
 _CALLS_HOOKS = re.compile(
     r"torch\.nn\.modules\.module:.*inner$|torch\.autograd(\.graph)?:\w*backward$|torch\.utils\.hooks:"
+    r"|torch\.optim\.optimizer:.*wrapper$"
 )
 
 
@@ -115,18 +117,21 @@ def outside_the_model(stack: Stack) -> Stack:
     return stack[:depth]
 
 
-def root_module(stack: Stack) -> Function | None:
-    """Finds the outermost `forward`, which tells one model from another."""
-    inside = stack[len(outside_the_model(stack)) :]
-    layers = (f for f in inside if is_a_layer(f) and not f.module.startswith(_WRAPS_A_MODEL))
-    return next(map(function_of, layers), None)
+def recomputes(stack: Stack) -> bool:
+    """Tells a forward pass that activation checkpointing runs again, within backward."""
+    for frame in reversed(stack):
+        if _RECOMPUTES.match(interface_name(frame)):
+            return True
+        if _mark(frame) is Activity.BACKWARD:
+            break
+    return False
 
 
 def hook_depth(stack: Stack) -> int | None:
-    """Finds where a hook of the user's begins, that a module or autograd has called."""
+    """Finds where a hook of the user's begins, which torch has called."""
     for index in range(len(stack) - 1, 0, -1):
         caller, frame = stack[index - 1 : index + 1]
-        if is_a_layer(frame) or method(frame) == "backward":
+        if is_a_layer(frame) or method(frame) in ("backward", "step"):
             return None
         if _CALLS_HOOKS.match(interface_name(caller)) and origin(frame) is Origin.USER:
             return index

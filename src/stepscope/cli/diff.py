@@ -7,8 +7,9 @@ from stepscope.analysis import Diff, compare
 from stepscope.analysis.readers.run_record import runs_in
 from stepscope.analysis.run_diff import Steps, compare_runs, side
 from stepscope.base.stderr import say
+from stepscope.base.units import counted
 from stepscope.cli import locations
-from stepscope.cli.common import print_json
+from stepscope.cli.common import positive_int, print_json
 from stepscope.cli.report import add_reading, read
 from stepscope.errors import StepscopeError
 from stepscope.report.diff_page import diff_page
@@ -34,13 +35,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     option("--steps", nargs=2, type=_steps, metavar="FIRST-LAST", help="compare these two ranges")
     option("--runs", nargs=2, metavar="RUN", help="compare these two runs (default: the last)")
+    option(
+        "--launches",
+        type=positive_int,
+        default=1,
+        metavar="N",
+        help="compare the last N runs of each control folder (default: 1)",
+    )
     option("--html", type=locations.target, metavar="FILE", help="also write a page")
     option("--strict", action="store_true", help="with --fail-above, also fail when inconclusive")
     parser.add_argument(
         "--fail-above",
         type=_percent,
         metavar="5%",
-        help="exit with 1 if a step got slower by more than this, and more than the noise",
+        help="exit with 1 if work got slower by more than this, and more than the noise",
     )
     add_reading(parser)
 
@@ -66,7 +74,11 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.usage_error("--strict needs --fail-above")
     paths, unread = (arguments.before, arguments.after or arguments.before), False
     runs = [runs_in(ControlFolder(path)) for path in paths]
-    if all(runs) or arguments.steps or arguments.runs:
+    if arguments.launches > 1:
+        if arguments.after is None or arguments.runs:
+            arguments.usage_error("--launches needs two control folders, and no --runs")
+        diff = _of_launches(arguments, paths, runs)
+    elif all(runs) or arguments.steps or arguments.runs:
         diff = _of_runs(arguments, paths, runs[0])
     elif arguments.after is None:
         raise StepscopeError(f"{arguments.before} is not a control folder, so name two paths.")
@@ -87,9 +99,9 @@ def run(arguments: argparse.Namespace) -> int:
         say("a trace could not be read, so the comparison cannot pass")
         return 1
     if verdict == "slower":
-        say(f"the step is {diff.step.change_pct}% slower, more than {limit:g}%")
+        say(f"the same work is {diff.slower_pct.measured:g}% slower, more than {limit:g}%")
     elif verdict == "inconclusive":
-        say(f"inconclusive: the noise could hide a slowdown of {limit:g}%. Compare more steps")
+        say(f"inconclusive: the noise could hide a slowdown of {limit:g}%. Compare more launches")
     return int(verdict == "slower" or (verdict == "inconclusive" and arguments.strict))
 
 
@@ -101,4 +113,18 @@ def _of_runs(arguments: argparse.Namespace, paths: tuple[Path, Path], runs: list
                 f"{paths[0]} holds one run. Name a second folder, or give --steps."
             )
         names = runs[-2:]
-    return compare_runs(*map(side, paths, names, arguments.steps or (None, None)))
+    before, after = map(side, paths, names, arguments.steps or (None, None))
+    return compare_runs([before], [after])
+
+
+def _of_launches(
+    arguments: argparse.Namespace, paths: tuple[Path, Path], runs: list[list[str]]
+) -> Diff:
+    sides = []
+    for path, its, steps in zip(paths, runs, arguments.steps or (None, None), strict=True):
+        if len(its) < arguments.launches:
+            raise StepscopeError(
+                f"{path} holds {counted(len(its), 'run')}, not {arguments.launches}."
+            )
+        sides.append([side(path, run, steps) for run in its[-arguments.launches :]])
+    return compare_runs(*sides)

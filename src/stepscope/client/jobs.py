@@ -169,9 +169,14 @@ def incidents(job: Found, report: Report) -> dict[str, Finding]:
             found["stopped"] = finding
         elif finding.urgency is Urgency.WILL_STOP_THE_JOB and job.is_alive:
             found["running_out"] = finding
-        elif finding.kind == "slowdown" and finding.basis is Basis.RUN and job.is_alive:
+        elif is_slowed(finding) and job.is_alive:
             found |= {"slowed": finding} if _has_slowed_for_good(report) else {}
     return {topic: found[topic] for topic in ("stopped", "running_out", "slowed") if topic in found}
+
+
+def is_slowed(finding: Finding) -> bool:
+    """A cost alleges no fault, so it never alerts."""
+    return (finding.kind, finding.claim, finding.basis) == ("slowdown", "regression", Basis.RUN)
 
 
 def _has_slowed_for_good(report: Report) -> bool:

@@ -6,6 +6,7 @@ from stepscope.base.stderr import printable
 
 def finding_text(finding: Finding) -> str:
     share = f": {finding.share:.0%} of the {finding.share_of}" if finding.share_of else ""
+    share += f" ({finding.share_low:.0%} to {finding.share_high:.0%})" * bool(share)
     lines = (
         f"{finding.summary}{share}.",
         f"  Evidence: {finding.evidence}",

@@ -107,7 +107,7 @@ def _report_data(report: Report) -> dict[str, Any]:
         ],
         "notes": report.notes + notes * any(len(d.steps) > most_steps for d in digests),
         "problems": report.problems,
-        "step_us": report.step_us,
+        "ledger": sections.ledger(report),
         "efficiency": efficiency_text(report.efficiency),
         "phases": PHASES,
         "ranks": [

@@ -11,13 +11,14 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from stepscope.analysis.caveats import about_the_cut, cut_hides_the_answer
+from stepscope.analysis.ledger.table import COMPUTE
 from stepscope.analysis.metrics.efficiency import MeanCollective, MeanModule
 from stepscope.analysis.metrics.means import MeanOperator
-from stepscope.analysis.metrics.processes import SampledProcess
 from stepscope.analysis.metrics.role_times import RoleTime
 from stepscope.analysis.model.device_step import DEVICE_PHASE_NAMES, DeviceStep
 from stepscope.analysis.model.digest import Digest, Memory
 from stepscope.analysis.model.finding import Finding
+from stepscope.analysis.processes import SampledProcess
 from stepscope.analysis.readers.snapshots import Snapshot
 from stepscope.analysis.report import Report, at_fault
 from stepscope.analysis.trace_files import TraceFile
@@ -26,7 +27,7 @@ from stepscope.report.run_view import headline
 from stepscope.store.ranks import named_ranks, rank_text
 
 Format = Literal["text", "duration", "percent", "size", "count", "flops", "bandwidth", "change"]
-_WORTH_A_LOOK, _BOUND = 0.25, 0.85
+_BOUND, _SMALLEST_ROW = 0.85, 0.005
 _LONGEST_NAME, _MOST_TIMELINES = 300, 16
 _TO_SEE_THE_DEVICE = (
     "Whether the device works or starves cannot be told from here: a capture with the device's "
@@ -63,6 +64,10 @@ def answer(report: Report) -> list[Finding | str]:
         said.append(_without_findings(report))
     elif not report.findings and report.run and report.run.device:
         said.append(_about_the_watched_device(report.run.device))
+    elif not report.findings and report.step_us and not report.pause and report.ledger:
+        largest = report.ledger.rows[0]
+        step, part = duration_us(report.step_us), f"{largest.share:.0%} of it in {largest.name}"
+        said.append(f"No known fault stands out. A step takes {step}, {part}.")
     return said
 
 
@@ -117,10 +122,12 @@ def _without_findings(report: Report) -> str:
 
 
 def _bound_by_the_device(report: Report) -> str | None:
-    steps = [step.device for digest in report.ranks for step in digest.steps if step.device]
-    working = sum(each.compute_us + each.memory_us for each in steps)
+    rows = [row for row in report.ledger.rows if row.share_of == "step"] if report.ledger else []
+    share = sum(
+        row.share for row in rows if row.kind in (*COMPUTE, "recomputation", "data_loading")
+    )
     kernels = [kernel for kernel in report.kernels if kernel.kind != "communication"]
-    if not kernels or (share := working / (sum(e.span_us for e in steps) or 1)) < _BOUND:
+    if not kernels or share < _BOUND:
         return None
     # A module includes its children, so only those that have none are compared.
     parents = {module.name.rpartition("/")[0] for module in report.modules}
@@ -140,13 +147,7 @@ def _without_findings_by_the_clock(processes: list[SampledProcess]) -> str:
         return "Inconclusive: too few samples found the job at work. Sample it for longer."
     if any(process.on_a_device for process in processes):
         return f"Inconclusive. No work of the host's stands out. {_TO_SEE_THE_DEVICE}"
-    unclear = [p for one in processes for p in one.places if p.unclear and p.share > _WORTH_A_LOOK]
-    if not unclear:
-        return "No known fault stands out in the samples."
-    return (
-        f"Inconclusive. {unclear[0].share:.0%} of the working time goes to {unclear[0].name}, in "
-        "native code. Samples cannot tell if that is training or something beside it."
-    )
+    return "No known fault stands out in the samples."
 
 
 def scope(report: Report) -> str:
@@ -180,6 +181,30 @@ def ways_to_perfetto(report: Report) -> list[tuple[str, str]]:
     some = ["--ranks", rank_text(ranks)] * (len(traces) < len(report.traces))
     command = ["stepscope", "cut", folder, "--step", str(*steps), *some, "--open"]
     return [(named_ranks(ranks), shlex.join(command)), *ways]
+
+
+def ledger(report: Report) -> Table | None:
+    """Gives the rows of a mean step."""
+    if (found := report.ledger) is None or not found.step_us:
+        return None
+    rows = [
+        (
+            row.name,
+            row.us,
+            row.share,
+            f"{row.share_low:.0%} to {row.share_high:.0%}" * (row.share_low < row.share_high),
+        )
+        for row in found.rows
+        if row.share_of == "step" and (row.share >= _SMALLEST_ROW or row.kind == "unknown")
+    ]
+    whose = f" on {named_ranks(found.ranks)}" * (len(found.ranks) < len(found.by_rank))
+    columns: list[tuple[str, Format]] = [
+        ("row", "text"),
+        ("time", "duration"),
+        ("share", "percent"),
+    ]
+    title = f"Step time {duration_us(found.step_us)}{whose}"
+    return Table("ledger", title, [*columns, ("interval", "text")], list(rows))
 
 
 def operators(name: str, title: str, found: Sequence[MeanOperator]) -> Table:

@@ -1,12 +1,11 @@
 """A report for the terminal. Three lines first: what is slow, how we know, and what to do."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stepscope.analysis.metrics import means
-from stepscope.analysis.metrics.processes import SampledProcess
 from stepscope.analysis.model.digest import PHASES, Digest
+from stepscope.analysis.processes import SampledProcess
 from stepscope.analysis.readers.step_log import History
 from stepscope.analysis.report import Report
 from stepscope.base.stderr import printable
@@ -16,7 +15,7 @@ from stepscope.report.efficiency_view import efficiency_text, flops
 from stepscope.report.finding_view import finding_text
 from stepscope.report.roles_view import lanes_text
 from stepscope.report.run_view import headline, run_text, throughput_text
-from stepscope.report.sections import Format, Table, scope
+from stepscope.report.sections import Format, Table
 from stepscope.report.text import SHARES, left_out, shares, sparkline, table
 from stepscope.store.ranks import named_ranks
 
@@ -45,6 +44,7 @@ def _parts(report: Report, top: int) -> Iterator[str]:
     yield lanes_text(report.role_lanes)
     if report.about == "run" and report.run:
         yield run_text(report.run, top)
+    yield _step(report, top)
     yield throughput_text(report.throughput)
     yield from _processes(report.processes, top)
     if report.ranks:
@@ -61,8 +61,6 @@ def _parts(report: Report, top: int) -> Iterator[str]:
 
 
 def _traces(report: Report, top: int) -> Iterator[str]:
-    yield "" if report.processes else _phases(report)
-    yield _sampled(report.ranks)
     yield _ranks(report)
     yield _devices(report.ranks)
     yield _table_text(sections.collectives(report.collectives), len(report.collectives))
@@ -125,39 +123,13 @@ def _words(key: str) -> str:
     return key.replace("_", " ")
 
 
-def _phases(report: Report) -> str:
-    share_of = {phase: time / (report.step_us or 1) for phase, time in report.phases_us.items()}
-    on_the_host = means.mean_host_phases(report.ranks)
-    rows = [
-        (
-            _words(phase),
-            duration_us(report.phases_us[phase]),
-            f"{s:.0%}",
-            "#" * round(s * _BAR_WIDTH),
-            *([duration_us(on_the_host.get(phase, 0))] if on_the_host else []),
-        )
-        for phase, s in share_of.items()
-    ]
-    header = ["Step time", duration_us(report.step_us), "", f"mean of {scope(report)}"]
-    return table(header + ["on the host"] * bool(on_the_host), rows, left=(0, 3))
-
-
-def _sampled(digests: list[Digest]) -> str:
-    """Shows the samples of the rank that waits least for the others."""
-    digest = min(digests, key=lambda digest: digest.mean_us("communication"))
-    if (sampled := digest.sampled) is None or not digest.has_enough_samples:
+def _step(report: Report, top: int) -> str:
+    if (found := sections.ledger(report)) is None:
         return ""
-
-    def parts(times_us: dict[str, float]) -> str:
-        largest = sorted(times_us.items(), key=lambda part: -part[1])
-        shares = [(_words(name), us / sampled.step_us) for name, us in largest]
-        return ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.01)
-
-    return (
-        f"By {sampled.count} stack samples of {sampled.steps} steps on rank {digest.rank}, a step "
-        f"takes {duration_us(sampled.step_us)}:\n  {parts(sampled.activities_us)}\n"
-        f"  {parts(sampled.states_us)}"
-    )
+    rows = [(*row, "#" * round(row[2] * _BAR_WIDTH)) for row in found.rows]
+    table = Table(found.id, found.title, [*found.columns, ("", "text")], list(rows))
+    phases = (f"{_words(phase)} {duration_us(us)}" for phase, us in report.phases_us.items() if us)
+    return f"{_table_text(table, top + 2, widest=60)}\nBy phase: {', '.join(phases)}."
 
 
 def _notable(digests: list[Digest]) -> list[Digest]:
@@ -167,15 +139,16 @@ def _notable(digests: list[Digest]) -> list[Digest]:
 
 
 def _ranks(report: Report) -> str:
-    if len(report.ranks) < 2:
+    if report.ledger is None or len(report.ledger.by_rank) < 2 or report.processes:
         return ""
+    by_wait = sorted(report.ledger.by_rank.items(), key=lambda each: each[1]["communication"])
     rows = [
-        (d.rank, *(duration_us(d.mean_us(phase)) for phase in (None, *PHASES)))
-        for d in _notable(report.ranks)
+        (rank, *(duration_us(its[p]) for p in PHASES))
+        for rank, its in sorted(by_wait[:_MOST_RANKS])
     ]
-    more = len(report.ranks) - len(rows)
+    more = len(by_wait) - len(rows)
     footer = f"\n... and {more} more, which wait longer for the others" if more else ""
-    return table(("Rank", "step", *map(_words, PHASES)), rows, left=()) + footer
+    return table(("Rank", *map(_words, PHASES)), rows, left=()) + footer
 
 
 def _devices(digests: list[Digest]) -> str:
@@ -183,22 +156,26 @@ def _devices(digests: list[Digest]) -> str:
     for digest in _notable(digests):
         if (device := digest.device) is None:
             continue
-        parts = (device.compute_us, device.communication_us, device.memory_us, device.idle_us)
-        causes = sorted(device.idle_causes_us.items(), key=lambda item: -item[1])[:2]
+        steps = [step.device for step in digest.steps if step.device]
+        kinds = ("compute", "communication", "memory", "idle")
+        parts = [sum(getattr(step, f"{kind}_us") for step in steps) for kind in kinds]
+        idle = sum((Counter(step.idle_causes_us) for step in steps), Counter[str]())
         rows.append(
             (
                 digest.rank
                 if digest.device_id is None
                 else f"{digest.rank}, device {digest.device_id}",
-                duration_us(device.span_us),
-                *(f"{part / (device.span_us or 1):.0%}" for part in parts),
+                *(f"{part / (sum(parts) or 1):.0%}" for part in parts),
                 "-" if device.comm_overlap_pct is None else f"{device.comm_overlap_pct:.0f}%",
                 duration_us(device.median_launch_delay_us),
-                ", ".join(f"{_words(cause)} {us / device.idle_us:.0%}" for cause, us in causes),
+                ", ".join(
+                    f"{_words(cause)} {us / (parts[-1] or 1):.0%}"
+                    for cause, us in idle.most_common(2)
+                ),
             )
         )
-    header = ("Device of rank", "whole window", "compute", "comm.", "memory", "idle", "overlap")
-    return table((*header, "launch delay", "idle for"), rows, left=(8,)) if rows else ""
+    header = ("Device of rank", "compute", "comm.", "memory", "idle", "overlap")
+    return table((*header, "launch delay", "idle for"), rows, left=(7,)) if rows else ""
 
 
 def _history(history: History, top: int) -> str:

@@ -7,7 +7,6 @@ from stepscope import classify
 from stepscope.analysis import ranking
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.metrics.stragglers import WatchedSteps
-from stepscope.analysis.rules import registry
 from stepscope.base.stderr import printable
 from stepscope.base.units import duration_us, size
 from stepscope.report.finding_view import finding_text
@@ -104,7 +103,7 @@ def _run_text(statuses: list[Status], most_rows: int) -> str:
     )
     refusals = dict.fromkeys(status.config_error for status in statuses if status.config_error)
     lines = [printable(f"Refused: {refusal}") for refusal in refusals]
-    lines += map(finding_text, ranking.rank(registry.apply(evidence), evidence)[0])
+    lines += map(finding_text, ranking.judge(evidence).findings)
     rows = [_row(status, len(header)) for status in shown]
     lines.append(narrow_table(header, rows, left=(1, 2, 5)))
     if timed := [s for s in shown if s.recent and "device_forward_us" in s.recent.median]:

@@ -77,7 +77,10 @@ def _of_a_rank(calls: JobCalls, member: int, waits: Array, edges: Array) -> Rank
             _at(moments, exchange.true_step_starts_ns, lengths_us, exchange.compute_lanes) > 0
         )
     start, cells = calls.start[rows], Spans(edges[:-1], edges[1:])
-    moving = start + waits[rows]
+    # The vendor's analysis also knows of the wait for ranks that have no trace.
+    whole_us = sum(each.wait_us + each.transfer_us for each in digest.collectives)
+    share = sum(each.wait_us for each in digest.collectives) / (whole_us or 1)
+    moving = start + np.maximum(waits[rows], (share * (calls.end[rows] - start)).astype(np.int64))
     waiting, transfer = (
         Spans.of(*ends).within(cells) for ends in ((start, moving), (moving, calls.end[rows]))
     )

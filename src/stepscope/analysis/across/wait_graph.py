@@ -140,6 +140,8 @@ def follow(records: Mapping[int, RankRecord], world: Iterable[int]) -> Waits:
     graph, found = _Graph(records, world), Waits()
     graph.add_collectives(found)
     graph.add_exchanges()
+    # A rank stands in its oldest unfinished call. The later ones are only queued behind that.
+    graph.waits.sort(key=lambda wait: not any(graph.is_first(rank, wait[0]) for rank in wait[1]))
     held_up_by: dict[int, list[int]] = defaultdict(list)
     for index, (operation, ranks, holders) in enumerate(graph.waits):
         for rank in ranks:

@@ -1,13 +1,8 @@
 """How many cores the job may use, and how many of them are taken."""
 
-from stepscope.analysis.model.profile import Profile, share_in
+from stepscope.analysis.model.profile import Profile, no_core_share, share_in
 from stepscope.base.units import counted
 from stepscope.store.samples import State
-
-
-def usable(profile: Profile) -> float:
-    settings = profile.settings
-    return min(settings.cores, settings.quota_cores or settings.cores)
 
 
 def seconds(profile: Profile) -> float:
@@ -19,7 +14,9 @@ def busy(profile: Profile) -> float:
     cpu = profile.plain_period.cpu
     ours = cpu.process / seconds(profile) + of_the_workers(profile)
     everyone = ours if cpu.cores_busy is None else cpu.cores_busy / seconds(profile)
-    return min(max(ours, everyone - (profile.settings.cores - usable(profile))), usable(profile))
+    return min(
+        max(ours, everyone - (profile.settings.cores - profile.usable_cores)), profile.usable_cores
+    )
 
 
 def of_the_workers(profile: Profile) -> float:
@@ -35,13 +32,11 @@ def free(profile: Profile) -> float:
     """Counts the cores that are free for this rank, once its training thread no longer waits."""
     running = profile.plain_period.cpu.running
     to_come = 0 if running is None else max(1 - running / seconds(profile), 0)
-    return max((usable(profile) - busy(profile)) / profile.settings.local_ranks - to_come, 0)
+    return max((profile.usable_cores - busy(profile)) / profile.settings.local_ranks - to_come, 0)
 
 
 def states_us(profile: Profile) -> dict[str, float]:
-    """A sample cannot tell running from waiting for a core, so the kernel's totals do."""
-    cpu = profile.plain_period.cpu
-    waiting = (cpu.waiting or 0) / ((cpu.waiting or 0) + (cpu.running or 0) or 1)
+    waiting = no_core_share(profile.plain_period.cpu)
     ready = share_in(profile.samples, State.PYTHON, State.NATIVE)
     shares = {
         "running": ready * (1 - waiting),
@@ -50,11 +45,11 @@ def states_us(profile: Profile) -> dict[str, float]:
         "blocked": share_in(profile.samples, State.BLOCKED),
         "unknown": share_in(profile.samples, State.UNKNOWN),
     }
-    return {name: round(share * profile.step_us, 1) for name, share in shares.items()}
+    return {name: round(share * profile.us / profile.steps, 1) for name, share in shares.items()}
 
 
 def told(profile: Profile) -> str:
     return (
-        f"the load is {busy(profile):.1f} on {counted(usable(profile), 'core')}, and "
+        f"the load is {busy(profile):.1f} on {counted(profile.usable_cores, 'core')}, and "
         "training needs one"
     )

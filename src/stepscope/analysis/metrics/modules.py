@@ -21,10 +21,7 @@ _INSTANCE, _ITEM = re.compile(r"_\d+$"), re.compile(r"(?<![^.])\d+(?=[. ])")
 def tree(timeline: Timeline, arithmetic: Arithmetic) -> list[Module]:
     """Parents come before their children, and include them."""
     trace, host = timeline.trace, timeline.host
-    calls = trace.frames.take(trace.named(trace.frames, vocabulary.MODULE))
-    if not len(calls):
-        calls = host.take(trace.named(host, vocabulary.MODULE))
-    if not len(calls):
+    if not len(calls := _calls(timeline)):
         return []
     # For each host event, the autograd node that it is a part of.
     backward_node = nesting.nearest(timeline.parent, timeline.is_autograd)
@@ -59,6 +56,9 @@ def tree(timeline: Timeline, arithmetic: Arithmetic) -> list[Module]:
         own = length - np.bincount(timeline.parent + 1, length, len(host) + 1)[1:]
         backward = summed(module, np.maximum(own, 0) * is_backward)
     flops = summed(module[arithmetic.rows], arithmetic.flops)
+    if known := trace.ascend.kernels:  # They tell more than the operators, as in the whole step.
+        each = [known[at].flops if at in known else 0 for at in device.start[ours].tolist()]
+        flops = summed(module[by], np.array(each)) if any(each) else flops
     count = np.bincount(path_of + 1, minlength=len(paths) + 1)[1:]
     names: list[str] = []
     for above, own_name in paths:
@@ -68,6 +68,19 @@ def tree(timeline: Timeline, arithmetic: Arithmetic) -> list[Module]:
         Module(names[i], int(count[i]), micro(forward[i]), micro(backward[i]), float(flops[i]))
         for i in largest
     ]
+
+
+def recomputed_ns(timeline: Timeline) -> int:
+    """Gives the time of the calls that checkpointing makes again, or that of their kernels."""
+    calls, device = _calls(timeline), timeline.device
+    again = calls.spans(timeline.host.spans(timeline.is_autograd).holds(calls.start))
+    return timeline.lost(device.spans(again.holds(device.launch)) if len(device) else again)
+
+
+def _calls(timeline: Timeline) -> Events:
+    trace = timeline.trace
+    calls = trace.frames.take(trace.named(trace.frames, vocabulary.MODULE))
+    return calls if len(calls) else trace.host.take(trace.named(trace.host, vocabulary.MODULE))
 
 
 def _paths(timeline: Timeline, calls: Events, parent: Array) -> tuple[list[tuple[int, str]], Array]:
@@ -106,6 +119,12 @@ def _recomputed_modules(timeline: Timeline, again: Events, names: Array, paths: 
     lowest, highest = np.full((2, len(timeline.trace.names)), [[len(paths)], [NOBODY]])
     np.minimum.at(lowest, names, paths)
     np.maximum.at(highest, names, paths)
+    # The outermost of them is called with no parent, and so has only the name of its class.
+    labels = {name: label(timeline.trace.text(name)) for name in np.unique(names).tolist()}
+    for name in set(np.unique(again.name).tolist()) - labels.keys():
+        kind = f"({label(timeline.trace.text(name))})"
+        if alike := [other for other, text in labels.items() if text.endswith(kind)]:
+            lowest[name], highest[name] = lowest[alike].min(), highest[alike].max()
     again = again.take((lowest == highest)[again.name])
     return _forward_modules(timeline, again, nesting.parents(again), lowest[again.name])
 

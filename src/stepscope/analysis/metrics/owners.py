@@ -7,11 +7,11 @@ and stops above a helper that several callers share.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 from stepscope import classify
-from stepscope.analysis.model.profile import Loop, Sample, share_in, total_us, up_to_the_model
+from stepscope.analysis.model.profile import Loop, Sample, share_in, total_us
 from stepscope.classify import Function, Origin, Place, Purpose, Stack
 from stepscope.store.samples import Frame, State
 
@@ -126,7 +126,13 @@ def owners(samples: Sequence[Sample], calls: Calls, depth: LoopDepth | None = No
 
 def outer_owners(samples: Sequence[Sample], calls: Calls) -> list[Owner]:
     """Does not follow a call of the model into the model."""
-    return owners(list(map(up_to_the_model, samples)), calls)
+    cut = [
+        replace(each, stack=classify.outside_the_model(each.stack))
+        if each.activity is classify.Activity.MODEL
+        else each
+        for each in samples
+    ]
+    return owners(cut, calls)
 
 
 def innermost_owners(samples: Sequence[Sample], calls: Calls) -> list[Owner]:
@@ -158,6 +164,10 @@ class _Split:
         ]
         possible = [i for i, origin in named if origin in (Origin.USER, Origin.PACKAGE)]
         self.loop = [index for index in possible if index < depth]
+        # Where a framework runs the loop, the user's call of it, such as `fit`, holds everything.
+        runs_it = max((i for i, o in named if i < depth and o is not Origin.RUNTIME), default=-1)
+        self.is_users_loop = runs_it in self.loop
+        self.loop_line = [runs_it] if runs_it >= 0 else []
         below = [index for index in possible if index >= depth]
         # An installed package is the user's if it holds the loop, or is the first below it.
         packages = {classify.package(stack[index]) for index in self.loop + below[:1]}
@@ -199,15 +209,18 @@ def _descend(samples: list[Sample], level: int, split: Splits) -> Iterator[Owner
     if total_us(largest) >= _DOMINANT * total_us(samples) > 0:
         taken = set(largest)
         yield from _descend(largest, level + 1, split)
-        samples = [sample for sample in samples if sample not in taken]
-    if samples:
+        yield from _descend([sample for sample in samples if sample not in taken], level, split)
+    elif samples:
         yield _owner(samples, split, level)
 
 
 def _owner(samples: list[Sample], split: Splits, level: int) -> Owner:
     busiest = max(grouped(samples, lambda s: split[s.stack].frame(level)).values(), key=total_us)
     typical = split[_commonest(busiest)]
-    indices = [*typical.loop[-1:], *typical.own[: level + 1 or None]]
+    indices = [
+        *(typical.loop_line if typical.is_users_loop else ()),
+        *typical.own[: level + 1 or None],
+    ]
     below = [(s.stack[split[s.stack].own[level] + 1 :], s.us) for s in samples]
     path = [typical.stack[index] for index in indices]
     # A function that calls itself, or a wrapper around it, is one place.
@@ -223,14 +236,14 @@ def _in_the_loop(samples: list[Sample], split: Splits) -> Iterator[Owner]:
         callee = next(
             (f for f in sample.stack[parts.depth :] if not classify.is_anonymous(f)), None
         )
-        line = sample.stack[parts.loop[-1]] if parts.loop else None
+        line = sample.stack[parts.loop_line[0]] if parts.loop_line else None
         return line, None if callee is None else classify.function_of(callee)
 
     pieces: list[tuple[Frame | None, list[Sample]]] = []
     calls = grouped(samples, call_of).items()
     for (line, _), group in sorted(calls, key=lambda call: _position(call[0][0])):
         plain = line is not None and share_in(group, State.PYTHON) > _DOMINANT
-        plain = plain and all(split[s.stack].loop[-1] == split[s.stack].depth - 1 for s in group)
+        plain = plain and all(split[s.stack].loop_line == [split[s.stack].depth - 1] for s in group)
         last = pieces[-1][0] if pieces else None
         if plain and line and last and _are_neighbours(last, line):
             pieces[-1] = line, pieces[-1][1] + group
@@ -241,7 +254,7 @@ def _in_the_loop(samples: list[Sample], split: Splits) -> Iterator[Owner]:
         callees = _dominant_calls([(s.stack[split[s.stack].depth :], s.us) for s in group])
         direct = typical.loop[-1:] == [typical.depth - 1]
         is_users = direct and group[0].activity is not classify.Activity.LOADER
-        yield Owner(group, [typical.stack[index] for index in typical.loop[-1:]], callees, is_users)
+        yield Owner(group, [typical.stack[index] for index in typical.loop_line], callees, is_users)
 
 
 def _position(line: Frame | None) -> tuple[str, str, int]:

@@ -31,10 +31,11 @@ def on_host(timeline: Timeline, outside_the_model: Array) -> Phases:
     calls -= optimizer
     if len(trace.derivatives):
         calls &= _of_the_model(timeline)
-    forward |= calls & _leads_to_backward(timeline, data, backward)
+    beside = beside_the_modules(timeline) - forward
+    forward |= (calls - beside) & _leads_to_backward(timeline, data, backward)
     borders = timeline.step_starts | data | optimizer
     backward = bridged(backward, borders | (forward - backward))
-    between_operators = bridged(forward, borders | backward) - forward
+    between_operators = bridged(forward, borders | backward | beside) - forward
     sampled = Spans.of(outside_the_model, outside_the_model + 1).within(between_operators) > 0
     forward |= Spans(between_operators.start[~sampled], between_operators.end[~sampled])
 
@@ -86,6 +87,17 @@ def _of_the_model(timeline: Timeline) -> Spans:
     trace, host = timeline.trace, timeline.host
     calls = host.take(timeline.is_outer_call & timeline.on_training_track)
     return calls.spans(has_a_backward(timeline, calls) | trace.named(calls, vocabulary.LAYER))
+
+
+def beside_the_modules(timeline: Timeline) -> Spans:
+    """Finds the calls that lie in no module and have no gradient, as those of a metric."""
+    trace, host = timeline.trace, timeline.host
+    modules = host.spans(trace.named(host, vocabulary.MODULE))
+    modules |= trace.frames.spans(trace.named(trace.frames, vocabulary.MODULE))
+    if not modules or not len(trace.derivatives):
+        return Spans.of()
+    calls = host.take(timeline.is_outer_call & timeline.on_training_track)
+    return calls.spans(~has_a_backward(timeline, calls)) - modules
 
 
 def has_a_backward(timeline: Timeline, calls: Events) -> Array:

@@ -1,54 +1,30 @@
-"""A rank's run log, with each sample given to a part of the wall time."""
+"""A rank's run log, and its samples as a profile with a block for each period."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import fields, replace
 from functools import cached_property
+from math import sqrt
 
 from msgspec import structs
 
 from stepscope import classify
-from stepscope.analysis.metrics.owners import grouped
-from stepscope.analysis.metrics.pause_finder import Pause, PauseFinder, only_waits
 from stepscope.analysis.model.device_step import device_step
-from stepscope.analysis.model.profile import (
-    Loop,
-    Sample,
-    helpers_in,
-    total_us,
-)
-from stepscope.analysis.model.run_parts import (
-    COMPILATION,
-    IDLE,
-    OTHER_ROLES,
-    PROFILING,
-    STALLED,
-    START_UP,
-    TRAINING,
-)
-from stepscope.classify import Activity, Function, Stack
-from stepscope.store.run_log import (
-    COLLECTING,
-    Key,
-    Kind,
-    Period,
-    RunLog,
-    quantile_us,
-)
-from stepscope.store.samples import State
+from stepscope.analysis.model.finding import Basis
+from stepscope.analysis.model.profile import Block, Profile, Sample, no_core_share, total_us
+from stepscope.classify import Activity
+from stepscope.store import samples as stored
+from stepscope.store.run_log import COLLECTING, Header, Key, Kind, Period, RunLog
+from stepscope.store.samples import CpuUse, Loader, Process, Samples, Settings, State
 
-# Of the long steps' time: what lies outside this is not put down to the chance of sampling.
-_PLAUSIBLE = (0.5, 2.0)
-# What long steps add counts as training, up to this share of the run.
-LONG_STEPS_SHARE = 0.1
+_UNKNOWN_SETTINGS = Settings("CPU", 1, 1, None, 1, {}, [], [])
+_CLOCKS = {Activity.LOADER: "data_us", Activity.BACKWARD: "backward_us"}
+# In standard errors. Beyond that, a clock has timed something else than the stacks show.
+_PLAUSIBLE = 3
 
 
 class RunTimeline:
-    def __init__(
-        self, log: RunLog, *, has_hung: bool = False, role_waits: frozenset[Stack] = frozenset()
-    ) -> None:
-        """`role_waits` has the stacks in which it waits for another role."""
-        self.role_waits = role_waits
+    def __init__(self, log: RunLog, *, has_hung: bool = False) -> None:
         end, log = log.periods[-1].end, _before_the_stall(log) if has_hung else log
         self.log, self.header, self.periods = log, log.header, log.periods
         self.device = device_step(log.periods)
@@ -56,38 +32,10 @@ class RunTimeline:
         self.on_a_device |= self.device is not None
         self.lacks_the_device = self.on_a_device and self.device is None
         self.stalled_s = end - log.periods[-1].end
-        totals: defaultdict[Key, float] = defaultdict(float)
-        for period in log.periods:
-            for node, kind, state, us in period.samples:
-                totals[node, kind, state] += us
-        # One for each key, with its time in the whole run.
-        self.samples = {key: self._sample(key, us) for key, us in totals.items()}
-        ordinary = self.of_kind(Kind.ORDINARY_STEP)
-        self.loop = Loop([classify.without_ours(log.header.loop)])
-        self.loop.add(
-            s.stack
-            for s in ordinary + self.of_kind(Kind.LONG_STEP)
-            if s.activity in (Activity.BACKWARD, Activity.OPTIMIZER)
-        )
-        self.pauses = self._find_pauses()
-        paused = {sample: pause.name for pause in self.pauses for sample in pause.samples}
-        self.part = {
-            key: IDLE
-            if _is_idle(sample)
-            else OTHER_ROLES
-            if self._waits_for_a_role(sample)
-            else paused.get(sample) or _part(key[1], sample.activity)
-            for key, sample in self.samples.items()
-            if key[1] <= Kind.LONG_STEP
-        }
-        self.loop.add(s.stack for s in ordinary if s.activity is Activity.MODEL and s not in paused)
 
-    def _waits_for_a_role(self, sample: Sample) -> bool:
-        is_in_a_step = bool(self.role_waits) and sample.step != Kind.START_UP
-        return is_in_a_step and classify.in_its_own_process(sample.stack) in self.role_waits
-
-    def of_kind(self, kind: Kind) -> list[Sample]:
-        return [sample for key, sample in self.samples.items() if key[1] == kind]
+    @cached_property
+    def profile(self) -> "RunProfile":
+        return RunProfile(self)
 
     @cached_property
     def steps(self) -> int:
@@ -97,105 +45,132 @@ class RunTimeline:
     def last_step_at(self) -> float:
         return max([self.header.first_step_at, *(p.last_step_at or 0 for p in self.periods)])
 
-    def within(self, periods: Iterable[Period]) -> dict[Key, Sample]:
-        """Gives the samples of those periods, with their time there."""
-        totals: defaultdict[Key, float] = defaultdict(float)
-        for period in periods:
-            for node, kind, state, us in period.samples:
-                totals[node, kind, state] += us
-        return {key: replace(self.samples[key], us=us) for key, us in totals.items()}
+    def within(self, first_step: float, end_step: float) -> list[int]:
+        """Picks the periods that lie within those steps, or else those that overlap them."""
 
-    @cached_property
-    def helpers(self) -> frozenset[Function]:
-        return helpers_in((sample.stack for sample in self.samples.values()), self.loop)
+        def share(period: Period) -> float:
+            end = min(period.first_step + period.steps, end_step)
+            if not period.steps:
+                return first_step < period.first_step < end_step
+            return (end - max(period.first_step, first_step)) / period.steps
 
-    @cached_property
-    def long_step_excess(self) -> list[tuple[list[Sample], float]]:
-        """Gives the samples of each activity that makes steps long, and the seconds it adds."""
-        count = sum(period.long_steps for period in self.periods)
-        ordinary_steps = sum(period.ordinary_steps for period in self.periods)
-        training = [s for key, s in self.samples.items() if self.part.get(key) == TRAINING]
-        found, left_s = [], self.seconds_by_part[TRAINING]
-        for samples in grouped(training, lambda sample: sample.activity).values():
-            long = [sample for sample in samples if sample.step == Kind.LONG_STEP]
-            if self.on_a_device:
-                samples, long = self._without_waits(samples), self._without_waits(long)
-            usual_us = (total_us(samples) - total_us(long)) / max(ordinary_steps, 1)
-            lost_s = min((total_us(long) - count * usual_us) / 1e6, left_s)
-            if count and lost_s >= LONG_STEPS_SHARE * sum(self.seconds_by_part.values()) > 0:
-                found.append((long, lost_s))
-                left_s -= lost_s
-        return found
+        shares = list(map(share, self.periods))
+        if any(each == 1 and p.steps for each, p in zip(shares, self.periods, strict=True)):
+            return [index for index, each in enumerate(shares) if each == 1]
+        return [index for index, each in enumerate(shares) if each > 0]
 
-    @staticmethod
-    def _without_waits(samples: list[Sample]) -> list[Sample]:
-        by_stack = grouped(samples, lambda sample: sample.stack).values()
-        return [sample for same in by_stack if not only_waits(same) for sample in same]
+    def periods_of(self, first_step: float, end_step: float) -> list[Period]:
+        return [self.periods[index] for index in self.within(first_step, end_step)]
 
-    @cached_property
-    def seconds_by_part(self) -> dict[str, float]:
-        """Long steps are timed exactly, so the samples only share out their time."""
-        header, end = self.header, self.periods[-1].end
-        exact_long_s = sum(period.long_us for period in self.periods) / 1e6
-        exact_long_s += max(end - self.last_step_at, 0)
-        sampled_s = {kind: total_us(self.of_kind(kind)) / 1e6 for kind in Kind}
-        usual_us = quantile_us((period.histogram for period in self.periods), 0.5) or 0
-        scale = exact_long_s / (sampled_s[Kind.LONG_STEP] or 1)
-        is_exact = usual_us < 1e6 and _PLAUSIBLE[0] < scale < _PLAUSIBLE[1]
-        seconds: defaultdict[str, float] = defaultdict(float)
-        for key, part in self.part.items():
-            factor = scale if is_exact and key[1] == Kind.LONG_STEP else 1
-            seconds[part] += factor * self.samples[key].us / 1e6
-        in_start_up = sum(
-            self.samples[key].us / 1e6
-            for key, part in self.part.items()
-            if key[1] == Kind.START_UP and part != START_UP
+
+class RunProfile(Profile):
+    basis = Basis.RUN_SAMPLES
+
+    def __init__(self, timeline: RunTimeline) -> None:
+        periods, header = timeline.periods, timeline.header
+        super().__init__(_facts(periods, header), header.rank)
+        self.timeline, self.blocks = timeline, list(map(_block, periods))
+        if timeline.on_a_device and self.settings.device == "CPU":
+            self.settings = replace(self.settings, device="device")
+        by_block: defaultdict[Key, defaultdict[int, float]] = defaultdict(
+            lambda: defaultdict(float)
         )
-        seconds[START_UP] = max(header.first_step_at - header.started - in_start_up, 0)
-        seconds[TRAINING] = 0
-        seconds[TRAINING] = max(end - header.started - sum(seconds.values()), 0)
-        whole = (end - header.started) / (sum(seconds.values()) or 1)
-        stalled = {STALLED: self.stalled_s} if self.stalled_s else {}
-        return {part: whole * each for part, each in seconds.items()} | stalled
+        for index, period in enumerate(periods):
+            for node, kind, state, us in period.samples:
+                by_block[node, kind, state][index] += us
+        self.by_key = {key: self._sample(key, times) for key, times in by_block.items()}
+        ordinary, long = self.of_kind(Kind.ORDINARY_STEP), self.of_kind(Kind.LONG_STEP)
+        self.samples = ordinary + long
+        sampled_us = total_us(self.samples + self.of_kind(Kind.START_UP))
+        each_us = sampled_us / (sum(period.sample_count for period in periods) or 1)
+        self.count = round(total_us(self.samples) / (each_us or 1))
+        self.long_share = sum(period.long_steps for period in periods) / (self.steps or 1)
+        self._fit_to_the_clocks(ordinary, long, each_us)
+        self.workers = self.of_kind(Kind.WORKER)
+        # The workers were sampled for only a part of the time, and stand for all of it.
+        count = sum(each.num_workers for each in self.stored.loaders)
+        _scale(self.workers, count * self.plain_period.end_ns / 1000)
+        self.other_threads = {"that holds it": self.of_kind(Kind.GIL_HOLDER)}
+        self._mark_waits_for_requests()
 
-    def count(self, pause: Pause) -> int:
-        """Tells how often the pause came."""
-        if pause.in_every_step:
-            return self.steps + 1
-        counts: defaultdict[object, float] = defaultdict(float)
-        for period in self.periods:
-            for node, count in (period.line_calls if pause.lines else period.calls).items():
-                for frame in self.log.stacks[node][-1:]:
-                    counts[frame if pause.lines else classify.function_of(frame)] += count
-        function = pause.function and classify.function_of(pause.function)
-        keys: list[object] = [*pause.lines] or [function]
-        return max([1, *(round(counts[key]) for key in keys)])
+    def of_kind(self, kind: Kind) -> list[Sample]:
+        return [sample for key, sample in self.by_key.items() if key[1] == kind]
 
-    def _sample(self, key: Key, us: float) -> Sample:
-        stack, state = self.log.stacks[key[0]], key[2]
-        activity = classify.activity(stack)
+    def _sample(self, key: Key, times: dict[int, float]) -> Sample:
+        stack, state = self.timeline.log.stacks[key[0]], key[2]
+        activity, us = classify.activity(stack), sum(times.values())
         if activity is Activity.COMPILATION:
             state = State.PYTHON if state == COLLECTING else state
         elif state == COLLECTING:
             activity, state = Activity.GARBAGE_COLLECTION, State.PYTHON
         elif state == State.WAITING_FOR_GIL:
             activity = Activity.WAITING_FOR_GIL
-        return Sample(classify.without_ours(stack), State(state), activity, 0, key[1], us)
+        sample = Sample(classify.without_ours(stack), State(state), activity, 0, 0, us)
+        sample.is_long, sample.rank = key[1] == Kind.LONG_STEP, self.rank
+        sample.blocks = {block: time / (us or 1) for block, time in times.items()}
+        return sample
 
-    def _find_pauses(self) -> list[Pause]:
-        beside = [
-            sample
-            for key, sample in self.samples.items()
-            if key[1] <= Kind.LONG_STEP
-            and sample.activity not in (Activity.COMPILATION, Activity.PROFILER)
-            and not (self._waits_for_a_role(sample) or _is_idle(sample))
-        ]
-        training_us = total_us(
-            s for s in beside if s.activity in (Activity.BACKWARD, Activity.OPTIMIZER)
-        )
-        if self.device is not None:  # There the samples lie wherever the host waits.
-            training_us = max(training_us, self.steps * self.device.us("backward", "optimizer"))
-        return PauseFinder(self.header, self.loop, self.on_a_device).find(beside, training_us)
+    def _fit_to_the_clocks(
+        self, ordinary: list[Sample], long: list[Sample], each_us: float
+    ) -> None:
+        """The watch has timed the long steps and some phases exactly. Samples only divide those."""
+        periods, whole_us = self.timeline.periods, total_us(self.samples)
+
+        def fit(samples: list[Sample], clock_us: float, rest: list[Sample]) -> None:
+            sampled_us, both_us = total_us(samples), total_us(samples + rest)
+            error_us = sqrt(max(clock_us, sampled_us) * each_us)
+            is_plausible = abs(clock_us - sampled_us) < _PLAUSIBLE * error_us
+            if is_plausible and sampled_us and 0 < clock_us < both_us:
+                _scale(samples, clock_us)
+                _scale(rest, both_us - clock_us)
+
+        unfinished_us = 1e6 * max(periods[-1].end - self.timeline.last_step_at, 0)
+        is_overdue = unfinished_us > 2 * max(block.step_us for block in self.blocks)
+        long_us = sum(period.long_us for period in periods) + (unfinished_us if is_overdue else 0)
+        fit(long, min(long_us, whole_us), ordinary)
+        # On a device, the wall times are the device's and the phases are the host's.
+        wall_us = sum(period.ordinary_us.get("wall_us", 0) for period in periods)
+        rest, ordinary_us = ordinary, total_us(ordinary)
+        for activity, name in _CLOCKS.items() if wall_us and not self.on_a_device else ():
+            own = [each for each in rest if classify.activity(each.stack) is activity]
+            rest = [each for each in rest if classify.activity(each.stack) is not activity]
+            share = sum(period.ordinary_us.get(name, 0) for period in periods) / wall_us
+            fit(own, share * ordinary_us, rest)
+
+
+def _scale(samples: list[Sample], us: float) -> None:
+    factor = us / (total_us(samples) or 1)
+    for sample in samples:
+        sample.us *= factor
+
+
+def _block(period: Period) -> Block:
+    step_us = period.ordinary_us.get("wall_us", 0) / (period.ordinary_steps or 1)
+    return Block(period.first_step, period.steps, step_us, no_core_share(period.cpu))
+
+
+def cpu_use_in(periods: Sequence[Period]) -> CpuUse:
+    used = [period.cpu for period in periods if period.cpu]
+    process, *rest = (
+        None if None in (each := [getattr(cpu, name) for cpu in used]) else sum(each)
+        for name in (field.name for field in fields(CpuUse))
+    )
+    return CpuUse(process or 0, *rest)
+
+
+def _facts(periods: Sequence[Period], header: Header) -> Samples:
+    length_ns = max(int(1e9 * sum(period.end - period.start for period in periods)), 1)
+    workers = max((period.workers for period in periods), default=0)
+    return Samples(
+        version=stored.VERSION,
+        job=Process(0),
+        loop=header.loop,
+        periods=[stored.Period(False, 0, length_ns, 0, None, cpu_use_in(periods))],
+        collections_ns=[],
+        workers=[],
+        loaders=[Loader("", workers, None, True, False)] * bool(workers),
+        settings=header.settings or _UNKNOWN_SETTINGS,
+    )
 
 
 def _before_the_stall(log: RunLog) -> RunLog:
@@ -209,15 +184,3 @@ def _before_the_stall(log: RunLog) -> RunLog:
         left_us -= taken_us
         samples += [(node, kind, state, us - taken_us)] * (us > taken_us)
     return replace(log, periods=[*earlier, structs.replace(last, end=end, samples=samples)])
-
-
-def _part(kind: int, activity: Activity) -> str:
-    if activity is Activity.COMPILATION:
-        return COMPILATION
-    if kind == Kind.START_UP:
-        return START_UP
-    return PROFILING if activity is Activity.PROFILER else TRAINING
-
-
-def _is_idle(sample: Sample) -> bool:
-    return classify.is_idle(sample.stack) or classify.is_in_a_debugger(sample.stack)

@@ -15,8 +15,8 @@ Paths = list[tuple[tuple[str, ...], float]]
 
 def build(profile: Profile, title: str = "Training thread") -> Flame:
     """Threads that only wait are left out. Times are those of a mean step."""
-    threads = [(title, profile.samples, 1.0)]
-    each_us = profile.step_us / (sum(profile.stored.job.weight_us) or 1)
+    threads = [(title, profile.samples, 1 / profile.steps)]
+    each_us = profile.us / profile.steps / (sum(profile.stored.job.weight_us) or 1)
     others = {**profile.other_threads, "DataLoader workers": profile.workers}
     for name, samples in others.items():
         threads.append((name, [s for s in samples if not classify.is_a_wait(s.stack)], each_us))
@@ -24,10 +24,9 @@ def build(profile: Profile, title: str = "Training thread") -> Flame:
     return _tree("all", paths, 0, _SMALLEST_SHARE * sum(us for _, us in paths))
 
 
-def of_a_run(profile: Profile) -> Flame:
-    """Gives the training thread in a mean ordinary step."""
-    paths = _paths("Training thread", profile.samples, 1)
-    return _tree("all", paths, 0, _SMALLEST_SHARE * profile.step_us)
+def of_a_step(samples: Sequence[Sample], step_us: float) -> Flame:
+    paths = _paths("Training thread", samples, step_us / (total_us(samples) or 1))
+    return _tree("all", paths, 0, _SMALLEST_SHARE * step_us)
 
 
 def _paths(thread: str, samples: Sequence[Sample], scale: float) -> Paths:

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 from msgspec import Struct
 
+from stepscope.analysis import significance
 from stepscope.analysis.model.spans import Array
+from stepscope.analysis.thresholds import SLOW_RANK
 
-_SMALLEST_SHARE = 0.15
 _IN_MOST_STEPS = 0.6
 _FEWEST_STEPS, _MOST_STEPS_LAST = 15, 0.8
 _WATCHED = {
@@ -69,7 +70,19 @@ class WatchedSteps:
 
     @cached_property
     def straggler(self) -> Straggler | None:
-        return from_medians(self.medians)
+        found = from_medians(self.medians)
+        return found if found and self._is_no_chance(found.rank) else None
+
+    def _is_no_chance(self, suspect: int) -> bool:
+        """Tests its own work against the others', in the same steps."""
+        steps = sorted(set.intersection(*map(set, self.by_step))) if self.by_step else []
+        if len(steps) < 2:
+            return True  # Only the medians are known.
+        waits = [[times.get("waiting_us", 0)] for times in self.medians.values()]
+        work = np.array([[each[step][1] for step in steps] for each in self.by_step]) - waits
+        row = list(self.medians).index(suspect)
+        excess = work[row] - np.median(np.delete(work, row, axis=0), axis=0)
+        return significance.above_zero(np.sign(excess), tries=len(work))
 
     @cached_property
     def moving(self) -> MovingImbalance | None:
@@ -92,11 +105,7 @@ def _moving(by_rank: Sequence[Mapping[int, tuple[int, int]]]) -> MovingImbalance
     slowest = np.bincount(work.argmax(axis=0))
     # Ranks that never meet just differ.
     waits = np.median(np.ptp(wall, axis=0)) < np.median(np.ptp(work, axis=0)) / 2
-    if (
-        not waits
-        or lost_us <= _SMALLEST_SHARE * step_us
-        or slowest.max() > _MOST_STEPS_LAST * len(steps)
-    ):
+    if not waits or lost_us <= SLOW_RANK * step_us or slowest.max() > _MOST_STEPS_LAST * len(steps):
         return None
     return MovingImbalance(
         round(lost_us, 1), round(lost_us / step_us, 4), len(steps), int((slowest > 0).sum())
@@ -117,7 +126,7 @@ def find(ranks: list[int], step_us: Array, work_us: Mapping[str, Array]) -> Stra
     # The others must really have waited: ranks that never meet may just differ in speed.
     delay = min(excess(work), -excess(step_us - work))
     steps = step_us.shape[1]
-    if times_last[suspect] < _IN_MOST_STEPS * steps or delay <= _SMALLEST_SHARE * typical_step:
+    if times_last[suspect] < _IN_MOST_STEPS * steps or delay <= SLOW_RANK * typical_step:
         return None
     by_phase = {phase: excess(times) for phase, times in work_us.items()}
     phase = max(by_phase, key=by_phase.__getitem__)
@@ -163,7 +172,7 @@ def from_medians(medians: Mapping[int, Mapping[str, int]]) -> Straggler | None:
                 delay *= 1 + times("device_backward_us")[suspect] / own[suspect]
             elif phase == "forward" and excess(times("loop_us"), suspect) > delay / 2:
                 phase = "other"
-            if excess(walls, suspect) < delay / 2 and delay > _SMALLEST_SHARE * step > 0:
+            if excess(walls, suspect) < delay / 2 and delay > SLOW_RANK * step > 0:
                 delay, share = round(float(delay), 1), round(float(delay) / step, 4)
                 found.append(
                     Straggler(ranks[suspect], phase, delay, phase_delay, share, on_device=on_device)
@@ -174,9 +183,9 @@ def from_medians(medians: Mapping[int, Mapping[str, int]]) -> Straggler | None:
         suspect = int(own.argmax())
         delay = excess(own, suspect)
         # The waits are only sampled, so what rests on them alone must be larger.
-        if excess(times(*columns), suspect) < delay / 2 and delay < 2 * _SMALLEST_SHARE * step:
+        if excess(times(*columns), suspect) < delay / 2 and delay < 2 * SLOW_RANK * step:
             continue
-        if excess(walls, suspect) < delay / 2 and delay > _SMALLEST_SHARE * step > 0:
+        if excess(walls, suspect) < delay / 2 and delay > SLOW_RANK * step > 0:
             in_the_loop = (
                 phase == "forward"
                 and excess(times("loop_us") - times("waiting_us"), suspect) > delay / 2

@@ -1,36 +1,43 @@
-"""Samples that were taken by the clock, in the form in which the rules read a capture's."""
+"""Samples that were taken by the clock, and not by steps."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import groupby
 from statistics import median
 
 from stepscope import classify
 from stepscope.analysis.metrics.owners import grouped
-from stepscope.analysis.metrics.sampled import innermost_line, mark_compute_outside_modules
 from stepscope.analysis.model.finding import Basis
-from stepscope.analysis.model.profile import Loop, Profile, Sample, threads_of, total_us
+from stepscope.analysis.model.profile import (
+    TRAINS,
+    Block,
+    Loop,
+    Profile,
+    Sample,
+    innermost_line,
+    no_core_share,
+    threads_of,
+    total_us,
+)
+from stepscope.analysis.thresholds import STRETCHES
 from stepscope.classify import Activity, Origin, Stack
 from stepscope.store.samples import Samples, State
 
-_TRAINS = (Activity.BACKWARD, Activity.OPTIMIZER)
 _SERVING = {"asyncio", "concurrent", "multiprocessing", "queue", "selectors", "socketserver"}
 _SERVING |= {"socket", "threading"}
 _CONTENDED = 0.15
 # A gap between updates is long when it takes this many times the median, and some samples more.
-_LONG_GAP, _SOME_SAMPLES, _MOSTLY = 4, 10, 0.85
+_LONG_GAP, _SOME_SAMPLES = 4, 10
 
 
 class TimedProfile(Profile):
     """A second takes the place of a step."""
 
-    basis, each = Basis.CLOCK_SAMPLES, "a second"
+    basis = Basis.CLOCK_SAMPLES
 
-    def __init__(self, stored: Samples) -> None:
-        super().__init__(stored, Loop())
-        self.seconds = (stored.periods[0].end_ns - stored.periods[0].start_ns) / 1e9
-        threads = list(threads_of(stored.job))
-        chosen = _working_threads(threads)
+    def __init__(self, stored: Samples, rank: int) -> None:
+        super().__init__(stored, rank)
+        period, threads = stored.periods[0], list(threads_of(stored.job))
+        self.seconds, chosen = (period.end_ns - period.start_ns) / 1e9, _working_threads(threads)
         self.other_threads = {name: samples for name, _, samples in threads if name not in chosen}
         self.samples = [
             sample
@@ -38,34 +45,36 @@ class TimedProfile(Profile):
             for sample in samples
             if name in chosen and sample.activity is not Activity.PROFILER
         ]
-        for sample in self.samples:
-            sample.us /= self.seconds
-        self.trains = bool(self.doing(*_TRAINS))
+        self.trains = bool(self.doing(*TRAINS))
         self.subject = "Training" if self.trains else "The job"
-        self.loop.add(sample.stack for sample in self.doing(*_TRAINS))
+        self.loop = Loop(sample.stack for sample in self.doing(*TRAINS))
         if self.trains:
-            self._mark_evaluation(self._lie_in_long_gaps)
-        self.loop.add(sample.stack for sample in self.doing(Activity.MODEL))
+            self._mark_long_gaps()
+        else:
+            self.loop.add(sample.stack for sample in self.doing(Activity.MODEL))
         self._mark_interruptions()
         if stored.outside is not None:
             self._mark_waits_seen_from_outside()
         self.idle = [] if self.trains else self._take_out_waits_for_work()
-        beside = self.doing(Activity.OTHER)
-        mark_compute_outside_modules(self)
-        # In native code outside any module.
-        self.unclear = {sample for sample in beside if sample.activity is Activity.MODEL}
-        self.step_us, self.count = total_us(self.samples), len(self.samples)
+        self.count, step_us = len(self.samples), self.us / self.seconds
+        for sample in self.samples:
+            position = (sample.time_ns - period.start_ns) / 1e9 / self.seconds
+            sample.rank = rank
+            sample.blocks = {min(max(int(position * STRETCHES), 0), STRETCHES - 1): 1}
+        no_core = no_core_share(period.cpu)
+        self.blocks = [
+            Block(n, self.seconds / STRETCHES, step_us, no_core) for n in range(STRETCHES)
+        ]
 
-    @cached_property
-    def _in_long_gaps(self) -> set[Sample]:
+    def _mark_long_gaps(self) -> None:
         """No steps are marked, so the gaps between backward passes and updates stand for them."""
-        stretches = groupby(self.samples, lambda sample: sample.activity in _TRAINS)
+        stretches = groupby(self.samples, lambda sample: sample.activity in TRAINS)
         gaps = [list(samples) for trains, samples in stretches if not trains]
         longest = _LONG_GAP * median(map(len, gaps or [[]])) + _SOME_SAMPLES
-        return {sample for gap in gaps if len(gap) > longest for sample in gap}
-
-    def _lie_in_long_gaps(self, samples: list[Sample]) -> bool:
-        return len(self._in_long_gaps.intersection(samples)) >= _MOSTLY * len(samples)
+        long = [gap for gap in gaps if len(gap) > longest]
+        self.long_share = len(long) / (len(gaps) or 1)
+        for sample in (sample for gap in long for sample in gap):
+            sample.is_long = True
 
     def _mark_waits_seen_from_outside(self) -> None:
         """Seen from outside, a wait for the GIL or for a collective looks like any other."""

@@ -1,5 +1,7 @@
 """What DataLoader workers were doing, and which of the training thread's waits are for them."""
 
+from dataclasses import replace
+
 from stepscope import classify
 from stepscope.analysis.metrics import owners
 from stepscope.analysis.metrics.owners import Owner
@@ -24,6 +26,14 @@ def largest_owner(profile: Profile) -> Owner | None:
     return next(
         (_as_the_workers(owner) for owner in found[:1] if owner.where or owner.callee), None
     )
+
+
+def maker_of_batches(samples: list[Sample], profile: Profile) -> Owner:
+    """Gives the workers' function for samples that mostly wait for them, and else their own."""
+    in_workers = largest_owner(profile)
+    if in_workers is not None and 2 * total_us(split(profile, samples)[1]) > total_us(samples):
+        return replace(in_workers, samples=samples)
+    return owners.owners(samples, profile)[0]
 
 
 def draws_indices(stack: Stack) -> bool:

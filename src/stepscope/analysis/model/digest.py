@@ -51,6 +51,8 @@ class Step(Struct):
     set_apart: bool = False
     # With a device, the times above are on its timeline, and these are the host's.
     host_phases_us: dict[str, float] = {}
+    # The part of each phase in which the device idled.
+    idle_phases_us: dict[str, float] = {}
 
 
 class UnfinishedStep(Struct):
@@ -254,6 +256,8 @@ class Digest(Struct):
     measured: tuple[str, ...] = _MEASURED_UNLESS_STATED
     sampled: Sampled | None = None
     modules: list[Module] = []
+    # The part of backward in which activation checkpointing runs modules again.
+    recomputed_us: float = 0
     compute: Compute | None = None
     collectives: list[Collective] = []
     device_name: str | None = None

@@ -1,7 +1,7 @@
-"""A finding: something that slows or ends the job, how we know, and what to do."""
+"""A finding: something that costs the job time or ends it, how we know, and what to do."""
 
 from enum import IntEnum, auto
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -9,12 +9,14 @@ from msgspec.structs import replace
 
 from stepscope.classify import Place
 
-# Anything that would gain less is a note.
-SMALLEST_SHARE = 0.02
+# A cost alleges no fault. A regression rests on a comparison, and a defect on a recorded fact.
+Claim = Literal["cost", "regression", "defect"]
+# Stands in a finding's words for its time in a step, until the ledger has settled that.
+ITS_TIME = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
 class Basis(IntEnum):
-    """Says what a finding rests on. Of two that claim the same time, the one listed first stays."""
+    """Says what a finding rests on, and so where the page shows its evidence."""
 
     # What has happened to a process of another role, of which the run's own ending only follows.
     ANOTHER_ROLE = auto()
@@ -26,7 +28,6 @@ class Basis(IntEnum):
     RUN = auto()
     # The ranks' step times, from their traces or from the watch.
     STEPS = auto()
-    # These four are found on each rank, and the ranking joins them.
     WINDOW_SAMPLES = auto()
     CLOCK_SAMPLES = auto()
     RUN_SAMPLES = auto()
@@ -34,26 +35,26 @@ class Basis(IntEnum):
     # A change of step time that is over, and so has no part in today's step.
     PAST = auto()
 
-    @property
-    def is_of_one_rank(self) -> bool:
-        return Basis.WINDOW_SAMPLES <= self <= Basis.TRACE
-
 
 class Urgency(IntEnum):
     HAS_STOPPED_THE_JOB = auto()
     WILL_STOP_THE_JOB = auto()
     WAS_SURVIVED = auto()
     SLOWS_THE_JOB = auto()
+    # It is not the job's own, is over, or happened only once.
+    COMES_SECOND = auto()
     CAN_WAIT = auto()
 
 
 class Finding(Struct, frozen=True, kw_only=True):
     kind: str
+    claim: Claim = "defect"
     summary: str
     evidence: str
     remedy: str
-    # It is the mean over the ranks that have it.
     share: float = 1
+    share_low: float = 1
+    share_high: float = 1
     # These are the ranks at fault, and not those that wait for them.
     ranks: list[int] = []
     # The place to change comes first.
@@ -61,14 +62,16 @@ class Finding(Struct, frozen=True, kw_only=True):
     # What a step would gain with the cause gone.
     saving_us: float | None = None
     call_path: list[str] = []
-    # What `share` is a share of: "step", "run", "working time", or nothing, as for a crash.
+    # What `share` is a share of: "step", "run", "window", "working time", or nothing.
     share_of: str | None = "step"
-
-    # The rest is for the ranking, and is not printed.
+    # The rest is not printed.
     basis: Basis
     urgency: Urgency = Urgency.SLOWS_THE_JOB
-    # The thread slept for most of that time, so it may have waited for another rank.
-    is_blocked: bool = False
+    # The rows from which the ledger is to split its time, by their kinds or keys, in this order.
+    part_of: tuple[str, ...] = ()
+    # The key of its row, and those of the rows whose news it tells too.
+    row: str = ""
+    covers: tuple[str, ...] = ()
     # It is the host's time, and nothing tells whether the device worked meanwhile.
     is_unconfirmed: bool = False
     # It is worth knowing, but nothing shows that it is a fault.
@@ -76,12 +79,6 @@ class Finding(Struct, frozen=True, kw_only=True):
     # For the page: the step of a change of pace, and the process of another role that is at fault.
     step: int | None = None
     process: str | None = None
-    # It is of the run, but holds for any few steps of it too.
-    is_in_every_window: bool = False
-    # A kind of finding that tells the same time, and may know its place.
-    covers: str | None = None
-    # The kinds of finding that would count its time again, without knowing the cause.
-    explains: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = msgspec.to_builtins(self)
@@ -97,8 +94,3 @@ class Finding(Struct, frozen=True, kw_only=True):
             evidence=f"{self.evidence} {evidence}".strip(),
             remedy=remedy or self.remedy,
         )
-
-    def has_the_place_of(self, other: "Finding") -> bool:
-        """Compares functions, since two sets of samples seldom agree on the line."""
-        ours, theirs = ([(p.file, p.function) for p in each.where[:1]] for each in (self, other))
-        return bool(ours) and ours == theirs

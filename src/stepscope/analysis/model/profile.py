@@ -1,37 +1,66 @@
-"""One rank's stack samples, sorted by what they were doing and weighed as time in a mean step."""
+"""One process's stack samples, in the one form that a window, a run and `attach` all fill."""
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from math import ceil
 
 from stepscope import classify
-from stepscope.analysis.model.device_step import DeviceStep
+from stepscope.analysis.model.digest import TraceAtSamples
 from stepscope.analysis.model.finding import Basis
 from stepscope.classify import Activity, Function, Origin, Purpose, Stack
-from stepscope.store.samples import Period, Process, Samples, State
+from stepscope.store.samples import CpuUse, Frame, Period, Process, Samples, State
 
-_MOSTLY = 0.85
-# Forward takes about half as long as backward, so this many times as long is something more.
-_BEYOND_FORWARD = 3
 Path = tuple[Function, ...]
+TRAINS = (Activity.BACKWARD, Activity.OPTIMIZER)
 
 
 @dataclass(eq=False)
 class Sample:
+    """In a run, one stands for all that have its stack and its state."""
+
     stack: Stack
     state: State
     activity: Activity
     time_ns: int
     step: int
-    # In the training thread: its part of a mean step. Elsewhere: the time that it stands for.
+    # The time that it stands for.
     us: float
     traced: bool = False
+    # It lies in a step that took far longer than those around it.
+    is_long: bool = False
+    # The share of its time that lies in each block.
+    blocks: dict[int, float] = field(default_factory=dict)
+    rank: int = 0
 
     @property
     def runs(self) -> bool:
         return self.state in (State.PYTHON, State.NATIVE)
+
+
+@dataclass
+class Block:
+    """A stretch of whole steps."""
+
+    first_step: int
+    steps: float
+    # An ordinary one, by the clock.
+    step_us: float
+    # Of the time for which the thread was ready to run: the share in which it had no core.
+    no_core: float
+    traced: bool = False
+
+
+def no_core_share(cpu: CpuUse | None) -> float:
+    """A sample cannot tell running from waiting for a core, so the kernel's totals do."""
+    waiting, running = (cpu.waiting or 0, cpu.running or 0) if cpu else (0, 0)
+    return waiting / (waiting + running or 1)
+
+
+def innermost_line(sample: Sample) -> Frame | None:
+    return next((f for f in sample.stack[::-1] if classify.origin(f) is not Origin.RUNTIME), None)
 
 
 def total_us(samples: Iterable[Sample]) -> float:
@@ -121,40 +150,61 @@ def helpers_in(stacks: Iterable[Stack], loop: Loop) -> frozenset[Function]:
 
 
 class Profile:
-    """Holds samples as the rules read them, whether of a window, of a run or of `attach`."""
-
     basis: Basis
-    # What `Sample.us` and `step_us` are the time in.
-    each = "a step"
     # Whose time it is, for the wording.
     subject = "Training"
 
-    def __init__(self, stored: Samples, loop: Loop) -> None:
-        self.stored, self.settings, self.loop = stored, stored.settings, loop
+    def __init__(self, stored: Samples, rank: int) -> None:
+        self.stored, self.settings, self.rank = stored, stored.settings, rank
+        self.loop = Loop([classify.without_ours(stored.loop)])
         self.samples: list[Sample] = []
+        self.blocks: list[Block] = []
         self.other_threads: dict[str, list[Sample]] = {}
         self.workers = [s for each in stored.workers for *_, its in threads_of(each) for s in its]
-        self.steps, self.count, self.step_us = 1, 0, 0.0
-        self.long_steps: set[int] = set()
-        self.device: DeviceStep | None = None
+        # How many samples were taken, and the share of the steps that were long.
+        self.count, self.long_share = 0, 0.0
+        self.trace: TraceAtSamples | None = None
 
     @cached_property
     def helpers(self) -> frozenset[Function]:
         threads = [self.samples, self.workers, *self.other_threads.values()]
         return helpers_in((sample.stack for thread in threads for sample in thread), self.loop)
 
+    @property
+    def steps(self) -> float:
+        return sum(block.steps for block in self.blocks)
+
+    @cached_property
+    def us(self) -> float:
+        return total_us(self.samples)
+
+    @property
+    def on_a_device(self) -> bool:
+        return self.settings.device != "CPU" or self.traced_the_device
+
+    @property
+    def traced_the_device(self) -> bool:
+        return self.trace is not None and self.trace.device_busy_us is not None
+
+    @property
+    def usable_cores(self) -> float:
+        return min(self.settings.cores, self.settings.quota_cores or self.settings.cores)
+
+    @property
+    def has_too_many_threads(self) -> bool:
+        threads = self.settings.torch_threads
+        return threads > 1 and threads * self.settings.local_ranks > ceil(self.usable_cores)
+
     def doing(self, *activities: Activity) -> list[Sample]:
         return [sample for sample in self.samples if sample.activity in activities]
+
+    def count_of(self, samples: Iterable[Sample]) -> float:
+        return self.count * total_us(samples) / (self.us or 1)
 
     @property
     def plain_period(self) -> Period:
         """Gives the longest period that was sampled."""
         return max(self.stored.periods, key=lambda period: period.end_ns - period.start_ns)
-
-    def pauses(self, samples: Sequence[Sample]) -> int:
-        """Counts the steps that hold the samples, if those are long and few. Otherwise gives 0."""
-        long = [sample for sample in samples if sample.step in self.long_steps]
-        return len({s.step for s in long}) if total_us(long) >= _MOSTLY * total_us(samples) else 0
 
     @cached_property
     def others_by_time(self) -> dict[int, list[Sample]]:
@@ -164,33 +214,9 @@ class Profile:
                 found[sample.time_ns].append(sample)
         return dict(found)
 
-    def _mark_evaluation(self, comes_now_and_then: Callable[[list[Sample]], object]) -> None:
-        """Marks the calls from the loop that run the model, and not to train it."""
-        by_call = defaultdict(list)
-        for sample in self.samples:
-            depth = self.loop.depth(sample.stack)
-            by_call[sample.stack[:depth][-1:], _path(sample.stack[: depth + 1])].append(sample)
-        training_us = total_us(self.doing(Activity.BACKWARD, Activity.OPTIMIZER))
-        in_the_model = self.doing(Activity.MODEL)
-        for samples in by_call.values():
-            if not (model := [sample for sample in samples if sample.activity is Activity.MODEL]):
-                continue
-            # On a device, a sample lies where the host waits, and not where the work is.
-            is_more = self.settings.device == "CPU" and runs_the_model_again(model, in_the_model)
-            is_more = is_more and total_us(model) > _BEYOND_FORWARD * training_us > 0
-            if comes_now_and_then(model) or is_more or all(map(self._is_a_librarys_loop, model)):
-                for sample in samples:
-                    saves = Purpose.CHECKPOINT in classify.purposes(sample.stack)
-                    if sample.activity is not Activity.COMPILATION and not saves:
-                        sample.activity = Activity.EVALUATION
-
-    def _is_a_librarys_loop(self, sample: Sample) -> bool:
-        calls = classify.outside_the_model(sample.stack)[self.loop.depth(sample.stack) :]
-        return Purpose.EVALUATION in classify.purposes(calls)
-
     def _mark_waits_for_requests(self) -> None:
         """Applies where the step is a server's handler."""
-        if not self.doing(Activity.BACKWARD, Activity.OPTIMIZER):
+        if not self.doing(*TRAINS):
             for sample in self.doing(Activity.OTHER):
                 if classify.listens(sample.stack):
                     sample.activity = Activity.WAITING_FOR_REQUESTS
@@ -206,16 +232,3 @@ class Profile:
                 sample.activity = Activity.GARBAGE_COLLECTION
             elif sample.state is State.WAITING_FOR_GIL:
                 sample.activity = Activity.WAITING_FOR_GIL
-
-
-def runs_the_model_again(call: Sequence[Sample], everything: Iterable[Sample]) -> bool:
-    """Tells whether one call runs a model far longer than the others that run the same model."""
-    own, models = set(call), {classify.root_module(sample.stack) for sample in call} - {None}
-    same = [s for s in everything if s not in own and classify.root_module(s.stack) in models]
-    return total_us(call) > _BEYOND_FORWARD * total_us(same) > 0
-
-
-def up_to_the_model(sample: Sample) -> Sample:
-    if sample.activity not in (Activity.MODEL, Activity.EVALUATION):
-        return sample
-    return replace(sample, stack=classify.outside_the_model(sample.stack))

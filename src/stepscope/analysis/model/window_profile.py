@@ -1,12 +1,15 @@
-"""The stack samples of one rank's window, weighed as time in a mean step."""
+"""The stack samples of one rank's window, in blocks of whole steps."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import median
 
+import numpy as np
+
 from stepscope import classify
 from stepscope.analysis.model.finding import Basis
-from stepscope.analysis.model.profile import Loop, Profile, Sample, threads_of, total_us
+from stepscope.analysis.model.profile import Block, Profile, Sample, no_core_share, threads_of
+from stepscope.analysis.thresholds import STRETCHES
 from stepscope.classify import Activity
 from stepscope.store.samples import Period, Samples
 
@@ -18,24 +21,17 @@ _SEVERAL = 3
 class WindowProfile(Profile):
     basis = Basis.WINDOW_SAMPLES
 
-    def __init__(self, stored: Samples) -> None:
-        super().__init__(stored, Loop([classify.without_ours(stored.loop)]))
+    def __init__(self, stored: Samples, rank: int = 0) -> None:
+        super().__init__(stored, rank)
         threads = list(threads_of(stored.job))
         self.other_threads = {name: samples for name, main, samples in threads if not main}
         everything = [sample for _, main, samples in threads if main for sample in samples]
-        self.steps = 0
         for period in stored.periods:
             self._take_whole_steps(period, everything)
         self.samples = [s for s in self.samples if s.activity is not Activity.PROFILER]
         self.lone_collection_ns = self._leave_out_a_lone_collection()
         self._remove_the_profilers_cost()
-        self.long_steps = self._find_long_steps()
-        for sample in self.samples:
-            sample.us /= self.steps
-        self.step_us, self.count = total_us(self.samples), len(self.samples)
-        self.loop.add(s.stack for s in self.doing(Activity.BACKWARD, Activity.OPTIMIZER))
-        self._mark_evaluation(self.pauses)
-        self.loop.add(s.stack for s in self.doing(Activity.MODEL))
+        self._time_the_blocks(self._find_long_steps())
         self._mark_interruptions()
         self._mark_waits_for_requests()
 
@@ -56,9 +52,13 @@ class WindowProfile(Profile):
             last = first + period.steps - cut_short
         if last >= first and (kept := [s for s in samples if first <= s.step <= last]):
             for sample in kept:
-                sample.traced = period.traced
+                sample.traced, sample.rank = period.traced, self.rank
             self.samples += kept
-            self.steps += last - first + 1
+            for steps in np.array_split(np.arange(first, last + 1), STRETCHES)[: last - first + 1]:
+                for sample in (each for each in kept if steps[0] <= each.step <= steps[-1]):
+                    sample.blocks = {len(self.blocks): 1}
+                no_core = no_core_share(period.cpu)
+                self.blocks.append(Block(int(steps[0]), len(steps), 0, no_core, period.traced))
 
     def _leave_out_a_lone_collection(self) -> int:
         """A window can itself set off a rare full collection. Returns that one's length."""
@@ -84,6 +84,16 @@ class WindowProfile(Profile):
                 if sample.traced and sample.activity in classify.COMPUTE:
                     sample.us *= means[1] / means[0]
 
+    def _time_the_blocks(self, long_steps: set[int]) -> None:
+        lengths = _by_step(self.samples)
+        for block in self.blocks:
+            steps = range(block.first_step, block.first_step + int(block.steps))
+            ordinary = [lengths[step] for step in steps if step not in long_steps]
+            block.step_us = sum(ordinary) / (len(ordinary) or 1)
+        for sample in self.samples:
+            sample.is_long = sample.step in long_steps
+        self.count, self.long_share = len(self.samples), len(long_steps) / (self.steps or 1)
+
     def _find_long_steps(self) -> set[int]:
         """Leaves out those that merely train more, as a longer batch or a second network does."""
         if not self.samples:
@@ -91,7 +101,7 @@ class WindowProfile(Profile):
         lengths, backward = _by_step(self.samples), _by_step(self.doing(Activity.BACKWARD))
         slack = _SEVERAL * median(sample.us for sample in self.samples)
         # Steps that are shorter than the period have no sample.
-        empty = [0.0] * (self.steps - len(lengths))
+        empty = [0.0] * (int(self.steps) - len(lengths))
         usual = median([*lengths.values(), *empty])
         usual_backward = median([*(backward[step] for step in lengths), *empty])
         return {

@@ -19,7 +19,7 @@ from stepscope.store import bundle, capture, run_log, step_log
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
 from stepscope.store.ranks import named_ranks
-from stepscope.store.run_log import Period, RunLog
+from stepscope.store.run_log import InferenceLoop, Period, RunLog
 from stepscope.store.status import Status, current, read_statuses
 
 _MOST_RANKS = 8
@@ -38,6 +38,10 @@ class Record:
     # Of every rank, and not only of those whose samples are read.
     environments: dict[int, dict[str, str]] = field(default_factory=dict)
     roles: Roles | None = None
+
+    @property
+    def inference_loops(self) -> list[InferenceLoop]:
+        return [loop for each in self.timelines for loop in each.header.inference_loops]
 
 
 def runs_in(control: ControlFolder) -> list[str]:
@@ -95,12 +99,11 @@ def read(control: ControlFolder, run: str, statuses: Sequence[Status]) -> Record
             f"The job has {len(trainers)} trainers or groups that step apart. The step times are "
             f"those of run {run}; for another's, add --run {others[0]}."
         )
-    role_waits = record.roles.stacks_of_the_wait if record.roles else frozenset()
     paths = run_log.paths(control).get(run, {})
     for rank in (chosen := _telling_ranks(sorted(paths), record.history)):
         try:
             if (log := _after(run_log.read(paths[rank]), since)).periods:
-                record.timelines.append(RunTimeline(log, role_waits=role_waits))
+                record.timelines.append(RunTimeline(log))
         except (OSError, StepscopeError) as error:
             record.notes.append(f"The run's samples are left out: {describe(error).rstrip('.')}.")
     for rank, path in paths.items():

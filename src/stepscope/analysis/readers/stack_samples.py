@@ -27,7 +27,7 @@ def packed(profile: Profile) -> bytes:
     return zlib.compress(encode_document(stored, compact=True), 1)
 
 
-def unpacked(content: bytes) -> WindowProfile:
+def unpacked(content: bytes, rank: int) -> WindowProfile:
     try:
         document = json.loads(zlib.decompressobj().decompress(content, _MOST_BYTES))
         stored = msgspec.convert(document, samples.Samples)
@@ -35,7 +35,7 @@ def unpacked(content: bytes) -> WindowProfile:
         stored = None
     if stored is None or not samples.is_whole(stored):
         raise StepscopeError("its stack samples are damaged")
-    return WindowProfile(stored)
+    return WindowProfile(stored, rank)
 
 
 def read_by_the_clock(paths: Iterable[Path], problems: list[str]) -> dict[int, TimedProfile]:
@@ -45,7 +45,7 @@ def read_by_the_clock(paths: Iterable[Path], problems: list[str]) -> dict[int, T
             if (stored := samples.read(path)).without_steps:
                 # Workers that form no group all have rank 0, and are numbered as they come.
                 rank = next(n for n in count(rank_from_name(path)) if n not in profiles)
-                profiles[rank] = TimedProfile(stored)
+                profiles[rank] = TimedProfile(stored, rank)
         except (OSError, StepscopeError) as error:
             problems.append(describe(error))
     return dict(sorted(profiles.items()))
@@ -63,7 +63,7 @@ def read_window(path: Path, notes: list[str]) -> WindowProfile | None:
         notes.append(f"The stack samples are left out: {describe(error).rstrip('.')}.")
         return None
     notes += _unseen_threads(profile)
-    if not profile.step_us:
+    if not profile.us:
         return None
     if length_ns := profile.lone_collection_ns:
         notes.append(

@@ -1,10 +1,11 @@
 """An AI Core that runs below its clock, by the readings in an Ascend result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import COMPUTE, Ledger
 from stepscope.analysis.model.finding import Basis, Finding
-from stepscope.analysis.rules.rule import Rule
+from stepscope.analysis.rules.rule import Rule, of_all_ranks
 from stepscope.base.units import duration_us
 
 _LOWERED = 0.95
@@ -16,7 +17,10 @@ class AscendClock(Rule):
     kinds = ("device_throttled",)
     needs = ("traces",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> list[Finding]:
+        return of_all_ranks(self._on_each_rank(evidence), evidence)
+
+    def _on_each_rank(self, evidence: Evidence) -> Iterator[Finding]:
         """One that costs too little for a finding becomes a note, since the card is still sick."""
         results = [(digest, digest.ascend) for digest in evidence.traces if digest.ascend]
         of_peers = max((ascend.full_mhz or 0 for _, ascend in results), default=0)
@@ -38,5 +42,5 @@ class AscendClock(Rule):
                     ranks=[digest.rank],
                     saving_us=lost_us / steps,
                     basis=Basis.TRACE,
-                    explains=("straggler",),
+                    part_of=("straggler", *COMPUTE),
                 )

@@ -18,8 +18,7 @@ _MANY_LAUNCHES, _MOST_LAUNCHES = 20, 0.5
 class OperatorCompilation(TraceRule):
     kind = "operator_compilation"
     only_on_ascend = True
-    explains = OF_AN_IDLE_DEVICE
-    smallest_share = 0.10
+    part_of = OF_AN_IDLE_DEVICE
     summary = "Operators go through CANN's compiler during training"
     evidence = "calls ({count} a step) leave the device idle for {lost}; most are for {culprits}"
     remedy = (
@@ -46,10 +45,9 @@ class OperatorCompilation(TraceRule):
 
 
 class LaunchBlocking(TraceRule):
-    kind = "debug_mode"
+    kind, claim = "debug_mode", "defect"
     only_on_ascend = True
-    explains = OF_AN_IDLE_DEVICE
-    smallest_share = 0.05
+    part_of = OF_AN_IDLE_DEVICE
     summary = "Most launches wait for their kernel, as with ASCEND_LAUNCH_BLOCKING=1"
     evidence = "{count} launches a step are followed by a sync, and {lost} could otherwise overlap"
     remedy = "Launch without ASCEND_LAUNCH_BLOCKING, and remove any synchronize() from hooks."

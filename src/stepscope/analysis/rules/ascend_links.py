@@ -1,15 +1,15 @@
 """Slow links by Ascend's communication matrix, and a rank's place in the job's parallel groups."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from statistics import median_high
 
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.ascend import Link
 from stepscope.analysis.model.digest import Digest
-from stepscope.analysis.model.finding import Basis, Finding
+from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding
 from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import duration_us
 
 _SLOW, _SMALLEST_SHARE = 0.7, 0.05
 _ROLES = {"tp": "tensor", "pp": "pipeline", "dp": "data", "cp": "context", "exp": "expert"}
@@ -24,7 +24,7 @@ class AscendLinks(Rule):
     kinds = ("slow_link",)
     needs = ("traces",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         """Links are alike if they have one transport, and serve groups of one role."""
         alike = defaultdict(list)
         for digest in evidence.traces:
@@ -56,16 +56,17 @@ def _finding(
     group = f", in a {link.group} group" if link.group else f" that has rank {digest.rank}"
     return Finding(
         kind="slow_link",
+        claim="regression",
         summary=f"The {link.transport} link between {link.ends}{group} is slow",
         evidence=f"It moves {link.bytes_per_second / 1e9:.3g} GB/s, against {usual / 1e9:.3g} GB/s "
-        f"on links like it, and loses {duration_us(lost_us)} a step. Of {alike} such links, {slow} "
+        f"on links like it, and loses {ITS_TIME} a step. Of {alike} such links, {slow} "
         "are slow, counting each direction.",
         remedy=_REMEDIES.get(link.transport, _WITHIN_A_NODE),
         share=round(lost_us / (digest.mean_us() or 1), 4),
         ranks=sorted({link.source, link.destination}) if link.group else [digest.rank],
         saving_us=round(lost_us, 1),
         basis=Basis.COLLECTIVES,
-        explains=("exposed_communication",),
+        part_of=("exposed_communication", "communication"),
     )
 
 

@@ -9,7 +9,6 @@ from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.model import awaited
 from stepscope.analysis.model.finding import Basis, Finding
 from stepscope.analysis.rules.rule import Explanation
-from stepscope.analysis.run import growth
 from stepscope.classify import Place
 from stepscope.store.conditions import Wait
 
@@ -38,7 +37,7 @@ class Blocked(Explanation):
 
 
 def _longest_wait(timeline: RunTimeline, since: int, place: Place) -> tuple[Wait, float] | None:
-    periods, stacks = growth.periods_of(timeline, since, inf), timeline.log.stacks
+    periods, stacks = timeline.periods_of(since, inf), timeline.log.stacks
     if not any(period.waits for period in periods):
         return None
     frames = {frame for stack in stacks.values() for frame in stack}

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.cann_errors import Failure, ProcessLog
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.rules.rule import Rule
@@ -49,7 +50,7 @@ class CannErrors(Rule):
     kinds = ("device_error", "hang")
     needs = ("cann_logs",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         """A run has its own findings on how it ended, which these logs explain."""
         if evidence.about != "run":
             yield from filter(None, [_verdict(evidence.cann_logs)])

@@ -1,19 +1,22 @@
 """What torch.compile compiles again and why, what it gives up on, and where graphs break."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace as copy
+from math import inf
 
 from msgspec.structs import replace
 
 from stepscope import classify
+from stepscope.analysis import thresholds
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.accounts import UNKNOWN
+from stepscope.analysis.ledger.table import PASSES, Ledger
+from stepscope.analysis.metrics.owners import grouped
 from stepscope.analysis.metrics.run_timeline import RunTimeline
-from stepscope.analysis.metrics.sampled import SampledSteps
-from stepscope.analysis.model.finding import SMALLEST_SHARE, Basis, Finding
+from stepscope.analysis.model.finding import ITS_TIME, Finding
 from stepscope.analysis.model.profile import Sample, total_us
-from stepscope.analysis.rules.rule import Rule
-from stepscope.analysis.rules.sample_rule import cause, is_large
-from stepscope.analysis.run.run_profile import RunProfile
-from stepscope.base.units import duration_us
+from stepscope.analysis.rules.rule import Rule, split_off
+from stepscope.analysis.rules.trace_rule import OF_AN_IDLE_DEVICE
 from stepscope.classify import Activity
 from stepscope.store.samples import Frame, State
 from stepscope.store.step_facts import CompiledFunction, GraphBreak
@@ -22,28 +25,24 @@ _RESUMES = "torch_dynamo_resume_in_"
 _RUNS_GRAPHS = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch.fx")
 _FEWEST_SAMPLES, _MOST_NAMED = 4, 3
 _OFTEN = 3
-_SMALLEST_FOR_BREAKS = 0.1
 
 
 class Compiler(Rule):
     kinds = ("recompilation", "graph_break")
     needs = ("run",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
-        for timeline in evidence.timelines:
-            known = timeline.header.compiler
-            if known.functions or known.breaks:
-                sampled = _since_the_last_compilation(timeline)
-                for function in known.functions:
-                    yield from _at_the_limit(sampled, function) if function.is_at_the_limit else ()
-                yield from _breaks(sampled, known.breaks)
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
+        """Ranks compile alike, so the first one stands for all."""
+        for timeline in evidence.timelines[:1]:
+            known, samples = timeline.header.compiler, _since_the_last_compilation(timeline)
+            for function in (each for each in known.functions if each.is_at_the_limit):
+                yield from _at_the_limit(ledger, timeline, samples, function)
+            yield from _breaks(ledger, samples, known.breaks)
 
     def explain(self, finding: Finding, evidence: Evidence) -> Finding:
         """Samples and traces see the compiler at work, and its own records tell on what."""
         theirs = [each for each in evidence.timelines if each.header.rank in finding.ranks]
         functions = [function for each in theirs for function in each.header.compiler.functions]
-        if finding.kind == "long_steps":
-            return next(filter(None, map(_in_place_of_long_steps, theirs)), finding)
         if finding.kind != "recompilation" or not functions:
             return finding
         if any(_sentence(_why(function)) in finding.evidence for function in functions):
@@ -51,6 +50,7 @@ class Compiler(Rule):
         worst = max(functions, key=lambda function: (function.is_at_the_limit, function.count))
         return replace(
             finding,
+            claim="defect",
             summary=_summary(worst) + ", after compiling again and again" * worst.is_at_the_limit,
             evidence=f"{finding.evidence} {_sentence(_why(worst))}",
             remedy=_remedy(worst),
@@ -70,22 +70,17 @@ class Compiler(Rule):
                 yield f"torch.compile's graph breaks at {_listed(hot)}. Its cost is not seen."
 
 
-def _since_the_last_compilation(timeline: RunTimeline) -> SampledSteps:
-    step = max((function.step for function in timeline.header.compiler.functions), default=0)
-    periods = [period for period in timeline.periods if period.first_step + period.steps > step]
-    return SampledSteps(RunProfile(timeline, periods or timeline.periods), timeline.header.rank)
-
-
-def _in_place_of_long_steps(timeline: RunTimeline) -> Finding | None:
-    """Beyond the limit, the steps that fit a compiled version are quick, and the rest are long."""
-    if any(samples[0].activity not in classify.COMPUTE for samples, _ in timeline.long_step_excess):
-        return None
-    for function in (each for each in timeline.header.compiler.functions if each.is_at_the_limit):
-        for found in _at_the_limit(_since_the_last_compilation(timeline), function):
-            lost_s = sum(seconds for _, seconds in timeline.long_step_excess)
-            saving_us = max(found.saving_us or 0, 1e6 * lost_s / max(timeline.steps, 1))
-            return replace(found, evidence=_sentence(found.evidence), saving_us=saving_us)
-    return None
+def _since_the_last_compilation(timeline: RunTimeline) -> list[Sample]:
+    known = timeline.header.compiler
+    if not known.functions and not known.breaks:
+        return []
+    blocks = timeline.within(max((function.step for function in known.functions), default=0), inf)
+    later = (
+        copy(sample, us=sample.us * sum(sample.blocks.get(block, 0) for block in blocks))
+        for sample in timeline.profile.samples
+        if sample.activity is not Activity.COMPILATION
+    )
+    return [sample for sample in later if sample.us]
 
 
 def _place(frame: Frame) -> classify.Place:
@@ -110,36 +105,39 @@ def _runs_a_graph(frames: Sequence[Frame]) -> bool:
     return any(f.module.startswith(_RUNS_GRAPHS) or classify.is_generated(f) for f in frames)
 
 
-def _at_the_limit(sampled: SampledSteps, function: CompiledFunction) -> Iterator[Finding]:
-    profile = sampled.profile
+def _at_the_limit(
+    ledger: Ledger, timeline: RunTimeline, samples: list[Sample], function: CompiledFunction
+) -> Iterator[Finding]:
     uncompiled = [
         sample
-        for sample in profile.samples
+        for sample in samples
         if (depth := _depth_in(sample, function.frame)) is not None
         if not _runs_a_graph(sample.stack[depth:])
     ]
-    own_us = total_us(uncompiled)
-    if not own_us or own_us / profile.step_us * profile.count < _FEWEST_SAMPLES:
+    if timeline.profile.count_of(uncompiled) < _FEWEST_SAMPLES:
         return
-    of_the_model = min(own_us / (total_us(profile.doing(Activity.MODEL)) or own_us), 1)
-    with_backward_us = own_us + of_the_model * total_us(profile.doing(Activity.BACKWARD))
-    seen = f"it and its backward take about {duration_us(with_backward_us)} a step uncompiled"
-    seen += ", and the gain is a guess of half"
-    if sampled.on_a_device:
-        seen = "it runs uncompiled in the steps. What its kernels would gain is not known"
-    elif not is_large(sampled, with_backward_us):
-        return
-    yield Finding(
-        kind="recompilation",
-        summary=_summary(function),
-        evidence=f"{seen}. {_sentence(_why(function)).rstrip('.')}",
-        remedy=_remedy(function),
-        share=max(with_backward_us / 2 / profile.step_us, SMALLEST_SHARE),
-        ranks=[sampled.rank],
+    own_us, by_activity = total_us(uncompiled), grouped(samples, lambda sample: sample.activity)
+    of_the_model = min(own_us / (total_us(by_activity.get(Activity.MODEL, ())) or own_us), 1)
+    own_us += of_the_model * total_us(by_activity.get(Activity.BACKWARD, ()))
+    share, seen = own_us / total_us(samples) / 2, "It runs uncompiled in the steps"
+    found = split_off(
+        ledger,
+        "recompilation",
+        share * ledger.step_us,
+        (*PASSES, "user_code"),
+        _summary(function),
+        f"{seen}. The gain of {ITS_TIME} is a guess: half of it and its backward. "
+        + _sentence(_why(function)),
+        _remedy(function),
+        claim="defect",
         where=[_place(function.frame)],
-        saving_us=None if sampled.on_a_device else with_backward_us / 2,
-        basis=Basis.RUN_SAMPLES,
     )
+    if timeline.on_a_device:
+        said = f"{seen}. What its kernels would gain is not known. {_sentence(_why(function))}"
+        unknown = {"share_of": None, "saving_us": None, "share": 1, "part_of": ()}
+        yield replace(found, evidence=said, is_unconfirmed=False, **unknown)
+    elif share >= thresholds.COST:
+        yield found
 
 
 def _summary(function: CompiledFunction) -> str:
@@ -172,9 +170,8 @@ def _remedy(function: CompiledFunction) -> str:
     )
 
 
-def _hot(sampled: SampledSteps, breaks: Sequence[GraphBreak]) -> list[GraphBreak]:
+def _hot(samples: list[Sample], breaks: Sequence[GraphBreak]) -> list[GraphBreak]:
     """Gives those whose function runs in the steps, the busiest line first."""
-    samples = sampled.profile.samples
     hot = [b for b in breaks if any(_depth_in(sample, b.frame) is not None for sample in samples)]
 
     def on_its_line_us(each: GraphBreak) -> float:
@@ -189,27 +186,28 @@ def _listed(breaks: Sequence[GraphBreak]) -> str:
     return ", ".join(f'{_place(b.frame)} for "{b.reason}"' for b in breaks[:_MOST_NAMED]) + more
 
 
-def _breaks(sampled: SampledSteps, breaks: Sequence[GraphBreak]) -> Iterator[Finding]:
+def _breaks(
+    ledger: Ledger, samples: list[Sample], breaks: Sequence[GraphBreak]
+) -> Iterator[Finding]:
     """What a break is seen to cost is its part of the Python that enters and leaves graphs."""
-    if not (hot := _hot(sampled, breaks)):
+    if not (hot := _hot(samples, breaks)):
         return
-    between = [
+    between = (
         sample
-        for sample in sampled.profile.samples
-        if sample.state is State.PYTHON and sample.activity is not Activity.COMPILATION
-        if sample.stack and sample.stack[-1].module.startswith(_RUNS_GRAPHS[:2])
-    ]
-    lost_us = sampled.exposed_us(between) * len(hot) / (len(hot) + 1)
-    if is_large(sampled, lost_us, _SMALLEST_FOR_BREAKS):
-        yield cause(
-            sampled,
+        for sample in samples
+        if sample.state is State.PYTHON and sample.stack
+        if sample.stack[-1].module.startswith(_RUNS_GRAPHS[:2])
+    )
+    share = total_us(between) / total_us(samples) * len(hot) / (len(hot) + 1)
+    if share >= thresholds.FROM_A_TRACE["graph_break"]:
+        yield split_off(
+            ledger,
             "graph_break",
-            lost_us,
-            None,
-            summary=f"torch.compile's graph breaks in every step, at {_place(hot[0].frame)}",
-            evidence=f"{duration_us(lost_us)} a step goes to leaving and entering graphs. They "
-            f"break at {_listed(hot)}",
-            remedy="Move those lines out of the compiled function. With fullgraph=True, torch "
-            "explains each break.",
+            share * ledger.step_us,
+            (*OF_AN_IDLE_DEVICE, UNKNOWN) if ledger.sees_the_device else ("forward", "user_code"),
+            f"torch.compile's graph breaks in every step, at {_place(hot[0].frame)}",
+            f"{ITS_TIME} a step goes to leaving and entering graphs. They break at {_listed(hot)}.",
+            "Move those lines out of the compiled function. With fullgraph=True, torch explains "
+            "each break.",
             where=[_place(each.frame) for each in hot[:_MOST_NAMED]],
         )

@@ -2,28 +2,38 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from stepscope import classify
+from stepscope.analysis import thresholds
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.metrics.sampled import SampledSteps
-from stepscope.analysis.model.finding import Finding
-from stepscope.analysis.model.profile import Sample, may_be_in_an_operator, total_us
+from stepscope.analysis.ledger.accounts import UNKNOWN
+from stepscope.analysis.ledger.table import IDLE, PASSES, Ledger
+from stepscope.analysis.metrics.run_timeline import RunProfile
+from stepscope.analysis.model.finding import ITS_TIME, Finding
+from stepscope.analysis.model.profile import (
+    Profile,
+    Sample,
+    may_be_in_an_operator,
+    share_in,
+    total_us,
+)
 from stepscope.analysis.model.suspect_settings import Suspect, suspect_variables, suspects_in
-from stepscope.analysis.rules.rule import Explanation
-from stepscope.analysis.rules.sample_rule import SampleRule, cause, is_large
-from stepscope.base.units import duration_us
-from stepscope.classify import Activity
+from stepscope.analysis.rules.rule import Explanation, Rule, split_off
+from stepscope.analysis.rules.trace_rule import OF_AN_IDLE_DEVICE
 from stepscope.store.samples import ANOMALY_DETECTION, State
 
-_SMALLEST_DEBUG_SHARE = 0.10
 
-
-class CostlySettings(SampleRule):
+class CostlySettings(Rule):
     kinds = ("debug_mode", "costly_dtype")
+    needs = ("samples",)
 
-    def on_a_rank(self, sampled: SampledSteps) -> Iterator[Finding]:
-        yield from _anomaly_detection(sampled)
-        yield from _launch_blocking(sampled)
-        yield from _dtype(sampled)
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
+        if (profile := ledger.profile) is None:
+            return
+        for found in filter(None, (each(ledger, profile) for each in _SETTINGS)):
+            if found.share >= thresholds.FROM_A_TRACE[found.kind]:
+                yield found
 
 
 class SuspectSettings(Explanation):
@@ -40,7 +50,7 @@ class SuspectSettings(Explanation):
 
     def notes(self, evidence: Evidence, findings: Sequence[Finding]) -> Iterator[str]:
         said = " ".join(f"{each.summary} {each.evidence} {each.remedy}" for each in findings)
-        settings = [each.profile.settings for each in evidence.samples[:1]]
+        settings = [each.settings for each in evidence.samples[:1]]
         if modes := [mode for each in settings for mode in each.debug_modes if mode not in said]:
             how = " A capture tells what it costs." * (evidence.about == "run")
             yield f"The job runs with {', '.join(modes)}, which can slow every step.{how}"
@@ -51,81 +61,79 @@ class SuspectSettings(Explanation):
 
 def _suspects(evidence: Evidence) -> list[Suspect]:
     if evidence.samples:
-        return list(suspects_in(evidence.samples[0].profile.settings))
+        return list(suspects_in(evidence.samples[0].settings))
     return list(suspect_variables(next(iter(evidence.environments.values()), {})))
 
 
-def _launch_blocking(sampled: SampledSteps) -> Iterator[Finding]:
+def _launch_blocking(ledger: Ledger, profile: Profile) -> Finding | None:
     """Each launch then waits for its kernel, so the device idles whenever the host works."""
-    profile, settings = sampled.profile, sampled.profile.settings
-    name = f"{'ASCEND' if settings.device == 'NPU' else 'CUDA'}_LAUNCH_BLOCKING=1"
-    if name not in settings.debug_modes or not sampled.sees_the_device:
-        return
-    if (device := profile.device) is not None:
-        is_ever_ahead = sum(device.busy_us.values()) > device.step_us / 10
-        working = [s for s in profile.samples if s.state is State.PYTHON or not _may_launch(s)]
-        idle_us = min(total_us(working), device.most_idle_us()) * (not is_ever_ahead)
-    else:
-        idle_us = sampled.device_idle_us
-    if is_large(sampled, lost_us := min(idle_us, profile.step_us - idle_us), _SMALLEST_DEBUG_SHARE):
-        yield cause(
-            sampled,
-            "debug_mode",
-            lost_us,
-            None,
-            summary=f"{name} makes every launch wait for its kernel",
-            evidence=f"the device idles {duration_us(idle_us)} {profile.each} while the host "
-            "works, which could otherwise overlap",
-            remedy=f"Launch without {name}.",
-        )
+    name = f"{'ASCEND' if profile.settings.device == 'NPU' else 'CUDA'}_LAUNCH_BLOCKING=1"
+    if name not in profile.settings.debug_modes or not ledger.sees_the_device:
+        return None
+    idle_us = ledger.us(IDLE)
+    if isinstance(profile, RunProfile) and (device := profile.timeline.device) is not None:
+        if sum(device.busy_us.values()) > device.step_us / 10:
+            return None  # The host does run ahead.
+        working = (s for s in profile.samples if s.state is State.PYTHON or not _may_launch(s))
+        idle_us = min(ledger.step_us * total_us(working) / profile.us, device.most_idle_us())
+    return split_off(
+        ledger,
+        "debug_mode",
+        min(idle_us, ledger.step_us - idle_us),
+        (*OF_AN_IDLE_DEVICE, UNKNOWN),
+        f"{name} makes every launch wait for its kernel",
+        f"The device idles while the host works, and {ITS_TIME} a step could otherwise overlap.",
+        f"Launch without {name}.",
+        claim="defect",
+    )
 
 
 def _may_launch(sample: Sample) -> bool:
     return sample.activity in classify.COMPUTE or may_be_in_an_operator(sample)
 
 
-def _anomaly_detection(sampled: SampledSteps) -> Iterator[Finding]:
-    profile, checks_us = sampled.profile, sampled.trace.nan_checks_us if sampled.trace else 0
-    stacks_us = total_us(profile.doing(Activity.ANOMALY_DETECTION))
+def _anomaly_detection(ledger: Ledger, profile: Profile) -> Finding | None:
+    stacks_us, checks_us = (
+        ledger.us("anomaly_detection"),
+        profile.trace.nan_checks_us if profile.trace else 0,
+    )
     if not stacks_us and ANOMALY_DETECTION not in profile.settings.debug_modes:
-        return
-    if is_large(sampled, lost_us := stacks_us + checks_us, _SMALLEST_DEBUG_SHARE):
-        yield cause(
-            sampled,
-            "debug_mode",
-            lost_us,
-            None,
-            summary="Autograd's anomaly detection is on",
-            evidence=f"{duration_us(stacks_us)} {profile.each} goes to noting operators' stacks"
-            + f", and {duration_us(checks_us)} to looking for NaN in backward" * bool(checks_us),
-            remedy=f"Remove {ANOMALY_DETECTION}, or the detect_anomaly that sets it.",
-        )
+        return None
+    return split_off(
+        ledger,
+        "debug_mode",
+        stacks_us + checks_us * ledger.trace_scale,
+        ("anomaly_detection", "backward"),
+        "Autograd's anomaly detection is on",
+        f"It takes {ITS_TIME} to note operators' stacks"
+        + ", and to look for NaN in backward" * bool(checks_us)
+        + ".",
+        f"Remove {ANOMALY_DETECTION}, or the detect_anomaly that sets it.",
+        claim="defect",
+    )
 
 
-def _dtype(sampled: SampledSteps) -> Iterator[Finding]:
-    profile, settings = sampled.profile, sampled.profile.settings
+def _dtype(ledger: Ledger, profile: Profile) -> Finding | None:
+    settings = profile.settings
     dtype = max(settings.dtypes, key=settings.dtypes.__getitem__, default=None)
     emulated = dtype in ("float16", "bfloat16") and dtype not in settings.native_dtypes
-    if dtype != "float64" and (sampled.on_a_device or not emulated):
-        return
-    if sampled.sees_the_device:
-        compute_us = profile.step_us - sampled.device_idle_us
-    else:
-        in_operators = [s for s in profile.doing(*classify.COMPUTE) if s.state is not State.PYTHON]
-        compute_us = total_us(in_operators)
-    if is_large(sampled, compute_us / 2):
-        why = (
-            "this processor has no instructions for it; the gain is a guess of half"
-            if emulated
-            else "float32 moves half the bytes and does at least twice the arithmetic"
-        )
-        yield cause(
-            sampled,
-            "costly_dtype",
-            compute_us / 2,
-            None,
-            summary=f"The model trains in {dtype}",
-            evidence=f"its operators take {duration_us(compute_us)} {profile.each}, and {why}",
-            remedy="Use float32, unless you need this dtype: look for .double(), .to(dtype) and "
-            "torch.set_default_dtype.",
-        )
+    if dtype != "float64" and (profile.on_a_device or not emulated):
+        return None
+    compute_us, passes = ledger.us(*PASSES, "optimizer"), profile.doing(*classify.COMPUTE)
+    compute_us *= 1 if ledger.sees_the_device else 1 - share_in(passes, State.PYTHON)
+    why = "float32 moves half the bytes and does at least twice the arithmetic"
+    why = "this processor has no instructions for it" if emulated else why
+    found = split_off(
+        ledger,
+        "costly_dtype",
+        compute_us / 2,
+        (*PASSES[::-1], "optimizer"),
+        f"The model trains in {dtype}",
+        f"Half of its operators' time, {ITS_TIME}, is taken as the gain, since {why}.",
+        "Use float32, unless you need this dtype: look for .double(), .to(dtype) and "
+        "torch.set_default_dtype.",
+    )
+    return replace(found, is_unconfirmed=False)
+
+
+_SETTINGS = (_anomaly_detection, _launch_blocking, _dtype)

@@ -1,3 +1,4 @@
+from stepscope.analysis.ledger.table import IDLE
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import Symptom
 from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
@@ -5,13 +6,13 @@ from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
 
 class DataLoading(TraceRule):
     kind = "data_loading"
-    smallest_share = 0.10
+    part_of = (IDLE, "data_loading")
     yields_to_samples = True
     summary = "Training waits for data"
     evidence = "{lost} a step goes to fetching batches ({count} a step), with nothing else to do"
     remedy = (
-        "If cores are free, raise the DataLoader's num_workers. Move decoding out of the loop, or "
-        "the data to faster storage. A capture with stack samples names the function."
+        "A capture with stack samples names the function that makes the batches, and tells "
+        "whether more workers would help."
     )
 
     def measure(self, measured: Measurements) -> Symptom | None:

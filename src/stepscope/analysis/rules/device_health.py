@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.accounts import UNKNOWN
+from stepscope.analysis.ledger.table import COMPUTE, IDLE, Ledger
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.model.device_step import device_step
-from stepscope.analysis.model.finding import Basis, Finding, Urgency
-from stepscope.analysis.rules.rule import Rule
+from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding, Urgency
+from stepscope.analysis.rules.rule import Rule, of_all_ranks
 from stepscope.analysis.run import throttling
 from stepscope.analysis.run.throttling import Throttling, readings_of
-from stepscope.base.units import clock, counted, duration_us
+from stepscope.base.units import clock, counted
 from stepscope.store import conditions
 
 _ANOTHER_NODE = "Until that is mended, run the job without that node."
@@ -25,13 +27,13 @@ class DeviceHealth(Rule):
     kinds = ("device_throttled", "device_error", _RETRIES)
     needs = ("run",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         found = list(throttling.of_ranks(evidence.timelines))
         if worst := min(found, key=lambda each: each.clock_mhz / each.usual_mhz, default=None):
             yield from _by_its_clock(worst, [each.timeline.header.rank for each in found])
         for timeline in evidence.timelines:
             yield from _errors(timeline)
-            yield from _retries(timeline)
+        yield from of_all_ranks((f for t in evidence.timelines for f in _retries(t)), evidence)
 
     def explain(self, finding: Finding, evidence: Evidence) -> Finding:
         """A slow rank, or a slowdown, that no code of the job's explains may be the device's."""
@@ -101,6 +103,7 @@ def _by_its_clock(found: Throttling, ranks: list[int]) -> Iterator[Finding]:
                 ranks=ranks,
                 saving_us=round(lost_us, 1),
                 basis=Basis.STEPS,
+                part_of=("straggler", *COMPUTE),
             )
 
 
@@ -168,10 +171,11 @@ def _retries(timeline: RunTimeline) -> Iterator[Finding]:
             summary="The device's memory is so full that the allocator keeps emptying its cache",
             evidence=f"it does so {counted(each_step, 'time', '.2g')} a step, and each time "
             "waits for the "
-            f"device, which idles for up to {duration_us(idle_us)} a step",
+            f"device, which idles for up to {ITS_TIME} a step",
             remedy="Launch with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (on Ascend, "
             "PYTORCH_NPU_ALLOC_CONF), or use a little less memory.",
             share=idle_us / device.step_us,
             ranks=[timeline.header.rank],
             basis=Basis.RUN_SAMPLES,
+            part_of=(UNKNOWN, IDLE),
         )

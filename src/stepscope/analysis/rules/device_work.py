@@ -1,26 +1,27 @@
 """Kernels that belong to neither the model's passes nor its update, such as a metric's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
+from stepscope.analysis import thresholds
+from stepscope.analysis.advisers.beside_training import FOR_LONG_STEPS, LONG_SUMMARY
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.metrics.phases import Phases, bridged, has_a_backward
+from stepscope.analysis.ledger.accounts import LONG_STEPS
+from stepscope.analysis.ledger.table import Ledger
+from stepscope.analysis.metrics.phases import beside_the_modules, bridged
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import Digest, Symptom, micro
-from stepscope.analysis.model.finding import Basis, Finding
+from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding
 from stepscope.analysis.model.nesting import NOBODY
-from stepscope.analysis.model.spans import Spans
-from stepscope.analysis.model.timeline import Timeline
 from stepscope.analysis.model.trace import Kind
-from stepscope.analysis.rules.rule import Rule
+from stepscope.analysis.rules.rule import Rule, split_off
 from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
-from stepscope.base.units import duration_us
 
 
 class DeviceWork(TraceRule):
     kind = "device_work"
-    smallest_share = 0.15
+    part_of = ("other", "forward", "data_loading")
     summary = "The device spends its time on work beside training"
     evidence = (
         "kernels ({count} a step) take {lost}, and are launched outside the model's passes and its "
@@ -42,7 +43,8 @@ class DeviceWork(TraceRule):
         ours = (phases["other"] - update).holds(device.launch)
         is_a_layer = np.append(trace.named(host, vocabulary.LAYER), False)[calls]
         ours |= phases["other"].holds(device.launch) & is_a_layer
-        ours |= _beside_the_modules(timeline, phases).holds(device.launch)
+        before = phases["forward"] | phases["data_loading"]
+        ours |= (beside_the_modules(timeline) & before).holds(device.launch)
         ours &= trace.of_kind(device, Kind.COMPUTE, Kind.AI_CPU) & (calls != NOBODY)
         alone_ns = timeline.lost(device.spans(ours) - device.spans(~ours))
         # No step is shorter than the rest of the host's work.
@@ -61,39 +63,42 @@ class DeviceWork(TraceRule):
         return share >= self.smallest_share and idle_us < digest.steps_us / 2
 
 
-def _beside_the_modules(timeline: Timeline, phases: Phases) -> Spans:
-    """Finds the calls before backward that lie in no module, and that have no gradient."""
-    trace, host = timeline.trace, timeline.host
-    modules = host.spans(trace.named(host, vocabulary.MODULE))
-    modules |= trace.frames.spans(trace.named(trace.frames, vocabulary.MODULE))
-    if not modules or not len(trace.derivatives):
-        return Spans.of()
-    calls = host.take(timeline.is_outer_call & timeline.on_training_track)
-    before = phases["forward"] | phases["data_loading"]
-    return (calls.spans(~has_a_backward(timeline, calls)) & before) - modules
-
-
 class WatchedDeviceWork(Rule):
     """The watch sees such work only between an update and a DataLoader's next batch."""
 
     kinds = (DeviceWork.kind,)
     needs = ("run",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         run = evidence.run.summary if evidence.run and evidence.about == "run" else None
         if run is None or run.device is None or any(each.device for each in evidence.traces):
             return
         lost_us = run.device.us("other") - run.device.most_idle_us("other")
         step_us = run.device.step_us
-        if run.device.us("backward") and lost_us >= DeviceWork.smallest_share * step_us:
+        if run.device.us("backward") and lost_us >= 2 * thresholds.COST * step_us:
             yield Finding(
                 kind=DeviceWork.kind,
+                claim="cost",
                 summary=DeviceWork.summary,
-                evidence=f"kernels of at least {duration_us(lost_us)} a step are launched after "
-                "the update and before the next batch",
+                evidence=f"Kernels of at least {ITS_TIME} a step are launched after "
+                "the update and before the next batch.",
                 remedy="Take a capture. It names the function that launches them.",
                 share=lost_us / step_us,
                 ranks=[run.rank],
                 saving_us=lost_us,
                 basis=Basis.RUN_SAMPLES,
+                part_of=("other",),
             )
+
+
+class LongOnTheDevice(Rule):
+    """Tells the long steps' time that no work of the host's explains."""
+
+    kinds = (LONG_STEPS,)
+    needs = ("run",)
+
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
+        if (us := ledger.us(LONG_STEPS)) >= 2 * thresholds.COST * ledger.step_us > 0:
+            said = f"They add {ITS_TIME} to a mean step on the device, and the host only waits."
+            words = LONG_SUMMARY, said, FOR_LONG_STEPS
+            yield split_off(ledger, LONG_STEPS, us, (LONG_STEPS,), *words)

@@ -1,17 +1,17 @@
 import numpy as np
 
+from stepscope.analysis.ledger.table import IDLE
 from stepscope.analysis.model.digest import Digest, Symptom, micro
 from stepscope.analysis.model.spans import Spans
-from stepscope.analysis.rules.trace_rule import IdleDeviceRule, Measurements
+from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
 
 _FEW_CALLS = 3
 _ON_ASCEND = "PYTORCH_NPU_ALLOC_CONF"
 
 
-class DriverCalls(IdleDeviceRule):
+class DriverCalls(TraceRule):
     kind = "driver_calls"
-    explains = ("host_sync",)
-    smallest_share = 0.10
+    part_of = ("host_sync", IDLE)
     summary = "The device waits while the driver allocates and frees memory"
     evidence = "such calls ({count} a step) leave it idle for {lost}; most of it in {culprits}"
     remedy = (

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from stepscope import classify
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.endings import (
     LOST_A_PEER,
     Ending,
@@ -35,7 +36,7 @@ class CrashOrKill(Rule):
     kinds = ("crash", "killed", "out_of_memory")
     needs = ("endings",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> list[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> list[Finding]:
         if evidence.endings is None or not (endings := evidence.endings.failed):
             return []
         first, finished = first_failures(endings), evidence.endings.finished

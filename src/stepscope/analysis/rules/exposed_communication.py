@@ -3,7 +3,6 @@ from collections.abc import Sequence
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import Digest, Symptom
-from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.model.trace import Kind
 from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
 
@@ -25,7 +24,7 @@ def waiting_by_the_vendor(digests: Sequence[Digest]) -> float | None:
 
 class ExposedCommunication(TraceRule):
     kind = "exposed_communication"
-    smallest_share = 0.15
+    part_of = ("communication",)
     summary = "Communication is not hidden behind compute"
     evidence = "{lost} a step goes to {culprits} with no compute beside it{waiting}"
     remedy = (
@@ -42,9 +41,7 @@ class ExposedCommunication(TraceRule):
         collectives = trace.of_kind(trace.device, Kind.COMMUNICATION)
         return measured.of_events(trace.device, collectives, waits)
 
-    def lost_us(
-        self, digest: Digest, symptom: Symptom, evidence: Evidence, causes: list[Finding]
-    ) -> float:
+    def lost_us(self, digest: Digest, symptom: Symptom, evidence: Evidence) -> float:
         """Waiting for a slower rank looks like communication. That rank's own is the real one."""
         if evidence.collectives:  # The matched calls tell it better.
             return 0

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from stepscope.analysis.ledger.table import IDLE
 from stepscope.analysis.model import nesting
 from stepscope.analysis.model.digest import Symptom, micro
 from stepscope.analysis.model.nesting import NOBODY
@@ -30,8 +31,7 @@ def _cost(measured: Measurements, pattern: re.Pattern[str]) -> tuple[Array, Span
 
 class IndexingGradients(TraceRule):
     kind = "indexing_gradients"
-    explains = ("launch_bound",)
-    smallest_share = 0.25
+    part_of = ("launch_bound", "backward", IDLE)
     summary = "Backward fills a full-size gradient for each index into a tensor"
     evidence = "such nodes of backward ({count} a step) take {lost}: {culprits}"
     remedy = (
@@ -49,17 +49,19 @@ class IndexingGradients(TraceRule):
         forward = timeline.event_at(pairs.forward_track, pairs.forward)
         forward = forward[forward != NOBODY]
         names = measured.calls_named(rows, host.end[rows] - host.start[rows])
+        weights = np.ones(len(forward), int)
+        places = measured.places_of_calls(forward, weights) if len(forward) else []
         return Symptom(
             micro(timeline.lost(lost)),
             len(rows),
             [name.rpartition(": ")[2] for name in names],
-            measured.places_of_calls(forward, np.ones(len(forward), int)) if len(forward) else [],
+            places or measured.places_in_module(measured.module_of(forward, weights)),
         )
 
 
 class DenseEmbedding(TraceRule):
     kind = "dense_embedding"
-    smallest_share = 0.25
+    part_of = ("optimizer", "backward", IDLE)
     summary = "An embedding's whole table gets a gradient and an update in each step"
     evidence = "its dense gradient, and about its part of the update, take {lost} a step"
     remedy = (

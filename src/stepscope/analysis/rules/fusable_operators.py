@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from stepscope.analysis.ledger.table import COMPUTE
 from stepscope.analysis.model.digest import Digest, Symptom, micro
 from stepscope.analysis.model.spans import Spans
 from stepscope.analysis.model.trace import Kind
@@ -39,8 +40,7 @@ _PRODUCT = re.compile("matmul", re.IGNORECASE)
 class FusableOperators(TraceRule):
     kind = "fusable_operators"
     only_on_ascend = True
-    explains = OF_AN_IDLE_DEVICE
-    smallest_share = 0.03
+    part_of = (*OF_AN_IDLE_DEVICE, *COMPUTE)
     summary = "Runs of small operators have a fused form on the NPU"
     evidence = "runs ({count} a step) would take about {lost} less, and their backward less too"
     remedy = "Replace them with {culprits}."

@@ -1,17 +1,15 @@
+from stepscope.analysis.advisers.interruptions import COLLECTOR
+from stepscope.analysis.ledger.table import COMPUTE
 from stepscope.analysis.model.digest import Symptom
-from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
+from stepscope.analysis.rules.trace_rule import OF_AN_IDLE_DEVICE, Measurements, TraceRule
 
 
 class GarbageCollection(TraceRule):
     kind = "garbage_collection"
-    smallest_share = 0.05
+    part_of = (*OF_AN_IDLE_DEVICE, *COMPUTE[::-1])
     yields_to_samples = True
-    summary = "Python's garbage collector pauses training"
+    summary, remedy = COLLECTOR
     evidence = "collections ({count} a step) take {lost}"
-    remedy = (
-        "Call gc.collect() less often if the loop does. Call gc.freeze() after set-up, or "
-        "gc.disable() and collect at the same step on all ranks."
-    )
 
     def measure(self, measured: Measurements) -> Symptom | None:
         return measured.of_spans(measured.timeline.trace.collections)

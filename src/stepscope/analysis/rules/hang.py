@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from stepscope import classify
 from stepscope.analysis.across import wait_graph
 from stepscope.analysis.across.wait_graph import Culprit, Waits
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.awaited import words as awaited_words
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.model.standstill import Operation, RankRecord, RankState, Standstill
@@ -47,7 +48,7 @@ class Hang(Rule):
     kinds = ("hang",)
     needs = ("standstills", "endings")
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         return filter(None, map(_about, evidence.standstills))
 
 

@@ -1,16 +1,19 @@
 import numpy as np
 
+from stepscope.analysis.ledger.table import IDLE
 from stepscope.analysis.model.digest import Digest, Symptom, micro
 from stepscope.analysis.model.nesting import NOBODY
 from stepscope.analysis.model.spans import Spans
-from stepscope.analysis.rules.trace_rule import IdleDeviceRule, Measurements
+from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
 
 
-class HostSync(IdleDeviceRule):
+class HostSync(TraceRule):
     kind = "host_sync"
-    smallest_share = 0.10
     summary = "Host-device syncs drain the device"
-    evidence = "syncs ({count} a step) leave it idle for {lost}; most come from {culprits}"
+    evidence = (
+        "syncs ({count} a step) keep the host from getting ahead, so the device waits {lost} for "
+        "launches; most come from {culprits}"
+    )
     remedy = (
         "Keep values on the device: avoid .item(), .cpu(), boolean masks and printing in the loop, "
         "and copy from pinned memory with non_blocking=True."
@@ -42,6 +45,10 @@ class HostSync(IdleDeviceRule):
             measured.places_of_calls(rows, weights),
             measured.module_of(rows, weights),
         )
+
+    def rows(self, symptom: Symptom) -> tuple[str, ...]:
+        """Python in the model would run behind the device's work, but for the model's syncs."""
+        return (IDLE, "python_in_model") if symptom.module else (IDLE,)
 
     def words(self, digest: Digest, symptom: Symptom) -> tuple[str, str]:
         in_trainer = [place.file for place in symptom.where[:1]] == ["transformers/trainer.py"]

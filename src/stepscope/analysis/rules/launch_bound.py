@@ -1,15 +1,16 @@
+from stepscope.analysis.ledger.table import IDLE
 from stepscope.analysis.metrics.device import LONGEST_LAUNCH_NS
 from stepscope.analysis.model.digest import Digest, Symptom
 from stepscope.analysis.model.spans import Spans
-from stepscope.analysis.rules.trace_rule import IdleDeviceRule, Measurements
+from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
 from stepscope.base.units import duration_us
 
 _TINY_KERNEL_US = 25
 
 
-class LaunchBound(IdleDeviceRule):
+class LaunchBound(TraceRule):
     kind = "launch_bound"
-    smallest_share = 0.20
+    part_of = (IDLE,)
     summary = "The host cannot launch tiny kernels fast enough"
     evidence = "the device waits {lost} a step for launches, and the median kernel takes {kernel}"
     remedy = (

@@ -1,12 +1,13 @@
 """Memory that keeps growing: how fast, how long until the limit, and which line keeps it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
 
 from stepscope import classify
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.metrics.memory_growth import COPIED, NAMES, Leak, leak_in
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.rules.rule import Rule
@@ -34,7 +35,7 @@ class MemoryLeak(Rule):
     kinds = ("memory_leak",)
     needs = ("memory", "holders")
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         leaks = [leak for leak in map(leak_in, evidence.memory) if leak and _counts(leak, evidence)]
         if any(leak.series.holder == "workers" for leak in leaks):
             leaks = [leak for leak in leaks if leak.series.holder != COPIED]

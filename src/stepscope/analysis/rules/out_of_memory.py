@@ -1,9 +1,10 @@
 """What held the memory when it ran out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from stepscope import classify
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.endings import Refusal
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.readers.snapshots import Snapshot
@@ -25,7 +26,7 @@ class OutOfMemory(Rule):
     kinds = ("out_of_memory",)
     needs = ("endings", "snapshots")
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         yield from map(about_a_refusal, evidence.endings.refusals[:1] if evidence.endings else ())
         for snapshot in evidence.snapshots:
             if snapshot.refused_bytes is not None:

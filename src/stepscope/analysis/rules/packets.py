@@ -49,8 +49,7 @@ def _best_rates(transfers: Iterable[Transfer]) -> dict[str, float]:
 
 class _PacketRule(TraceRule):
     only_on_ascend = True
-    explains: tuple[str, ...] = ("exposed_communication",)
-    smallest_share = 0.05
+    part_of: tuple[str, ...] = ("exposed_communication", "communication")
 
     def measure(self, measured: Measurements) -> Symptom | None:
         """A call gains no more than the time in which it ran with no compute beside it."""
@@ -105,7 +104,7 @@ class MisalignedPackets(_PacketRule):
 
 class SmallPackets(_PacketRule):
     kind = "small_packets"
-    explains = ("exposed_communication", "small_collectives")
+    part_of = ("small_collectives", "exposed_communication", "communication")
     summary = "Collectives send packets too small to fill the link"
     evidence = "calls ({count} a step) lose {lost} against its full rate: {culprits}"
     remedy = (

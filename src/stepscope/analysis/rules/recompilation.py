@@ -1,18 +1,16 @@
+from stepscope.analysis.advisers.interruptions import COMPILER
+from stepscope.analysis.ledger.table import COMPUTE
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import Symptom
-from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
+from stepscope.analysis.rules.trace_rule import OF_AN_IDLE_DEVICE, Measurements, TraceRule
 
 
 class Recompilation(TraceRule):
     kind = "recompilation"
-    smallest_share = 0.02
+    part_of = (*OF_AN_IDLE_DEVICE, *COMPUTE[::-1])
     yields_to_samples = True
-    summary = "torch.compile compiles during training"
+    summary, remedy = COMPILER
     evidence = "compilations ({count} a step) take {lost}"
-    remedy = (
-        "Run with TORCH_LOGS=recompiles to see which guard fails. Mark changing sizes as dynamic, "
-        "and pass changing numbers as tensors. If these were the first steps, capture later ones."
-    )
 
     def measure(self, measured: Measurements) -> Symptom | None:
         trace, host = measured.timeline.trace, measured.timeline.host

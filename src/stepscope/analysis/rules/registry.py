@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
@@ -10,10 +11,10 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import COMPUTE, IDLE, Ledger
 from stepscope.analysis.model.digest import Digest, Symptom
 from stepscope.analysis.model.finding import Basis, Finding
-from stepscope.analysis.rules.rule import Rule
-from stepscope.analysis.rules.sample_rule import SampleRule
+from stepscope.analysis.rules.rule import Rule, of_all_ranks
 from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
 
 
@@ -29,13 +30,9 @@ def rules() -> list[Rule]:
     return found
 
 
-def apply(evidence: Evidence) -> list[Finding]:
-    """Gives every finding of every rule, unranked."""
-    able = _able(evidence)
-    causes = [f for rule in able if isinstance(rule, SampleRule) for f in rule.find(evidence, ())]
-    causes = sorted([*causes, *_stored_causes(evidence)], key=lambda cause: -cause.share)
-    others = (rule for rule in able if not isinstance(rule, SampleRule))
-    return [*causes, *(finding for rule in others for finding in rule.find(evidence, causes))]
+def apply(evidence: Evidence, ledger: Ledger) -> list[Finding]:
+    found = [finding for rule in _able(evidence) for finding in rule.find(evidence, ledger)]
+    return [*found, *_stored_causes(evidence)]
 
 
 def explain(ranked: list[Finding], evidence: Evidence) -> tuple[list[Finding], list[str]]:
@@ -54,16 +51,27 @@ def _able(evidence: Evidence) -> list[Rule]:
     return [rule for rule in rules() if any(map(evidence.has, rule.needs))]
 
 
-def not_looked_for(evidence: Evidence) -> list[str]:
-    """Gives the kinds for which no rule had the evidence."""
-    able = {kind for rule in _able(evidence) for kind in rule.kinds}
-    return sorted({kind for rule in rules() for kind in rule.kinds} - able)
+def kinds(evidence: Evidence | None = None) -> set[str]:
+    """Gives those of all rules, or of the rules that have the evidence they need."""
+    return {kind for rule in (_able(evidence) if evidence else rules()) for kind in rule.kinds}
 
 
 def _stored_causes(evidence: Evidence) -> Iterator[Finding]:
+    alike = defaultdict(list)
     for digest in evidence.traces:
         for cause in digest.sampled.causes if digest.sampled else ():
-            yield Finding(**asdict(cause), ranks=[digest.rank], basis=Basis.WINDOW_SAMPLES)
+            pools = (IDLE, cause.kind, *COMPUTE[::-1])
+            alike[cause.kind, str(cause.where[:1])].append(
+                Finding(
+                    **asdict(cause),
+                    claim="cost",
+                    ranks=[digest.rank],
+                    basis=Basis.WINDOW_SAMPLES,
+                    part_of=pools,
+                )
+            )
+    for same in alike.values():
+        yield from of_all_ranks(same, evidence)
 
 
 def _trace_rules(on_ascend: bool) -> list[TraceRule]:

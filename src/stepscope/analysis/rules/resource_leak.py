@@ -1,7 +1,7 @@
 """What grows beside memory until it ends the job: how fast, how long it lasts, and who holds it."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stepscope import classify
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.metrics.memory_growth import Leak, Series, leak_in
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
@@ -69,7 +70,7 @@ class ResourceLeak(Rule):
     kinds = ("resource_leak",)
     needs = ("run", "endings")
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         told = set()
         for name in _RESOURCES:
             found = {each: leak for each in evidence.timelines if (leak := _leak(each, name))}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from stepscope import classify
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.endings import Ending
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.model.roles import Member, Roles
@@ -42,7 +43,7 @@ class RoleTrouble(Rule):
     kinds = ("hang", "crash", "killed", "out_of_memory")
     needs = ("roles",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         if (roles := evidence.roles) is None or evidence.about != "run":
             return
         job = [member.status for member in roles.members]

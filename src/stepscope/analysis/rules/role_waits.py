@@ -4,18 +4,21 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from dataclasses import replace as copy
 from math import comb
 from statistics import fmean
 
 from msgspec.structs import replace
 
+from stepscope.analysis.advisers.beside_training import FOR_TEXT, FOR_THE_MODEL, generates_text
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.accounts import FOR_ROLES, UNKNOWN
+from stepscope.analysis.ledger.table import PASSES, Ledger
 from stepscope.analysis.metrics import owners, role_times
 from stepscope.analysis.metrics.owners import Owner
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.model.roles import Member, Roles
 from stepscope.analysis.rules.rule import Rule
-from stepscope.analysis.rules.user_code import FOR_GENERATION
 from stepscope.base.units import duration, duration_us
 from stepscope.classify import Activity
 from stepscope.store.role_log import Doing
@@ -60,9 +63,10 @@ class RoleWaits(Rule):
     kinds = ("straggler", "moving_imbalance", "user_code")
     needs = ("roles",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         roles = evidence.roles
         if roles is not None and roles.trainers and len(roles.moments) >= FEWEST_MOMENTS:
+            roles = copy(roles, step_us=ledger.step_us or None)
             for source in _sources(roles):
                 yield from _about(roles, source)
 
@@ -187,7 +191,11 @@ def _about_the_role(roles: Roles, source: _Source, members: list[Member], share:
         + " A part of that is a wait for a server or a program that is not seen." * calls
         + " It works all the time, so it is named only as the busiest role."
         * source.is_always_at_work,
-        FOR_GENERATION if runs_a_model else _FOR_OTHER_WORK,
+        FOR_TEXT
+        if generates_text(owner.samples)
+        else FOR_THE_MODEL
+        if runs_a_model
+        else _FOR_OTHER_WORK,
     )
 
 
@@ -228,6 +236,7 @@ def _finding(
     devices = f" Devices stand idle for this share of the time: {', '.join(idle)}." * bool(idle)
     return Finding(
         kind=kind,
+        claim="regression" if kind == "straggler" else "cost",
         summary=summary,
         evidence=f"{evidence}{devices} This rests on {len(roles.moments)} samples of every "
         "process, "
@@ -236,9 +245,18 @@ def _finding(
         share=round(share, 4),
         ranks=list(ranks),
         where=owner.where,
-        saving_us=roles.step_us and round(share * roles.step_us, 1),
         call_path=owner.call_path,
         basis=Basis.ROLES,
+        part_of=(
+            FOR_ROLES,
+            "user_code",
+            "data_loading",
+            "communication",
+            "other",
+            UNKNOWN,
+            *PASSES,
+        ),
+        row=f"{kind} {summary}",
     )
 
 

@@ -21,8 +21,6 @@ _ON_TENSOR_CORES = re.compile(r"tf32|tensorop|s1688|xf32", re.IGNORECASE)
 
 
 class _ArithmeticRule(TraceRule):
-    smallest_share = 0.10
-
     @abstractmethod
     def losses(self, groups: list[Calls], peak: float | None) -> Iterator[tuple[Calls, float]]:
         """Gives the calls at fault, with the nanoseconds that each loses. `peak` is in FLOP/ns."""
@@ -87,7 +85,6 @@ class SlowOperator(_ArithmeticRule):
 
 class MisalignedShapes(_ArithmeticRule):
     kind = "misaligned_shapes"
-    smallest_share = 0.05
     summary = "Matrix sizes miss the hardware's alignment"
     evidence = "{culprits}: a size is no multiple of 16 bytes, which costs about {lost} a step"
     remedy = "Pad that size, such as the vocabulary or the hidden width, to a multiple of 64."
@@ -107,7 +104,6 @@ class MisalignedShapes(_ArithmeticRule):
 
 class Float32Products(_ArithmeticRule):
     kind = "float32_products"
-    smallest_share = 0.15
     summary = "Products run in float32, where a lower precision would be faster"
     evidence = "16 bits would save roughly {lost} a step, in {culprits}"
     remedy = (

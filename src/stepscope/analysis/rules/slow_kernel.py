@@ -32,7 +32,6 @@ def _reason(kernel: KernelDetails) -> str:
 class SlowKernel(TraceRule):
     kind = "slow_kernel"
     only_on_ascend = True
-    smallest_share = 0.05
     summary = "Heavy kernels leave the AI Core mostly idle"
     evidence = "with one unit kept busy, calls ({count} a step) would take {lost} less: {culprits}"
     remedy = (

@@ -1,11 +1,10 @@
 """What a rank did while the others waited: more work, the same work slower, or other work."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from stepscope.analysis.model.digest import PHASES, Digest, Flame, Operator
 from stepscope.analysis.model.finding import Finding
-from stepscope.analysis.rules.straggler import REMEDIES, own_cause
+from stepscope.analysis.rules.straggler import REMEDIES
 from stepscope.base.units import duration_us, shortened
 from stepscope.classify import Place
 
@@ -18,11 +17,9 @@ class Explanation:
     clause: str
     evidence: str
     remedy: str
-    where: list[Place] = field(default_factory=list)
-    call_path: list[str] = field(default_factory=list)
 
 
-def explain(slow: Digest, peer: Digest, excess_us: float, causes: Sequence[Finding]) -> Explanation:
+def explain(slow: Digest, peer: Digest, excess_us: float, cause: Finding | None) -> Explanation:
     more_us = {p: slow.mean_us(p) - peer.mean_us(p) for p in PHASES if p != "communication"}
     phase = max(more_us, key=more_us.__getitem__)
     words = "no known phase" if phase == "other" else phase.replace("_", " ")
@@ -31,15 +28,13 @@ def explain(slow: Digest, peer: Digest, excess_us: float, causes: Sequence[Findi
     if (sizes := _more_work(slow, peer)) is not None and phase in ("forward", "backward"):
         remedy = "Give the ranks equal work: balance batches by their tokens or sizes, and shards."
         return Explanation("has more work than they have", f"{longer} {sizes}", remedy)
-    if (cause := own_cause(causes, slow.rank, excess_us)) is not None:
+    if cause is not None:
         shared = peer.sampled and cause.where and _calls(peer.sampled.flame, cause.where[0])
         is_the_same = shared and cause.kind == "python_in_model" and _largest_with_shapes(slow)
         clause = ("does the same work slower" if is_the_same else slow_in) + "".join(
             f", in {place}" for place in cause.where[:1]
         )
-        return Explanation(
-            clause, f"{longer} {cause.summary}.", cause.remedy, cause.where, cause.call_path
-        )
+        return Explanation(clause, f"{longer} {cause.summary}.", cause.remedy)
     if slow.device and peer.device:
         idle_us = (slow.device.idle_us - peer.device.idle_us) / len(slow.steps)
         if idle_us > excess_us / 2:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from stepscope import classify
+from stepscope.analysis import thresholds
 from stepscope.analysis.model.profile import main_state, total_us
 from stepscope.analysis.run import work
 from stepscope.analysis.run.slowdowns import TracedChange
@@ -20,6 +21,22 @@ class Why(NamedTuple):
     in_brief: str
     evidence: str
     remedy: str
+
+
+def keeps_its_rate(traced: TracedChange) -> bool:
+    """Tells steps that are longer only for doing more, so that no less is done in a second."""
+    found, change = traced.work, traced.change
+    if found is None or found.verdict in (None, "same"):
+        return False
+    old, new = (
+        work.throughput(found.quick, change.before_us),
+        work.throughput(found.slow, change.after_us),
+    )
+    if old and new:
+        rates = [each.tokens_per_s or each.samples_per_s for each in (old, new)]
+        if rates[1] * thresholds.PACE_FACTOR > rates[0]:
+            return True
+    return change.in_every_phase and change.cause is None and found.has_grown("samples")
 
 
 def why(traced: TracedChange) -> Why | None:

@@ -12,8 +12,7 @@ _CALL = re.compile(r"^SyncBatchNorm(Backward)?$")
 
 class SyncBatchNorm(TraceRule):
     kind = "sync_batch_norm"
-    explains = (*OF_AN_IDLE_DEVICE, "exposed_communication", "small_collectives")
-    smallest_share = 0.10
+    part_of = ("small_collectives", "exposed_communication", "communication", *OF_AN_IDLE_DEVICE)
     summary = "SyncBatchNorm stops every layer for a collective"
     evidence = "calls ({count} a step) keep the device from computing for {lost}"
     remedy = (

@@ -2,13 +2,15 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from stepscope import classify
+from stepscope.analysis import thresholds
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.metrics import call_stacks, trace_at_samples
+from stepscope.analysis.ledger.table import COMPUTE, IDLE, Ledger
+from stepscope.analysis.metrics import call_stacks, owners, trace_at_samples
 from stepscope.analysis.metrics.arithmetic import Arithmetic
 from stepscope.analysis.metrics.device import Device
 from stepscope.analysis.metrics.modules import label
@@ -16,18 +18,18 @@ from stepscope.analysis.metrics.phases import Phases
 from stepscope.analysis.metrics.source_lines import SourceLines
 from stepscope.analysis.model import nesting, vocabulary
 from stepscope.analysis.model.digest import Digest, Symptom, micro
-from stepscope.analysis.model.finding import Basis, Finding
+from stepscope.analysis.model.finding import ITS_TIME, Basis, Claim, Finding
 from stepscope.analysis.model.nesting import NOBODY
 from stepscope.analysis.model.profile import Profile
 from stepscope.analysis.model.spans import Array, Spans
 from stepscope.analysis.model.timeline import Timeline
 from stepscope.analysis.model.trace import Events
-from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import duration_us, shortened
-from stepscope.classify import Place
+from stepscope.analysis.rules.rule import Rule, of_all_ranks
+from stepscope.base.units import shortened
+from stepscope.classify import Activity, Origin, Place
 
 MOST_CULPRITS = 3
-OF_AN_IDLE_DEVICE = ("host_sync", "launch_bound")
+OF_AN_IDLE_DEVICE = ("launch_bound", "host_sync", IDLE)
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,23 @@ class Measurements:
             ] += weight
         return max(totals, key=totals.__getitem__, default="")
 
+    def places_in_module(self, name: str) -> list[Place]:
+        """Finds the busiest of that module's own lines, for calls that are too short to sample."""
+        kind = name.rpartition("(")[2].removesuffix(")")
+        if self.profile is None:
+            return []
+        found = owners.innermost_owners(self.profile.doing(Activity.MODEL), self.profile)
+        own = [
+            s
+            for each in found
+            if each.path[-1:] and each.path[-1].function == f"{kind}.forward"
+            for s in each.samples
+        ]
+        direct = [
+            sample for sample in own if classify.origin(sample.stack[-1]) is not Origin.RUNTIME
+        ]
+        return owners.innermost_owners(direct, self.profile)[0].where if direct else []
+
     def of_events(self, events: Events, chosen: Array, lost: Spans | None = None) -> Symptom:
         """The time that is lost is that of the chosen events, unless it is given."""
         timeline = self.timeline
@@ -104,61 +123,64 @@ class Measurements:
 class TraceRule(Rule):
     needs = ("traces",)
     kind: str
-    # Of the step.
-    smallest_share: float
+    claim: Claim = "cost"
+    # The rows in which its time lies, the likeliest first.
+    part_of: tuple[str, ...] = COMPUTE
     summary: str
     # May use {lost} and {count}, which are for one step, and {culprits}.
     evidence: str
     remedy: str
-    # True if a rule on the stack samples judges the same thing, from more steps.
+    # True if stack samples give the same row, from more steps.
     yields_to_samples = False
     only_on_ascend = False
-    # See `Finding.explains`.
-    explains: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self.kinds = (self.kind,)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> Iterator[Finding]:
-        for digest in evidence.traces:
-            own = [
-                c for c in causes if c.ranks == [digest.rank] and c.basis is Basis.WINDOW_SAMPLES
-            ]
-            symptom = digest.symptoms.get(self.kind)
-            if symptom is None or not digest.steps_us or digest.is_a_fragment:
-                continue
-            if any(cause.kind == self.kind for cause in own) or (
-                self.yields_to_samples and digest.has_enough_samples
-            ):
-                continue
-            lost_us = self.lost_us(digest, symptom, evidence, own)
-            if lost_us > 0 and self.deserves_a_finding(digest, symptom, lost_us / digest.steps_us):
-                summary, remedy = self.words(digest, symptom)
-                yield Finding(
-                    kind=self.kind,
-                    summary=summary
-                    + "".join(f", in {place}" for place in symptom.where[:1])
-                    + f", in the module {symptom.module}" * bool(symptom.module),
-                    evidence=self.evidence.format(**self.figures(digest, symptom)),
-                    remedy=remedy,
-                    share=lost_us / digest.steps_us,
-                    ranks=[digest.rank],
-                    where=symptom.where,
-                    saving_us=lost_us / len(digest.steps),
-                    call_path=[str(place) for place in symptom.where[::-1]],
-                    basis=Basis.TRACE,
-                    explains=self.explains,
-                )
+    @property
+    def smallest_share(self) -> float:
+        return thresholds.FROM_A_TRACE.get(self.kind, thresholds.COST)
+
+    def find(self, evidence: Evidence, ledger: Ledger) -> list[Finding]:
+        if self.yields_to_samples and ledger.accounts is not None:
+            return []
+        found = (self._on_a_rank(digest, evidence) for digest in evidence.traces)
+        return of_all_ranks(filter(None, found), evidence)
+
+    def _on_a_rank(self, digest: Digest, evidence: Evidence) -> Finding | None:
+        symptom = digest.symptoms.get(self.kind)
+        if symptom is None or not digest.steps_us or digest.is_a_fragment:
+            return None
+        lost_us = self.lost_us(digest, symptom, evidence)
+        if lost_us <= 0 or not self.deserves_a_finding(digest, symptom, lost_us / digest.steps_us):
+            return None
+        summary, remedy = self.words(digest, symptom)
+        return Finding(
+            kind=self.kind,
+            claim=self.claim,
+            summary=summary
+            + "".join(f", in {place}" for place in symptom.where[:1])
+            + f", in the module {symptom.module}" * bool(symptom.module),
+            evidence=self.evidence.format(**self.figures(digest, symptom)),
+            remedy=remedy,
+            share=lost_us / digest.steps_us,
+            ranks=[digest.rank],
+            where=symptom.where,
+            saving_us=lost_us / len(digest.steps),
+            call_path=[str(place) for place in symptom.where[::-1]],
+            basis=Basis.TRACE,
+            part_of=self.rows(symptom),
+        )
 
     @abstractmethod
     def measure(self, measured: Measurements) -> Symptom | None:
         """Measures the trace. The digest stores the result, and the rest works from that."""
 
-    def lost_us(
-        self, digest: Digest, symptom: Symptom, evidence: Evidence, causes: list[Finding]
-    ) -> float:
-        """`causes` are those that the samples of the same window and rank show."""
+    def lost_us(self, digest: Digest, symptom: Symptom, evidence: Evidence) -> float:
         return symptom.lost_us
+
+    def rows(self, symptom: Symptom) -> tuple[str, ...]:
+        return self.part_of
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:
         return share >= self.smallest_share
@@ -171,33 +193,18 @@ class TraceRule(Rule):
         """Gives the figures that fill in `evidence`."""
         steps = len(digest.steps)
         each_step = symptom.count / steps
+        # A trace's frames have the line on which their function begins, so a known line is better.
+        names = (name.partition(" in ")[0] if symptom.where else name for name in symptom.culprits)
         return {
-            "lost": duration_us(symptom.lost_us / steps),
+            "lost": ITS_TIME,
             "count": f"{each_step:.0f}" if each_step >= 10 else f"{each_step:.2g}",
-            "culprits": ", ".join(shortened(name, 100) for name in symptom.culprits),
+            "culprits": ", ".join(shortened(name, 100) for name in dict.fromkeys(names)),
         }
-
-
-class IdleDeviceRule(TraceRule):
-    """Judges a device that waits for the host."""
-
-    def lost_us(
-        self, digest: Digest, symptom: Symptom, evidence: Evidence, causes: list[Finding]
-    ) -> float:
-        """Subtracts what the samples explain better, and what the profiler itself has added."""
-        if (sampled := digest.sampled) is None:
-            return symptom.lost_us
-        # Samples may underrate a cause by a quarter, and that rest is no second finding.
-        explained_us = 1.25 * sum(cause.saving_us or 0 for cause in causes)
-        idle_us = sum(step.device.idle_us for step in digest.steps if step.device)
-        added_us = max(digest.mean_us() - sampled.step_us, 0)
-        return min(symptom.lost_us, idle_us - (explained_us + added_us) * len(digest.steps))
 
 
 class KernelRule(TraceRule):
     """Judges kernels that are worth fixing once the device is fed, though they are hidden now."""
 
-    smallest_share = 0.01
     smallest_share_of_compute = 0.02
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:

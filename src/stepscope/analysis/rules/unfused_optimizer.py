@@ -1,3 +1,4 @@
+from stepscope.analysis.ledger.table import IDLE
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import Digest, Symptom, micro
 from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
@@ -15,7 +16,7 @@ FOR_OWN_OPTIMIZERS = (
 
 class UnfusedOptimizer(TraceRule):
     kind = "unfused_optimizer"
-    smallest_share = 0.10
+    part_of = ("optimizer", IDLE, "launch_bound")
     summary = "The optimizer updates one tensor at a time"
     evidence = "{culprits} calls {count} operators a step, in {lost}"
     remedy = "Pass fused=True (or foreach=True on an accelerator)."

@@ -1,25 +1,27 @@
 """Each cause of waiting is evened out in a replay, which tells what a step would gain."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 from msgspec.structs import replace
 
+from stepscope.analysis import thresholds
 from stepscope.analysis.across import totals
 from stepscope.analysis.across.balance import Balance
 from stepscope.analysis.across.job_calls import JobCalls, groups_of
 from stepscope.analysis.across.matching import Matches
 from stepscope.analysis.across.replay import Replay, Work
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.metrics.stragglers import WatchedSteps
+from stepscope.analysis.ledger.table import IDLE, Ledger
 from stepscope.analysis.model.calls import RECEIVE, SEND, Column
-from stepscope.analysis.model.finding import Basis, Finding
+from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding, Urgency
 from stepscope.analysis.model.spans import Array
 from stepscope.analysis.rules import exposed_communication, slow_rank
 from stepscope.analysis.rules.exposed_communication import ExposedCommunication
 from stepscope.analysis.rules.rule import Rule
-from stepscope.analysis.rules.straggler import EVEN_OUT, TAKING_TURNS, own_cause
+from stepscope.analysis.rules.straggler import EVEN_OUT, TAKING_TURNS, holding_up, own_cause
 from stepscope.base.units import counted, duration_us, size
 from stepscope.store.ranks import named_ranks
 
@@ -32,6 +34,8 @@ _SLOW_LINK = 2
 _LATENCY_NS, _NS_A_BYTE = 2_000_000, 100
 # With this share of all the work above the usual, it is one rank's fault.
 _ONE_RANKS = 0.8
+# Of a slow rank whose time another row has. It is still evened out, before the rest is judged.
+_TOLD_ELSEWHERE = ""
 
 
 class WaitingForRanks(Rule):
@@ -46,10 +50,10 @@ class WaitingForRanks(Rule):
     )
     needs = ("collectives",)
 
-    def find(self, evidence: Evidence, causes: Sequence[Finding]) -> list[Finding]:
+    def find(self, evidence: Evidence, ledger: Ledger) -> list[Finding]:
         assert evidence.collectives is not None
         calls, matches = evidence.collectives.calls, evidence.collectives.matches
-        return _Waits(calls, matches, evidence.steps, causes).findings()
+        return _Waits(calls, matches, evidence, ledger).findings()
 
 
 def _joined(moving: Finding, stage: Finding) -> Finding:
@@ -65,13 +69,10 @@ def _joined(moving: Finding, stage: Finding) -> Finding:
 
 class _Waits:
     def __init__(
-        self,
-        calls: JobCalls,
-        matches: Matches,
-        past: WatchedSteps | None,
-        causes: Sequence[Finding],
+        self, calls: JobCalls, matches: Matches, evidence: Evidence, ledger: Ledger
     ) -> None:
-        self.calls, self.matches, self.past, self.causes = calls, matches, past, causes
+        self.calls, self.matches, self.past, self.ledger = calls, matches, evidence.steps, ledger
+        self.cause_on = partial(own_cause, ledger, evidence)
         self.balance, self.replay = Balance(calls, matches), Replay(calls, matches)
         self.steps = fmean(len(digest.steps) for digest in calls.digests)
         self.step_us = fmean(digest.steps_us / len(digest.steps) for digest in calls.digests)
@@ -109,7 +110,8 @@ class _Waits:
                     found.append(stage)
             found += self._about_the_bubble(ideal, is_alone=not found)
             even, even_ns = ideal, ideal_ns
-        return found + list(self._about_transfer(even, even_ns))
+        found += self._about_transfer(even, even_ns)
+        return [finding for finding in found if finding.kind != _TOLD_ELSEWHERE]
 
     def _share(self, before_ns: float, after_ns: float) -> float:
         return max(before_ns - after_ns, 0) / (self.recorded_ns or 1)
@@ -120,6 +122,7 @@ class _Waits:
         saving_us = round(share * self.step_us, 1)
         return Finding(
             kind=kind,
+            claim="regression" if kind == "slow_link" else "cost",
             summary=summary,
             evidence=evidence,
             remedy=remedy,
@@ -127,6 +130,7 @@ class _Waits:
             ranks=sorted(ranks),
             saving_us=saving_us,
             basis=Basis.COLLECTIVES,
+            part_of=("communication", IDLE, "other"),
         )
 
     # One rank.
@@ -171,12 +175,15 @@ class _Waits:
         is_confirmed = logged is not None and logged.rank == calls.ranks[worst]
         last = np.isin(np.append(self.matches.last_member, [-1])[self.matches.of_call], list(slow))
         blame = float(self.waits_ns[last].sum() / max(self.waits_ns.sum(), 1))
-        waiting = float(self.waits_ns.sum() / max((calls.end - calls.start).sum(), 1))
+        table = totals.by_name(calls, self.matches)
+        waiting = sum(each.wait_us_per_step or 0 for each in table)
+        waiting /= sum(each.time_us_per_step for each in table) or 1
         # Many ranks and many collectives are evidence too: chance does not put one rank last.
         is_plain = len(calls.ranks) >= 4 * len(slow) and blame > 0.6 and waiting > 0.4
         if share < (_SMALLEST if is_confirmed or is_plain else self._least):
             return None
-        why = slow_rank.explain(calls.digests[worst], calls.digests[peer], excess_us, self.causes)
+        cause = self.cause_on(calls.ranks[worst], excess_us)
+        why = slow_rank.explain(calls.digests[worst], calls.digests[peer], excess_us, cause)
         if is_confirmed and self.past:
             sure = f"The step log confirms this over {self.past.count:,} steps."
         elif steps >= _MANY_STEPS and 2 * often > steps:
@@ -195,11 +202,11 @@ class _Waits:
                 else f"of which rank {calls.ranks[worst]} {why.clause}"
             ),
             f"It works {duration_us(excess_us)} a step longer than its peers, in {often} of "
-            f"{steps} steps. {waiting:.0%} of the time in all traced collectives is waiting, and "
+            f"{steps} steps. {waiting:.0%} of the time in collectives is waiting, and "
             f"{blame:.0%} of that is waiting for this rank. {why.evidence} {sure}",
             why.remedy,
         )
-        return replace(finding, where=why.where, call_path=why.call_path)
+        return next(holding_up(finding, cause, self.ledger), replace(finding, kind=_TOLD_ELSEWHERE))
 
     def _about_moving(self, share: float) -> Iterator[Finding]:
         roles = [work for work in map(self.balance.step_work, self.balance.roles) if len(work) > 1]
@@ -242,8 +249,8 @@ class _Waits:
             "Move layers from that stage to the others. A last stage also has the output layer "
             "and the loss.",
         )
-        cause = own_cause(self.causes, ranks[0], (loads[heavy] - others) / each_us)
-        yield replace(finding, where=cause.where, call_path=cause.call_path) if cause else finding
+        cause = self.cause_on(ranks[0], (loads[heavy] - others) / each_us)
+        yield from holding_up(finding, cause, self.ledger)
 
     def _about_the_bubble(self, ideal: Work, *, is_alone: bool) -> Iterator[Finding]:
         working_ns = float(ideal.before.sum() + ideal.after.sum()) / len(self.calls.ranks)
@@ -254,11 +261,11 @@ class _Waits:
                 share,
                 [],
                 "The pipeline's stages idle while it fills and drains",
-                f"With equal stages, each would idle {duration_us(share * self.step_us)} a step.",
+                f"With equal stages, each would idle {ITS_TIME} a step.",
                 "Use more micro-batches in a step, or an interleaved schedule.",
             )
             # No schedule removes all of it, so it must not outrank what can be mended.
-            yield finding if is_alone else replace(finding, saving_us=None)
+            yield finding if is_alone else replace(finding, urgency=Urgency.CAN_WAIT)
 
     # Transfer.
 
@@ -301,13 +308,13 @@ class _Waits:
         ):
             yield self._about_small_calls(gain * (1 - 1 / count), count, rows[small], sizes[small])
             share -= gain
-        if share >= ExposedCommunication.smallest_share:
+        if share >= thresholds.FROM_A_TRACE[ExposedCommunication.kind]:
             longest = calls.names[int(np.bincount(calls.name[rows], replay.transfer).argmax())]
             yield self._about_exposed_calls(share, longest)
 
     def _about_exposed_calls(self, share: float, longest: str) -> Finding:
         """What the traced ranks spend in a call together may be a wait for ranks with no trace."""
-        calls, lost = self.calls, duration_us(share * self.step_us)
+        calls, lost = self.calls, ITS_TIME
         waiting = exposed_communication.waiting_by_the_vendor(calls.digests) or 0
         if waiting > exposed_communication.MOSTLY_WAITING:
             return self._finding(

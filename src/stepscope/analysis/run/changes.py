@@ -8,8 +8,17 @@ import numpy as np
 from msgspec import Struct
 from numpy.lib.stride_tricks import sliding_window_view
 
+from stepscope.analysis import significance
 from stepscope.analysis.model.spans import Array
 from stepscope.analysis.readers.step_log import StepTable
+from stepscope.analysis.thresholds import (
+    CAUSE,
+    MISSES,
+    PACE_FACTOR,
+    PACE_S,
+    PACE_STEPS,
+    UNEVEN_SWING,
+)
 from stepscope.classify import Place
 from stepscope.store.run_log import Period, quantile_us
 from stepscope.store.step_log import are_long
@@ -17,15 +26,13 @@ from stepscope.store.step_log import are_long
 PHASES = ("data_loading", "backward", "optimizer", "forward", "other")
 # The split between the last two is only an estimate, so both count as forward.
 _COLUMNS = ("data_us", "backward_us", "optimizer_us", "forward_us", "loop_us")
-_SMALLEST_FACTOR = 1.2
-# A pace lasts when it holds for this many steps, and for this long or a tenth of the run.
-_FEWEST_STEPS, _SHORTEST_S = 15, 10.0
 _SHORTEST_SPELL_S = 3.0
 _WARM_UP_STEPS = 3
 _MOST_BLOCKS = 1500
 _SMOOTHED_OVER = 5
 _GRADUAL, _CLEAR_ERRORS = 0.6, 5
-_REAL_PART = 0.1
+# With less beside it, nothing shows how the machine's own speed has changed.
+_LEAST_REST = 0.01
 
 
 class Change(Struct):
@@ -48,8 +55,12 @@ class Change(Struct):
     cause: str | None = None
     # What the slower steps' graph and batches show: "more_calls", "larger_shapes" or "same".
     work: str | None = None
-    # Two or more phases are a real part of the step, and all of those changed with it.
+    # No phase stands out, so a slower machine would look the same.
     in_every_phase: bool = False
+    # Half of the interval around the change.
+    noise_us: float = 0
+    # The two paces are those of different optimizers, as in a sweep.
+    new_optimizer: bool = False
 
 
 @dataclass
@@ -102,11 +113,15 @@ def blocks_of(table: StepTable | None, periods: Sequence[Period]) -> Blocks | No
 
 
 def changes_in(
-    blocks: Blocks, table: StepTable | None, *, lacks_the_device: bool = False
+    blocks: Blocks,
+    table: StepTable | None,
+    new_optimizers: Sequence[int] = (),
+    *,
+    lacks_the_device: bool = False,
 ) -> list[Change]:
     bounds = _lasting(blocks, _segments(np.log(blocks.wall_us), blocks.steps))
     first_pace_s = (blocks.steps * blocks.wall_us)[: bounds[1]].sum() / 1e6
-    if lacks_the_device and len(bounds) > 2 and first_pace_s < _SHORTEST_S:
+    if lacks_the_device and len(bounds) > 2 and first_pace_s < PACE_S:
         del bounds[0]  # The host is quick only until the device's queue has filled.
     found: list[Change] = []
     inner = zip(bounds, bounds[1:], bounds[2:], _drifts(blocks, bounds), strict=False)
@@ -115,6 +130,8 @@ def changes_in(
         old, new = (
             np.median(blocks.phases_us[a:b], axis=0) for a, b in ((start, middle), (middle, end))
         )
+        walls = blocks.wall_us[start:middle], blocks.wall_us[middle:end]
+        centres = blocks.step[(start + middle) // 2], blocks.step[(middle + end) // 2]
         change = Change(
             step=int(blocks.step[middle]),
             time=round(float(blocks.time[middle]), 3),
@@ -122,7 +139,9 @@ def changes_in(
             after_us=round(after, 1),
             phase=PHASES[int(np.argmax((new - old) * np.sign(after - before)))],
             exact=bool(blocks.exact[middle]),
-            in_every_phase=_in_every_phase(old, new, after / before),
+            in_every_phase=not _a_phase_stands_out(blocks, start, middle, end),
+            noise_us=round(significance.difference(*walls, rate=MISSES).noise or 0, 1),
+            new_optimizer=any(centres[0] < step <= centres[1] for step in new_optimizers),
         )
         if table is not None and change.exact:
             _refine(
@@ -143,11 +162,27 @@ def changes_in(
     return found
 
 
-def _in_every_phase(old_us: Array, new_us: Array, factor: float) -> bool:
-    """A phase has changed with the step if it did so by a third of the step's percentage."""
-    large = old_us >= _REAL_PART * old_us.sum()
-    followed = (new_us[large] / np.maximum(old_us[large], 1) - 1) / (factor - 1) >= 1 / 3
-    return len(followed) > 1 and bool(followed.all())
+def stands_out(quick: float, slow: float) -> bool:
+    """Takes one part's two shares of a step. Tells whether it slowed far more than the rest."""
+    return slow * (1 - quick) > UNEVEN_SWING * quick * (1 - slow) and 1 - quick >= _LEAST_REST
+
+
+def _a_phase_stands_out(blocks: Blocks, start: int, middle: int, end: int) -> bool:
+    """Tests the shares of the phases, which a machine that only got slower leaves as they are."""
+    quick, slow = sorted(
+        [slice(start, middle), slice(middle, end)], key=lambda s: blocks.wall_us[s].mean()
+    )
+    passes = blocks.phases_us[:, [PHASES.index("forward"), PHASES.index("backward")]].sum(axis=1)
+    more_us = blocks.wall_us[slow].mean() - blocks.wall_us[quick].mean()
+    # This cut is the best of about as many as the run has paces' worth of steps.
+    tries = (len(PHASES) + 1) * max(int(blocks.steps.sum()) // PACE_STEPS, 1)
+    for us in (*blocks.phases_us.T, passes):
+        shares = np.minimum(us / blocks.wall_us, 1)
+        shift = significance.difference(shares[quick], shares[slow], tries=min(tries, _MOST_BLOCKS))
+        is_large = us[slow].mean() - us[quick].mean() > CAUSE * more_us
+        if is_large and shift.is_real and stands_out(shift.before, shift.after):
+            return True
+    return False
 
 
 def _drifts(blocks: Blocks, bounds: list[int]) -> list[bool]:
@@ -187,10 +222,10 @@ def _segments(values: Array, steps: Array) -> list[int]:
     padded = np.pad(values, _SMOOTHED_OVER // 2, mode="reflect")
     smooth = np.median(sliding_window_view(padded, _SMOOTHED_OVER), axis=1)
     # The median of many steps is no outlier, even if its neighbours differ.
-    is_sure = steps >= 4 * _FEWEST_STEPS
+    is_sure = steps >= 4 * PACE_STEPS
     values = np.where(is_sure, values, smooth + np.clip(values - smooth, -2 * noise, 2 * noise))
     weights = np.where(is_sure, 3.0, 1.0)
-    price = max(4 * noise**2 * np.log(count), np.log(_SMALLEST_FACTOR) ** 2)
+    price = max(4 * noise**2 * np.log(count), np.log(PACE_FACTOR) ** 2)
     counts, sums, squares = (np.append([0], np.cumsum(weights * values**n)) for n in range(3))
     least, start_of = np.zeros(count + 1), np.zeros(count + 1, int)
     for end in range(1, count + 1):
@@ -210,13 +245,13 @@ def _segments(values: Array, steps: Array) -> list[int]:
 def _lasting(blocks: Blocks, bounds: list[int]) -> list[int]:
     """Drops the bounds of paces that are too brief, and those between paces that are too near."""
     seconds = blocks.steps * blocks.wall_us / 1e6
-    shortest_s = min(_SHORTEST_S, seconds.sum() / 10)
+    shortest_s = min(PACE_S, seconds.sum() / 10)
     while len(bounds) > 2:
         spans = list(pairwise(bounds))
         jumps = np.abs(np.diff(np.log([_median_us(blocks, *span) for span in spans])))
         lengths = [
             min(
-                blocks.steps[a:b].sum() / _FEWEST_STEPS,
+                blocks.steps[a:b].sum() / PACE_STEPS,
                 seconds[a:b].sum()
                 / max(shortest_s, _SHORTEST_SPELL_S * (a > 0 and b < bounds[-1])),
             )
@@ -225,7 +260,7 @@ def _lasting(blocks: Blocks, bounds: list[int]) -> list[int]:
         if lengths[briefest := int(np.argmin(lengths))] < 1:
             sides = [index for index in (briefest - 1, briefest) if 0 <= index < len(jumps)]
             del bounds[1 + min(sides, key=jumps.__getitem__)]
-        elif jumps.min() < np.log(_SMALLEST_FACTOR):
+        elif jumps.min() < np.log(PACE_FACTOR):
             del bounds[1 + int(jumps.argmin())]
         else:
             break

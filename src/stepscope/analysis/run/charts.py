@@ -1,13 +1,15 @@
 """A run over the clock, for the page: its parts and its stacks in each stretch of time."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from msgspec import Struct
 
+from stepscope.analysis.ledger.accounts import UNKNOWN
+from stepscope.analysis.ledger.table import Row
+from stepscope.analysis.ledger.wall import COMPILATION, STALLED, START_UP, TRAINING
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.metrics.sampled_flame import labels
-from stepscope.analysis.model.run_parts import STALLED, START_UP, TRAINING
-from stepscope.analysis.run.summary import LONG_STEPS, Run
 from stepscope.classify import COMPUTE, Activity
 from stepscope.store.run_log import Kind, quantile_us
 
@@ -36,20 +38,24 @@ class RunChart(Struct):
     stretches: list[Stretch]
 
 
-def chart(timeline: RunTimeline, run: Run) -> RunChart:
-    named = [part.name for part in run.parts if part.name not in (TRAINING, LONG_STEPS)]
-    layers = [*_PHASES.values(), _OTHER, *(name for name in named if name not in _PHASES.values())]
+def chart(timeline: RunTimeline, rows: Sequence[Row]) -> RunChart:
+    named = [row for row in rows if row.kind not in (TRAINING, UNKNOWN)]
+    layers = list(dict.fromkeys([*_PHASES.values(), _OTHER, *(row.name for row in named)]))
+    parts = {sample: row.name for row in named if row.account for sample in row.account.samples}
     numbers: dict[str, int] = {}
     stacks: dict[tuple[int, ...], int] = {}
     places = {}
-    for key, sample in timeline.samples.items():
+    for key, sample in timeline.profile.by_key.items():
         if key[1] == Kind.GIL_HOLDER:
             continue
         thread = "DataLoader workers" if key[1] == Kind.WORKER else "Training thread"
         path = tuple(numbers.setdefault(n, len(numbers)) for n in (thread, *labels(sample.stack)))
-        part = timeline.part.get(key)
-        layer = part if part in named else _PHASES.get(sample.activity, _OTHER)
-        places[key] = part and layers.index(str(layer)), stacks.setdefault(path, len(stacks))
+        layer = parts.get(sample) or _PHASES.get(sample.activity, _OTHER)
+        if key[1] == Kind.START_UP:
+            compiles = sample.activity is Activity.COMPILATION and COMPILATION in layers
+            layer = COMPILATION if compiles else START_UP
+        index = None if key[1] == Kind.WORKER else layers.index(layer)
+        places[key] = index, stacks.setdefault(path, len(stacks))
     header, before = timeline.header, [0.0] * len(layers)
     before[layers.index(START_UP)] = round(header.sampled_from - header.started, 3)
     stretches = [Stretch(header.started, header.sampled_from, 0, None, before, [])]
@@ -70,5 +76,5 @@ def chart(timeline: RunTimeline, run: Run) -> RunChart:
     if STALLED in layers:
         last, seconds = stretches[-1], [timeline.stalled_s * (n == STALLED) for n in layers]
         end = last.end + timeline.stalled_s
-        stretches.append(Stretch(last.end, end, run.steps, None, seconds, []))
+        stretches.append(Stretch(last.end, end, timeline.steps + 1, None, seconds, []))
     return RunChart(layers, list(numbers), list(map(list, stacks)), stretches)

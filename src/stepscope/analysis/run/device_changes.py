@@ -1,10 +1,9 @@
 """What a change of the step time did on the device: more work, or the same work taking longer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from stepscope.analysis.model.device_step import DeviceStep
-from stepscope.analysis.run.run_profile import RunProfile
 from stepscope.store.step_log import DEVICE_PHASES
 
 Cause = Literal["host", "device_work", "device_speed", "communication"]
@@ -52,12 +51,12 @@ class DeviceChange(NamedTuple):
         return "communication" if self.phase == "backward" and has_several_ranks else "device_work"
 
 
-def of_ranks(profiles: Mapping[int, tuple[RunProfile, RunProfile]]) -> DeviceChange | None:
+def of_ranks(steps: Mapping[int, Sequence[DeviceStep | None]]) -> DeviceChange | None:
     """Takes each rank's quick and slow steps, and picks the rank whose own phases grew most."""
     changes = [
-        DeviceChange(rank, quick.device, slow.device, [])
-        for rank, (quick, slow) in profiles.items()
-        if quick.device and slow.device
+        DeviceChange(rank, quick, slow, [])
+        for rank, (quick, slow) in steps.items()
+        if quick and slow
     ]
     own_us = {each.rank: each.more_us(*_BEFORE_BACKWARD, "optimizer") for each in changes}
     if (most := max(changes, key=lambda each: own_us[each.rank], default=None)) is None:

@@ -1,24 +1,54 @@
-"""Traces each change of the step time to the function and the rank whose time changed with it."""
+"""Traces each change of the step time to the row and the rank whose time changed with it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from stepscope import classify
-from stepscope.analysis.metrics import cores
+from stepscope.analysis import thresholds
+from stepscope.analysis.ledger.accounts import Account, Accounts
+from stepscope.analysis.ledger.shares import HostStep
+from stepscope.analysis.ledger.step import only_waits
+from stepscope.analysis.metrics import owners, workers
+from stepscope.analysis.metrics.owners import Owner
 from stepscope.analysis.metrics.run_timeline import RunTimeline
-from stepscope.analysis.model.profile import Profile, may_wait_for_the_device
-from stepscope.analysis.run import device_changes, growth, work
-from stepscope.analysis.run.changes import Change
+from stepscope.analysis.model.device_step import device_step
+from stepscope.analysis.model.profile import Profile
+from stepscope.analysis.run import device_changes, work
+from stepscope.analysis.run.changes import Change, stands_out
 from stepscope.analysis.run.device_changes import DeviceChange
-from stepscope.analysis.run.growth import Growth
-from stepscope.analysis.run.run_profile import RunProfile
 from stepscope.analysis.run.work import WorkChange
-from stepscope.classify import Activity, Purpose
+from stepscope.classify import Activity
 
-# What has grown on each rank, and each rank's quick and slow steps.
-Candidates = list[tuple[Growth, int]]
-Profiles = dict[int, tuple[RunProfile, RunProfile]]
+# Of the time for which a thread is ready: with this much more waiting, the machine's load is new.
+_OTHER_LOAD = 0.05
+Steps = tuple[float, float]
+
+
+@dataclass
+class Growth:
+    """One account on one rank, in the quick steps and in the slow ones."""
+
+    account: Account
+    rank: int
+    owner: Owner
+    before_us: float
+    after_us: float
+    # Its share of a step rose by more than a slower machine, or chance, could have made it.
+    stands_out: bool
+
+    @property
+    def us(self) -> float:
+        return self.after_us - self.before_us
+
+    @property
+    def activity(self) -> Activity:
+        return self.owner.samples[0].activity
+
+    @property
+    def name(self) -> str:
+        is_placed = self.account.is_a_cost or self.activity is Activity.MODEL
+        return self.owner.name if is_placed else self.account.name
 
 
 @dataclass
@@ -28,40 +58,145 @@ class TracedChange:
     grown: Growth | None = None
     # The training thread waits for a core for most of the difference.
     lost_its_core: bool = False
+    # It waits for one for longer than before, so all that it waits for is slowed as well.
+    has_new_load: bool = False
     on_the_device: DeviceChange | None = None
     # Where the host's added time lies, if it may only wait for a device there.
     waits_in: Growth | None = None
     work: WorkChange | None = None
 
+    @property
+    def is_the_machines(self) -> bool:
+        """Tells whether the same job on a slower or busier machine could have done this."""
+        change, grown = self.change, self.grown
+        if grown and grown.stands_out and (grown.account.owner or not self.has_new_load):
+            return False
+        if change.cause not in (None, "host") or change.work not in (None, "same"):
+            return False
+        if self.lost_its_core or self.has_new_load:
+            return True
+        factor = max(change.after_us, change.before_us) / min(change.after_us, change.before_us)
+        return change.in_every_phase and factor < thresholds.LARGEST_SWING
+
 
 def trace(
-    changes: Sequence[Change], timelines: Sequence[RunTimeline], ranks: list[int]
+    changes: Sequence[Change],
+    timelines: Sequence[RunTimeline],
+    accounts: Accounts | None,
+    ranks: list[int],
 ) -> Iterator[TracedChange]:
     """Also fills in each change's place."""
+    hosts = (
+        {rank: HostStep(accounts, rank) for rank in accounts.profiles}
+        if accounts and changes
+        else {}
+    )
     starts = [0, *(change.gradual_until_step or change.step for change in changes)]
     for change, start, middle in zip(changes, starts, starts[1:], strict=False):
-        by_us, order = abs(change.after_us - change.before_us), change.after_us > change.before_us
-        quick_and_slow = {}
-        for each in timelines:
-            before = growth.profile_of(each, start, change.step)
-            after = growth.profile_of(each, middle, change.until_step or inf)
-            quick_and_slow[each.header.rank] = (before, after) if order else (after, before)
-        candidates = [
-            (grown, rank)
-            for rank, (quick, slow) in quick_and_slow.items()
-            for grown in growth.between(quick, slow)[: 3 if slow.settings.device != "CPU" else 1]
-            if grown.us > max(grown.noise_us, 0.4 * by_us)
-        ]
-        judge = _on_a_device if any(each.on_a_device for each in timelines) else _on_the_host
-        traced = judge(TracedChange(change, ranks), candidates, quick_and_slow)
+        order = 1 if change.after_us > change.before_us else -1
+        paces: list[Steps] = [(start, change.step), (middle, change.until_step or inf)]
+        traced = TracedChange(change, ranks)
+        if accounts is not None:
+            _judge(traced, timelines, hosts, paces[::order])
         for each in [t for t in timelines if change.rank in (t.header.rank, None)][:1]:
             earlier, end = work.counted(each.log, start, change.step), change.until_step or inf
             # Within a drift, any later count will do.
             later = work.counted(each.log, middle, end) or work.counted(each.log, change.step, end)
-            sides = [earlier, later]
-            if all(sides):
-                _add_the_work(traced, WorkChange(*sides[:: 1 if order else -1]))
+            if earlier and later:
+                _add_the_work(traced, WorkChange(*[earlier, later][::order]))
         yield traced
+
+
+def _judge(
+    traced: TracedChange,
+    timelines: Sequence[RunTimeline],
+    hosts: dict[int, HostStep],
+    paces: list[Steps],
+) -> None:
+    change, grown, lost_us = traced.change, list[Growth](), {}
+    quick_us, slow_us = sorted((change.before_us, change.after_us))
+    tries = sum(len(host.accounts) for host in hosts.values())
+    for timeline in timelines:
+        host, (quick, slow) = hosts[timeline.header.rank], (timeline.within(*p) for p in paces)
+        grown += _growth(host, quick, slow, (quick_us, slow_us), tries)
+        # On a busy machine more work brings more waiting with it, and that part is the work's.
+        before, after = host.no_core(quick), host.no_core(slow)
+        lost_us[host.profile.rank] = (
+            slow_us * host.ready(slow) * (1 - (1 - after) / (1 - before or 1))
+        )
+        traced.has_new_load |= after - before > _OTHER_LOAD
+    grown = [each for each in grown if each.us > thresholds.CAUSE * (slow_us - quick_us)]
+    if any(each.on_a_device for each in timelines):
+        grown = _on_a_device(traced, grown, timelines, paces)
+    if traced.on_the_device is None or change.cause is None:
+        traced.lost_its_core = max(lost_us.values()) > (slow_us - quick_us) / 2
+    if traced.lost_its_core and not any(each.stands_out and each.account.owner for each in grown):
+        change.cause = "host" if traced.on_the_device else change.cause
+    elif grown:
+        # The other ranks grow in their wait for the one that is at fault.
+        working = [each for each in grown if each.account.kind != "communication"]
+        traced.grown = largest = max(working or grown, key=lambda each: (each.stands_out, each.us))
+        change.rank, change.phase, change.where = (
+            largest.rank,
+            largest.account.phase,
+            largest.owner.where,
+        )
+        alike = [each.rank for each in working if each.account is largest.account]
+        traced.ranks, traced.lost_its_core = (
+            alike if 0 < len(alike) < len(hosts) else traced.ranks,
+            False,
+        )
+
+
+def _growth(
+    host: HostStep, quick: list[int], slow: list[int], steps_us: tuple[float, float], tries: int
+) -> Iterator[Growth]:
+    for account in host.accounts if host.count(quick) and host.count(slow) else ():
+        shift = host.shift(account, quick, slow, tries)
+        before_us, after_us = shift.before * steps_us[0], shift.after * steps_us[1]
+        if after_us > before_us:
+            owner = _owner_of_the_growth(account, host.profile, quick, slow)
+            is_apart = shift.is_real and stands_out(shift.before, shift.after)
+            yield Growth(account, host.profile.rank, owner, before_us, after_us, is_apart)
+
+
+def _owner_of_the_growth(
+    account: Account, profile: Profile, quick: list[int], slow: list[int]
+) -> Owner:
+    steps = [max(sum(profile.blocks[n].steps for n in blocks), 1) for blocks in (quick, slow)]
+    samples = []
+    for sample in account.by_rank[profile.rank]:
+        old, new = (sum(sample.blocks.get(n, 0) for n in blocks) for blocks in (quick, slow))
+        if (more := new / steps[1] - old / steps[0]) > 0:
+            samples.append(replace(sample, us=more * sample.us))
+    samples = samples or account.by_rank[profile.rank]
+    if account.owner is not None:
+        return account.owner
+    if samples[0].activity is Activity.LOADER:
+        return workers.maker_of_batches(samples, profile)
+    find = owners.innermost_owners if samples[0].activity in classify.COMPUTE else owners.owners
+    return find(samples, profile)[0]
+
+
+def _on_a_device(
+    traced: TracedChange, grown: list[Growth], timelines: Sequence[RunTimeline], paces: list[Steps]
+) -> list[Growth]:
+    """A line is at fault only if it does more than wait, and the device may idle for longer."""
+    change = traced.change
+    steps = {t.header.rank: [device_step(t.periods_of(*pace)) for pace in paces] for t in timelines}
+    device, by_us = device_changes.of_ranks(steps), abs(change.after_us - change.before_us)
+    grown = [each for each in grown if device is None or each.rank in device.ranks]
+    working = [each for each in grown if not only_waits(each.owner.samples)]
+    if working and (device is None or device.more_idle_us > by_us / 2):
+        change.cause = None if device is None else "host"
+        return working
+    traced.on_the_device = device
+    traced.waits_in = next((each for each in grown if each not in working), None)
+    if device is not None:
+        change.rank, change.phase = device.rank, device.phase.replace("data", "data_loading")
+        traced.ranks = device.ranks if len(device.ranks) < len(timelines) else traced.ranks
+        change.cause = device.cause(has_several_ranks=len(timelines) > 1)
+    return []
 
 
 def _add_the_work(traced: TracedChange, found: WorkChange) -> None:
@@ -70,60 +205,3 @@ def _add_the_work(traced: TracedChange, found: WorkChange) -> None:
     traced.work, change.work = found, found.verdict
     if device is not None and device.both_passes_grew and change.work is not None:
         change.cause = "device_speed" if change.work == "same" else "device_work"
-
-
-def _on_the_host(traced: TracedChange, candidates: Candidates, profiles: Profiles) -> TracedChange:
-    if not candidates:
-        return traced
-    # The other ranks grow in their wait for the one that is at fault.
-    change, working = traced.change, [pair for pair in candidates if not _is_a_wait(pair[0])]
-    grown, rank = max(working or candidates, key=lambda pair: pair[0].us)
-    change.rank, change.phase = rank, _phase_of(grown)
-    alike = [its_rank for each, its_rank in working if each.name == grown.name]
-    traced.ranks = alike if 0 < len(alike) < len(profiles) else traced.ranks
-    if _added_wait_for_a_core_us(*profiles[rank]) > abs(change.after_us - change.before_us) / 2:
-        traced.lost_its_core = True
-    else:
-        change.where, traced.grown = grown.owner.where, grown
-    return traced
-
-
-def _on_a_device(traced: TracedChange, candidates: Candidates, profiles: Profiles) -> TracedChange:
-    """A line is at fault only if it does more than wait, and the device may idle for longer."""
-    change, device = traced.change, device_changes.of_ranks(profiles)
-    by_us = abs(change.after_us - change.before_us)
-    candidates = [pair for pair in candidates if device is None or pair[1] in device.ranks]
-    waits = [grown for grown, _ in candidates if _may_wait_for_the_device(grown)]
-    working = [pair for pair in candidates if not _may_wait_for_the_device(pair[0])]
-    if working and (device is None or device.more_idle_us > by_us / 2):
-        change.cause = None if device is None else "host"
-        return _on_the_host(traced, working, profiles)
-    traced.on_the_device, traced.waits_in = device, next(iter(waits), None)
-    if device is not None:
-        change.rank, change.phase = device.rank, device.phase.replace("data", "data_loading")
-        traced.ranks = device.ranks if len(device.ranks) < len(profiles) else traced.ranks
-        change.cause = device.cause(has_several_ranks=len(profiles) > 1)
-        lost_us = _added_wait_for_a_core_us(*profiles[device.rank])
-        if change.cause is None and lost_us > by_us / 2:
-            change.cause, traced.lost_its_core = "host", True
-    return traced
-
-
-def _may_wait_for_the_device(grown: Growth) -> bool:
-    return grown.activity is Activity.BACKWARD or may_wait_for_the_device(grown.owner.samples)
-
-
-def _added_wait_for_a_core_us(quick: Profile, slow: Profile) -> float:
-    """On a busy machine more work brings more waiting with it, and that part is the work's."""
-    before, after = cores.states_us(quick), cores.states_us(slow)
-    more_work = max(after["running"] / (before["running"] or 1), 1)
-    return after["waiting_for_a_core"] - more_work * before["waiting_for_a_core"]
-
-
-def _phase_of(grown: Growth) -> str:
-    makes_batches = grown.activity is Activity.OTHER and grown.owner.purpose is Purpose.DATA
-    return "data_loading" if makes_batches else grown.activity.phase
-
-
-def _is_a_wait(grown: Growth) -> bool:
-    return all(classify.may_wait_for_ranks(sample.stack) for sample in grown.owner.samples)

@@ -1,33 +1,34 @@
 """Where a run's wall time went, and what changed on the way."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from math import ceil, inf
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 
-from stepscope import classify
+from stepscope.analysis import thresholds
+from stepscope.analysis.ledger import wall
+from stepscope.analysis.ledger.accounts import LONG_STEPS, Accounts
+from stepscope.analysis.ledger.table import RUN, Row
+from stepscope.analysis.ledger.wall import TRAINING
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.model.device_step import DeviceStep, device_step
 from stepscope.analysis.model.digest import Digest
-from stepscope.analysis.model.profile import total_us
-from stepscope.analysis.model.run_parts import START_UP, TRAINING
+from stepscope.analysis.model.profile import Profile
 from stepscope.analysis.readers.run_record import Record
 from stepscope.analysis.readers.step_log import StepTable
-from stepscope.analysis.run import changes, growth, restarts, slowdowns, work
+from stepscope.analysis.run import changes, restarts, slowdowns, work
 from stepscope.analysis.run.changes import Change
 from stepscope.analysis.run.restarts import Restart
 from stepscope.analysis.run.slowdowns import TracedChange
-from stepscope.analysis.run.work import Throughput
-from stepscope.store.run_log import Kind, quantile_us
+from stepscope.classify import Purpose
+from stepscope.store.run_log import quantile_us
+from stepscope.store.step_facts import Work
 from stepscope.store.step_log import are_long
 from stepscope.store.step_sources import BACKWARD_PASSES
 
-LONG_STEPS = "long steps"
-# A smaller pause counts as training, unless it was seen this often: one sample proves little.
-_SMALLEST_SHARE, _FEWEST_SAMPLES = 0.005, 20
-_SMALL_PART = 0.6
 _UNLIKE = 1.3
 _STEPS_BEFORE = 30
 
@@ -73,6 +74,9 @@ class MeasuredRun:
     notes: list[str]
     # The median of the steps just before the capture.
     before_the_capture_us: float | None
+    accounts: Accounts | None = None
+    # Those of the ledger that add up to the wall time.
+    rows: list[Row] = field(default_factory=list)
     # The first step of the capture that is asked about.
     capture_step: int | None = None
 
@@ -87,6 +91,19 @@ class MeasuredRun:
         return 0, inf, self.summary.median_us
 
     @property
+    def present_since(self) -> int:
+        """A pace that the job has not caused counts by itself only once it is well known."""
+        for traced in reversed(self.changes):
+            step = traced.change.gradual_until_step or traced.change.step
+            periods = self.timeline.periods_of(step, inf) if self.timeline else []
+            is_known = (
+                sum(period.sample_count for period in periods) >= thresholds.SAMPLES_OF_A_PACE
+            )
+            if is_known or not (traced.is_the_machines or traced.change.new_optimizer):
+                return step
+        return 0
+
+    @property
     def lost_before_the_capture_us(self) -> float:
         """Gives how much slower than at its best the run was by then, if that is much."""
         step, changes, then_us = self.capture_step or 0, self.summary.changes, self.pace[2] or 0
@@ -94,18 +111,8 @@ class MeasuredRun:
         return then_us - best_us if then_us > _UNLIKE * best_us else 0
 
     @property
-    def throughput(self) -> Throughput | None:
-        first, end, step_us = self.pace
-        counts = work.counted(self.timeline.log, first, end) if self.timeline else []
-        return work.throughput(counts, step_us)
-
-    @property
-    def training_share(self) -> float:
-        return self.summary.share(TRAINING) / ((1 - self.summary.share(START_UP)) or 1)
-
-    @property
-    def is_mostly_pauses(self) -> bool:
-        return self.training_share < _SMALL_PART
+    def work(self) -> list[Work]:
+        return work.counted(self.timeline.log, *self.pace[:2]) if self.timeline else []
 
     @property
     def capture_is_not_typical(self) -> bool:
@@ -118,34 +125,46 @@ class MeasuredRun:
         return bool(then_us and usual_us and usual_us / then_us > _UNLIKE)
 
 
-def measure(record: Record, traces: list[Digest], *, has_hung: bool) -> MeasuredRun | None:
-    """Gives None for a run that has not stepped."""
-    timelines, notes = record.timelines, list(record.notes)
+def measure(
+    record: Record, traces: list[Digest], mark: Callable[[Profile], None], *, has_hung: bool
+) -> MeasuredRun | None:
+    """Gives None for a run that has not stepped. `mark` tells what else is known of samples."""
+    timelines, notes, timeline, accounts = record.timelines, list(record.notes), None, None
     if has_hung:
-        timelines = [
-            RunTimeline(each.log, has_hung=True, role_waits=each.role_waits) for each in timelines
-        ]
+        timelines = [RunTimeline(each.log, has_hung=True) for each in timelines]
     if any(status.driver == BACKWARD_PASSES for status in record.statuses):
         notes.append("No optimizer steps in this job, so each backward pass counts as a step.")
-    if timeline := max(timelines, key=_holds_others_up, default=None):
-        run = _from_samples(record, timeline)
+    if timelines:
+        for each in timelines:
+            mark(each.profile)
+        accounts = Accounts([each.profile for each in timelines], record.inference_loops)
+        profile = wall.pausing_most(accounts)
+        timeline = next(each for each in timelines if each.profile is profile)
+        run = _from_samples(record, timeline, rows := wall.rows_of(accounts, profile))
         notes += _caveats(timeline, run)
     elif record.tables:
         run = _from_steps(record.run, *min(record.tables.items()))
+        rows = [
+            Row.exact(p.name.replace(" ", "_"), 1e6 * p.seconds, share_of=RUN) for p in run.parts
+        ]
         notes.append("The run has no stack samples, so its start-up and its pauses have no names.")
     else:
         return None
-    table = record.tables.get(run.rank)
-    if (blocks := changes.blocks_of(table, timeline.periods if timeline else [])) is not None:
+    table, periods = record.tables.get(run.rank), timeline.periods if timeline else []
+    if (blocks := changes.blocks_of(table, periods)) is not None:
         lacks_the_device = timeline is not None and timeline.lacks_the_device
-        run.changes = changes.changes_in(blocks, table, lacks_the_device=lacks_the_device)
+        optimizers = [step for period in periods for step in period.new_optimizers]
+        run.changes = changes.changes_in(
+            blocks, table, optimizers, lacks_the_device=lacks_the_device
+        )
     ranks = [each.rank for each in record.history.ranks] if record.history else [run.rank]
-    traced = list(slowdowns.trace(run.changes, timelines, ranks))
-    if timeline is not None:
-        since = max((change.step for change in run.changes), default=0)
-        run.device = device_step(growth.periods_of(timeline, since, inf))
+    traced = list(slowdowns.trace(run.changes, timelines, accounts, ranks))
     before_us = _median_before(record, traces[0]) if traces else None
-    return MeasuredRun(run, record.control.path, timeline, timelines, traced, notes, before_us)
+    measured = MeasuredRun(run, record.control.path, timeline, timelines, traced, notes, before_us)
+    measured.accounts, measured.rows = accounts, rows
+    if timeline is not None:
+        run.device = device_step(timeline.periods_of(measured.present_since, inf))
+    return measured
 
 
 def _median_before(record: Record, digest: Digest) -> float | None:
@@ -156,39 +175,24 @@ def _median_before(record: Record, digest: Digest) -> float | None:
     return float(np.median(table["wall_us"][before])) if before.sum() >= _STEPS_BEFORE / 6 else None
 
 
-def _holds_others_up(timeline: RunTimeline) -> tuple[float, float, int]:
-    """Prefers the rank with the most pauses, then the one that waits least in its long steps."""
-    working = (p for p in timeline.pauses if p.function and classify.package(p.function) != "torch")
-    paused_s = sum(timeline.seconds_by_part[pause.name] for pause in working)
-    waits = (s for s in timeline.of_kind(Kind.LONG_STEP) if classify.may_wait_for_ranks(s.stack))
-    waiting = total_us(waits) / 1e6 / (sum(timeline.seconds_by_part.values()) or 1)
-    return round(paused_s), -round(waiting, 1), -timeline.header.rank
-
-
-def _from_samples(record: Record, timeline: RunTimeline) -> Run:
-    seconds = timeline.seconds_by_part
-    header, periods, wall_s = timeline.header, timeline.periods, sum(seconds.values())
-    counts = {pause.name: timeline.count(pause) for pause in timeline.pauses}
-    each_sample_s = wall_s / (sum(period.sample_count for period in periods) or 1)
-    least_s = min(_SMALLEST_SHARE * wall_s, _FEWEST_SAMPLES * each_sample_s)
-    kept = {name: s for name, s in seconds.items() if s >= least_s or name in (START_UP, TRAINING)}
-    kept[TRAINING] += wall_s - sum(kept.values())
-    if long_s := sum(lost_s for _, lost_s in timeline.long_step_excess):
-        kept[TRAINING], kept[LONG_STEPS] = kept[TRAINING] - long_s, long_s
-        counts[LONG_STEPS] = sum(period.long_steps for period in periods)
-    purposes = {pause.name: pause.purpose.value for pause in timeline.pauses if pause.purpose}
-    parts = [Part(n, round(s, 3), counts.get(n), purposes.get(n)) for n, s in kept.items()]
+def _from_samples(record: Record, timeline: RunTimeline, rows: list[Row]) -> Run:
+    header, periods, parts = timeline.header, timeline.periods, dict[str, Part]()
+    for row in (each for each in rows if each.us >= 500 or each.kind in (wall.START_UP, TRAINING)):
+        call = row.account.call if row.account else None
+        purpose = call.purpose if call and call.purpose is not Purpose.EVALUATION else None
+        part = parts.setdefault(row.name, Part(row.name, 0, row.count, purpose and purpose.value))
+        part.seconds = round(part.seconds + row.us / 1e6, 3)
     histograms = [period.histogram for period in periods]
     median_us, p95_us = (quantile_us(histograms, share) for share in (0.5, 0.95))
     return Run(
         name=record.run,
         rank=header.rank,
         started=header.started,
-        wall_s=round(wall_s, 3),
+        wall_s=round(sum(row.us for row in rows) / 1e6, 3),
         steps=timeline.steps + 1,
         median_us=median_us and round(median_us),
         p95_us=p95_us and round(p95_us),
-        parts=sorted(parts, key=lambda part: -part.seconds),
+        parts=sorted(parts.values(), key=lambda part: -part.seconds),
         changes=[],
         restarts=restarts.before(record),
         captures=sorted({c for each in record.timelines for p in each.periods for c in p.captures}),
@@ -203,7 +207,9 @@ def _from_steps(name: str, rank: int, table: StepTable) -> Run:
     ordered = np.sort(walls)
     share = float((walls[long] - np.median(walls)).clip(0).sum() / max(walls.sum(), 1))
     parts = [Part(TRAINING, round((1 - share) * wall_s, 3))]
-    parts += [Part(LONG_STEPS, round(share * wall_s, 3), int(long.sum()))] * bool(share)
+    parts += [Part(LONG_STEPS.replace("_", " "), round(share * wall_s, 3), int(long.sum()))] * bool(
+        share
+    )
     median_us, p95_us = (float(ordered[ceil(q * len(walls)) - 1]) for q in (0.5, 0.95))
     steps = int(table.step[-1]) + 1
     return Run(name, rank, round(started, 3), round(wall_s, 3), steps, median_us, p95_us, parts, [])

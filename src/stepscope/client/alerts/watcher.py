@@ -155,7 +155,7 @@ def _judge_the_trends(job: Found, ledgers: list[Ledger]) -> None:
     report = job.analyse()
     found = jobs.incidents(job, report)
     lingering = {
-        "slowed": any(f.kind == "slowdown" and f.basis is Basis.RUN for f in report.findings),
+        "slowed": any(map(jobs.is_slowed, report.findings)),
         "running_out": any(f.basis is Basis.MEMORY for f in report.findings),
     }
     for topic in _TRENDS:

@@ -1,4 +1,4 @@
-const SHARE_OF = { step: "of a step", run: "of the run", "working time": "of working time" };
+const SHARE_OF = { step: "of a step", run: "of the run", window: "of the window", "working time": "of working time" };
 
 const rankLabel = (rank) => PAGE.at_fault.includes(rank)
   ? el("span", { class: "at-fault" }, `rank ${rank}, at fault`) : el("span", {}, `rank ${rank}`);
@@ -12,7 +12,7 @@ function finding(f) {
   const link = (target, text, place) => el("a", { class: place && "place", href: `#${target}`, onclick: () => showEvidence(f, target, place) }, text);
   const stacks = f.time !== null || !PAGE.has_samples ? "span" : "samples";
   return el("div", { class: "finding" },
-    el("div", { class: "share" }, f.share_of ? [el("strong", {}, percent(f.share)), SHARE_OF[f.share_of]] : [el("strong", {}, "!"), words(f.kind)]),
+    el("div", { class: "share" }, f.share_of ? [el("strong", {}, percent(f.share)), `${SHARE_OF[f.share_of]} (${percent(f.share_low)} to ${percent(f.share_high)})`] : [el("strong", {}, "!"), words(f.kind)]),
     el("div", {}, el("h3", {}, f.summary), el("p", {}, f.evidence), faint(f.remedy),
       el("p", { class: "links" }, f.shown_in && link(f.shown_in, "Show the evidence"), f.where.map((place) => {
         const text = `${place.function} (${place.file}:${place.line})`;

@@ -4,7 +4,7 @@ function stepTime(report) {
     ? report.ranks[0].steps.map(([step, ...phases]) => [el("span", {}, `step ${step ?? "(all)"}`), phases])
     : report.ranks.map((r) => [rankLabel(r.rank), r.phases]);
   if (isOne && rows.length > 16) rows.sort((a, b) => sum(b[1]) - sum(a[1]));
-  return section("phases", `Where a mean step's ${duration(report.step_us)} go`, stackedBars(report.phases, rows, isOne ? "step" : "rank"),
+  return section("phases", "The traced steps, by phase", stackedBars(report.phases, rows, isOne ? "step" : "rank"),
     report.efficiency && el("p", {}, report.efficiency));
 }
 
@@ -65,6 +65,7 @@ function reportSections(report) {
   return [
     waits && el("p", { class: "verdict" }, `${report.answer[0].summary}.`), waits,
     isMemoryFirst ? [aboutMemory, found] : [found, report.opens_with_memory && aboutMemory],
+    report.ledger && tableSection(report.ledger),
     report.roles.rows.length > 0 && roleLanes(report),
     report.lanes && stepLanes(report),
     report.processes.length > 0 && sampledProcesses(report.processes),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from stepscope import classify
 from stepscope.analysis.metrics.owners import grouped
 from stepscope.analysis.model.device_step import DeviceStep
-from stepscope.analysis.model.profile import Profile, Sample, may_be_in_an_operator, total_us
+from stepscope.analysis.model.profile import Sample, may_be_in_an_operator, total_us
 from stepscope.classify import Activity, Origin, Stack
 
 Position = tuple[bool, tuple[int, ...]]
@@ -20,15 +20,16 @@ _USUAL_FORWARD, _LONGEST_FORWARD = 0.5, 1.25
 
 
 class Starvation:
-    def __init__(self, profile: Profile, device: DeviceStep) -> None:
+    def __init__(self, samples: Sequence[Sample], step_end: Stack, device: DeviceStep) -> None:
+        """The samples are weighed as time in one step, which is counted from that stack."""
         self._device = device
-        loop = list(classify.without_ours(profile.stored.loop))
+        loop = list(classify.without_ours(step_end))
         while loop and classify.origin(loop[-1]) is Origin.RUNTIME:
             loop.pop()
         self._step_end = tuple(frame.line for frame in loop)
         placed = [
             (self._position(sample.stack), sample)
-            for sample in profile.samples
+            for sample in samples
             if sample.activity is not Activity.LOADER
         ]
         self._placed = sorted(placed, key=lambda pair: pair[0])
@@ -42,6 +43,13 @@ class Starvation:
     def during_us(self, samples: Sequence[Sample]) -> float:
         parts = grouped(samples, self._part).items()
         return sum(max(min(total_us(its), self._room_us(part, its)), 0) for part, its in parts)
+
+    def at_most_us(self, samples: Sequence[Sample]) -> float:
+        phases = {"before": ("other", "forward")}
+        return sum(
+            min(total_us(its), self._device.most_idle_us(*phases.get(part, (part,))))
+            for part, its in grouped(samples, self._part).items()
+        )
 
     def _position(self, stack: Stack) -> Position:
         """A step begins with the lines that follow the update."""

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from stepscope import classify
+from stepscope.analysis.ledger.accounts import Accounts
 from stepscope.analysis.metrics import owners, sampled_flame
 from stepscope.analysis.metrics.standstill import state_if_still
 from stepscope.analysis.metrics.timed_profile import TimedProfile
 from stepscope.analysis.model.digest import Flame
-from stepscope.analysis.model.profile import main_state, share_in, total_us
+from stepscope.analysis.model.profile import main_state, may_wait_for_the_device, share_in, total_us
+from stepscope.analysis.thresholds import FEWEST_SAMPLES
 from stepscope.classify import Activity
 from stepscope.store.samples import State
 
-FEWEST_SAMPLES = 20
 _MOST_PLACES = 30
 _DOING = {
     State.PYTHON: "holding the GIL",
@@ -45,7 +46,7 @@ class SampledProcess(Struct):
 
 def caveats(profile: TimedProfile) -> Iterator[str]:
     idle_us = total_us(profile.idle)
-    if (idle := idle_us / (idle_us + profile.step_us or 1)) > 0.05:
+    if (idle := idle_us / (idle_us + profile.us or 1)) > 0.05:
         stacks = owners.grouped(profile.idle, lambda sample: sample.stack).values()
         at = classify.at(max(stacks, key=total_us)[0].stack)
         yield f"It waits for work {idle:.0%} of the time{at}. The shares leave that out."
@@ -59,20 +60,18 @@ def caveats(profile: TimedProfile) -> Iterator[str]:
         yield "The samples are the host's. Any line that calls torch may only wait for the device."
 
 
-def summed_up(rank: int, profile: TimedProfile, *, hangs: bool) -> SampledProcess:
+def summed_up(profile: TimedProfile, accounts: Accounts, *, hangs: bool) -> SampledProcess:
     still = state_if_still(profile) if hangs else None
     found = []
-    for (activity, unclear), same in owners.grouped(
-        profile.samples, lambda sample: (sample.activity, sample in profile.unclear)
-    ).items():
-        kind = "" if unclear or activity is Activity.OTHER else activity.name.lower()
-        for owner in owners.outer_owners(same, profile):
-            doing = _DOING.get(main_state(owner.samples))
-            words = ", ".join(filter(None, [kind.replace("_", " "), doing]))
-            share = round(owner.us / profile.step_us, 4)
+    for account in accounts.all:
+        kind = "" if account.owner or account.call else account.name
+        for owner in owners.outer_owners(account.by_rank.get(profile.rank, ()), accounts):
+            words = ", ".join(filter(None, [kind, _DOING.get(main_state(owner.samples))]))
+            unclear = not kind and may_wait_for_the_device(owner.samples)
+            share = round(owner.us / profile.us, 4)
             found += [SampledPlace(owner.name, share, words, unclear)] * (share >= 0.01)
     return SampledProcess(
-        rank=rank,
+        rank=profile.rank,
         pid=profile.stored.job.pid,
         seconds=round(profile.seconds, 3),
         count=profile.count,

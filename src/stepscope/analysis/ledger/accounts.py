@@ -1,0 +1,285 @@
+"""Sorts the samples of all ranks into accounts. Each sample is in exactly one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from stepscope import classify
+from stepscope.analysis import thresholds
+from stepscope.analysis.ledger import calls
+from stepscope.analysis.ledger.calls import Call
+from stepscope.analysis.metrics import owners, workers
+from stepscope.analysis.metrics.owners import Owner, grouped
+from stepscope.analysis.model.profile import (
+    TRAINS,
+    Loop,
+    Profile,
+    Sample,
+    helpers_in,
+    innermost_line,
+    share_in,
+    total_us,
+)
+from stepscope.classify import Activity, Function, Origin, Purpose
+from stepscope.store.run_log import InferenceLoop
+from stepscope.store.samples import State
+
+UNKNOWN, SMALL_THINGS, LONG_STEPS = "unknown", "small_things", "long_steps"
+NO_CORE = "waiting_for_a_core"
+FOR_ROLES, FOR_THE_DEVICE = "waiting_for_other_roles", "waiting_for_the_device"
+# The kind of each activity that is one account, whatever its stacks, and whether that is a cost.
+_WHOLES = {
+    Activity.MODEL: ("forward", False),
+    Activity.BACKWARD: ("backward", False),
+    Activity.OPTIMIZER: ("optimizer", False),
+    Activity.COMMUNICATION: ("communication", False),
+    Activity.LOADER: ("data_loading", True),
+    Activity.COMPILATION: ("recompilation", True),
+    Activity.GARBAGE_COLLECTION: ("garbage_collection", True),
+    Activity.WAITING_FOR_GIL: ("gil_contention", True),
+    Activity.ANOMALY_DETECTION: ("anomaly_detection", False),
+    Activity.WAITING_FOR_REQUESTS: ("waiting_for_requests", False),
+    Activity.WAITING_FOR_THE_DEVICE: (FOR_THE_DEVICE, False),
+    Activity.WAITING_FOR_ROLES: (FOR_ROLES, False),
+    Activity.WAITING_FOR_A_CORE: (NO_CORE, False),
+}
+_ANYWHERE = (Activity.PROFILER, Activity.COMPILATION, Activity.WAITING_FOR_ROLES)
+# A tiny operator spends about half of its time with the GIL, and a real one next to none.
+_PURE, _FEWEST_ON_A_LINE = 0.87, 5
+
+
+@dataclass(eq=False)
+class Account:
+    # For a cost, the kind of its finding, unless an adviser knows better.
+    kind: str
+    samples: list[Sample]
+    is_a_cost: bool = False
+    owner: Owner | None = None
+    call: Call | None = None
+    # False for what comes between the steps now and then, and so is no share of each.
+    in_steps: bool = True
+    by_rank: dict[int, list[Sample]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        if self.call is not None:
+            return self.call.name
+        words = self.kind.replace("_", " ").replace("recompilation", "compilation")
+        return words if self.owner is None else self.owner.name
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind} {self.name}" if self.owner or self.call else self.kind
+
+    @cached_property
+    def phase(self) -> str:
+        if self.kind in ("data_loading", "worker_startup"):
+            return "data_loading"
+        if self.kind == "recomputation":
+            return "backward"
+        largest = max(grouped(self.samples, lambda each: each.activity).values(), key=total_us)
+        phase = "other" if self.call else largest[0].activity.phase
+        return "other" if phase == "garbage_collection" else phase
+
+
+class Accounts:
+    """Like ranks run like code, so their samples are shared out together."""
+
+    def __init__(self, profiles: Sequence[Profile], loops: Sequence[InferenceLoop] = ()) -> None:
+        self.profiles = {profile.rank: profile for profile in profiles}
+        self.loop, self.all = Loop(), list[Account]()
+        beside: dict[object, Call] = {}
+        for profile in profiles:
+            profile.loop.add(sample.stack for sample in profile.doing(*TRAINS))
+            for call in calls.beside_training(profile, loops):
+                if (same := beside.setdefault((call.name, call.purpose), call)) is not call:
+                    same.samples += call.samples
+        for call in beside.values():
+            call.samples = list(filter(_may_be_a_calls, call.samples))
+        taken = {sample for call in beside.values() for sample in call.samples}
+        rest = [sample for each in profiles for sample in each.samples if sample not in taken]
+        training = [each.stack for each in rest if each.activity in (*TRAINS, Activity.MODEL)]
+        for loop in (self.loop, *(profile.loop for profile in profiles)):
+            loop.add([*training, *(classify.without_ours(p.stored.loop) for p in profiles)])
+        found = [self._of_a_call(call) for call in beside.values() if call.samples]
+        self.all = [each for each in [*found, *self._of_the_rest(rest)] if each.samples]
+        for account in self.all:
+            account.by_rank = grouped(account.samples, lambda sample: sample.rank)
+            account.in_steps &= not (account.is_a_cost and self._comes_now_and_then(account))
+        self._set_stalls_apart()
+
+    @cached_property
+    def helpers(self) -> frozenset[Function]:
+        stacks = (sample.stack for each in self.profiles.values() for sample in each.samples)
+        return helpers_in(stacks, self.loop)
+
+    def of_kind(self, *kinds: str) -> list[Account]:
+        return [account for account in self.all if account.kind in kinds]
+
+    def _is_small(self, samples: Sequence[Sample]) -> bool:
+        """It is judged on the rank that has most of it."""
+        return all(
+            total_us(its) < thresholds.SMALLEST_ROW * self.profiles[rank].us
+            for rank, its in grouped(samples, lambda sample: sample.rank).items()
+        )
+
+    def _comes_now_and_then(self, account: Account) -> bool:
+        rank, samples = max(account.by_rank.items(), key=lambda pair: total_us(pair[1]))
+        profile, long_us = self.profiles[rank], total_us(s for s in samples if s.is_long)
+        has_steps = not profile.stored.without_steps
+        return has_steps and calls.lies_in_long_steps(long_us, total_us(samples), profile)
+
+    def _of_a_call(self, call: Call) -> Account:
+        owner = owners.outer_owners(call.samples, self)[0]
+        doing = {sample.activity for sample in call.samples}
+        whole = Owner(call.samples, [call.frame])
+        is_rare = 2 * total_us(s for s in call.samples if s.is_long) > total_us(call.samples)
+        saves = Purpose.CHECKPOINT in (whole.purpose, classify.purpose(call.frame))
+        if call.purpose not in (None, Purpose.EVALUATION):
+            kind = "user_code"
+        elif call.purpose or (Activity.MODEL in doing and is_rare and not saves):
+            kind = "evaluation"
+        elif 2 * total_us(s for s in call.samples if s.activity is Activity.LOADER) > whole.us:
+            return Account("data_loading", call.samples, True, owner, call)
+        else:
+            kind = "checkpoint" if saves else _kind_of(whole)
+        return Account(kind, call.samples, True, owner, call)
+
+    def _of_the_rest(self, samples: list[Sample]) -> Iterator[Account]:
+        yield Account(UNKNOWN, [sample for sample in samples if not sample.stack])
+        by_activity = grouped((s for s in samples if s.stack), lambda sample: sample.activity)
+        yield Account("profiling", by_activity.pop(Activity.PROFILER, []), in_steps=False)
+        others = grouped(by_activity.pop(Activity.OTHER, []), _is_idle)
+        yield Account("idle", others.get(True, []), in_steps=False)
+        yield from self._in_the_loop(others.get(False, []))
+        passes = [sample for each in classify.COMPUTE for sample in by_activity.pop(each, ())]
+        apart = list(self._in_the_model(passes))
+        taken = {sample for account in apart for sample in account.samples}
+        by_activity |= grouped((s for s in passes if s not in taken), lambda each: each.activity)
+        starting = [
+            sample
+            for rank, its in grouped(by_activity.get(Activity.LOADER, ()), lambda s: s.rank).items()
+            for sample in workers.split(self.profiles[rank], its)[0]
+        ]
+        yield from (*apart, Account("worker_startup", starting, is_a_cost=True))
+        taken = set(starting)
+        for activity, same in by_activity.items():
+            kind, is_a_cost = _WHOLES[activity]
+            yield Account(kind, [sample for sample in same if sample not in taken], is_a_cost)
+
+    def _in_the_loop(self, samples: list[Sample]) -> Iterator[Account]:
+        small = []
+        for owner in owners.owners(samples, self):
+            if self._is_small(owner.samples):
+                small += owner.samples
+            else:
+                yield Account(_kind_of(owner), owner.samples, True, owner)
+        yield Account(SMALL_THINGS, small, is_a_cost=True)
+
+    def _in_the_model(self, samples: list[Sample]) -> Iterator[Account]:
+        """Gives what is not its arithmetic. Whatever a hook does is beside that, operators too."""
+        parts = grouped(samples, _part_of_the_model)
+        yield Account("recomputation", parts.get("recomputation", []))
+        for owner in owners.owners(parts.get("hook", []), self, _hook_depth):
+            if not self._is_small(owner.samples):
+                yield Account("hook", owner.samples, True, owner)
+        for owner in owners.innermost_owners(parts.get("pass", []), self):
+            pieces = [owner.samples]
+            if not _is_pure(owner.samples):
+                lines = grouped(owner.samples, innermost_line).values()
+                pieces = [each for each in lines if _is_pure(each) and self._are_several(each)]
+            wasted = [sample for each in pieces for sample in each if _is_no_arithmetic(sample)]
+            if not self._is_small(wasted):
+                yield Account(
+                    "python_in_model", wasted, True, owners.innermost_owners(wasted, self)[0]
+                )
+
+    def _are_several(self, samples: Sequence[Sample]) -> bool:
+        return (
+            sum(self.profiles[each.rank].count_of([each]) for each in samples) >= _FEWEST_ON_A_LINE
+        )
+
+    def _set_stalls_apart(self) -> None:
+        """A rare step that dwarfs its neighbours would otherwise count as a share of each."""
+        stalled = set[Sample]()
+        # A rank's wait in another's pause is told by that pause.
+        accounts = [
+            a for a in self.all if a.in_steps and a.kind not in (FOR_ROLES, "communication")
+        ]
+        for rank, profile in self.profiles.items():
+            long = [s for each in accounts for s in each.by_rank.get(rank, ()) if s.is_long]
+            blocks = _stalled_blocks(profile, long)
+            stalled.update(s for s in long if sum(s.blocks.get(block, 0) for block in blocks) > 0.5)
+        apart = [Account(LONG_STEPS, [], is_a_cost=True, in_steps=False)]
+        for account in accounts if stalled else ():
+            its = [sample for sample in account.samples if sample in stalled]
+            account.samples = [sample for sample in account.samples if sample not in stalled]
+            if account.is_a_cost and account.kind != SMALL_THINGS:
+                apart.append(replace(account, samples=its, in_steps=False))
+            else:
+                apart[0].samples += its
+        self.all = [account for account in (*self.all, *apart) if account.samples]
+        for account in self.all:
+            account.by_rank = grouped(account.samples, lambda sample: sample.rank)
+
+
+def _stalled_blocks(profile: Profile, long: list[Sample]) -> list[int]:
+    if profile.stored.without_steps:
+        return []
+    long_us = [0.0] * len(profile.blocks)
+    for sample in long:
+        for block, share in sample.blocks.items():
+            long_us[block] += share * sample.us
+    usual_us = max(
+        sorted(block.step_us for block in profile.blocks)[len(long_us) // 2 :][:1], default=0
+    )
+    found = [
+        index
+        for index, block in enumerate(profile.blocks)
+        if long_us[index]
+        > (thresholds.STALL - 1) * (block.step_us or usual_us) * max(block.steps, 1)
+    ]
+    stalled_steps = sum(profile.blocks[index].steps for index in found)
+    return found if 4 * stalled_steps < profile.steps else []
+
+
+def _kind_of(owner: Owner) -> str:
+    return "user_code" if owner.purpose is None else owner.purpose.value
+
+
+def _may_be_a_calls(sample: Sample) -> bool:
+    return sample.activity not in _ANYWHERE and not _is_idle(sample)
+
+
+def _is_idle(sample: Sample) -> bool:
+    return classify.is_idle(sample.stack) or classify.is_in_a_debugger(sample.stack)
+
+
+def _hook_depth(stack: classify.Stack) -> int:
+    return classify.hook_depth(stack) or 0
+
+
+def _part_of_the_model(sample: Sample) -> str:
+    if classify.recomputes(sample.stack):
+        return "recomputation"
+    if classify.hook_depth(sample.stack):
+        return "hook"
+    return "update" if sample.activity is Activity.OPTIMIZER else "pass"
+
+
+def _is_pure(samples: Sequence[Sample]) -> bool:
+    """Only a trace tells Python that calls tiny operators from Python that computes."""
+    return total_us(filter(_is_no_arithmetic, samples)) >= _PURE * total_us(samples) or (
+        share_in(samples, State.BLOCKED) > share_in(samples, State.PYTHON)
+    )
+
+
+def _is_no_arithmetic(sample: Sample) -> bool:
+    leaf = sample.stack[-1]
+    if classify.activity(sample.stack) not in classify.COMPUTE:
+        return False  # Other evidence has shown this line to be the model's.
+    if classify.package(leaf) in ("torch", "torch_npu"):
+        return False  # It may wait there for its own threads, for a device or for other ranks.
+    is_foreign = classify.package(leaf) in classify.NUMERIC_LIBRARIES
+    is_foreign |= classify.origin(leaf) is Origin.RUNTIME and not classify.is_generated(leaf)
+    return is_foreign or sample.state in (State.PYTHON, State.BLOCKED)
