@@ -6,13 +6,9 @@ A job that measures itself adds `truth.json`.
 
 import json
 import os
-import re
 import shutil
-import socket
 import statistics
 import sys
-import sysconfig
-import tarfile
 import tempfile
 import textwrap
 from functools import partial
@@ -23,7 +19,8 @@ import psutil
 HERE = Path(__file__).parent.absolute()
 sys.path[:0] = [str(HERE.parent), str(HERE.parent / "support"), str(HERE.parents[1] / "benchmarks")]
 
-from harness import ROOT, TESTS, TRAIN, Job, cli, wait_for, warm_parent, write_config  # noqa: E402
+from anonymous_archive import anonymise, pack  # noqa: E402
+from harness import TESTS, TRAIN, Job, cli, wait_for, warm_parent, write_config  # noqa: E402
 from monitor_harness import has_ended  # noqa: E402
 from rank_harness import forked_ranks, outcomes, stop, torchrun, until_ranks  # noqa: E402
 from watch_harness import lines  # noqa: E402
@@ -272,27 +269,10 @@ CASES = {
 }
 
 
-def pack(folder, name):
-    anonymous = {
-        str(folder): "/job",
-        os.environ["STEPSCOPE_LOCAL_DIR"]: "/dev/shm",
-        f"{tempfile.gettempdir()}/stepscope-{os.getuid()}": "/dev/shm",
-        sysconfig.get_path("purelib"): "/usr/lib/python3/site-packages",
-        sys.base_prefix: "/usr",
-        str(ROOT): "/job",
-    }
-    host = re.compile(rb"\b%s\b" % re.escape(socket.gethostname()).encode())
+def keep(folder, name):
     kept = [path for path in sorted(folder.glob("*/**/*")) if "log" not in path.parts[-2:]]
-    with tarfile.open(HERE / f"evidence/{name}.tar.xz", "w:xz") as archive:
-        for path in filter(Path.is_file, [*kept, folder / "truth.json"]):
-            content, stat = path.read_bytes(), path.stat()
-            for ours, anyones in anonymous.items():
-                content = content.replace(ours.encode(), anyones.encode())
-            path.write_bytes(host.sub(b"node0", content))
-            entry = tarfile.TarInfo(host.sub(b"node0", bytes(path.relative_to(folder))).decode())
-            entry.size, entry.mtime = path.stat().st_size, stat.st_mtime
-            with open(path, "rb") as file:
-                archive.addfile(entry, file)
+    anonymise(kept, {folder: "/job", os.environ["STEPSCOPE_LOCAL_DIR"]: "/dev/shm"})
+    pack([*kept, folder / "truth.json"], folder, HERE / f"evidence/{name}.tar.xz")
 
 
 def main():
@@ -310,7 +290,7 @@ def main():
                     (job := started.pop()).kill()
             if job and job.control.exists():
                 job.statuses()  # This waits until the monitor has written how the job ended.
-            pack(folder, name)
+            keep(folder, name)
 
 
 if __name__ == "__main__":

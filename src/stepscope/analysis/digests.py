@@ -179,7 +179,8 @@ def read_all(
         if isinstance(outcome, list):
             found[source] = outcome
         elif not isinstance(outcome, NotATrace) or source == named or "trace" in source.name:
-            problems.append(f"{source}: {describe(outcome)}.")
+            said = describe(outcome).removesuffix(".")
+            problems.append(f"{said}." if said.startswith(f"{source} ") else f"{source}: {said}.")
     return found
 
 

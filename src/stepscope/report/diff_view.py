@@ -26,7 +26,18 @@ ORDER = ("phase", "function", "device", "collective", "operator", "kernel")
 
 
 def verdict(diff: Diff) -> str:
-    return _about_the_step(diff.step) + _throughput(diff)
+    return _about_the_step(diff.step) + _throughput(diff) + _same_work(diff)
+
+
+def _same_work(diff: Diff) -> str:
+    by, (before, after) = diff.slower_pct, diff.launches
+    if by.low is None or by.high is None:
+        return ""
+    launches = f", by {before} launches against {after}" * (max(before, after) > 1)
+    return (
+        f" The time for the same work changed by {by.measured:+.1f}% "
+        f"({by.low:+.1f}% to {by.high:+.1f}%){launches}."
+    )
 
 
 def _about_the_step(step: Change) -> str:

@@ -37,6 +37,10 @@ def worker_start_up(cost: Cost) -> Advice | None:
     return _start_up(cost) if cost.kind == "worker_startup" else None
 
 
+def _who(cost: Cost) -> str:
+    return f"Between steps, {cost.call.name}" if cost.call else cost.profile.subject
+
+
 def _busiest_loader(cost: Cost) -> Loader | None:
     loaders = (each for each in cost.profile.stored.loaders if each.num_workers)
     return max(loaders, key=lambda each: each.batches, default=None)
@@ -55,7 +59,7 @@ def _no_workers(cost: Cost, samples: list[Sample]) -> Advice:
         remedy = f"{_PREPARE_ONCE}. Workers would not help: {cores.told(profile)}."
     return Advice(
         "data_loading",
-        f"{profile.subject} waits for data from {owner.name}",
+        f"{_who(cost)} waits for data from {owner.name}",
         f"{cost.taken} goes to making batches on the training thread, {_part_of(owner, samples)}",
         _by_the_innermost_calls(samples) + remedy,
         owner,
@@ -70,7 +74,7 @@ def _slow_workers(cost: Cost, samples: list[Sample]) -> Advice:
     if owner is not None and busy >= _BUSY / 2:
         return Advice(
             "data_loading",
-            f"{profile.subject} waits for data from {owner.name}",
+            f"{_who(cost)} waits for data from {owner.name}",
             f"{wait}. They are busy {busy:.0%} of the time, {_part_of(owner, fetching)}",
             _by_the_innermost_calls(fetching) + _for_workers(cost, fetching, busy, count),
             owner,
@@ -81,7 +85,7 @@ def _slow_workers(cost: Cost, samples: list[Sample]) -> Advice:
         remedy = "The time goes to handing batches over. A few large tensors cost least for that."
     return Advice(
         "data_loading",
-        f"{profile.subject} waits for its DataLoader",
+        f"{_who(cost)} waits for its DataLoader",
         f"{wait}. {seen}, so no function of theirs is named",
         remedy,
         owners.outer_owners(samples, profile)[0],

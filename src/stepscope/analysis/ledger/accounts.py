@@ -116,10 +116,10 @@ class Accounts:
     def of_kind(self, *kinds: str) -> list[Account]:
         return [account for account in self.all if account.kind in kinds]
 
-    def _is_small(self, samples: Sequence[Sample]) -> bool:
+    def _is_small(self, samples: Sequence[Sample], share: float = thresholds.SMALLEST_ROW) -> bool:
         """It is judged on the rank that has most of it."""
         return all(
-            total_us(its) < thresholds.SMALLEST_ROW * self.profiles[rank].us
+            total_us(its) < share * self.profiles[rank].us
             for rank, its in grouped(samples, lambda sample: sample.rank).items()
         )
 
@@ -156,13 +156,9 @@ class Accounts:
         apart = list(self._in_the_model(passes))
         taken = {sample for account in apart for sample in account.samples}
         by_activity |= grouped((s for s in passes if s not in taken), lambda each: each.activity)
-        starting = [
-            sample
-            for rank, its in grouped(by_activity.get(Activity.LOADER, ()), lambda s: s.rank).items()
-            for sample in workers.split(self.profiles[rank], its)[0]
-        ]
-        yield from (*apart, Account("worker_startup", starting, is_a_cost=True))
-        taken = set(starting)
+        beside_the_dataset = list(self._in_the_loader(by_activity.get(Activity.LOADER, [])))
+        yield from (*apart, *beside_the_dataset)
+        taken = {sample for account in beside_the_dataset for sample in account.samples}
         for activity, same in by_activity.items():
             kind, is_a_cost = _WHOLES[activity]
             yield Account(kind, [sample for sample in same if sample not in taken], is_a_cost)
@@ -175,6 +171,19 @@ class Accounts:
             else:
                 yield Account(_kind_of(owner), owner.samples, True, owner)
         yield Account(SMALL_THINGS, small, is_a_cost=True)
+
+    def _in_the_loader(self, samples: list[Sample]) -> Iterator[Account]:
+        """A dataset, a sampler and a collate function are mended one by one, so each has a row."""
+        parts = [
+            workers.split(self.profiles[rank], its)
+            for rank, its in grouped(samples, lambda sample: sample.rank).items()
+        ]
+        yield Account("worker_startup", [s for each in parts for s in each[0]], is_a_cost=True)
+        makers = grouped((s for each in parts for s in each[2]), workers.called_by_the_loader)
+        makers.pop(None, None)
+        for its in sorted(makers.values(), key=total_us)[:-1]:
+            if not self._is_small(its, thresholds.COST):
+                yield Account("data_loading", its, True, owners.outer_owners(its, self)[0])
 
     def _in_the_model(self, samples: list[Sample]) -> Iterator[Account]:
         """Gives what is not its arithmetic. Whatever a hook does is beside that, operators too."""

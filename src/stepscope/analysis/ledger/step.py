@@ -164,8 +164,9 @@ def _add_short_phases(ledger: Ledger, traced: Ledger) -> None:
     """A phase that no sample has met has the trace's time, out of the largest row's."""
     largest = max(ledger.rows, key=lambda row: row.us)
     for phase, traced_us in traced.phases_us.items():
-        us = traced_us * ledger.trace_scale
-        if largest.account and not ledger.phases_us[phase] and 0 < us < _MISSED * largest.us:
+        us = min(traced_us * ledger.trace_scale, _MISSED * largest.us)
+        # In a trace, "other" has the profiler's own work too.
+        if largest.account and not ledger.phases_us[phase] and us and phase != "other":
             largest.take(us)
             ledger.rows.append(Row.exact(phase, us))
             for phases in (ledger.phases_us, *ledger.by_rank.values()):

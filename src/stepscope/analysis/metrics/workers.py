@@ -1,12 +1,13 @@
 """What DataLoader workers were doing, and which of the training thread's waits are for them."""
 
 from dataclasses import replace
+from itertools import dropwhile
 
 from stepscope import classify
 from stepscope.analysis.metrics import owners
 from stepscope.analysis.metrics.owners import Owner
 from stepscope.analysis.model.profile import Profile, Sample, threads_of, total_us
-from stepscope.classify import Stack
+from stepscope.classify import Origin, Stack
 
 _TORCHS = "torch.utils.data.dataloader"
 _STARTS_OR_STOPS = ("_get_iterator", "_shutdown_workers")
@@ -39,6 +40,13 @@ def maker_of_batches(samples: list[Sample], profile: Profile) -> Owner:
 def draws_indices(stack: Stack) -> bool:
     """The sampler runs in the training process, however many workers there are."""
     return any(f.module == _TORCHS and f.function.endswith("_next_index") for f in stack)
+
+
+def called_by_the_loader(sample: Sample) -> classify.Function | None:
+    """Gives the outermost function below the DataLoader that is not torch's."""
+    below = dropwhile(lambda frame: frame.module != _TORCHS, sample.stack)
+    theirs = (f for f in below if classify.origin(f) is not Origin.RUNTIME)
+    return next(map(classify.function_of, theirs), None)
 
 
 def largest_owner_at_start(profile: Profile) -> Owner | None:
