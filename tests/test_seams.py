@@ -3,8 +3,10 @@
 import pytest
 import traces
 from harness import manifest_of, steps_in
+from recordings import recording
 
-from stepscope.analysis import analyse
+from stepscope.analysis import advisers, analyse
+from stepscope.analysis.advisers.cost import Advice
 from stepscope.analysis.digests import store_digest
 from stepscope.analysis.rules import registry
 from stepscope.analysis.rules.trace_rule import TraceRule
@@ -69,6 +71,17 @@ def test_a_new_collector_and_one_that_fails(launch, unharmed):
     assert trace.with_name("rank0.count").read_text() == "3" and len(steps_in(trace)) == 3
     assert manifest["warnings"] == ["the broken collector failed: ValueError: planted"]
     unharmed(job)
+
+
+def test_a_new_adviser_changes_only_the_words(monkeypatch):
+    def advise(cost):
+        return Advice("counting", f"It counts in {cost.owner.name}", "it does", "Do not.")
+
+    (plain,) = analyse(recording("metric")).findings
+    monkeypatch.setattr(advisers, "ADVISERS", [advise, *advisers.ADVISERS])
+    (advised,) = analyse(recording("metric")).findings
+    assert (advised.kind, advised.remedy, advised.claim) == ("counting", "Do not.", "cost")
+    assert (advised.share, advised.saving_us) == (plain.share, plain.saving_us)
 
 
 class Sorting(TraceRule):

@@ -34,7 +34,8 @@ NEEDS = {
     "^Save less": {"saves"},
     "^Log less": {"logs"},
 }
-# A device may hide a planted cost. With less than this part of it left, it is not to be found.
+# A device may hide a planted cost, and a program may never reach it.
+# With less than this part of it left, it is not to be found.
 LEAST_LEFT = 0.6
 
 
@@ -89,7 +90,7 @@ class Score:
         about = name, truth["fault"], f"{truth['saving_us']:.0f} us", told(findings)
         if truth["share"] < LEAST_LEFT * nominal:
             is_low = found is None or holds(found, truth["saving_us"])
-            self.count("hidden by the device, and not overstated", is_low, about)
+            self.count("hidden or never reached, and not overstated", is_low, about)
             return
         if nominal < 0.2:
             self.count("10% is listed", found, about)

@@ -21,6 +21,8 @@ FAULTS = {
     "metric": ("user_code", "accuracy"),
     "metric-run": ("user_code", "accuracy"),
     "metric-attach": ("user_code", "accuracy"),
+    "tensor_metric": ("user_code", "nearest"),
+    "tensor_metric-run": ("user_code", "nearest"),
     "logger": ("logging", "Remote.emit"),
     "checkpoint": ("checkpoint", "keep"),
     "evaluation": ("evaluation", "look"),
@@ -64,12 +66,13 @@ FIRST = {
     "killed": ("killed", "upload"),
     "out_of_memory": ("out_of_memory", "upload"),
     "drift": ("slowdown", "upload"),
+    "loop_in_the_loss": ("small_operators", "Loss.forward"),
     "shared_helper": ("user_code", "score"),
     "ddp-communication/capture": ("exposed_communication", None),
 }
-# A worker takes a tenth of these jobs' short steps to hand a batch over.
-HANDING_OVER = ["workers-near", "worker_startup-near"]
-HEALTHY = [n for n in NAMES if n.startswith("none") or n.endswith("-near") if n not in HANDING_OVER]
+# A worker takes a tenth of this job's short steps to hand a batch over.
+HANDING_OVER = "workers-near"
+HEALTHY = [n for n in NAMES if n.startswith("none") or n.endswith("-near") if n != HANDING_OVER]
 
 
 def named(report):
@@ -105,9 +108,8 @@ def test_the_remedy_fits_the_cause(name, kind, words):
     assert words in next(f.remedy for f in report_on(name).findings[:2] if f.kind == kind)
 
 
-@pytest.mark.parametrize("name", HANDING_OVER)
-def test_workers_that_keep_up_cost_only_the_handing_over(name):
-    (finding,) = report_on(name).findings
+def test_workers_that_keep_up_cost_only_the_handing_over():
+    (finding,) = report_on(HANDING_OVER).findings
     assert (finding.kind, finding.claim) == ("data_loading", "cost") and finding.share < 0.12
     assert "num_workers" not in finding.remedy
 
@@ -261,3 +263,23 @@ def test_host_time_counts_only_while_the_device_starves(tmp_path):
     (starved,) = on_a_device(tmp_path / "starved", 40_000)
     assert str(starved.where[0]) == "metric (train.py:3)"
     assert starved.saving_us == pytest.approx(40_000, rel=0.1)
+
+
+def test_the_next_model_of_a_sweep_is_no_slowdown():
+    report = report_on("sweep")
+    (change,) = report.run.changes
+    assert change.new_optimizer and change.after_us > 2 * change.before_us
+    assert {finding.claim for finding in report.findings} <= {"cost"}
+
+
+def test_a_slow_spell_that_is_over_hides_no_cost_of_every_step():
+    found = named(report_on("behind_a_slow_spell-run"))
+    assert found[0] == ("user_code", "accuracy") and "slowdown" in dict(found[1:])
+
+
+def test_recomputation_has_a_row_and_is_not_the_last_modules():
+    report = report_on("recomputed")
+    rows = {row.kind: row.us for row in report.ledger.rows}
+    assert 0.5 < rows["recomputation"] / rows["forward"] < 2
+    dropout = next(each for each in report.ranks[0].modules if each.name.endswith("4"))
+    assert dropout.backward_us < rows["recomputation"] / 4

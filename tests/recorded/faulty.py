@@ -17,6 +17,7 @@ import time
 
 import numpy
 import torch
+import torch.utils.checkpoint
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 fault, size = sys.argv[1], float(sys.argv[2])
@@ -42,6 +43,44 @@ def metric():
         return [statistics.stdev(range(9)) for _ in range(int(1000 * size))]
 
     return accuracy
+
+
+def tensor_metric():
+    def nearest():
+        with torch.no_grad():
+            for _ in range(int(3 * size)):
+                (batch @ batch.T).topk(5)
+
+    return nearest
+
+
+def loop_in_the_loss():
+    class Loss(torch.nn.Module):
+        def forward(self, x):
+            return x.mean() + sum(row[0] for row in x.detach() for _ in range(3))
+
+    model.append(Loss())
+    return none()
+
+
+def recomputed():
+    class Block(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+    global model
+    model = torch.nn.Sequential(Block(*model, torch.nn.Dropout(0.1)))
+    return none()
+
+
+def behind_a_slow_spell():
+    accuracy, began = metric(), time.time()
+
+    def between_steps():
+        accuracy()
+        time.sleep(0.1 * (8 < time.time() - began < 20))
+
+    return between_steps
 
 
 def logger():

@@ -29,7 +29,7 @@ FAULTS = """metric logger checkpoint evaluation dataset workers worker_startup t
 tiny_operators python_in_model forward_hook threads neighbours anomaly_detection collections
 recompilation unfused_optimizer indexing embedding"""
 WITH_NO_NEAR_MISS = """none misleading_names shared_helper iterator sampler gradient_hook float64
-numpy_between_operators compressed"""
+numpy_between_operators compressed tensor_metric loop_in_the_loss recomputed"""
 ON_A_DEVICE = """never_waits reads_every_fifth_loss reads_the_loss_before_backward hidden_python
 hidden_loading hidden_behind_forward only_rank_0_logs python_with_no_loader slow_loading
 upload_that_is_half_hidden python_in_the_model syncs_in_the_model metric metric_before_backward
@@ -204,6 +204,13 @@ def loop():
         poll()
         renew()
 """
+SWEEP = """
+pause, last_step = 0.01, 700
+def between_steps():
+    global pause, optimizer
+    if step == 400:
+        pause, optimizer = 0.05, torch.optim.SGD(model.parameters(), 0.01)
+"""
 UNARMED = TESTS / "jobs/unarmed.py"
 CASES = {
     **{name: partial(capture, fault=name) for name in f"{FAULTS} {WITH_NO_NEAR_MISS}".split()},
@@ -224,6 +231,8 @@ CASES = {
     },
     "metric-run": partial(run_and_capture, fault="metric"),
     "evaluation-run": partial(run_and_capture, fault="evaluation"),
+    "tensor_metric-run": partial(run_and_capture, fault="tensor_metric"),
+    "behind_a_slow_spell-run": partial(run_and_capture, fault="behind_a_slow_spell", size=0.5),
     "none-run": partial(run_and_capture, fault="none"),
     **{
         f"{name}-attach": partial(attach, command=[HERE / "faulty.py", name, 1])
@@ -252,6 +261,7 @@ CASES = {
     "rollout-restart": restart,
     "equal_callers": partial(ended, setup=EQUAL_CALLERS),
     "drift": in_the_loop("time.sleep(step / 10_000)", 500),
+    "sweep": partial(ended, setup=SWEEP),
     "speedup": in_the_loop("time.sleep(0.03 * (step < 200))", 700),
     "long_steps": partial(
         ended,

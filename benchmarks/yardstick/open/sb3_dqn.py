@@ -1,15 +1,15 @@
-"""Stable-Baselines3's DQN on CartPole, with its callbacks for evaluation and checkpoints."""
+"""Stable-Baselines3's DQN on CartPole, with its callback for evaluation."""
 
 import gymnasium
 from kit import DEVICE
 from stable_baselines3 import DQN
-from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.monitor import Monitor
 
 PROGRAM = {
     "source": "stable-baselines3",
     "device": "sim",
-    "traits": ["rollouts", "evaluates", "saves", "logs"],
+    "traits": ["rollouts", "evaluates", "logs"],
 }
 
 model = DQN(
@@ -23,4 +23,4 @@ model = DQN(
     device=DEVICE,
 )
 evaluation = EvalCallback(Monitor(gymnasium.make("CartPole-v1")), n_eval_episodes=3, eval_freq=2000)
-model.learn(1_000_000, callback=[evaluation, CheckpointCallback(4000, "checkpoints")])
+model.learn(1_000_000, callback=evaluation)

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.analysis.model.spans import Array
-from stepscope.analysis.thresholds import FALSE_ALARMS, MISSES, STRETCHES
+from stepscope.analysis.thresholds import CORRELATION, FALSE_ALARMS, MISSES, STRETCHES
 
 Values = Sequence[float] | Array
-_MOST_CORRELATION = 0.6
 _MOST_FREEDOM = 60
+# Of a sample. A small row's blocks differ widely, but one burst does not make it a large one.
+_LEAST_WORTH = 0.25
 
 
 class Difference(NamedTuple):
@@ -61,9 +62,9 @@ def listed_noise(variance: float) -> float:
 def _variance(before: Values, after: Values) -> tuple[float, int]:
     """Of the change, with its degrees of freedom. It is pooled, so a side may have one value."""
     sides = [stretches(before), stretches(after)]
-    if (freedom := len(sides[0]) + len(sides[1]) - 2) < 1 or not all(map(len, sides)):
+    if len(sides[0]) + len(sides[1]) < 3 or not all(map(len, sides)):
         return 0, 0
-    pooled = _squares([side - side.mean() for side in sides]) / freedom
+    pooled, freedom = _spread(sides)
     return pooled * (1 / len(sides[0]) + 1 / len(sides[1])), freedom
 
 
@@ -71,19 +72,18 @@ def above_zero(values: Values, *, tries: int = 1) -> bool:
     """Tests differences that come in pairs, such as those of two ranks in the same steps."""
     if len(means := stretches(values)) < 2:
         return False
-    variance = _squares([means - means.mean()]) / (len(means) - 1) / len(means)
-    return bool(means.mean() > student(FALSE_ALARMS / tries, len(means) - 1) * sqrt(variance))
+    variance, freedom = _spread([means])
+    return bool(means.mean() > student(FALSE_ALARMS / tries, freedom) * sqrt(variance / len(means)))
 
 
 def share_interval(share: float, count: float, by_block: Values = ()) -> tuple[float, float]:
     """Gives Wilson's interval. Where blocks differ more than chance, the samples count for less."""
-    share = min(max(share, 0), 1)
-    if len(means := stretches(by_block)) > 2:
-        variance = _squares([means - means.mean()]) / (len(means) - 1) / len(means)
-        count = min(count, share * (1 - share) / variance) if variance and 0 < share < 1 else count
     if count <= 0:
         return 0, 1
-    square = student(MISSES, _MOST_FREEDOM) ** 2 / count
+    share, means = min(max(share, 0), 1), stretches(by_block)
+    if len(means) > 2 and (variance := _spread([means])[0] / len(means)):
+        count = float(np.clip(share * (1 - share) / variance, _LEAST_WORTH * count, count))
+    square = listed_noise(1) ** 2 / count
     half = sqrt(square * share * (1 - share) + square**2 / 4)
     low, high = ((share + square / 2 + sign * half) / (1 + square) for sign in (-1, 1))
     return min(max(low, 0), share), max(min(high, 1), share)
@@ -96,12 +96,19 @@ def stretches(values: Values) -> Array:
     return np.array([part.mean() for part in np.array_split(array, STRETCHES)])
 
 
-def _squares(residuals: list[Array]) -> float:
-    """Their sum, enlarged as a series needs in which each value follows the one before."""
+def _spread(series: list[Array]) -> tuple[float, int]:
+    """Gives their pooled variance and its degrees of freedom, as if the values were independent.
+
+    Where each follows the one before, the variance is larger and the freedom less (Bartlett).
+    """
+    residuals, count = [each - each.mean() for each in series], max(map(len, series))
+    freedom = sum(len(each) - 1 for each in series)
     squares = sum(float(each @ each) for each in residuals)
-    products = sum(float(each[1:] @ each[:-1]) for each in residuals)
-    correlation = min(max(products / (squares or 1), 0), _MOST_CORRELATION)
-    return squares * (1 + correlation) / (1 - correlation)
+    measured = sum(float(each[1:] @ each[:-1]) for each in residuals) / (squares or 1)
+    # In a short series that is too low, by the bias of Marriott and Pope.
+    alike = float(np.clip(measured + (1 + 3 * max(measured, 0)) / count, *CORRELATION))
+    left = round(freedom * (1 - alike**2) / (1 + alike**2))
+    return squares / freedom * (1 + alike) / (1 - alike), max(left, 1)
 
 
 @lru_cache(256)

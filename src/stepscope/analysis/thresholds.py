@@ -8,6 +8,8 @@ FALSE_ALARMS = 0.01
 MISSES = 0.05
 # Neighbouring steps rise and fall together, so the noise is that between this many stretches.
 STRETCHES = 8
+# So few tell little of their own correlation, which is taken to lie between these.
+CORRELATION = 0.25, 0.6
 
 # Costs.
 

@@ -6,7 +6,8 @@ from stepscope.base.stderr import printable
 
 def finding_text(finding: Finding) -> str:
     share = f": {finding.share:.0%} of the {finding.share_of}" if finding.share_of else ""
-    share += f" ({finding.share_low:.0%} to {finding.share_high:.0%})" * bool(share)
+    low, high = f"{finding.share_low:.0%}", f"{finding.share_high:.0%}"
+    share += f" ({low} to {high})" * (bool(share) and low != high)
     lines = (
         f"{finding.summary}{share}.",
         f"  Evidence: {finding.evidence}",

@@ -192,7 +192,8 @@ def ledger(report: Report) -> Table | None:
             row.name,
             row.us,
             row.share,
-            f"{row.share_low:.0%} to {row.share_high:.0%}" * (row.share_low < row.share_high),
+            f"{row.share_low:.0%} to {row.share_high:.0%}"
+            * (round(row.share_low, 2) < round(row.share_high, 2)),
         )
         for row in found.rows
         if row.share_of == "step" and (row.share >= _SMALLEST_ROW or row.kind == "unknown")

@@ -187,8 +187,13 @@ class Accounts:
 
     def _in_the_model(self, samples: list[Sample]) -> Iterator[Account]:
         """Gives what is not its arithmetic. Whatever a hook does is beside that, operators too."""
-        parts = grouped(samples, _part_of_the_model)
+        trains = any(sample.activity in TRAINS for sample in samples)
+        parts = grouped(samples, lambda sample: _part_of_the_model(sample, trains=trains))
         yield Account("recomputation", parts.get("recomputation", []))
+        # It may be an evaluation or a teacher, so it has a row and is no cost.
+        for owner in owners.outer_owners(parts.get("no gradients", []), self):
+            if not self._is_small(owner.samples):
+                yield Account("forward_without_gradients", owner.samples, owner=owner)
         for owner in owners.owners(parts.get("hook", []), self, _hook_depth):
             if not self._is_small(owner.samples):
                 yield Account("hook", owner.samples, True, owner)
@@ -268,12 +273,16 @@ def _hook_depth(stack: classify.Stack) -> int:
     return classify.hook_depth(stack) or 0
 
 
-def _part_of_the_model(sample: Sample) -> str:
+def _part_of_the_model(sample: Sample, *, trains: bool) -> str:
     if classify.recomputes(sample.stack):
         return "recomputation"
     if classify.hook_depth(sample.stack):
         return "hook"
-    return "update" if sample.activity is Activity.OPTIMIZER else "pass"
+    if sample.activity is Activity.OPTIMIZER:
+        return "update"
+    calls = classify.outside_the_model(sample.stack)
+    is_frozen = sample.activity is Activity.MODEL and classify.has_no_gradients(calls)
+    return "no gradients" if is_frozen and trains else "pass"
 
 
 def _is_pure(samples: Sequence[Sample]) -> bool:

@@ -73,8 +73,9 @@ def _pausing_lines(profile: Profile) -> set[Stack]:
     whole_us: defaultdict[Stack, float] = defaultdict(float)
     trains = [classify.without_ours(profile.stored.loop)]
     trains += {sample.stack for sample in profile.doing(*TRAINS)}
-    # A host's step is long wherever it waits for a device that has fallen behind.
-    working = (s for s in profile.samples if s.activity is not Activity.WAITING_FOR_THE_DEVICE)
+    # A host's step is long wherever it waits for a device or a rank that has fallen behind.
+    waits = Activity.WAITING_FOR_THE_DEVICE, Activity.COMMUNICATION
+    working = (sample for sample in profile.samples if sample.activity not in waits)
     by_calls = grouped(working, lambda sample: classify.outside_the_model(sample.stack))
     for calls, samples in by_calls.items():
         its_us, its_long_us = total_us(samples), total_us(s for s in samples if s.is_long)

@@ -67,7 +67,9 @@ def _row(account: Account, profile: Profile, scope: str) -> Row:
 def _count(account: Account, profile: Profile) -> int | None:
     samples, call = account.by_rank[profile.rank], account.call
     if account.in_steps:
-        return round(profile.steps) + isinstance(profile, RunProfile) if call else None
+        # An evaluation that is too short to make a step long need not come in each.
+        is_in_each = call is not None and account.kind != "evaluation"
+        return round(profile.steps) + isinstance(profile, RunProfile) if is_in_each else None
     if not account.is_a_cost:
         return None
     if not isinstance(profile, RunProfile):

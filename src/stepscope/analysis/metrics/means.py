@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from statistics import fmean
 
 import numpy as np
 from msgspec import Struct
@@ -75,14 +74,6 @@ def mean_phases(digests: list[Digest]) -> dict[str, float]:
         phase: round(sum(d.mean_us(phase) for d in digests) / len(digests), 3)
         for phase in (PHASES if digests else ())
     }
-
-
-def mean_host_phases(digests: list[Digest]) -> dict[str, float]:
-    """Gives nothing without a device, where the steps are the host's anyway."""
-    steps = [
-        s.host_phases_us for d in digests for s in d.steps if s.host_phases_us and not s.set_apart
-    ]
-    return {phase: fmean(step.get(phase, 0) for step in steps) for phase in PHASES if steps}
 
 
 def straggler(digests: list[Digest]) -> stragglers.Straggler | None:

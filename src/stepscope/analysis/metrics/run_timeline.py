@@ -12,12 +12,13 @@ from stepscope import classify
 from stepscope.analysis.model.device_step import device_step
 from stepscope.analysis.model.finding import Basis
 from stepscope.analysis.model.profile import Block, Profile, Sample, no_core_share, total_us
-from stepscope.classify import Activity
+from stepscope.classify import Activity, Stack
 from stepscope.store import samples as stored
 from stepscope.store.run_log import COLLECTING, Header, Key, Kind, Period, RunLog
-from stepscope.store.samples import CpuUse, Loader, Process, Samples, Settings, State
+from stepscope.store.samples import CpuUse, Frame, Loader, Process, Samples, Settings, State
 
 _UNKNOWN_SETTINGS = Settings("CPU", 1, 1, None, 1, {}, [], [])
+_IN_STEPS = (Kind.ORDINARY_STEP, Kind.LONG_STEP)
 _CLOCKS = {Activity.LOADER: "data_us", Activity.BACKWARD: "backward_us"}
 # In standard errors. Beyond that, a clock has timed something else than the stacks show.
 _PLAUSIBLE = 3
@@ -78,7 +79,16 @@ class RunProfile(Profile):
         for index, period in enumerate(periods):
             for node, kind, state, us in period.samples:
                 by_block[node, kind, state][index] += us
-        self.by_key = {key: self._sample(key, times) for key, times in by_block.items()}
+        stacks, by_weight = (
+            timeline.log.stacks,
+            sorted(by_block, key=lambda k: sum(by_block[k].values())),
+        )
+        in_steps = [stacks[key[0]] for key in by_weight if key[1] in _IN_STEPS]
+        whole = _rejoined(in_steps, header.loop)
+        self.by_key = {
+            key: self._sample(key, whole.get(stacks[key[0]], stacks[key[0]]), times)
+            for key, times in by_block.items()
+        }
         ordinary, long = self.of_kind(Kind.ORDINARY_STEP), self.of_kind(Kind.LONG_STEP)
         self.samples = ordinary + long
         sampled_us = total_us(self.samples + self.of_kind(Kind.START_UP))
@@ -96,9 +106,8 @@ class RunProfile(Profile):
     def of_kind(self, kind: Kind) -> list[Sample]:
         return [sample for key, sample in self.by_key.items() if key[1] == kind]
 
-    def _sample(self, key: Key, times: dict[int, float]) -> Sample:
-        stack, state = self.timeline.log.stacks[key[0]], key[2]
-        activity, us = classify.activity(stack), sum(times.values())
+    def _sample(self, key: Key, stack: Stack, times: dict[int, float]) -> Sample:
+        activity, state, us = classify.activity(stack), key[2], sum(times.values())
         if activity is Activity.COMPILATION:
             state = State.PYTHON if state == COLLECTING else state
         elif state == COLLECTING:
@@ -136,6 +145,26 @@ class RunProfile(Profile):
             rest = [each for each in rest if classify.activity(each.stack) is not activity]
             share = sum(period.ordinary_us.get(name, 0) for period in periods) / wall_us
             fit(own, share * ordinary_us, rest)
+
+
+def _rejoined(stacks: Sequence[Stack], loop: Sequence[Frame]) -> dict[Stack, Stack]:
+    """Gives its usual callers to a generator that was read as it yielded, and so had none.
+
+    The stacks with the most time come last.
+    """
+    roots = {classify.function_of(stack[0]) for stack in stacks if stack}
+    roots -= set(map(classify.function_of, loop[:1]))
+    callers = {
+        function: stack[:depth]
+        for stack in (stacks if roots else ())
+        for depth, frame in enumerate(stack)
+        if depth and (function := classify.function_of(frame)) in roots
+    }
+    return {
+        stack: callers[root] + stack
+        for stack in stacks
+        if stack and (root := classify.function_of(stack[0])) in callers
+    }
 
 
 def _scale(samples: list[Sample], us: float) -> None:

@@ -104,13 +104,6 @@ class MeasuredRun:
         return 0
 
     @property
-    def lost_before_the_capture_us(self) -> float:
-        """Gives how much slower than at its best the run was by then, if that is much."""
-        step, changes, then_us = self.capture_step or 0, self.summary.changes, self.pace[2] or 0
-        best_us = min((each.before_us for each in changes if each.step <= step), default=inf)
-        return then_us - best_us if then_us > _UNLIKE * best_us else 0
-
-    @property
     def work(self) -> list[Work]:
         return work.counted(self.timeline.log, *self.pace[:2]) if self.timeline else []
 
@@ -118,11 +111,6 @@ class MeasuredRun:
     def capture_is_not_typical(self) -> bool:
         then_us, usual_us = self.before_the_capture_us, self.summary.median_us
         return bool(then_us and usual_us and max(then_us / usual_us, usual_us / then_us) > _UNLIKE)
-
-    @property
-    def capture_came_in_quicker_steps(self) -> bool:
-        then_us, usual_us = self.before_the_capture_us, self.summary.median_us
-        return bool(then_us and usual_us and usual_us / then_us > _UNLIKE)
 
 
 def measure(
