@@ -81,8 +81,11 @@ def share_interval(share: float, count: float, by_block: Values = ()) -> tuple[f
     if count <= 0:
         return 0, 1
     share, means = min(max(share, 0), 1), stretches(by_block)
-    if len(means) > 2 and (variance := _spread([means])[0] / len(means)):
-        count = float(np.clip(share * (1 - share) / variance, _LEAST_WORTH * count, count))
+    by_chance = share * (1 - share) / count
+    if len(means) > 2 and (plain := means.var(ddof=1) / len(means)) > by_chance:
+        # Only what is beyond chance can come in spells.
+        beyond = (1 - by_chance / plain) * _spread([means])[0] / len(means)
+        count *= max(float(by_chance / (by_chance + beyond)), _LEAST_WORTH)
     square = listed_noise(1) ** 2 / count
     half = sqrt(square * share * (1 - share) + square**2 / 4)
     low, high = ((share + square / 2 + sign * half) / (1 + square) for sign in (-1, 1))

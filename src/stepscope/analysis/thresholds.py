@@ -84,8 +84,26 @@ UNEVEN_SWING = 1.4
 CAUSE = 0.4
 # With this many samples, the present pace speaks for itself.
 SAMPLES_OF_A_PACE = 100
-# By the step times alone, a slow rank must cost this much. Matched calls tell more exactly.
+# Of the time for which a thread is ready: with this much more waiting, the machine's load is new.
+NEW_LOAD = 0.05
+# A step does more from the first factor on, and the same up to the second.
+MORE_WORK, SAME_WORK = 1.15, 1.05
+# Of a device's earlier clock, or of its peers'.
+LOWERED_CLOCK = 0.9
+
+# Ranks and roles.
+
+# By the step times alone, or by a few steps, a slow rank must cost this much.
 SLOW_RANK = 0.15
+# Matched calls tell more exactly, with this many steps.
+IMBALANCE, MANY_STEPS = 0.05, 10
+MOVING_IMBALANCE, BUBBLE = 0.1, 0.2
+# Its transfers take this many times as long as those of its peers.
+SLOW_LINK = 2
+# Of the time. With no steps, a slow rank waits this much less than the others.
+LESS_WAITING = 0.25
+# What an uneven role must cost, and what a whole role must.
+UNEVEN_ROLE, WHOLE_ROLE = 0.1, 0.2
 
 # `diff`.
 

@@ -10,6 +10,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from stepscope.analysis import thresholds
 from stepscope.analysis.advisers.beside_training import FOR_TEXT, FOR_THE_MODEL, generates_text
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.accounts import FOR_ROLES, UNKNOWN
@@ -24,8 +25,6 @@ from stepscope.classify import Activity
 from stepscope.store.role_log import Doing
 
 FEWEST_MOMENTS = 20
-# Of the step: what an uneven role must cost, and what a whole role must.
-_UNEVEN, _WHOLE_ROLE = 0.1, 0.2
 # Its work ends this many times later than if it were spread evenly.
 _LATER = 1.3
 # One worker is slow when it is the last this often, and chance is this unlikely to do that.
@@ -115,11 +114,11 @@ def _about(roles: Roles, source: _Source) -> Iterator[Finding]:
     left = len(working)
     uneven = _about_uneven_work(roles, source, members, even) if len(members) > 1 else None
     urgency = Urgency.SLOWS_THE_JOB
-    if uneven is not None and uneven.share >= _UNEVEN:
+    if uneven is not None and uneven.share >= thresholds.UNEVEN_ROLE:
         urgency = Urgency.CAN_WAIT  # The rest is that role's ordinary work.
         left -= round(uneven.share * total)
         yield uneven
-    if left >= _WHOLE_ROLE * total:
+    if left >= thresholds.WHOLE_ROLE * total:
         yield replace(_about_the_role(roles, source, members, left / total), urgency=urgency)
 
 

@@ -30,7 +30,6 @@ _FOR_COMPUTE = (
     "Check that rank's device for throttling, its host for other load, and whether its batches "
     "are larger."
 )
-_LESS_WAITING = 0.25
 
 
 class SlowSteps(Rule):
@@ -158,7 +157,7 @@ class LessWaiting(Rule):
         rank = min(waiting, key=waiting.__getitem__)
         others = median(share for other, share in waiting.items() if other != rank)
         lost_us = (lost := others - waiting[rank]) * ledger.step_us
-        if lost >= _LESS_WAITING and not own_cause(ledger, evidence, rank, lost_us):
+        if lost >= thresholds.LESS_WAITING and not own_cause(ledger, evidence, rank, lost_us):
             found = split_off(
                 ledger,
                 "straggler",

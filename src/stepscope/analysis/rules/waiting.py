@@ -25,11 +25,7 @@ from stepscope.analysis.rules.straggler import EVEN_OUT, TAKING_TURNS, holding_u
 from stepscope.base.units import counted, duration_us, size
 from stepscope.store.ranks import named_ranks
 
-# Of the step. A few steps are thin evidence, so they must show more.
-_SMALLEST, _SMALLEST_IN_FEW, _MANY_STEPS = 0.05, 0.15, 10
-_SMALLEST_MOVING, _SMALLEST_BUBBLE = 0.1, 0.2
 _MANY_CALLS, _SMALL_BYTES, _SMALL_NS = 30, 1 << 20, 1_000_000
-_SLOW_LINK = 2
 # The most that a message between hosts is believed to take.
 _LATENCY_NS, _NS_A_BYTE = 2_000_000, 100
 # With this share of all the work above the usual, it is one rank's fault.
@@ -78,7 +74,9 @@ class _Waits:
         self.step_us = fmean(digest.steps_us / len(digest.steps) for digest in calls.digests)
         self.recorded_ns = self.replay.length_ns(self.balance.work)
         self.waits_ns = totals.waits_ns(calls, matches)
-        self._least = _SMALLEST if self.steps >= _MANY_STEPS else _SMALLEST_IN_FEW
+        self._least = (
+            thresholds.IMBALANCE if self.steps >= thresholds.MANY_STEPS else thresholds.SLOW_RANK
+        )
 
     def findings(self) -> list[Finding]:
         balance, found = self.balance, []
@@ -146,7 +144,7 @@ class _Waits:
             excess, steps = np.median(work - usual, axis=1), work.shape[1]
             peer = role[int(np.argsort(excess)[(len(role) - 1) // 2])]
             for row in np.flatnonzero(
-                (excess > excess.max() / 2) & (excess > 1000 * _SMALLEST * self.step_us)
+                (excess > excess.max() / 2) & (excess > 1000 * thresholds.IMBALANCE * self.step_us)
             ):
                 often = int((work[row] - usual > excess[row] / 3).sum())
                 if often >= (steps if steps <= 3 else 0.75 * steps):
@@ -180,13 +178,13 @@ class _Waits:
         waiting /= sum(each.time_us_per_step for each in table) or 1
         # Many ranks and many collectives are evidence too: chance does not put one rank last.
         is_plain = len(calls.ranks) >= 4 * len(slow) and blame > 0.6 and waiting > 0.4
-        if share < (_SMALLEST if is_confirmed or is_plain else self._least):
+        if share < (thresholds.IMBALANCE if is_confirmed or is_plain else self._least):
             return None
         cause = self.cause_on(calls.ranks[worst], excess_us)
         why = slow_rank.explain(calls.digests[worst], calls.digests[peer], excess_us, cause)
         if is_confirmed and self.past:
             sure = f"The step log confirms this over {self.past.count:,} steps."
-        elif steps >= _MANY_STEPS and 2 * often > steps:
+        elif steps >= thresholds.MANY_STEPS and 2 * often > steps:
             sure = "That many steps rule out chance."
         else:
             sure = f"This is likely but not certain, since it rests on {counted(often, 'step')}."
@@ -211,12 +209,18 @@ class _Waits:
     def _about_moving(self, share: float) -> Iterator[Finding]:
         roles = [work for work in map(self.balance.step_work, self.balance.roles) if len(work) > 1]
         seen = self.steps * len(self.calls.ranks)
-        least = _SMALLEST_MOVING if seen >= 4 * _MANY_STEPS else 2 * _SMALLEST_MOVING
+        least = (
+            thresholds.MOVING_IMBALANCE
+            if seen >= 4 * thresholds.MANY_STEPS
+            else 2 * thresholds.MOVING_IMBALANCE
+        )
         if share < least or not roles or not (work := max(roles, key=np.size)).size:
             return
         slowest = len(set(work.argmax(axis=0)))
         above = np.mean(work.max(axis=0) / work.mean(axis=0)) - 1
-        thin = f" This rests on {counted(work.shape[1], 'step')}." * (work.shape[1] < _MANY_STEPS)
+        thin = f" This rests on {counted(work.shape[1], 'step')}." * (
+            work.shape[1] < thresholds.MANY_STEPS
+        )
         yield self._finding(
             "moving_imbalance",
             share,
@@ -231,7 +235,7 @@ class _Waits:
     # Pipelines.
 
     def _about_a_stage(self, even: Work, share: float) -> Iterator[Finding]:
-        if share < _SMALLEST:
+        if share < thresholds.IMBALANCE:
             return
         roles, loads = self.balance.roles, self.balance.role_loads(even)
         heavy = int(np.argmax(loads))
@@ -255,7 +259,7 @@ class _Waits:
     def _about_the_bubble(self, ideal: Work, *, is_alone: bool) -> Iterator[Finding]:
         working_ns = float(ideal.before.sum() + ideal.after.sum()) / len(self.calls.ranks)
         share = self._share(self.replay.length_ns(ideal, 0 * self.replay.transfer), working_ns)
-        if share >= _SMALLEST_BUBBLE:
+        if share >= thresholds.BUBBLE:
             finding = self._finding(
                 "pipeline_bubble",
                 share,
@@ -285,9 +289,11 @@ class _Waits:
         # On a host, a message's event lasts until the job asks for it, however early it has come.
         is_a_message = calls.named(SEND, RECEIVE)[rows] & (sizes > 0) & on_hosts
         uncollected = np.maximum(replay.transfer - _LATENCY_NS - _NS_A_BYTE * sizes, 0)
-        if (share := saving(uncollected * is_a_message)) < _SMALLEST:
+        if (share := saving(uncollected * is_a_message)) < thresholds.IMBALANCE:
             return
-        if (link := self._slow_link(rows, sizes)) and (gain := saving(link[0])) >= _SMALLEST:
+        if (link := self._slow_link(rows, sizes)) and (
+            gain := saving(link[0])
+        ) >= thresholds.IMBALANCE:
             yield self._finding(
                 "slow_link",
                 gain,
@@ -304,7 +310,7 @@ class _Waits:
         if (
             count >= _MANY_CALLS
             and not self.balance.is_a_pipeline
-            and (gain := saving(replay.transfer * ~small)) >= _SMALLEST_MOVING
+            and (gain := saving(replay.transfer * ~small)) >= thresholds.MOVING_IMBALANCE
         ):
             yield self._about_small_calls(gain * (1 - 1 / count), count, rows[small], sizes[small])
             share -= gain
@@ -369,7 +375,9 @@ class _Waits:
             medians = np.array([np.median(replay.transfer[link]) for link in by_link])
             slow, usual = int(medians.argmax()), float(np.sort(medians)[(len(medians) - 1) // 2])
             lost = (medians[slow] - usual) * len(by_link[slow])
-            if medians[slow] > _SLOW_LINK * usual > 0 and (worst is None or lost > worst[0]):
+            if medians[slow] > thresholds.SLOW_LINK * usual > 0 and (
+                worst is None or lost > worst[0]
+            ):
                 worst = lost, by_link[slow], float(medians[slow]) / usual
         if worst is None:
             return None

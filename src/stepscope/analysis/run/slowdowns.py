@@ -20,8 +20,6 @@ from stepscope.analysis.run.device_changes import DeviceChange
 from stepscope.analysis.run.work import WorkChange
 from stepscope.classify import Activity
 
-# Of the time for which a thread is ready: with this much more waiting, the machine's load is new.
-_OTHER_LOAD = 0.05
 Steps = tuple[float, float]
 
 
@@ -124,7 +122,7 @@ def _judge(
         lost_us[host.profile.rank] = (
             slow_us * host.ready(slow) * (1 - (1 - after) / (1 - before or 1))
         )
-        traced.has_new_load |= after - before > _OTHER_LOAD
+        traced.has_new_load |= after - before > thresholds.NEW_LOAD
     grown = [each for each in grown if each.us > thresholds.CAUSE * (slow_us - quick_us)]
     if any(each.on_a_device for each in timelines):
         grown = _on_a_device(traced, grown, timelines, paces)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from statistics import median
 
+from stepscope.analysis import thresholds
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.base.units import clock
 from stepscope.store import conditions
 from stepscope.store.conditions import DeviceHealth
 
-_LOWERED = 0.9
 _RECENT, _FEWEST = 5, 2
 _NPU_AT_REST_MHZ, _BUSY_PERCENT = 800, 50
 _HOW = {
@@ -40,7 +40,7 @@ class Throttling:
 
     def was_higher_before(self, moment: float) -> bool:
         earlier = [each for each in _at_work(self.timeline) if each.time < moment][-_RECENT:]
-        return bool(earlier) and self.clock_mhz < _LOWERED * _clock(earlier)
+        return bool(earlier) and self.clock_mhz < thresholds.LOWERED_CLOCK * _clock(earlier)
 
     @property
     def summary(self) -> str:
@@ -82,8 +82,8 @@ def of_ranks(timelines: Sequence[RunTimeline]) -> Iterator[Throttling]:
         if reasons & _FAULTS:
             usual["at most"] = recent[-1].most_mhz or 0
         for what, mhz in usual.items():
-            if _clock(recent) < _LOWERED * mhz:
-                yield Throttling(timeline, _since(own, _LOWERED * mhz), mhz, what)
+            if _clock(recent) < thresholds.LOWERED_CLOCK * mhz:
+                yield Throttling(timeline, _since(own, thresholds.LOWERED_CLOCK * mhz), mhz, what)
                 break
 
 

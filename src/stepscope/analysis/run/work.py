@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from stepscope.analysis import thresholds
 from stepscope.store.run_log import RunLog
 from stepscope.store.step_facts import Work
 
 Verdict = Literal["more_calls", "larger_shapes", "same"]
-_MORE, _SAME = 1.15, 1.05
 # In standard errors. The second is wide because it rests on a handful of counts.
 _CLEAR_ORDER, _ERRORS = 1.95, 3
 _FEWEST_IN_A_DRIFT = 4
@@ -43,7 +43,11 @@ class WorkChange(NamedTuple):
         """Where steps differ from one another anyway, the slow ones must exceed nearly all."""
         quick, slow = self.counts(name)
         usual, high = median(quick), sorted(quick)[int(0.9 * len(quick))]
-        return usual > 0 and median(slow) > max(_MORE * usual, high) and _is_no_chance(quick, slow)
+        return (
+            usual > 0
+            and median(slow) > max(thresholds.MORE_WORK * usual, high)
+            and _is_no_chance(quick, slow)
+        )
 
     @property
     def verdict(self) -> Verdict | None:
@@ -52,7 +56,7 @@ class WorkChange(NamedTuple):
         if any(map(self.has_grown, ("elements", "samples", "tokens"))):
             return "larger_shapes"
         sizes = [work.elements for work in (*self.quick, *self.slow)]
-        return "same" if 0 < max(sizes) <= _SAME * min(sizes) else None
+        return "same" if 0 < max(sizes) <= thresholds.SAME_WORK * min(sizes) else None
 
 
 def _is_no_chance(quick: list[int], slow: list[int]) -> bool:
@@ -68,7 +72,7 @@ def _is_no_chance(quick: list[int], slow: list[int]) -> bool:
 
 def _varies(counts: list[int]) -> bool:
     middle = median(counts)
-    return median(abs(count - middle) for count in counts) > (_SAME - 1) * middle
+    return median(abs(count - middle) for count in counts) > (thresholds.SAME_WORK - 1) * middle
 
 
 def counted(log: RunLog, first_step: float, end_step: float) -> list[Work]:
