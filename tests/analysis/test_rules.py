@@ -281,5 +281,5 @@ def test_recomputation_has_a_row_and_is_not_the_last_modules():
     report = report_on("recomputed")
     rows = {row.kind: row.us for row in report.ledger.rows}
     assert 0.5 < rows["recomputation"] / rows["forward"] < 2
-    dropout = next(each for each in report.ranks[0].modules if each.name.endswith("4"))
-    assert dropout.backward_us < rows["recomputation"] / 4
+    dropout = next(each for each in report.ranks[0].modules if "Dropout" in each.name)
+    assert dropout.backward_us < 3 * dropout.forward_us

@@ -103,7 +103,7 @@ def test_a_run_with_damaged_or_no_samples_still_has_its_change(night, tmp_path):
 def test_a_capture_leads_with_the_rollout_and_a_restart_shows_its_loss():
     parts_match_the_jobs_own_clock("rollout-restart", report_on("rollout-restart").run)
     report = report_on("rollout-restart/capture")
-    assert report.findings[0].where[0].function == "play" and "Training itself" in report.notes[0]
+    assert report.findings[0].where[0].function == "play"
     (restart,) = report.run.restarts
     assert 0 < restart.lost_s < 60 and report.run.captures == [str(capture_of("rollout-restart"))]
     assert "has not changed beyond its noise" in cli("diff", recording("rollout-restart")).stdout

@@ -74,13 +74,8 @@ def recomputed():
 
 
 def behind_a_slow_spell():
-    accuracy, began = metric(), time.time()
-
-    def between_steps():
-        accuracy()
-        time.sleep(0.1 * (8 < time.time() - began < 20))
-
-    return between_steps
+    model.register_forward_pre_hook(lambda *_: time.sleep(0.1 * (100 < next(steps) < 210)))
+    return metric()
 
 
 def logger():

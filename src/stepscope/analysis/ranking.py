@@ -181,7 +181,8 @@ def _with_its_row(slowdown: Finding, cost: Finding) -> Finding:
     if cost.claim != "cost":
         return slowdown.with_more(f"{cost.summary}.")
     if slowdown.where or not cost.where:
-        return replace(slowdown, remedy=f"{slowdown.remedy} {cost.remedy}")
+        more = "" if cost.remedy in slowdown.remedy else f" {cost.remedy}"
+        return replace(slowdown, remedy=slowdown.remedy + more)
     summary = f"{slowdown.summary}, from {cost.where[0]}"
     return replace(
         slowdown, summary=summary, remedy=cost.remedy, where=cost.where, call_path=cost.call_path

@@ -3,7 +3,7 @@
 from stepscope.analysis.run.summary import Run
 from stepscope.analysis.run.work import Throughput
 from stepscope.base.stderr import printable
-from stepscope.base.units import clock, duration, duration_us, shortened
+from stepscope.base.units import clock, counted, duration, duration_us, shortened
 from stepscope.report.text import left_out, table
 
 _BAR_WIDTH = 30
@@ -30,7 +30,7 @@ def throughput_text(found: Throughput | None) -> str:
     noise = f" (±{found.noise_pct:.0f}%, as batches vary)" * (found.noise_pct >= 1)
     return (
         f"Throughput on a rank: {found.samples_per_s:,.1f} samples a second{tokens}, with "
-        f"{found.samples_per_step:,.0f} samples in a step{noise}. "
+        f"{counted(round(found.samples_per_step), 'sample')} in a step{noise}. "
         "Samples are counted along a batch's first dimension."
     )
 
