@@ -4,6 +4,7 @@ Each backward pass adds a fixed time to what the fault owes, and the fault works
 program next reaches it. So all faults cost alike, wherever they stand.
 """
 
+import functools
 import json
 import os
 import statistics
@@ -91,6 +92,8 @@ def in_the_loader(fault):
 
     initialise = DataLoader.__init__
 
+    # A framework that rebuilds a loader reads from the signature which arguments to pass on.
+    @functools.wraps(initialise)
     def __init__(self, *arguments, **options):
         initialise(self, *arguments, **options)
         collate = self.collate_fn

@@ -3,6 +3,7 @@
 import random
 from pathlib import Path
 
+import torch
 from kit import DEVICE, checkout, run_script
 
 PROGRAM = {
@@ -19,6 +20,13 @@ PROGRAM = {
     ],
 }
 
+
+def save(state, path):
+    """`torch.save` fails on the simulated device, where it copies storages to the host."""
+    torchs_save({name: tensor.cpu() for name, tensor in state.items()}, path)
+
+
+torchs_save, torch.save = torch.save, save
 syllables = [first + second for first in "bdklmnrst" for second in "aeiou"]
 names = ("".join(random.choices(syllables, k=random.randint(2, 4))) for _ in range(5000))
 Path("names.txt").write_text("\n".join(names))
