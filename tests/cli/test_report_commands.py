@@ -62,7 +62,7 @@ def test_of_several_captures_the_newest_is_reported(tmp_path):
     ("after", "code", "verdict"),
     [
         ([1100, 1110, 1090, 1100], 1, "10.0% slower"),
-        ([1030, 1040, 1020, 1030], 0, "3.0% slower"),
+        ([1040, 1050, 1030, 1040], 0, "4.0% slower"),
         ([900, 910, 890, 900], 0, "10.0% faster"),
         ([700, 1500, 800, 1400], 0, "not changed beyond its noise"),
     ],

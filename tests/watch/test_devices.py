@@ -116,19 +116,24 @@ def test_a_job_that_only_initialises_cuda_is_on_the_cpu(launch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "phase"),
-    [("forward_s += 0.06 * rank", "forward on its device"), ("pause = 0.06 * rank", "no known")],
+    ("fault", "phase", "reported"),
+    [
+        ("forward_s += 0.06 * rank", "forward on its device", "is slow in forward on its device"),
+        ("pause = 0.06 * rank", "no known", "does something else, in loop"),
+    ],
 )
-def test_top_tells_a_slow_device_from_a_slow_host(launch, tmp_path, fault, phase):
+def test_top_tells_a_slow_device_from_a_slow_host(launch, tmp_path, fault, phase, reported):
     write_config(tmp_path / "control", {"device_time": True})
     loop = "batches = iter(torch.utils.data.DataLoader(range(10**6)))\n"
     loop += "def between_steps(): device.drain(), next(batches)\n"
     setup = ON_A_DEVICE + loop + fault
     job = until_ranks(launch(command=forked_ranks(2, setup=setup)), 2)
     job.until(lambda: all(s["step"] > 20 and s["recent"] for s in job.statuses()))
-    named = f"wait for rank 1, which is slow in {phase}"
+    named, by_samples = (
+        f"wait for rank 1, which {how}" for how in (f"is slow in {phase}", reported)
+    )
     job.until(lambda: named in cli("top", job.control, "--once").stdout, timeout=30)
-    job.until(lambda: named in cli("report", job.control).stdout, timeout=30)
+    job.until(lambda: by_samples in cli("report", job.control).stdout, timeout=30)
 
 
 def test_a_failing_event_switches_only_device_time_off(launch, tmp_path, unharmed):

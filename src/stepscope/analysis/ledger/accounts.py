@@ -147,11 +147,11 @@ class Accounts:
 
     def _of_the_rest(self, samples: list[Sample]) -> Iterator[Account]:
         yield Account(UNKNOWN, [sample for sample in samples if not sample.stack])
-        by_activity = grouped((s for s in samples if s.stack), lambda sample: sample.activity)
+        idle = grouped((s for s in samples if s.stack), _is_idle)
+        yield Account("idle", idle.get(True, []), in_steps=False)
+        by_activity = grouped(idle.get(False, ()), lambda sample: sample.activity)
         yield Account("profiling", by_activity.pop(Activity.PROFILER, []), in_steps=False)
-        others = grouped(by_activity.pop(Activity.OTHER, []), _is_idle)
-        yield Account("idle", others.get(True, []), in_steps=False)
-        yield from self._in_the_loop(others.get(False, []))
+        yield from self._in_the_loop(by_activity.pop(Activity.OTHER, []))
         passes = [sample for each in classify.COMPUTE for sample in by_activity.pop(each, ())]
         apart = list(self._in_the_model(passes))
         taken = {sample for account in apart for sample in account.samples}
@@ -266,7 +266,8 @@ def _may_be_a_calls(sample: Sample) -> bool:
 
 
 def _is_idle(sample: Sample) -> bool:
-    return classify.is_idle(sample.stack) or classify.is_in_a_debugger(sample.stack)
+    is_unused = classify.is_idle(sample.stack) or classify.is_in_a_debugger(sample.stack)
+    return is_unused and sample.activity not in _ANYWHERE
 
 
 def _hook_depth(stack: classify.Stack) -> int:
