@@ -270,6 +270,17 @@ def test_the_next_model_of_a_sweep_is_no_slowdown():
     (change,) = report.run.changes
     assert change.new_optimizer and change.after_us > 2 * change.before_us
     assert {finding.claim for finding in report.findings} <= {"cost"}
+    assert report.step_us == pytest.approx(change.after_us, rel=0.1)
+    assert report.run.share("training") + report.run.share("start-up") > 0.98
+
+
+def test_a_cost_that_grows_by_less_than_a_machine_swings_is_still_a_slowdown():
+    assert named(report_on("growing-run"))[0] == ("slowdown", "spin")
+
+
+def test_diff_fails_code_whose_long_steps_are_new():
+    done = cli("diff", recording("steady"), recording("periodic"), "--fail-above", "5%")
+    assert done.returncode == 1 and "count in the step time" in done.stdout
 
 
 def test_a_slow_spell_that_is_over_hides_no_cost_of_every_step():

@@ -13,6 +13,8 @@ from recordings import capture_of, recording, report_on, truth_of
 from stepscope.analysis import analyse
 from stepscope.analysis.readers.step_log import StepTable
 from stepscope.analysis.run import changes, slowdowns
+from stepscope.store.run_log import Kind
+from stepscope.store.samples import Frame, State
 from stepscope.store.step_log import COLUMNS, are_typical
 
 
@@ -74,10 +76,8 @@ def test_ranges_of_a_run_are_compared_down_to_functions(night):
     functions = [c["name"] for c in json.loads(done.stdout)["changes"] if c["kind"] == "function"]
     assert done.returncode == 1 and functions[0].startswith("Shards.__getitem__")
     # Only the second range has an evaluation.
-    same = cli(
-        "diff", night.control, "--steps", "10-60", "62-130", "--fail-above", "100%", "--strict"
-    )
-    assert same.returncode == 0 and "set apart" in same.stdout
+    same = cli("diff", night.control, "--steps", "10-60", "62-130", "--fail-above", "5%")
+    assert same.returncode == 0 and "set apart" in same.stdout and "inconclusive" in same.stderr
     assert "no such steps" in cli("diff", night.control, "--steps", "1-9", "900-999").stderr
 
 
@@ -205,3 +205,22 @@ def test_a_pause_is_put_down_to_the_rank_that_makes_it():
 def test_the_last_median_never_rests_on_a_step_or_two():
     assert sum(are_typical([0] + [1] * 39)) == 40
     assert sum(are_typical([0] * 30 + [1] * 10)) == 30
+
+
+@pytest.mark.parametrize("is_a_metric", [False, True])
+def test_an_evaluation_is_a_finding_if_a_metric_takes_its_time(tmp_path, is_a_metric):
+    loop = Frame(
+        "Trainer.evaluate", "/site-packages/transformers/trainer.py", 1, "transformers.trainer"
+    )
+    evaluates, metric = (*simulated_run.LOOP, loop), Frame("bleu", "/job/train.py", 5, "__main__")
+    stack = (*evaluates, metric) if is_a_metric else simulated_run.in_the_model(evaluates, 0)
+
+    def fill(period, file, is_late):
+        period.long_steps, period.long_us = 1, 15 * 10**6
+        period.samples.append(
+            (file.tree.node(stack), int(Kind.LONG_STEP), int(State.PYTHON), period.long_us)
+        )
+
+    report = analyse(simulated_run.stored_run(tmp_path, fill))
+    assert [f.where[0].function for f in report.findings] == ["bleu"] * is_a_metric
+    assert report.run.share("training") < 0.85

@@ -78,6 +78,13 @@ def behind_a_slow_spell():
     return metric()
 
 
+def growing():
+    def rewrite():
+        spin(next(steps) / 25_000)
+
+    return rewrite
+
+
 def logger():
     class Remote(logging.Handler):
         def emit(self, record):

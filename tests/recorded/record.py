@@ -233,6 +233,7 @@ CASES = {
     "evaluation-run": partial(run_and_capture, fault="evaluation"),
     "tensor_metric-run": partial(run_and_capture, fault="tensor_metric"),
     "behind_a_slow_spell-run": partial(run_and_capture, fault="behind_a_slow_spell", size=0.5),
+    "growing-run": partial(run_and_capture, fault="growing"),
     "none-run": partial(run_and_capture, fault="none"),
     **{
         f"{name}-attach": partial(attach, command=[HERE / "faulty.py", name, 1])
@@ -261,6 +262,8 @@ CASES = {
     "rollout-restart": restart,
     "equal_callers": partial(ended, setup=EQUAL_CALLERS),
     "drift": in_the_loop("time.sleep(step / 10_000)", 500),
+    "steady": in_the_loop("pass", 400),
+    "periodic": in_the_loop("time.sleep(0.3 * (step % 25 == 0))", 400),
     "sweep": partial(ended, setup=SWEEP),
     "speedup": in_the_loop("time.sleep(0.03 * (step < 200))", 700),
     "long_steps": partial(

@@ -63,7 +63,7 @@ def slower_by(
         )
     elif is_the_same_graph:
         low = max(low, _allowing_for_the_machine(before, after, measured, noise, True)[1])
-    figures = measured, least, low - doubts[1], high + doubts[0]
+    figures = measured, least, max(low - doubts[1], -1), high + doubts[0]
     return Slower(*(round(100 * each, 2) for each in figures))
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 
@@ -31,6 +30,7 @@ from stepscope.store.step_facts import Work
 from stepscope.store.step_log import TIMES, are_long
 
 Steps = tuple[int, int]
+Series = dict[str, Array]
 _PHASES = {
     "data_loading": ("data_us",),
     # Their sum is measured, but the split is an estimate.
@@ -40,6 +40,8 @@ _PHASES = {
     "garbage_collection": ("gc_us",),
 }
 _WARM_UP_STEPS = 5
+# Of a step.
+_NOTABLE = 0.02
 
 
 @dataclass
@@ -50,8 +52,9 @@ class RunSteps:
     record: Record
     steps: tuple[float, float]
     # By the step log's names: the mean of each stretch.
-    series: dict[str, Array]
-    long_share: float
+    series: Series
+    # The same with the long steps.
+    whole_series: Series
 
     @property
     def work(self) -> list[Work]:
@@ -61,13 +64,20 @@ class RunSteps:
 
     @cached_property
     def launch(self) -> Launch:
-        wall, on_a_core = self.series["wall_us"], self.series["cpu_us"]
+        return self._launch(self.series)
+
+    @cached_property
+    def whole_launch(self) -> Launch:
+        return self._launch(self.whole_series)
+
+    def _launch(self, series: Series) -> Launch:
+        wall, on_a_core = series["wall_us"], series["cpu_us"]
         periods = [p for each in self.record.timelines[:1] for p in each.periods_of(*self.steps)]
         share, device = no_core_share(cpu_use_in(periods)), device_step(periods)
         waits = np.minimum(on_a_core * share / (1 - share), np.maximum(wall - on_a_core, 0))
         # A device works on while its host waits.
         waits = np.minimum(waits, device.most_idle_us()) if device else waits
-        found = Launch(wall - waits, self.series["backward_cpu_us"], no_core_us=float(waits.mean()))
+        found = Launch(wall - waits, series["backward_cpu_us"], no_core_us=float(waits.mean()))
         found.on_a_core = min(float(on_a_core.mean() / (found.own_us.mean() or 1)), 1)
         blocked_us = (1 - found.on_a_core) * float(found.own_us.mean())
         found.doubt_us = min(blocked_us, 4 * float(on_a_core.mean()) * share / (1 - share))
@@ -90,15 +100,13 @@ def side(path: Path, run: str | None, steps: Steps | None) -> RunSteps:
         raise StepscopeError(f"{path} holds no step log.")
     first, end = (steps[0], steps[1] + 1) if steps else (0, inf)
     name = f"run {found.run}" + (f", steps {steps[0]}-{steps[1]}" if steps else "")
-    series, long_share = _from_the_step_log(found, first, end) or _from_periods(found, first, end)
+    series, whole = _from_the_step_log(found, first, end) or _from_periods(found, first, end)
     if not len(series["wall_us"]):
         raise StepscopeError(f"There are no such steps in {name}.")
-    return RunSteps(name, found, (first, end), series, long_share)
+    return RunSteps(name, found, (first, end), series, whole)
 
 
-def _from_the_step_log(
-    found: Record, first: float, end: float
-) -> tuple[dict[str, Array], float] | None:
+def _from_the_step_log(found: Record, first: float, end: float) -> tuple[Series, Series] | None:
     if not found.tables:
         return None
     table = found.tables[min(found.tables)]
@@ -108,12 +116,14 @@ def _from_the_step_log(
     chosen = np.flatnonzero((table.step >= first) & (table.step < end) & ~table.profiled)
     if len(chosen) > 4 * _WARM_UP_STEPS:
         chosen = chosen[chosen >= _WARM_UP_STEPS]
-    long = are_long(walls := table["wall_us"][chosen])
-    series = {name: significance.stretches(table[name][chosen[~long]]) for name in TIMES}
-    return series, float(walls[long].sum() / max(walls.sum(), 1))
+    ordinary, whole = (
+        {name: significance.stretches(table[name][rows]) for name in TIMES}
+        for rows in (chosen[~are_long(table["wall_us"][chosen])], chosen)
+    )
+    return ordinary, whole
 
 
-def _from_periods(found: Record, first: float, end: float) -> tuple[dict[str, Array], float]:
+def _from_periods(found: Record, first: float, end: float) -> tuple[Series, Series]:
     periods = [
         period
         for timeline in found.timelines[:1]
@@ -129,8 +139,13 @@ def _from_periods(found: Record, first: float, end: float) -> tuple[dict[str, Ar
         / steps
         for name in TIMES
     }
-    long_us = sum(period.long_us for period in periods)
-    return series, long_us / max(long_us + sum(p.ordinary_us.get("wall_us", 0) for p in periods), 1)
+    long_us, long_steps = (
+        np.array([sum(getattr(periods[i], name) for i in each) for each in stretches])
+        for name in ("long_us", "long_steps")
+    )
+    return series, series | {
+        "wall_us": (series["wall_us"] * steps + long_us) / (steps + long_steps)
+    }
 
 
 def compare_runs(before: Sequence[RunSteps], after: Sequence[RunSteps]) -> Diff:
@@ -138,8 +153,16 @@ def compare_runs(before: Sequence[RunSteps], after: Sequence[RunSteps]) -> Diff:
     works = [[count for launch in each for count in launch.work] for each in sides]
     environments = [min(s[-1].record.environments.items(), default=(0, {}))[1] for s in sides]
     names = [each[0].name if len(each) == 1 else f"{len(each)} launches" for each in sides]
-    launches = [[launch.launch for launch in each] for each in sides]
-    found = started(names, launches, works, environments, other_work(*works))
+    found, whole = (
+        started(
+            names,
+            [[getattr(launch, which) for launch in each] for each in sides],
+            works,
+            environments,
+            other_work(*works),
+        )
+        for which in ("launch", "whole_launch")
+    )
 
     def times(launches: Sequence[RunSteps], columns: Sequence[str]) -> Array:
         """The wait for a core is taken out of each phase alike."""
@@ -160,12 +183,29 @@ def compare_runs(before: Sequence[RunSteps], after: Sequence[RunSteps]) -> Diff:
     smallest_us = SMALLEST_SHARE * found.step.before_us
     found.changes = [c for c in changes if c.significant and abs(c.change_us) >= smallest_us]
     found.changes.sort(key=lambda change: -abs(change.change_us))
-    if max(long := [fmean(launch.long_share for launch in each) for each in sides]) >= 0.01:
-        found.notes.append(
-            "Long steps, such as those with an evaluation, are set apart. They took "
-            f"{long[0]:.0%} of the time before, and {long[1]:.0%} after."
-        )
+    _add_the_long_steps(found, whole)
     return found
+
+
+def _add_the_long_steps(found: Diff, whole: Diff) -> None:
+    """They are noisier than the others, so they decide only where they show more of a slowdown."""
+    ordinary, with_them = found.slower_pct, whole.slower_pct
+    added = [
+        max(getattr(whole.step, side) / (getattr(found.step, side) or 1) - 1, 0)
+        for side in ("before_us", "after_us")
+    ]
+    they_decide = (with_them.low or 0) > max(ordinary.low or 0, 0)
+    they_decide &= with_them.least > ordinary.least + 100 * _NOTABLE
+    if they_decide:
+        found.step, found.slower_pct, found.throughput = whole.step, with_them, whole.throughput
+    elif ordinary.high is not None and with_them.high is not None:
+        ordinary.high = max(ordinary.high, with_them.high)
+    if max(added) >= _NOTABLE:
+        how = "count in the step time, but not in the tables" if they_decide else "are set apart"
+        found.notes.append(
+            f"Long steps, such as those with an evaluation, {how}. They added {added[0]:.0%} to a "
+            f"mean step before, and {added[1]:.0%} after."
+        )
 
 
 def _functions(before: Sequence[RunSteps], after: Sequence[RunSteps], step: Change) -> list[Change]:

@@ -76,6 +76,8 @@ STALL = 3
 
 # A change of pace has this factor. It holds for this many steps, and this long or a tenth of a run.
 PACE_FACTOR, PACE_STEPS, PACE_S = 1.2, 15, 10.0
+# However young the run is.
+SHORTEST_PACE_S = 2.0
 # A CPU that is shared, or whose clock follows its heat, swings by up to this factor.
 LARGEST_SWING = 1.9
 # Such a swing slows one part of a step by up to this factor more than the rest.

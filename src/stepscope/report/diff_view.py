@@ -21,12 +21,14 @@ def diff_text(diff: Diff, top: int = 10) -> str:
     return "\n\n".join([*parts, *(printable(f"Note: {note}") for note in diff.notes)])
 
 
-_WIDE_NOISE = 0.1
+_WIDE_NOISE_PCT = 10
 ORDER = ("phase", "function", "device", "collective", "operator", "kernel")
 
 
 def verdict(diff: Diff) -> str:
-    return _about_the_step(diff.step) + _throughput(diff) + _same_work(diff)
+    return (
+        _about_the_step(diff.step, diff.slower_pct.high or 0) + _throughput(diff) + _same_work(diff)
+    )
 
 
 def _same_work(diff: Diff) -> str:
@@ -40,10 +42,10 @@ def _same_work(diff: Diff) -> str:
     )
 
 
-def _about_the_step(step: Change) -> str:
+def _about_the_step(step: Change, most_pct: float) -> str:
     times = f"{duration_us(step.before_us)} before, {duration_us(step.after_us)} after"
     noise = "" if step.noise_us is None else f", noise {duration_us(step.noise_us)}"
-    if not step.significant and (step.noise_us or 0) > _WIDE_NOISE * step.before_us:
+    if not step.significant and most_pct > _WIDE_NOISE_PCT:
         return f"Inconclusive. The step time has not changed beyond its noise: {times}{noise}."
     if not step.significant:
         return f"The step time has not changed beyond its noise: {times}{noise}."

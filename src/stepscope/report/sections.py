@@ -65,10 +65,16 @@ def answer(report: Report) -> list[Finding | str]:
     elif not report.findings and report.run and report.run.device:
         said.append(_about_the_watched_device(report.run.device))
     elif not report.findings and report.step_us and not report.pause and report.ledger:
-        largest = report.ledger.rows[0]
-        step, part = duration_us(report.step_us), f"{largest.share:.0%} of it in {largest.name}"
-        said.append(f"No known fault stands out. A step takes {step}, {part}.")
+        said.append(_no_known_fault(report))
     return said
+
+
+def _no_known_fault(report: Report) -> str:
+    said = f"No known fault stands out. A step takes {duration_us(report.step_us)}"
+    for row in report.ledger.rows[:1] if report.ledger else ():
+        part = "outside any known phase" if row.kind in ("other", "unknown") else f"in {row.name}"
+        said += f", {row.share:.0%} of it {part}"
+    return f"{said}."
 
 
 def _about_suspects(report: Report) -> str:
@@ -107,11 +113,7 @@ def _without_findings(report: Report) -> str:
         return f"Inconclusive. {about_the_cut(cut)}"
     if bound := _bound_by_the_device(report):
         return bound
-    largest = max(report.phases_us, key=report.phases_us.__getitem__)
-    share = report.phases_us[largest] / (report.step_us or 1)
-    part = "outside any known phase" if largest == "other" else f"in {largest.replace('_', ' ')}"
-    step = duration_us(report.step_us)
-    said = f"No known fault stands out. A step takes {step}, {share:.0%} of it {part}."
+    said = _no_known_fault(report)
     if all(digest.has_enough_samples for digest in report.ranks):
         return said
     missing = "too few" if any(digest.sampled for digest in report.ranks) else "no"

@@ -129,7 +129,8 @@ def _step(report: Report, top: int) -> str:
     rows = [(*row, "#" * round(row[2] * _BAR_WIDTH)) for row in found.rows]
     table = Table(found.id, found.title, [*found.columns, ("", "text")], list(rows))
     phases = (f"{_words(phase)} {duration_us(us)}" for phase, us in report.phases_us.items() if us)
-    return f"{_table_text(table, top + 2, widest=60)}\nBy phase: {', '.join(phases)}."
+    whose = ", as the mean of the ranks" * (len(report.ledger.by_rank if report.ledger else ()) > 1)
+    return f"{_table_text(table, top + 2, widest=60)}\nBy phase{whose}: {', '.join(phases)}."
 
 
 def _notable(digests: list[Digest]) -> list[Digest]:

@@ -95,7 +95,7 @@ class Accounts:
                 if (same := beside.setdefault((call.name, call.purpose), call)) is not call:
                     same.samples += call.samples
         for call in beside.values():
-            call.samples = list(filter(_may_be_a_calls, call.samples))
+            call.samples = _its_own(call.samples)
         taken = {sample for call in beside.values() for sample in call.samples}
         rest = [sample for each in profiles for sample in each.samples if sample not in taken]
         training = [each.stack for each in rest if each.activity in (*TRAINS, Activity.MODEL)]
@@ -127,6 +127,9 @@ class Accounts:
         rank, samples = max(account.by_rank.items(), key=lambda pair: total_us(pair[1]))
         profile, long_us = self.profiles[rank], total_us(s for s in samples if s.is_long)
         has_steps = not profile.stored.without_steps
+        if account.call and account.call.purpose is Purpose.EVALUATION:
+            # It is known to come between steps. After the last, or in a window, none is long.
+            return has_steps and 3 * long_us > total_us(samples)
         return has_steps and calls.lies_in_long_steps(long_us, total_us(samples), profile)
 
     def _of_a_call(self, call: Call) -> Account:
@@ -135,7 +138,10 @@ class Accounts:
         whole = Owner(call.samples, [call.frame])
         is_rare = 2 * total_us(s for s in call.samples if s.is_long) > total_us(call.samples)
         saves = Purpose.CHECKPOINT in (whole.purpose, classify.purpose(call.frame))
-        if call.purpose not in (None, Purpose.EVALUATION):
+        own_us = total_us(s for s in owner.samples if s.activity is Activity.OTHER)
+        # An evaluation is ordinary as far as it runs the model. A slow metric is a cost like any.
+        is_a_metric = call.purpose and owner.is_users and 2 * own_us > whole.us
+        if call.purpose not in (None, Purpose.EVALUATION) or is_a_metric:
             kind = "user_code"
         elif call.purpose or (Activity.MODEL in doing and is_rare and not saves):
             kind = "evaluation"
@@ -187,8 +193,9 @@ class Accounts:
 
     def _in_the_model(self, samples: list[Sample]) -> Iterator[Account]:
         """Gives what is not its arithmetic. Whatever a hook does is beside that, operators too."""
-        trains = any(sample.activity in TRAINS for sample in samples)
-        parts = grouped(samples, lambda sample: _part_of_the_model(sample, trains=trains))
+        training = {sample.stack for sample in samples if sample.activity in TRAINS}
+        loop = Loop(training) if training else None
+        parts = grouped(samples, lambda sample: _part_of_the_model(sample, loop))
         yield Account("recomputation", parts.get("recomputation", []))
         # It may be an evaluation or a teacher, so it has a row and is no cost.
         for owner in owners.outer_owners(parts.get("no gradients", []), self):
@@ -261,8 +268,11 @@ def _kind_of(owner: Owner) -> str:
     return "user_code" if owner.purpose is None else owner.purpose.value
 
 
-def _may_be_a_calls(sample: Sample) -> bool:
-    return sample.activity not in _ANYWHERE and not _is_idle(sample)
+def _its_own(samples: list[Sample]) -> list[Sample]:
+    """Unless a call runs the model, the kernels that it waits for are training's."""
+    runs_it = any(sample.activity is Activity.MODEL for sample in samples)
+    others = _ANYWHERE if runs_it else (*_ANYWHERE, Activity.WAITING_FOR_THE_DEVICE)
+    return [sample for sample in samples if sample.activity not in others and not _is_idle(sample)]
 
 
 def _is_idle(sample: Sample) -> bool:
@@ -274,16 +284,18 @@ def _hook_depth(stack: classify.Stack) -> int:
     return classify.hook_depth(stack) or 0
 
 
-def _part_of_the_model(sample: Sample, *, trains: bool) -> str:
+def _part_of_the_model(sample: Sample, loop: Loop | None) -> str:
     if classify.recomputes(sample.stack):
         return "recomputation"
     if classify.hook_depth(sample.stack):
         return "hook"
     if sample.activity is Activity.OPTIMIZER:
         return "update"
-    calls = classify.outside_the_model(sample.stack)
-    is_frozen = sample.activity is Activity.MODEL and classify.has_no_gradients(calls)
-    return "no gradients" if is_frozen and trains else "pass"
+    if loop is None or sample.activity is not Activity.MODEL:
+        return "pass"
+    # An optimizer that calls a closure has such a decorator too, but that is part of the loop.
+    calls = classify.outside_the_model(sample.stack)[loop.depth(sample.stack) :]
+    return "no gradients" if classify.has_no_gradients(calls) else "pass"
 
 
 def _is_pure(samples: Sequence[Sample]) -> bool:

@@ -62,9 +62,8 @@ class HostStep:
         # The steps of our own windows are not timed, but one of them may have stalled too.
         is_any_long = self._us.sum() > self._ordinary_us.sum()
         is_any_long |= mean_us > thresholds.STALL * self.ordinary_us(self.everything)
-        return ordinary_us * (
-            max(mean_us / self.ordinary_us(self.everything), 1) if is_any_long else 1
-        )
+        more_us = max(mean_us - self.ordinary_us(self.everything), 0)
+        return ordinary_us + more_us if is_any_long else ordinary_us
 
     def shares(self, present: Sequence[int]) -> dict[Account, Share]:
         """An account that is no different in the present blocks is measured in all of them."""

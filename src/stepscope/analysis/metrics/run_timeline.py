@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cached_property
+from itertools import pairwise
 from math import sqrt
 
 from msgspec import structs
@@ -18,6 +19,8 @@ from stepscope.store.run_log import COLLECTING, Header, Key, Kind, Period, RunLo
 from stepscope.store.samples import CpuUse, Frame, Loader, Process, Samples, Settings, State
 
 _UNKNOWN_SETTINGS = Settings("CPU", 1, 1, None, 1, {}, [], [])
+# As for a long step.
+_LONG = 1.5
 _IN_STEPS = (Kind.ORDINARY_STEP, Kind.LONG_STEP)
 _CLOCKS = {Activity.LOADER: "data_us", Activity.BACKWARD: "backward_us"}
 # In standard errors. Beyond that, a clock has timed something else than the stacks show.
@@ -27,6 +30,7 @@ _PLAUSIBLE = 3
 class RunTimeline:
     def __init__(self, log: RunLog, *, has_hung: bool = False) -> None:
         end, log = log.periods[-1].end, _before_the_stall(log) if has_hung else log
+        log = replace(log, periods=_with_hindsight(log.periods))
         self.log, self.header, self.periods = log, log.header, log.periods
         self.device = device_step(log.periods)
         self.on_a_device = bool(log.header.settings and log.header.settings.device != "CPU")
@@ -145,6 +149,34 @@ class RunProfile(Profile):
             rest = [each for each in rest if classify.activity(each.stack) is not activity]
             share = sum(period.ordinary_us.get(name, 0) for period in periods) / wall_us
             fit(own, share * ordinary_us, rest)
+
+
+def _with_hindsight(periods: list[Period]) -> list[Period]:
+    """The watch takes the first steps of a slower pace for long ones, as it cannot see ahead."""
+    paces = [(index, _block(p).step_us) for index, p in enumerate(periods) if p.ordinary_steps]
+    found = list(periods)
+    for (first, before_us), (end, after_us) in pairwise(paces):
+        for index in range(first, end) if after_us > _LONG * before_us else ():
+            if 0 < periods[index].long_us < _LONG * after_us * periods[index].long_steps:
+                found[index] = _as_ordinary(periods[index])
+    return found
+
+
+def _as_ordinary(period: Period) -> Period:
+    long, ordinary = int(Kind.LONG_STEP), int(Kind.ORDINARY_STEP)
+    wall_us = period.ordinary_us.get("wall_us", 0)
+    factor = 1 + period.long_us / (wall_us or 1)
+    return structs.replace(
+        period,
+        long_steps=0,
+        long_us=0,
+        ordinary_steps=period.ordinary_steps + period.long_steps,
+        ordinary_us={name: round(factor * us) for name, us in period.ordinary_us.items()}
+        | {"wall_us": wall_us + period.long_us},
+        samples=[
+            (n, ordinary if kind == long else kind, *rest) for n, kind, *rest in period.samples
+        ],
+    )
 
 
 def _rejoined(stacks: Sequence[Stack], loop: Sequence[Frame]) -> dict[Stack, Stack]:

@@ -17,6 +17,7 @@ from stepscope.analysis.thresholds import (
     PACE_FACTOR,
     PACE_S,
     PACE_STEPS,
+    SHORTEST_PACE_S,
     UNEVEN_SWING,
 )
 from stepscope.classify import Place
@@ -132,6 +133,10 @@ def changes_in(
         )
         walls = blocks.wall_us[start:middle], blocks.wall_us[middle:end]
         centres = blocks.step[(start + middle) // 2], blocks.step[(middle + end) // 2]
+        # A drift shows between its ends.
+        early, late = (
+            ((start + middle + 1) // 2, (middle + end) // 2) if is_gradual else (middle, middle)
+        )
         change = Change(
             step=int(blocks.step[middle]),
             time=round(float(blocks.time[middle]), 3),
@@ -139,7 +144,7 @@ def changes_in(
             after_us=round(after, 1),
             phase=PHASES[int(np.argmax((new - old) * np.sign(after - before)))],
             exact=bool(blocks.exact[middle]),
-            in_every_phase=not _a_phase_stands_out(blocks, start, middle, end),
+            in_every_phase=not _a_phase_stands_out(blocks, slice(start, early), slice(late, end)),
             noise_us=round(significance.difference(*walls, rate=MISSES).noise or 0, 1),
             new_optimizer=any(centres[0] < step <= centres[1] for step in new_optimizers),
         )
@@ -167,11 +172,9 @@ def stands_out(quick: float, slow: float) -> bool:
     return slow * (1 - quick) > UNEVEN_SWING * quick * (1 - slow) and 1 - quick >= _LEAST_REST
 
 
-def _a_phase_stands_out(blocks: Blocks, start: int, middle: int, end: int) -> bool:
+def _a_phase_stands_out(blocks: Blocks, *paces: slice) -> bool:
     """Tests the shares of the phases, which a machine that only got slower leaves as they are."""
-    quick, slow = sorted(
-        [slice(start, middle), slice(middle, end)], key=lambda s: blocks.wall_us[s].mean()
-    )
+    quick, slow = sorted(paces, key=lambda pace: blocks.wall_us[pace].mean())
     passes = blocks.phases_us[:, [PHASES.index("forward"), PHASES.index("backward")]].sum(axis=1)
     more_us = blocks.wall_us[slow].mean() - blocks.wall_us[quick].mean()
     # This cut is the best of about as many as the run has paces' worth of steps.
@@ -245,7 +248,7 @@ def _segments(values: Array, steps: Array) -> list[int]:
 def _lasting(blocks: Blocks, bounds: list[int]) -> list[int]:
     """Drops the bounds of paces that are too brief, and those between paces that are too near."""
     seconds = blocks.steps * blocks.wall_us / 1e6
-    shortest_s = min(PACE_S, seconds.sum() / 10)
+    shortest_s = min(PACE_S, max(seconds.sum() / 10, SHORTEST_PACE_S))
     while len(bounds) > 2:
         spans = list(pairwise(bounds))
         jumps = np.abs(np.diff(np.log([_median_us(blocks, *span) for span in spans])))
