@@ -132,7 +132,7 @@ def score(name, case, root, options):
     if case.healthy:
         return name, first is None, "-", first.summary if first else ""
     right = first is not None and is_named(case, first)
-    ratio = first.saving_us / float((folder / "saving").read_text()) if right else None
+    ratio = (first.saving_us or 0) / float((folder / "saving").read_text()) if right else None
     return name, right, "-" if ratio is None else round(ratio, 2), first.summary if first else ""
 
 

@@ -50,21 +50,31 @@ def slower_by(
 ) -> Slower:
     """`more_work` is the factor by which a step of `after` does more."""
     old, new = (_series(side, "own_us") for side in (before, after))
-    raw = significance.difference(old, new / more_work)
+    take_turns = _take_turns(before, after)
+    raw = (significance.in_turns if take_turns else significance.difference)(old, new / more_work)
     if not raw.before or raw.noise is None:
         measured = 100 * raw.change / (raw.before or 1)
         return Slower(round(measured, 2), round(measured, 2), None, None)
     measured, noise = raw.change / raw.before, raw.noise / raw.before
     doubts = [fmean(each.doubt_us for each in side) / raw.before for side in (before, after)]
     least, low, high = measured, measured - noise, measured + noise
-    if not _take_turns(before, after):
+    if not take_turns:
         least, low, high = _allowing_for_the_machine(
             before, after, measured, noise, is_the_same_graph
         )
     elif is_the_same_graph:
-        low = max(low, _allowing_for_the_machine(before, after, measured, noise, True)[1])
+        low = max(low, min(measured, _beyond_backward(before, after)))
     figures = measured, least, max(low - doubts[1], -1), high + doubts[0]
     return Slower(*(round(100 * each, 2) for each in figures))
+
+
+def _beyond_backward(before: Sequence[Launch], after: Sequence[Launch]) -> float:
+    """Gives the least by which a step grew against its backward pass, which a machine slows too."""
+    old, new = (_series(side, "gauge_us") / _series(side, "own_us") for side in (before, after))
+    if min(*old, *new) <= _LEAST_GAUGE or any(each.busy is not None for each in (*before, *after)):
+        return -1
+    shift = significance.in_turns(1 / old, 1 / new)
+    return (shift.change - (shift.noise or 0)) / shift.before
 
 
 def _series(side: Sequence[Launch], name: str) -> Array:

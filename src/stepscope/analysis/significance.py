@@ -48,6 +48,16 @@ def difference(
     return Difference(float(np.mean(before)), float(np.mean(after)), noise)
 
 
+def in_turns(before: Array, after: Array) -> Difference:
+    """For several values a side that were taken in turns, so that both have the same spells."""
+    squares = sum(float(len(side) * side.var()) for side in (before, after))
+    freedom = len(before) + len(after) - 2
+    error = sqrt(squares / freedom * (1 / len(before) + 1 / len(after)))
+    return Difference(
+        float(before.mean()), float(after.mean()), student(FALSE_ALARMS, freedom) * error
+    )
+
+
 def sampled_noise(before: Values, after: Values, variance: float, tries: int) -> float:
     """For shares of samples, whose change has this `variance` by chance alone."""
     variance = max(variance, _variance(before, after)[0])
