@@ -14,7 +14,7 @@ from stepscope.analysis import analyse
 from stepscope.analysis.readers.step_log import StepTable
 from stepscope.analysis.run import changes, slowdowns
 from stepscope.store.run_log import Kind
-from stepscope.store.samples import Frame, State
+from stepscope.store.samples import CpuUse, Frame, State
 from stepscope.store.step_log import COLUMNS, are_typical
 
 
@@ -224,3 +224,15 @@ def test_an_evaluation_is_a_finding_if_a_metric_takes_its_time(tmp_path, is_a_me
     report = analyse(simulated_run.stored_run(tmp_path, fill))
     assert [f.where[0].function for f in report.findings] == ["bleu"] * is_a_metric
     assert report.run.share("training") < 0.85
+
+
+def test_a_little_more_load_does_not_excuse_steps_that_take_eight_times_as_long(tmp_path):
+    def fill(period, file, is_late):
+        period.cpu = CpuUse(50, 50, 10 * is_late, None, None)
+        if is_late:
+            waits = file.tree.node(simulated_run.FETCH), int(Kind.ORDINARY_STEP), int(State.BLOCKED)
+            period.samples = [(*each[:3], each[3] // 8) for each in period.samples]
+            period.samples.append((*waits, 52_500_000))
+
+    first = analyse(simulated_run.stored_run(tmp_path, fill, late_us=800_000)).findings[0]
+    assert (first.kind, first.claim) == ("slowdown", "regression")

@@ -80,7 +80,7 @@ def behind_a_slow_spell():
 
 def growing():
     def rewrite():
-        spin(next(steps) / 25_000)
+        spin(next(steps) / 12_000)
 
     return rewrite
 

@@ -5,7 +5,11 @@ from pathlib import Path
 
 from kit import checkout, run_script
 
-PROGRAM = {"source": "pytorch/examples", "traits": ["language_model", "saves"]}
+PROGRAM = {
+    "source": "pytorch/examples",
+    "commit": "77f55b912142",
+    "traits": ["language_model", "saves"],
+}
 
 words = [f"w{number}" for number in range(400)]
 Path("data").mkdir()

@@ -67,13 +67,15 @@ class TracedChange:
     def is_the_machines(self) -> bool:
         """Tells whether the same job on a slower or busier machine could have done this."""
         change, grown = self.change, self.grown
-        if grown and grown.stands_out and (grown.account.owner or not self.has_new_load):
+        factor = max(change.after_us, change.before_us) / min(change.after_us, change.before_us)
+        # Load slows what the thread waits for too, but not without bound.
+        is_the_loads = self.has_new_load and factor < thresholds.LARGEST_SWING**2
+        if grown and grown.stands_out and (grown.account.owner or not is_the_loads):
             return False
         if change.cause not in (None, "host") or change.work not in (None, "same"):
             return False
-        if self.lost_its_core or self.has_new_load:
+        if self.lost_its_core or is_the_loads:
             return True
-        factor = max(change.after_us, change.before_us) / min(change.after_us, change.before_us)
         return change.in_every_phase and factor < thresholds.LARGEST_SWING
 
 
