@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from stepscope.analysis import significance, thresholds
-from stepscope.analysis.ledger.accounts import NO_CORE, Account, Accounts
+from stepscope.analysis.ledger.accounts import FOR_THE_DEVICE, NO_CORE, Account, Accounts
 from stepscope.analysis.model.profile import Sample
 from stepscope.analysis.model.spans import Array
 from stepscope.analysis.significance import Difference
@@ -75,6 +75,8 @@ class HostStep:
                 blocks = list(present)
             us, whole_us = self._us[row, blocks], self._us[:, blocks].sum(axis=0)
             ready = float(self._ready_us[row, blocks].sum() / (us.sum() or 1))
+            # A thread that only waits for its device loses nothing for want of a core.
+            ready = 0 if account.kind == FOR_THE_DEVICE else ready
             found[account] = Share(
                 float(us.sum() / (whole_us.sum() or 1)),
                 1 if account.kind == NO_CORE else ready * self.no_core(present),
