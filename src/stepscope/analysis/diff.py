@@ -142,6 +142,12 @@ def started(
     return found
 
 
+def worth_listing(changes: Sequence[Change], step: Change) -> list[Change]:
+    smallest_us = SMALLEST_SHARE * step.before_us
+    kept = (each for each in changes if each.significant and abs(each.change_us) >= smallest_us)
+    return sorted(kept, key=lambda each: -abs(each.change_us))
+
+
 def other_work(before: list[Work], after: list[Work]) -> list[Difference]:
     if not before or not after:
         return []
@@ -197,8 +203,6 @@ def compare(before: Report, after: Report) -> Diff:
                 changes.append(
                     change_of(kind, name, old.get(name, never[0]), new.get(name, never[1]))
                 )
-    smallest = SMALLEST_SHARE * step.before_us
-    changes = [c for c in changes if c.significant and abs(c.change_us) >= smallest]
     notes += [*before.problems, *after.problems]
     if step.noise_us is None:
         notes.append("With one step on each side the noise is unknown, so every change is listed.")
@@ -210,7 +214,7 @@ def compare(before: Report, after: Report) -> Diff:
                 f"Set apart, for doing more than training: {counted(len(apart), 'step')} {side}."
             )
     notes += communication.notes(before.ranks[0], after.ranks[0])
-    found.changes = sorted(changes, key=lambda change: -abs(change.change_us))
+    found.changes = worth_listing(changes, step)
     earlier, later = _flames(before), _flames(after)
     found.flames = {name: (earlier[name], later[name]) for name in earlier if name in later}
     return found

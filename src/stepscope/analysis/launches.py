@@ -78,8 +78,11 @@ def _beyond_backward(before: Sequence[Launch], after: Sequence[Launch]) -> float
 
 
 def _series(side: Sequence[Launch], name: str) -> Array:
+    return by_launch([getattr(launch, name) for launch in side])
+
+
+def by_launch(values: Sequence[Array]) -> Array:
     """Gives a value for each launch, or else for each stretch of the only one."""
-    values = [getattr(launch, name) for launch in side]
     return np.asarray(values[0] if len(values) == 1 else [each.mean() for each in values], float)
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from stepscope.analysis import significance
-from stepscope.analysis.diff import SMALLEST_SHARE, Change, Diff, change_of, other_work, started
-from stepscope.analysis.launches import Launch
+from stepscope.analysis.diff import Change, Diff, change_of, other_work, started, worth_listing
+from stepscope.analysis.launches import Launch, by_launch
 from stepscope.analysis.ledger import marks
 from stepscope.analysis.ledger.accounts import Account, Accounts
 from stepscope.analysis.ledger.shares import HostStep
@@ -153,24 +153,17 @@ def compare_runs(before: Sequence[RunSteps], after: Sequence[RunSteps]) -> Diff:
     works = [[count for launch in each for count in launch.work] for each in sides]
     environments = [min(s[-1].record.environments.items(), default=(0, {}))[1] for s in sides]
     names = [each[0].name if len(each) == 1 else f"{len(each)} launches" for each in sides]
-    found, whole = (
-        started(
-            names,
-            [[getattr(launch, which) for launch in each] for each in sides],
-            works,
-            environments,
-            other_work(*works),
-        )
-        for which in ("launch", "whole_launch")
-    )
+    about = works, environments, other_work(*works)
+    found = started(names, [[run.launch for run in each] for each in sides], *about)
+    whole = started(names, [[run.whole_launch for run in each] for each in sides], *about)
 
     def times(launches: Sequence[RunSteps], columns: Sequence[str]) -> Array:
         """The wait for a core is taken out of each phase alike."""
         own = [
-            sum(e.series[c] for c in columns) * e.launch.own_us / e.series["wall_us"]
+            np.sum([e.series[c] for c in columns], axis=0) * e.launch.own_us / e.series["wall_us"]
             for e in launches
         ]
-        return np.asarray(own[0] if len(own) == 1 else [each.mean() for each in own])
+        return by_launch(own)
 
     changes = [change_of("phase", p, times(before, c), times(after, c)) for p, c in _PHASES.items()]
     if all(launch.record.timelines for each in sides for launch in each):
@@ -180,9 +173,7 @@ def compare_runs(before: Sequence[RunSteps], after: Sequence[RunSteps]) -> Diff:
         }
     else:
         found.notes.append("A side has no stack samples, so functions are not compared.")
-    smallest_us = SMALLEST_SHARE * found.step.before_us
-    found.changes = [c for c in changes if c.significant and abs(c.change_us) >= smallest_us]
-    found.changes.sort(key=lambda change: -abs(change.change_us))
+    found.changes = worth_listing(changes, found.step)
     _add_the_long_steps(found, whole)
     return found
 
@@ -248,7 +239,7 @@ def _named(account: Account, host: HostStep) -> tuple[object, str]:
 
 def _flame(launches: Sequence[RunSteps], step_us: float) -> Flame:
     samples = [
-        Sample(s.stack, s.state, s.activity, 0, 0, s.us * sum(s.blocks.get(n, 0) for n in blocks))
+        Sample(s.stack, s.state, s.activity, 0, 0, s.us * s.share_within(blocks))
         for launch in launches
         for host, blocks in launch.hosts[:1]
         for s in host.profile.samples

@@ -45,7 +45,8 @@ RECENT = 40
 FEWEST_TIMED, TIMED_STAND_FOR_S = 10, 60.0
 _BLOCK = 32
 _PIECE = 64 << 10
-_LONG = 1.5
+# A long step takes this many times as long as those around it.
+LONG = 1.5
 
 
 class Place(TypedDict):
@@ -126,7 +127,7 @@ def are_long(walls_us: NDArray[Any]) -> NDArray[np.bool_]:
     usual = np.sort(walls_us[starts[:, None] + np.arange(size)])[:, (size - 1) * 2 // 5]
     padded = np.concatenate((usual[:1], usual, usual[-1:]))
     around = np.maximum(usual, np.maximum(padded[:-2], padded[2:]))
-    return np.asarray(walls_us > _LONG * np.repeat(around, size)[:count])
+    return np.asarray(walls_us > LONG * np.repeat(around, size)[:count])
 
 
 def encode(line: Line) -> bytes:

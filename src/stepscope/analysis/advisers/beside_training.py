@@ -7,8 +7,8 @@ from stepscope.analysis.advisers import user_code
 from stepscope.analysis.advisers.cost import NO_KNOWN_CAUSE, Advice, Cost, doing
 from stepscope.analysis.ledger.accounts import LONG_STEPS
 from stepscope.analysis.ledger.step import only_waits
-from stepscope.analysis.model.profile import Sample
-from stepscope.classify import Activity, Purpose
+from stepscope.analysis.model.profile import Sample, runs_the_model
+from stepscope.classify import Purpose
 
 FOR_TEXT = (
     "Generate with an inference engine such as vLLM or SGLang, in larger batches and with a KV "
@@ -54,7 +54,7 @@ def generation(cost: Cost) -> Advice | None:
 
 def model_without_training(cost: Cost) -> Advice | None:
     """Only a library's name for it shows that it evaluates. It may as well collect data."""
-    runs_it = any(sample.activity is Activity.MODEL for sample in cost.samples)
+    runs_it = runs_the_model(cost.samples)
     if (call := cost.call) is None or not (cost.kind == "evaluation" or runs_it):
         return None
     where, remedy = user_code.places(cost), FOR_THE_MODEL

@@ -174,7 +174,7 @@ def with_its_trend(cost: Cost, advice: Advice) -> Advice:
     blocks, costs = [n for n, block in enumerate(cost.profile.blocks) if block.steps], []
     for third in range(3):
         part = blocks[third * len(blocks) // 3 : (third + 1) * len(blocks) // 3]
-        us = sum(sample.us * sample.blocks.get(n, 0) for sample in cost.samples for n in part)
+        us = sum(sample.us * sample.share_within(part) for sample in cost.samples)
         costs.append(us / max(sum(cost.profile.blocks[n].steps for n in part), 1))
     if not 0 < 1.2 * costs[0] < costs[1] < costs[2] / 1.2 or costs[2] < _GROWS * costs[0]:
         return advice

@@ -17,6 +17,7 @@ from stepscope.analysis.model.profile import (
     Sample,
     helpers_in,
     innermost_line,
+    runs_the_model,
     share_in,
     total_us,
 )
@@ -134,7 +135,6 @@ class Accounts:
 
     def _of_a_call(self, call: Call) -> Account:
         owner = owners.outer_owners(call.samples, self)[0]
-        doing = {sample.activity for sample in call.samples}
         whole = Owner(call.samples, [call.frame])
         is_rare = 2 * total_us(s for s in call.samples if s.is_long) > total_us(call.samples)
         saves = Purpose.CHECKPOINT in (whole.purpose, classify.purpose(call.frame))
@@ -143,10 +143,10 @@ class Accounts:
         is_a_metric = call.purpose and owner.is_users and 2 * own_us > whole.us
         if call.purpose not in (None, Purpose.EVALUATION) or is_a_metric:
             kind = "user_code"
-        elif call.purpose or (Activity.MODEL in doing and is_rare and not saves):
+        elif call.purpose or (runs_the_model(call.samples) and is_rare and not saves):
             kind = "evaluation"
         elif 2 * total_us(s for s in call.samples if s.activity is Activity.LOADER) > whole.us:
-            return Account("data_loading", call.samples, True, owner, call)
+            kind = "data_loading"
         else:
             kind = "checkpoint" if saves else _kind_of(whole)
         return Account(kind, call.samples, True, owner, call)
@@ -230,7 +230,7 @@ class Accounts:
         for rank, profile in self.profiles.items():
             long = [s for each in accounts for s in each.by_rank.get(rank, ()) if s.is_long]
             blocks = _stalled_blocks(profile, long)
-            stalled.update(s for s in long if sum(s.blocks.get(block, 0) for block in blocks) > 0.5)
+            stalled.update(s for s in long if s.share_within(blocks) > 0.5)
         apart = [Account(LONG_STEPS, [], is_a_cost=True, in_steps=False)]
         for account in accounts if stalled else ():
             its = [sample for sample in account.samples if sample in stalled]
@@ -270,8 +270,7 @@ def _kind_of(owner: Owner) -> str:
 
 def _its_own(samples: list[Sample]) -> list[Sample]:
     """Unless a call runs the model, the kernels that it waits for are training's."""
-    runs_it = any(sample.activity is Activity.MODEL for sample in samples)
-    others = _ANYWHERE if runs_it else (*_ANYWHERE, Activity.WAITING_FOR_THE_DEVICE)
+    others = _ANYWHERE if runs_the_model(samples) else (*_ANYWHERE, Activity.WAITING_FOR_THE_DEVICE)
     return [sample for sample in samples if sample.activity not in others and not _is_idle(sample)]
 
 

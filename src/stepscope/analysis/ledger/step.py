@@ -27,6 +27,7 @@ from stepscope.analysis.model.profile import (
     Sample,
     may_be_in_an_operator,
     may_wait_for_the_device,
+    runs_the_model,
     share_in,
     total_us,
 )
@@ -38,11 +39,11 @@ _AS_LITTLE = 0.1
 # Of the largest row. The samples would not have missed a phase that takes more in every step.
 _MISSED = 0.05
 _CLOCKS = {
-    "data_loading": ("data_us",),
-    "forward": ("forward_us",),
-    "backward": ("backward_us",),
-    "optimizer": ("optimizer_us",),
-    "other": ("loop_us",),
+    "data_loading": "data_us",
+    "forward": "forward_us",
+    "backward": "backward_us",
+    "optimizer": "optimizer_us",
+    "other": "loop_us",
 }
 
 
@@ -71,7 +72,7 @@ def phases_by_the_clocks(times: Mapping[str, int]) -> dict[str, float]:
             **{n.removeprefix("device_"): t for n, t in times.items() if "device_" in n},
         }
         times["loop_us"] = times["other_us"]
-    found = {phase: sum(times.get(n, 0) for n in _CLOCKS.get(phase, ())) for phase in PHASES}
+    found = {phase: times.get(_CLOCKS.get(phase, ""), 0) for phase in PHASES}
     factor = min(times["wall_us"] / (sum(found.values()) or 1), 1)
     fitted = {phase: round(us * factor, 3) for phase, us in found.items()}
     return fitted | {"other": round(fitted["other"] + times["wall_us"] - sum(fitted.values()), 3)}
@@ -127,11 +128,11 @@ def by_the_samples(
         for account, us in ledger.host_us[rank].items():
             ledger.by_rank[rank][account.phase] += us
             phases[account.phase] += us / len(hosts)
+    all_samples = sum(hosts[rank].count(hosts[rank].everything) for rank in leads)
     for account in filter(lambda each: each.in_steps and each.kind != NO_CORE, accounts.all):
         own = [shares[rank][account] for rank in leads if account in shares[rank]]
         share = sum(each.share for each in own) / len(leads)
-        count = sum(hosts[rank].count(hosts[rank].everything) for rank in leads)
-        count = min(count, len(leads) * max((each.count for each in own), default=0))
+        count = min(all_samples, len(leads) * max((each.count for each in own), default=0))
         low, high = significance.share_interval(
             share, count, own[0].by_block if len(own) == 1 else ()
         )
@@ -186,7 +187,7 @@ def only_waits(samples: Sequence[Sample]) -> bool:
 
 def _has_kernels(account: Account) -> bool:
     """Such a call waits for its own results, so all of its time is on the critical path."""
-    return account.call is not None and any(s.activity is Activity.MODEL for s in account.samples)
+    return account.call is not None and runs_the_model(account.samples)
 
 
 def _on_a_traced_device(ledger: Ledger, traced: Ledger) -> None:

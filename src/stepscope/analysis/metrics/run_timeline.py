@@ -17,10 +17,9 @@ from stepscope.classify import Activity, Stack
 from stepscope.store import samples as stored
 from stepscope.store.run_log import COLLECTING, Header, Key, Kind, Period, RunLog
 from stepscope.store.samples import CpuUse, Frame, Loader, Process, Samples, Settings, State
+from stepscope.store.step_log import LONG
 
 _UNKNOWN_SETTINGS = Settings("CPU", 1, 1, None, 1, {}, [], [])
-# As for a long step.
-_LONG = 1.5
 _IN_STEPS = (Kind.ORDINARY_STEP, Kind.LONG_STEP)
 _CLOCKS = {Activity.LOADER: "data_us", Activity.BACKWARD: "backward_us"}
 # In standard errors. Beyond that, a clock has timed something else than the stacks show.
@@ -156,8 +155,8 @@ def _with_hindsight(periods: list[Period]) -> list[Period]:
     paces = [(index, _block(p).step_us) for index, p in enumerate(periods) if p.ordinary_steps]
     found = list(periods)
     for (first, before_us), (end, after_us) in pairwise(paces):
-        for index in range(first, end) if after_us > _LONG * before_us else ():
-            if 0 < periods[index].long_us < _LONG * after_us * periods[index].long_steps:
+        for index in range(first, end) if after_us > LONG * before_us else ():
+            if 0 < periods[index].long_us < LONG * after_us * periods[index].long_steps:
                 found[index] = _as_ordinary(periods[index])
     return found
 

@@ -39,6 +39,9 @@ class Sample:
     def runs(self) -> bool:
         return self.state in (State.PYTHON, State.NATIVE)
 
+    def share_within(self, blocks: Iterable[int]) -> float:
+        return sum(self.blocks.get(block, 0) for block in blocks)
+
 
 @dataclass
 class Block:
@@ -61,6 +64,10 @@ def no_core_share(cpu: CpuUse | None) -> float:
 
 def innermost_line(sample: Sample) -> Frame | None:
     return next((f for f in sample.stack[::-1] if classify.origin(f) is not Origin.RUNTIME), None)
+
+
+def runs_the_model(samples: Iterable[Sample]) -> bool:
+    return any(sample.activity is Activity.MODEL for sample in samples)
 
 
 def total_us(samples: Iterable[Sample]) -> float:

@@ -12,9 +12,9 @@ from stepscope.analysis.model.profile import Block, Profile, Sample, no_core_sha
 from stepscope.analysis.thresholds import STRETCHES
 from stepscope.classify import Activity
 from stepscope.store.samples import Period, Samples
+from stepscope.store.step_log import LONG
 
-# A step is long when it takes this many times the median, and several samples more.
-_LONG = 1.5
+# A long step also outlasts the usual ones by this many samples.
 _SEVERAL = 3
 
 
@@ -107,7 +107,7 @@ class WindowProfile(Profile):
         return {
             step
             for step, length in lengths.items()
-            if length > _LONG * usual + slack
+            if length > LONG * usual + slack
             and backward[step] - usual_backward < (length - usual) / 5
         }
 

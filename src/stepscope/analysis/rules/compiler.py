@@ -76,7 +76,7 @@ def _since_the_last_compilation(timeline: RunTimeline) -> list[Sample]:
         return []
     blocks = timeline.within(max((function.step for function in known.functions), default=0), inf)
     later = (
-        copy(sample, us=sample.us * sum(sample.blocks.get(block, 0) for block in blocks))
+        copy(sample, us=sample.us * sample.share_within(blocks))
         for sample in timeline.profile.samples
         if sample.activity is not Activity.COMPILATION
     )

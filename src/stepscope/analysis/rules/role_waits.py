@@ -18,10 +18,10 @@ from stepscope.analysis.ledger.table import PASSES, Ledger
 from stepscope.analysis.metrics import owners, role_times
 from stepscope.analysis.metrics.owners import Owner
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
+from stepscope.analysis.model.profile import runs_the_model
 from stepscope.analysis.model.roles import Member, Roles
 from stepscope.analysis.rules.rule import Rule
 from stepscope.base.units import duration, duration_us
-from stepscope.classify import Activity
 from stepscope.store.role_log import Doing
 
 FEWEST_MOMENTS = 20
@@ -174,7 +174,7 @@ def _about_uneven_work(
 def _about_the_role(roles: Roles, source: _Source, members: list[Member], share: float) -> Finding:
     owner = _owner(source, members, None)
     who = str(members[0]) if len(members) == 1 else f"the {len(members)} processes of {source.name}"
-    runs_a_model = any(sample.activity is Activity.MODEL for sample in owner.samples)
+    runs_a_model = runs_the_model(owner.samples)
     looks = (each.at[moment] for moment, busy in source.working.items() for each in busy)
     with_a_stack = sum(bool(look and look.stack) for look in looks)
     there = f", {owner.us / with_a_stack:.0%} of it there" if with_a_stack else ""

@@ -307,10 +307,11 @@ class _Waits:
             sizes > 0, sizes < _SMALL_BYTES, replay.transfer < _SMALL_NS * (5 if on_hosts else 1)
         )
         count = small[replay.match].sum() / len(calls.ranks) / self.steps
+        least = thresholds.FROM_A_TRACE["small_collectives"]
         if (
             count >= _MANY_CALLS
             and not self.balance.is_a_pipeline
-            and (gain := saving(replay.transfer * ~small)) >= thresholds.MOVING_IMBALANCE
+            and (gain := saving(replay.transfer * ~small)) >= least
         ):
             yield self._about_small_calls(gain * (1 - 1 / count), count, rows[small], sizes[small])
             share -= gain

@@ -163,15 +163,15 @@ def _growth(
 def _owner_of_the_growth(
     account: Account, profile: Profile, quick: list[int], slow: list[int]
 ) -> Owner:
+    if account.owner is not None:
+        return account.owner
     steps = [max(sum(profile.blocks[n].steps for n in blocks), 1) for blocks in (quick, slow)]
     samples = []
     for sample in account.by_rank[profile.rank]:
-        old, new = (sum(sample.blocks.get(n, 0) for n in blocks) for blocks in (quick, slow))
+        old, new = sample.share_within(quick), sample.share_within(slow)
         if (more := new / steps[1] - old / steps[0]) > 0:
             samples.append(replace(sample, us=more * sample.us))
     samples = samples or account.by_rank[profile.rank]
-    if account.owner is not None:
-        return account.owner
     if samples[0].activity is Activity.LOADER:
         return workers.maker_of_batches(samples, profile)
     find = owners.innermost_owners if samples[0].activity in classify.COMPUTE else owners.owners
