@@ -223,3 +223,12 @@ def test_steps_that_are_left_out_keep_the_devices_pace_if_the_host_is_ahead(host
     rows = np.zeros((2, len(step_log.DEVICE_COLUMNS)), int)
     rows[:, :2] = [[0, 40], [4, 40]]
     assert step_log.with_device_times(steps, rows)[1:4, 1].tolist() == expected
+
+
+def test_an_evaluation_among_steps_that_are_left_out_does_not_slow_the_others():
+    steps = np.zeros((61, len(step_log.COLUMNS)), int)
+    steps[:, :2] = [(n, 455 if n % 10 == 9 else 5) for n in range(61)]
+    rows = np.zeros((41, len(step_log.DEVICE_COLUMNS)), int)
+    rows[:, :2] = [(n, 185 if n % 10 == 9 else 35) for n in (*range(40), 60)]
+    left_out = step_log.with_device_times(steps, rows)[40:60, 1]
+    assert left_out.tolist() == 2 * [*[35] * 9, 185]

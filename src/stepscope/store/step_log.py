@@ -66,10 +66,20 @@ def with_device_times(steps: NDArray[Any], device_rows: NDArray[Any]) -> NDArray
     if len(ours) and 2 * np.median(steps[ours, 1]) < np.median(paced[ours, 1]):
         # The host runs ahead, so its waits fall unevenly among the steps that were left out.
         gaps = np.flatnonzero(np.diff(ours := np.sort(ours)) > 1)
-        for first, end in zip(ours[gaps] + 1, ours[gaps + 1], strict=True):
-            if not paced[first:end, PROFILED].any():
-                paced[first:end, 1] = paced[first:end, 1].mean()
+        for gap in gaps.tolist():
+            if not (left_out := paced[ours[gap] + 1 : ours[gap + 1]])[:, PROFILED].any():
+                _spread_like(left_out[:, 1], paced[ours[max(gap + 1 - RECENT, 0) : gap + 1], 1])
     return paced
+
+
+def _spread_like(walls_us: NDArray[Any], timed_us: NDArray[Any]) -> None:
+    """Evens the steps out, but keeps as many long ones as the steps that were timed had."""
+    is_long, whole_us = timed_us > LONG * np.median(timed_us), walls_us.sum()
+    longest = np.argsort(-walls_us)[: round(len(walls_us) * is_long.mean())]
+    mean_us, usual_us = walls_us.mean(), timed_us[~is_long].mean()
+    each_us = max(mean_us * usual_us / timed_us.mean(), min(mean_us, usual_us))
+    walls_us[:] = each_us if len(longest) else mean_us
+    walls_us[longest] += (whole_us - walls_us.sum()) // max(len(longest), 1)
 
 
 def are_timed(paced: NDArray[Any]) -> NDArray[np.bool_]:
