@@ -147,10 +147,11 @@ def test_a_call_with_an_impossible_time_is_no_measure_for_others(tmp_path):
     assert products(tmp_path, FAST, ((4096, 4096, 4096), "c10::BFloat16", 0.5)) == []
 
 
-def test_the_mfu_leaves_out_kernels_of_earlier_steps():
-    report = analyse(shared_data("traces/overlap-after"))
+@pytest.mark.parametrize("name", ["traces/overlap-after", "ascend-results/text-level0"])
+def test_the_mfu_is_of_the_reports_step(name):
+    report = analyse(shared_data(name), peak_tflops=989)
     expected = report.efficiency.flops_per_step / report.step_us / 989e6
-    assert report.efficiency.mfu == pytest.approx(expected, 0.02)
+    assert report.efficiency.mfu == pytest.approx(expected, 0.001)
 
 
 @pytest.mark.parametrize("detail", ["full", "light"])

@@ -180,7 +180,7 @@ def analyse_found(
         ranks=digests,
         history=collected.history,
         modules=efficiency.mean_modules(digests),
-        efficiency=efficiency.of_a_step(digests, peak_tflops),
+        efficiency=efficiency.of_a_step(digests, table.step_us, peak_tflops),
         collectives=efficiency.mean_collectives(digests)
         or (totals.by_name(calls.calls, calls.matches) if calls else []),
         about=evidence.about,

@@ -88,12 +88,9 @@ class Arithmetic:
             return None
         timeline = self._timeline
         host, device = timeline.host, timeline.device
-        span_ns = timeline.in_steps.total
         if len(device):
             ours = timeline.in_steps.holds(device.launch)
             works = ours & timeline.trace.of_kind(device, Kind.COMPUTE, Kind.AI_CPU)
-            if works.any():
-                span_ns = max(span_ns, device.end[works].max() - device.start[works].min())
             whole_ns = (device.end - device.start)[works].sum()
         else:
             whole_ns = (host.end - host.start)[timeline.is_outer_call].sum()
@@ -102,5 +99,4 @@ class Arithmetic:
             bytes=float(sum(calls.cost.bytes * calls.count for calls in self.groups)),
             counted_us=micro(sum(calls.ns for calls in self.groups)),
             whole_us=micro(whole_ns),
-            span_us=micro(span_ns),
         )

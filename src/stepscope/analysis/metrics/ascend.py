@@ -74,7 +74,6 @@ def compute(timeline: Timeline) -> Compute | None:
         bytes=0,
         counted_us=micro(length[flops > 0].sum()),
         whole_us=micro(length.sum()),
-        span_us=micro(timeline.in_true_steps.total),
     )
 
 

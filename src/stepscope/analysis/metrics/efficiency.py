@@ -50,18 +50,19 @@ def rate(flops: float, us: float) -> float | None:
     return round(1e6 * flops / us) if flops and us else None
 
 
-def of_a_step(digests: list[Digest], peak_tflops: float | None) -> Efficiency | None:
+def of_a_step(
+    digests: list[Digest], step_us: float, peak_tflops: float | None
+) -> Efficiency | None:
     counted = [(digest, digest.compute) for digest in digests if digest.compute]
     if not counted:
         return None
     steps = sum(len(digest.steps) for digest, _ in counted)
     flops, counted_us = (sum(getattr(c, n) for _, c in counted) for n in ("flops", "counted_us"))
-    us = sum(compute.span_us for _, compute in counted)
     device, ascend = counted[0][0].device_name, counted[0][0].ascend
     peak, source = (peak_tflops, None) if peak_tflops else known_peak(device)
     if not peak_tflops and ascend and ascend.peak_tflops:
         peak, source = ascend.peak_tflops, ascend.peak_source
-    achieved = rate(flops, us) or 0
+    achieved = rate(flops / steps, step_us) or 0
     return Efficiency(
         flops_per_step=flops / steps,
         bytes_per_step=sum(compute.bytes for _, compute in counted) / steps,

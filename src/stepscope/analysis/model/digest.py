@@ -110,8 +110,6 @@ class Compute(Struct):
     # Their time in kernels, or with no device their own, and that of all operators.
     counted_us: float
     whole_us: float
-    # What the steps took: on the host, or on the device if their work took longer there.
-    span_us: float
 
 
 class Collective(Struct):
