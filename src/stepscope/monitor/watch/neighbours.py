@@ -1,13 +1,12 @@
 """Which other processes use the cores, while a training thread has to wait for one."""
 
-import os
 from collections import Counter
 from contextlib import suppress
 from time import monotonic
 
 from stepscope.base import processes
 
-_MOST_NAMED = 4
+_MOST_NAMED, _LEAST_S = 4, 0.01
 # To list all processes takes at most this share of a core, however many there are.
 _MOST_CPU = 0.002
 # Two listings that are further apart say little about either moment.
@@ -18,7 +17,7 @@ class Neighbours:
     """All ranks of a node share one, and so one listing."""
 
     def __init__(self) -> None:
-        self._ticks: dict[int, int] = {}
+        self._used_ns: dict[int, int] = {}
         self._listed_at = self._due_at = -_LONGEST_GAP_S
         self._cores: dict[tuple[int, str], float] = {}
 
@@ -30,16 +29,18 @@ class Neighbours:
         return busiest({name: round(cores * seconds, 2) for name, cores in others.items()})
 
     def _list(self) -> None:
-        began, earlier, self._ticks, self._cores = monotonic(), self._ticks, {}, {}
+        """Other runs' threads may be reading the last listing, so it is replaced whole."""
+        began, used_ns, cores = monotonic(), dict[int, int](), dict[tuple[int, str], float]()
         gap_s = began - self._listed_at
         for pid in processes.every_pid():
-            with suppress(OSError, ValueError):
-                ticks = self._ticks[pid] = sum(map(int, processes.stat(pid)[11:13]))
-                if gap_s < _LONGEST_GAP_S and (used := ticks - earlier.get(pid, 0)) > 0:
+            with suppress(OSError):
+                used_ns[pid] = processes.cpu_ns(pid)
+                more_s = (used_ns[pid] - self._used_ns.get(pid, 0)) / 1e9
+                if gap_s < _LONGEST_GAP_S and more_s >= _LEAST_S:
                     # A command line may hold a secret of someone else's, so this has the name.
                     name = processes.read(f"/proc/{pid}/comm").decode(errors="replace").strip()
-                    cores = used / os.sysconf("SC_CLK_TCK") / gap_s
-                    self._cores[pid, f"{name} (process {pid})"] = cores
+                    cores[pid, f"{name} (process {pid})"] = more_s / gap_s
+        self._used_ns, self._cores = used_ns, cores
         self._listed_at, self._due_at = began, began + max((monotonic() - began) / _MOST_CPU, 1)
 
 
