@@ -38,9 +38,13 @@ def run_for(seconds, step, sampler=None):
     return took / count
 
 
+def new_sampler():
+    return Sampler(threading.get_ident(), threading.get_native_id(), JOB_PERIOD_S)
+
+
 def added(step):
-    sampler = Sampler(threading.get_ident(), threading.get_native_id(), JOB_PERIOD_S)
-    ratios = [run_for(SPELL_S, step, sampler) / run_for(SPELL_S, step) for _ in range(SPELLS)]
+    """Each spell has a new sampler, since its first samples are the most frequent."""
+    ratios = [run_for(SPELL_S, step, new_sampler()) / run_for(SPELL_S, step) for _ in range(SPELLS)]
     error = 1.25 * statistics.stdev(ratios) / len(ratios) ** 0.5
     return f"{statistics.median(ratios) - 1:+.1%} (±{error:.1%})"
 
@@ -63,7 +67,7 @@ def share_errors(seconds, matrix):
 
     for _ in range(10):
         spent.clear()
-        sampler = Sampler(threading.get_ident(), threading.get_native_id(), JOB_PERIOD_S)
+        sampler = new_sampler()
         step_s, process = run_for(4, step, sampler), sampler.process
         names = [process.frames[process.stacks[n][-1]].function for n in process.threads[0].stack]
         in_spin = sum(

@@ -1,7 +1,9 @@
 """What the samples hold, in real jobs and their workers."""
 
 import json
+import threading
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from stepscope.analysis.model.profile import threads_of
 from stepscope.analysis.model.window_profile import WindowProfile
 from stepscope.host import cpu_use
 from stepscope.host.worker_folders import request_folder
+from stepscope.sampling import sampler
 from stepscope.store import samples
 from stepscope.store.samples import State
 
@@ -205,3 +208,12 @@ def test_the_tightest_cpu_quota_is_found(tmp_path, membership, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert cpu_use.limit(tmp_path, tmp_path) == expected
+
+
+def test_a_sample_that_costs_much_thins_out_only_the_later_ones(monkeypatch):
+    monkeypatch.setattr(sampler, "_FIRST_SAMPLES", 5)
+    monkeypatch.setattr(sampler.Cost, "sample_taken", lambda cost: setattr(cost, "ns", 300_000))
+    taker = sampler.Sampler(threading.get_ident(), threading.get_native_id(), 0.01)
+    with ExitStack() as undo:
+        taker.run(undo, lambda: len(taker.process.weight_us) < 7)
+    assert taker.process.weight_us[:7] == [10_000] * 5 + [30_000] * 2

@@ -21,6 +21,8 @@ from stepscope.store.samples import MISSES_SHORT_CALLS, Process, State, Thread
 JOB_PERIOD_S = 0.01
 # The period grows so that we take at most this share of a core, and a long window stays small.
 _MOST_CPU = 0.01
+# A cost of a tenth needs some hundreds of samples to stand out, so the first may take more.
+_FIRST_SAMPLES, _MOST_CPU_AT_FIRST = 400, 0.04
 _SAMPLES_AT_FULL_RATE = 2000
 _MOST_STACKS = 50_000
 
@@ -93,7 +95,9 @@ class Sampler:
             while due <= now:
                 self._add(due + to_epoch, period, step, seen)
                 slot += period
-                longer = max(cost.ns / _MOST_CPU, self._sampled_ns / _SAMPLES_AT_FULL_RATE)
+                is_early = len(self.process.time_ns) < _FIRST_SAMPLES
+                most_cpu = _MOST_CPU_AT_FIRST if is_early else _MOST_CPU
+                longer = max(cost.ns / most_cpu, self._sampled_ns / _SAMPLES_AT_FULL_RATE)
                 period = max(self._shortest_ns, int(longer))
                 due = slot + self._random.randrange(period)
             cost.sample_taken()
