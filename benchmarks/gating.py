@@ -1,7 +1,8 @@
-"""How often `diff --fail-above 5%` fails equal code, and slower code: `gating.py [ROUNDS]`.
+"""How often `diff --fail-above 5%` fails equal and slower code: `gating.py [ROUNDS [FOLDER]]`.
 
 A round launches one small job twice as it is, and once with a fifth more work in its loop. Every
 other round has a restless neighbour. The trials are drawn from those launches, so they overlap.
+A FOLDER keeps the launches, and those that it has already are judged again.
 """
 
 import random
@@ -33,13 +34,15 @@ def launch(folder, more):
     from stepscope.analysis.run_diff import side
 
     environ = CLEAN | {"PROF_CONFIG_PATH": str(folder), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, __file__, "job", str(more)], env=environ, check=True)
-    time.sleep(1)  # The monitor writes the last period after the job has ended.
+    if not folder.exists():
+        subprocess.run([sys.executable, __file__, "job", str(more)], env=environ, check=True)
+        time.sleep(1)  # The monitor writes the last period after the job has ended.
     return side(folder, None, None)
 
 
 def one_round(folder, is_loaded):
-    neighbour = is_loaded and subprocess.Popen([sys.executable, HERE / "yardstick/neighbour.py"])
+    command = [sys.executable, HERE / "yardstick/neighbour.py"]
+    neighbour = is_loaded and not folder.exists() and subprocess.Popen(command)
     try:
         return [launch(folder / str(n), more) for n, more in enumerate((0, 0, 0.2))]
     finally:
@@ -71,8 +74,9 @@ def rows(rounds):
 
 def main():
     print_machine()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         count = int(sys.argv[1]) if sys.argv[1:] else 12
+        folder = sys.argv[2] if sys.argv[2:] else temporary
         rounds = [one_round(Path(folder, str(n)), n % 2) for n in range(count)]
         print_table(["Code", "Launches a side", "Trials", *VERDICTS], rows(rounds))
 

@@ -59,6 +59,21 @@ def test_equal_code_passes_on_a_machine_that_swings_and_slower_code_does_not(cou
     assert np.mean([compared(0.4).high < 5 for _ in range(100)]) == 0
 
 
+def test_bursts_of_waiting_in_some_launches_hide_no_added_work_and_add_none():
+    def side(work_us, offset, waits_us):
+        for number, (speed, wait_us) in enumerate(
+            zip((1, 2, 1.3, 1.1, 1.6), waits_us, strict=True)
+        ):
+            own_us = np.full(8, speed * work_us + wait_us)
+            gauge_us, on_a_core = np.full(8, speed * 1000), 1 - wait_us / own_us[0]
+            yield Launch(own_us, gauge_us, on_a_core, doubt_us=wait_us, started=number + offset)
+
+    before = list(side(3000, 0, (0, 0, 1000, 0, 100)))
+    equal, slower = (list(side(us, 0.5, (900, 0, 0, 1200, 0))) for us in (3000, 3600))
+    assert slower_by(before, equal, more_work=1, is_the_same_graph=True).low <= 0
+    assert slower_by(before, slower, more_work=1, is_the_same_graph=True).low > 15
+
+
 def test_a_step_that_does_twice_the_work_in_twice_the_time_is_no_slower():
     steps = np.linspace(990, 1010, 8)
     sides = [Launch(steps, steps / 2)], [Launch(2 * steps, steps)]

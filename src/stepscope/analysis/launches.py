@@ -62,19 +62,32 @@ def slower_by(
         least, low, high = _allowing_for_the_machine(
             before, after, measured, noise, is_the_same_graph
         )
-    elif is_the_same_graph:
+    low = max(low - doubts[1], -1)
+    if take_turns and is_the_same_graph:
         low = max(low, min(measured, _beyond_backward(before, after)))
-    figures = measured, least, max(low - doubts[1], -1), high + doubts[0]
+    figures = measured, least, low, high + doubts[0]
     return Slower(*(round(100 * each, 2) for each in figures))
 
 
 def _beyond_backward(before: Sequence[Launch], after: Sequence[Launch]) -> float:
-    """Gives the least by which a step grew against its backward pass, which a machine slows too."""
-    old, new = (_series(side, "gauge_us") / _series(side, "own_us") for side in (before, after))
-    if min(*old, *new) <= _LEAST_GAUGE or any(each.busy is not None for each in (*before, *after)):
+    """Gives the least by which a step grew against its backward pass, which a machine slows too.
+
+    Load adds to the time off a core in bursts, so that is judged apart from the time on one.
+    """
+    own, gauge, on_a_core, doubt = (
+        [_series(side, name) for side in (before, after)]
+        for name in ("own_us", "gauge_us", "on_a_core", "doubt_us")
+    )
+    has_a_gauge = all((g > _LEAST_GAUGE * o).all() for g, o in zip(gauge, own, strict=True))
+    if not has_a_gauge or any(each.busy is not None for each in (*before, *after)):
         return -1
-    shift = significance.in_turns(1 / old, 1 / new)
-    return (shift.change - (shift.noise or 0)) / shift.before
+    work = significance.in_turns(*(own[n] * on_a_core[n] / gauge[n] for n in (0, 1)))
+    old, new = (own[n] * (1 - on_a_core[n]) for n in (0, 1))
+    waits = significance.in_turns(old, new - doubt[1])
+    # No more of the waiting can have gone than the quietest launch had.
+    more_waiting_us = max(waits.change - (waits.noise or 0), -old.min())
+    more_work_us = (work.change - (work.noise or 0)) * gauge[0].mean()
+    return float((more_work_us + more_waiting_us) / own[0].mean())
 
 
 def _series(side: Sequence[Launch], name: str) -> Array:
@@ -83,7 +96,7 @@ def _series(side: Sequence[Launch], name: str) -> Array:
 
 def by_launch(values: Sequence[Array]) -> Array:
     """Gives a value for each launch, or else for each stretch of the only one."""
-    return np.asarray(values[0] if len(values) == 1 else [each.mean() for each in values], float)
+    return np.asarray(values[0] if len(values) == 1 else list(map(np.mean, values)), float)
 
 
 def _take_turns(before: Sequence[Launch], after: Sequence[Launch]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
-from stepscope.analysis import significance, thresholds
+from stepscope.analysis import significance
 from stepscope.analysis.ledger import marks
 from stepscope.analysis.ledger.accounts import (
     FOR_ROLES,
@@ -38,6 +38,8 @@ from stepscope.store.samples import State
 _AS_LITTLE = 0.1
 # Of the largest row. The samples would not have missed a phase that takes more in every step.
 _MISSED = 0.05
+# What the device's timeline leaves room for is itself measured no more exactly than this.
+_LEAST_MARGIN = 1.05
 _CLOCKS = {
     "data_loading": "data_us",
     "forward": "forward_us",
@@ -278,8 +280,6 @@ def _move(ledger: Ledger, row: Row, exposed_us: float, most_us: float, pools: li
     """Puts the exposed part of a host's row into the device's step."""
     exposed_us = ledger.take(exposed_us, pools)
     low_us = max(exposed_us - (row.us - row.low_us), 0) if row.account else exposed_us
-    high_us = max(
-        min(most_us, exposed_us + ledger.us(*pools)), exposed_us * (1 + thresholds.MISSES)
-    )
+    high_us = max(min(most_us, exposed_us + ledger.us(*pools)), exposed_us * _LEAST_MARGIN)
     if exposed_us > 0:
         ledger.rows.append(replace(row, us=exposed_us, low_us=low_us, high_us=high_us))
