@@ -174,6 +174,35 @@ def test_names_as_real_profilers_write_them(tmp_path, monkeypatch, name, batch_b
     assert len(report.ranks[0].steps) == 30 and report.notes == []
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ascend-results/text-level1/rank0_ascend_pt/ASCEND_PROFILER_OUTPUT/trace_view.json",
+        "traces/eight-h100/rank3.json.gz",
+        "traces/kineto-2021/trace.json.gz",
+        "traces/mi300-modules/trace.json.gz",
+    ],
+)
+def test_a_trace_that_is_read_in_pieces_gives_the_same_report(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(json_stream, "_SHORTEST_PIECE", 1000)
+    text, path = shared_data(name).read_bytes(), tmp_path / "trace.json"
+    path.write_bytes(gzip.decompress(text) if name.endswith(".gz") else text)
+    assert len(json_stream.pieces(path, 3)) == 3
+    assert analyse(path, processes=3).to_dict() == analyse(path).to_dict()
+
+
+def test_damage_in_a_later_piece_is_told_as_in_a_whole_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_stream, "_SHORTEST_PIECE", 1000)
+    path = traces.steady(tmp_path / "trace.json", [1000] * 60)
+    start, _, end = (text := path.read_bytes()).rpartition(b'"ts": ')
+    path.write_bytes(start + b'"ts": -' + end)
+    assert len(json_stream.pieces(path, 3)) == 3
+    assert any("1 damaged event" in note for note in analyse(path, processes=3).notes)
+    path.write_bytes(text[:-100])
+    with pytest.raises(StepscopeError, match="cut short"):
+        analyse(path, processes=3)
+
+
 def test_mangled_traces_give_a_report_or_a_cause(tmp_path):
     events = [traces.step(0, 1000, 500), traces.event("cpu_op", "aten::mm", 1001, 50)]
     events += [*traces.launch("gemm", 1002, 1010, 90), *traces.launch("ncclKernel", 1100, 1110, 9)]

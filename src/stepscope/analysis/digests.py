@@ -48,7 +48,9 @@ from stepscope.store.files import read_document, write_atomically
 _WORTH_A_POOL = 20 << 20
 
 
-def digests_of(source: Path, on_progress: Progress = lambda share: None) -> list[Digest]:
+def digests_of(
+    source: Path, on_progress: Progress = lambda share: None, processes: int = 1
+) -> list[Digest]:
     """Gives one for each device. A stored digest is used if it is of this trace, and complete."""
     stored = digest_path(source)
     if stored == source:
@@ -59,7 +61,7 @@ def digests_of(source: Path, on_progress: Progress = lambda share: None) -> list
             same_trace = (digest.source, digest.source_bytes) == (source.name, _size(source))
             if same_trace and not registry.unmeasured(digest):
                 return [digest]
-    return [_digest(trace, source) for trace in read(source, on_progress)]
+    return [_digest(trace, source) for trace in read(source, on_progress, processes)]
 
 
 def store_digest(source: Path) -> None:
@@ -192,7 +194,7 @@ def _digest_all(
 
     unread = [p for p in paths if not ((stored := digest_path(p)) and stored.exists())]
     if min(processes, len(unread)) < 2 or sum(map(_weight, unread)) < _WORTH_A_POOL:
-        yield from (_try(path, partial(tell, index)) for index, path in enumerate(paths))
+        yield from (_try(path, partial(tell, index), processes) for index, path in enumerate(paths))
         return
     killed = StepscopeError("the process that read it was killed, perhaps for memory")
     for index, outcome in enumerate(map_in_pool(_try, paths, min(processes, len(unread)))):
@@ -206,9 +208,11 @@ def _weight(path: Path) -> int:
     return path.stat().st_size * (15 if path.suffix == ".gz" else 1)
 
 
-def _try(source: Path, on_progress: Progress = lambda share: None) -> list[Digest] | Exception:
+def _try(
+    source: Path, on_progress: Progress = lambda share: None, processes: int = 1
+) -> list[Digest] | Exception:
     try:
-        return digests_of(source, on_progress)
+        return digests_of(source, on_progress, processes)
     except (OSError, StepscopeError) as error:
         return error
     except MemoryError:

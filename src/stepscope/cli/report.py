@@ -62,7 +62,7 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         default=DEFAULT_JOBS,
         metavar="N",
-        help="traces read at once (default: %(default)s)",
+        help="processes that read traces (default: %(default)s)",
     )
     add_json(parser)
 

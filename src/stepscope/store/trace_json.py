@@ -12,7 +12,7 @@ from typing import IO, Any
 EVENTS_OPEN = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|pid|ts)"\s*:)'
 BOUNDARY, TEXT_BOUNDARY = re.compile(_BETWEEN_EVENTS.encode()), re.compile(_BETWEEN_EVENTS)
-_BEFORE_AN_EVENT = re.compile(rb'\}\s*,\s*(?=\{\s*(?:"name":\s*"\w+",\s*)?"ph":\s*"\w")')
+BEFORE_AN_EVENT = re.compile(rb'\}\s*,\s*(?=\{\s*(?:"name":\s*"\w+",\s*)?"ph":\s*"\w")')
 _EVENT_KEY = re.compile(r'\s*(?:^|,)\s*"(ph|cat|name|pid|tid|ts|dur|id|bp|s|args)"\s*:\s*')
 _ANY_KEY = re.compile(r'\s*(?:^|,)[\s,]*"([^"\n]{1,200})"\s*:\s*')
 # Whatever a name holds, these follow it.
@@ -79,7 +79,7 @@ def mended(trace: IO[bytes]) -> Iterator[bytes]:
     yield head
     while more := trace.read(_CHUNK_BYTES):
         text += more
-        for cut in list(_BEFORE_AN_EVENT.finditer(text, max(len(text) - 16384, 0)))[-1:]:
+        for cut in list(BEFORE_AN_EVENT.finditer(text, max(len(text) - 16384, 0)))[-1:]:
             yield _events(text[: cut.start() + 1]) + text[cut.start() + 1 : cut.end()]
             text = text[cut.end() :]
     if _is_valid(b'{"":[', text) or not (end := _LAST_EVENT.fullmatch(_text(text))):

@@ -47,9 +47,9 @@ class _Files:
             self.failures.append(f"{path.name}: it is damaged, or of an unknown layout ({error})")
 
 
-def read(output: Path, on_progress: Progress) -> Trace:
+def read(output: Path, on_progress: Progress, processes: int) -> Trace:
     files = _Files()
-    trace = _events(files, output, on_progress)
+    trace = _events(files, output, on_progress, processes)
     with files.noting_failure(output / "operator_memory.csv") as path:
         trace.allocations = ascend_memory.read_memory(path) if path else trace.allocations
     with files.noting_failure(output.parent / "profiler_metadata.json") as path:
@@ -66,10 +66,10 @@ def read(output: Path, on_progress: Progress) -> Trace:
     return trace
 
 
-def _events(files: _Files, output: Path, on_progress: Progress) -> Trace:
+def _events(files: _Files, output: Path, on_progress: Progress, processes: int) -> Trace:
     traces: list[Trace] = []
     with files.noting_failure(output / "trace_view.json") as path:
-        traces += [next(chrome.read(path, on_progress))] if path else []
+        traces += [next(chrome.read(path, on_progress, processes))] if path else []
     databases = sorted(path for path in output.glob("*.db") if ASCEND_DATABASE.match(path.name))
     for each in [] if traces else databases[:1]:
         with files.noting_failure(each):

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,11 @@ from stepscope.analysis.model.trace import (
 )
 from stepscope.analysis.readers import call_details
 from stepscope.analysis.readers.event_table import EventTable
-from stepscope.analysis.readers.json_stream import EventStream, NotATrace, Progress
+from stepscope.analysis.readers.json_stream import EventStream, NotATrace, Piece, Progress, pieces
 from stepscope.analysis.readers.labels import Labels
 from stepscope.base.units import counted
 from stepscope.errors import StepscopeError
+from stepscope.process_pool import map_in_forks
 
 _LATEST_US = 4e15
 _MOST_SHAPES = 200_000
@@ -89,21 +91,26 @@ class _Shapes(Numbering):
         return super().__missing__(key) if len(self) < _MOST_SHAPES else 0
 
 
-def read(path: Path, on_progress: Progress, *, by_device: bool = True) -> Iterator[Trace]:
-    stream, reader = EventStream(path, Event, on_progress), Reader()
-    for batch in stream:
-        if batch:
-            reader.add(batch)
+def read(
+    path: Path, on_progress: Progress, processes: int = 1, *, by_device: bool = True
+) -> Iterator[Trace]:
+    def read_piece(piece: Piece) -> Reader:
+        tell = (lambda share: None) if piece.start else on_progress
+        return Reader(EventStream(path, Event, tell, piece))
+
+    parts = pieces(path, processes)
+    readers = map_in_forks(read_piece, parts) if len(parts) > 1 else map(read_piece, parts)
+    reader = reduce(Reader.followed_by, readers)
     for trace in reader.finish(by_device=by_device):
         if not len(trace.host) and not len(trace.device):
-            raise (NotATrace if stream.is_bare_array else StepscopeError)(
+            raise (NotATrace if reader.is_bare_array else StepscopeError)(
                 ". ".join(["it has no operators, ranges or kernels", *trace.notes]).rstrip(".")
             )
-        trace.header = stream.header
+        trace.header = reader.header
         trace.collections |= _our_collections(trace)
-        if damaged := stream.damaged + reader.damaged:
+        if reader.damaged:
             trace.notes.append(
-                f"{path.name}: {counted(damaged, 'damaged event')} had to be left out."
+                f"{path.name}: {counted(reader.damaged, 'damaged event')} had to be left out."
             )
         yield trace
 
@@ -116,7 +123,7 @@ def _our_collections(trace: Trace) -> Spans:
 
 
 class Reader:
-    def __init__(self) -> None:
+    def __init__(self, stream: EventStream[Event]) -> None:
         self.damaged = 0
         self._labels = Labels()
         self._shapes = _Shapes({b"": 0})
@@ -128,8 +135,33 @@ class Reader:
         self._start, self._end, self._link = (_Column(np.int64) for _ in range(3))
         self._label, self._shape = _Column(np.int32), _Column(np.int32)
         self._allocations = [_Column(np.int64) for _ in range(5)]
+        for batch in filter(None, stream):
+            self._add(batch)
+        self.header, self.is_bare_array = stream.header, stream.is_bare_array
+        self.damaged += stream.damaged
 
-    def add(self, events: list[Event]) -> None:
+    def followed_by(self, later: "Reader") -> "Reader":
+        """Takes over the events of the file's next piece, with our own numbers for their names."""
+        label = self._labels.take_over(later._labels)[later._label.release()]
+        kinds = np.frombuffer(self._labels.kinds, np.uint8)[label]
+        link, is_a_flow = later._link.release(), kinds[_is_linked(kinds)] >= Kind.LAUNCH_FLOW
+        link[is_a_flow] = np.array([self._flows[key] for key in later._flows], int)[link[is_a_flow]]
+        self._label.extend(label)
+        self._link.extend(link)
+        self._shape.extend(
+            np.array([self._shapes[k] for k in later._shapes])[later._shape.release()]
+        )
+        ours, theirs = ((each._start, each._end, *each._allocations) for each in (self, later))
+        for column, more in zip(ours, theirs, strict=True):
+            column.extend(more.release())
+        for key, details in later._call_details.items():
+            self._call_details.setdefault(key, []).extend(details)
+        self._call_stacks |= later._call_stacks
+        self._clock += later._clock
+        self.header, self.damaged = later.header | self.header, self.damaged + later.damaged
+        return self
+
+    def _add(self, events: list[Event]) -> None:
         labels = self._labels_of(events)
         kinds = np.frombuffer(self._labels.kinds, np.uint8)[labels]
         start, length = _times([e.ts for e in events]), _times([e.dur for e in events])

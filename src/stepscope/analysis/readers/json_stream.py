@@ -11,9 +11,8 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -22,6 +21,7 @@ from stepscope.store import trace_json
 
 T = TypeVar("T")
 Progress = Callable[[float], None]
+Read = Callable[[int], bytes]
 
 _BATCH_BYTES = 256 << 10
 _LONGEST_ITEM = 64 << 20
@@ -33,15 +33,55 @@ _WRONG_FIELD = re.compile(r"at `\$\[0\]\.(args\.)?(.+)`$")
 _BEFORE_THE_NAME = {"ph", "cat", "name"}
 _ESSENTIAL = ("ts", "dur")
 _MOST_WRONG_FIELDS = 20
+_SHORTEST_PIECE = 8 << 20
 
 
 class NotATrace(StepscopeError):
     pass
 
 
+class Piece(NamedTuple):
+    """A range of a file's bytes, which ends after an event or with the file."""
+
+    start: int = 0
+    end: int | None = None
+
+
+WHOLE = Piece()
+
+
+def pieces(path: Path, most: int) -> list[Piece]:
+    """Cuts a large trace between its events, so that several processes can read it."""
+    size, found = path.stat().st_size if path.is_file() else 0, [WHOLE]
+    if (count := min(most, size // _SHORTEST_PIECE)) < 2:
+        return found
+    with open(path, "rb") as file:
+        if not _OPENING.search(file.read(_BATCH_BYTES)):
+            return found
+        for number in range(1, count):
+            at = file.seek(number * size // count)
+            if cut := trace_json.BEFORE_AN_EVENT.search(file.read(_BATCH_BYTES)):
+                found[-1:] = Piece(found[-1].start, at + cut.start() + 1), Piece(at + cut.end())
+    return found
+
+
+def _as_a_trace(file: BinaryIO, piece: Piece) -> Read:
+    """Reads the piece with the brackets that it lacks."""
+    opening, closing = [b"["] if file.seek(piece.start) else [], [b"]"]
+
+    def read(size: int) -> bytes:
+        text = file.read(size if piece.end is None else min(size, piece.end - file.tell()))
+        text = opening.pop() + text if opening else text
+        return text + closing.pop() if closing and file.tell() == piece.end else text
+
+    return read
+
+
 class EventStream(Generic[T]):
-    def __init__(self, path: Path, event_type: type[T], on_progress: Progress) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, event_type: type[T], on_progress: Progress, piece: Piece = WHOLE
+    ) -> None:
+        self._path, self._piece = path, piece
         self._on_progress = on_progress
         self._decoder = msgspec.json.Decoder(list[event_type])  # type: ignore[valid-type]
         # These are whole once the last batch has been read.
@@ -52,41 +92,42 @@ class EventStream(Generic[T]):
     def __iter__(self) -> Iterator[list[T]]:
         if not self._path.is_file():
             raise StepscopeError("it is not a regular file")
-        size = self._path.stat().st_size
+        start, end = self._piece.start, self._piece.end or self._path.stat().st_size
         with open(self._path, "rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            is_packed = raw.peek(2)[:2] == b"\x1f\x8b"
+            read = gzip.GzipFile(fileobj=raw).read if is_packed else _as_a_trace(raw, self._piece)
             try:
-                for batch in self._batches(file):
+                for batch in self._batches(read):
                     yield batch
-                    self._on_progress(raw.tell() / size)
+                    self._on_progress((raw.tell() - start) / (end - start))
             except EOFError:
                 raise StepscopeError("it is cut short: its gzip stream ends too early") from None
             except (zlib.error, gzip.BadGzipFile) as error:
                 raise StepscopeError(f"its gzip stream is damaged ({error})") from None
 
-    def _batches(self, file: BufferedIOBase) -> Iterator[list[T]]:
-        text = self._read_opening(file)
+    def _batches(self, read: Read) -> Iterator[list[T]]:
+        text = self._read_opening(read)
         while True:
-            more = file.read(max(_BATCH_BYTES, len(text)))
+            more = read(max(_BATCH_BYTES, len(text)))
             text += more
             events, text, closed = self._decode(text, last=not more)
             yield events
             if closed:
-                self._add_to_header(b"{" + (text + file.read(_LONGEST_ITEM)).lstrip(b", \t\r\n"))
+                self._add_to_header(b"{" + (text + read(_LONGEST_ITEM)).lstrip(b", \t\r\n"))
                 return
             if not more:
                 raise StepscopeError("it is cut short: its list of events never ends")
             if len(text) > _LONGEST_ITEM:
                 raise StepscopeError("it is damaged, or has an event of over 64 MiB")
 
-    def _read_opening(self, file: BufferedIOBase) -> bytes:
-        text = file.read(_BATCH_BYTES).removeprefix(codecs.BOM_UTF8)
+    def _read_opening(self, read: Read) -> bytes:
+        text = read(_BATCH_BYTES).removeprefix(codecs.BOM_UTF8)
         if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise StepscopeError("it is UTF-16. Save it as UTF-8")
         if not text.lstrip().startswith((b"{", b"[")):
             raise StepscopeError("it is not JSON" if text.strip() else "it is empty")
         while not (opening := _OPENING.search(text)):
-            if len(text) > _LONGEST_ITEM or not (more := file.read(len(text))):
+            if len(text) > _LONGEST_ITEM or not (more := read(len(text))):
                 whole = text.rstrip().endswith(b"}")
                 raise (NotATrace if whole else StepscopeError)('it has no "traceEvents"')
             text += more

@@ -68,6 +68,17 @@ class Labels(dict[Label, int]):
             self[label] = number
         return number
 
+    def take_over(self, other: "Labels") -> Array:
+        """Gives our number for each of the other's."""
+        self.processes |= other.processes
+        numbers = [self._numbers[key] for key in other._numbers]
+        for theirs, ours in enumerate(numbers):
+            if ours == len(self.kinds):
+                self.kinds.append(other.kinds[theirs])
+                self.has_flops.append(other.has_flops[theirs])
+                self.is_a_call.append(other.is_a_call[theirs])
+        return np.array(numbers, np.int32)
+
     def resolve(self) -> tuple[list[tuple[str, Kind]], Array, Array, Array]:
         """Gives all names, and each label's name, kind and track. Call it after the last event."""
         names, tracks, rows = Numbering(), Numbering(), []

@@ -9,20 +9,20 @@ from stepscope.analysis.readers.json_stream import Progress
 from stepscope.analysis.readers.sources import ASCEND_OUTPUT
 
 
-def read(source: Path, on_progress: Progress) -> Iterator[Trace]:
+def read(source: Path, on_progress: Progress, processes: int = 1) -> Iterator[Trace]:
     """Gives one trace for each device."""
-    for trace in _unchecked(source, on_progress):
+    for trace in _unchecked(source, on_progress, processes):
         device_checks.check(trace)
         yield trace
 
 
-def _unchecked(source: Path, on_progress: Progress) -> Iterator[Trace]:
+def _unchecked(source: Path, on_progress: Progress, processes: int) -> Iterator[Trace]:
     if source.is_dir():
         output = source if source.name == ASCEND_OUTPUT else source / ASCEND_OUTPUT
-        yield ascend_result.read(output, on_progress)
+        yield ascend_result.read(output, on_progress, processes)
     elif source.suffix.lower() == ".csv" and source.is_file():
         yield ascend_csv.read(source)
     elif source.suffix.lower() == ".db" and source.is_file():
         yield ascend_db.read(source)
     else:
-        yield from chrome.read(source, on_progress)
+        yield from chrome.read(source, on_progress, processes)
