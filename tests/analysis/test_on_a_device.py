@@ -54,6 +54,11 @@ def test_host_time_counts_for_as_long_as_the_device_starves(name, kind, function
     assert finding.saving_us == true_saving(name)
 
 
+def test_steps_that_are_long_on_the_device_have_the_place_where_the_host_waits_for_them():
+    (finding,) = asked("frequent_evaluation", "run").findings
+    assert function_of(finding) == "evaluate"
+
+
 def test_a_wait_for_the_device_does_not_count_for_the_function_around_it():
     finding = asked("host_slows", "capture").findings[0]
     assert function_of(finding) == "summarise" and "behind the device's work" in finding.remedy

@@ -33,7 +33,8 @@ numpy_between_operators compressed tensor_metric loop_in_the_loss recomputed"""
 ON_A_DEVICE = """never_waits reads_every_fifth_loss reads_the_loss_before_backward hidden_python
 hidden_loading hidden_behind_forward only_rank_0_logs python_with_no_loader slow_loading
 upload_that_is_half_hidden python_in_the_model syncs_in_the_model metric metric_before_backward
-host_slows device_slows batches_grow metric_begins one_host_is_slow one_device_is_slow"""
+host_slows device_slows batches_grow metric_begins one_host_is_slow one_device_is_slow
+frequent_evaluation"""
 UNTIMED = "never_waits reads_every_fifth_loss hidden_python"
 PARALLEL = ("slower", "more", "logging", "moving", "stage", "none")
 started = []

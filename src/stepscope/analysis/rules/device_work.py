@@ -9,14 +9,17 @@ from stepscope.analysis.advisers.beside_training import FOR_LONG_STEPS, LONG_SUM
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.accounts import LONG_STEPS
 from stepscope.analysis.ledger.table import Ledger
+from stepscope.analysis.metrics import owners
 from stepscope.analysis.metrics.phases import beside_the_modules, bridged
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import Digest, Symptom, micro
 from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding
 from stepscope.analysis.model.nesting import NOBODY
+from stepscope.analysis.model.profile import total_us
 from stepscope.analysis.model.trace import Kind
 from stepscope.analysis.rules.rule import Rule, split_off
 from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
+from stepscope.classify import Activity, Place
 
 
 class DeviceWork(TraceRule):
@@ -100,5 +103,16 @@ class LongOnTheDevice(Rule):
     def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         if (us := ledger.us(LONG_STEPS)) >= 2 * thresholds.COST * ledger.step_us > 0:
             said = f"They add {ITS_TIME} to a mean step on the device, and the host only waits."
-            words = LONG_SUMMARY, said, FOR_LONG_STEPS
-            yield split_off(ledger, LONG_STEPS, us, (LONG_STEPS,), *words)
+            where = _where_the_host_waits(ledger)
+            summary = LONG_SUMMARY + "".join(f", and the host waits in {at}" for at in where[:1])
+            words = summary, said, FOR_LONG_STEPS
+            yield split_off(ledger, LONG_STEPS, us, (LONG_STEPS,), *words, where=where)
+
+
+def _where_the_host_waits(ledger: Ledger) -> list[Place]:
+    if (profile := ledger.profile) is None:
+        return []
+    long = [sample for sample in profile.samples if sample.is_long]
+    waits = [sample for sample in long if sample.activity is Activity.WAITING_FOR_THE_DEVICE]
+    largest = owners.owners(waits, profile)[:1]
+    return largest[0].where if largest and 2 * largest[0].us > total_us(long) else []
