@@ -49,6 +49,8 @@ def parents(events: Events) -> Array:
 
 def nearest(parent: Array, wanted: Array) -> Array:
     """Gives each event itself if it is wanted, or else its nearest ancestor that is."""
+    if not wanted.any():
+        return np.full(len(parent), NOBODY, np.int32)
     found = np.where(wanted, np.arange(len(parent), dtype=np.int32), parent)
     searching = np.flatnonzero((found != NOBODY) & ~wanted[found])
     while len(searching):
