@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +18,14 @@ _PROCESSES = {1: "Python", 2: "Ascend Hardware", 3: "HCCL", 4: "CANN"}
 _HOST, _HARDWARE, _HCCL, _CANN = _PROCESSES
 _CATEGORIES = {50001: "cpu_op", 50003: "python_function"}
 _THREAD = "globalTid & 4294967295"
-_BATCH = 10_000
 _KNOWN_SCHEMA = "1"
 _ACL_LEVEL = 20000
 
 
 def read(path: Path) -> Trace:
-    reader = Reader()
     with opened(path) as database:
         text = _Strings(database.rows("SELECT id, value FROM STRING_IDS"))
-        events = _events(database, text)
-        while batch := list(islice(events, _BATCH)):
-            reader.add(batch)
-        (trace,) = reader.finish(by_device=False)
+        (trace,) = Reader.of_events(_events(database, text)).finish(by_device=False)
         if not database.tables >= {"TASK", "COMPUTE_TASK_INFO"}:
             trace.device = trace.device.take(slice(0))
         if not len(trace.host) and not len(trace.device):

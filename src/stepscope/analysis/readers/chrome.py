@@ -2,9 +2,10 @@
 
 import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import reduce
+from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from stepscope.errors import StepscopeError
 from stepscope.process_pool import map_in_forks
 
 _LATEST_US = 4e15
-_MOST_SHAPES = 200_000
+_MOST_SHAPES, _BATCH = 200_000, 10_000
 
 
 class Arguments(msgspec.Struct, frozen=True, gc=False):
@@ -96,7 +97,10 @@ def read(
 ) -> Iterator[Trace]:
     def read_piece(piece: Piece) -> Reader:
         tell = (lambda share: None) if piece.start else on_progress
-        return Reader(EventStream(path, Event, tell, piece))
+        reader = Reader(stream := EventStream(path, Event, tell, piece))
+        reader.header, reader.is_bare_array = stream.header, stream.is_bare_array
+        reader.damaged += stream.damaged
+        return reader
 
     parts = pieces(path, processes)
     readers = map_in_forks(read_piece, parts) if len(parts) > 1 else map(read_piece, parts)
@@ -123,8 +127,9 @@ def _our_collections(trace: Trace) -> Spans:
 
 
 class Reader:
-    def __init__(self, stream: EventStream[Event]) -> None:
-        self.damaged = 0
+    def __init__(self, batches: Iterable[list[Event]]) -> None:
+        self.damaged, self.is_bare_array = 0, False
+        self.header: dict[str, Any] = {}
         self._labels = Labels()
         self._shapes = _Shapes({b"": 0})
         self._flows = Numbering()
@@ -135,10 +140,12 @@ class Reader:
         self._start, self._end, self._link = (_Column(np.int64) for _ in range(3))
         self._label, self._shape = _Column(np.int32), _Column(np.int32)
         self._allocations = [_Column(np.int64) for _ in range(5)]
-        for batch in filter(None, stream):
+        for batch in filter(None, batches):
             self._add(batch)
-        self.header, self.is_bare_array = stream.header, stream.is_bare_array
-        self.damaged += stream.damaged
+
+    @classmethod
+    def of_events(cls, events: Iterator[Event]) -> "Reader":
+        return cls(iter(lambda: list(islice(events, _BATCH)), []))
 
     def followed_by(self, later: "Reader") -> "Reader":
         """Takes over the events of the file's next piece, with our own numbers for their names."""
