@@ -5,8 +5,9 @@ from types import CodeType
 
 from stepscope.base import threads
 from stepscope.base.notes import in_whole_words
+from stepscope.base.signal_errors import ignoring
 from stepscope.channel.messages import ThreadFrames, Threads
-from stepscope.sampling.current_stacks import Call, current_stacks, innermost_variable
+from stepscope.sampling.current_stacks import Call, current_stacks, variable
 from stepscope.sampling.stacks import describe
 from stepscope.steps.meter import meter
 from stepscope.store.samples import Frame, not_too_deep
@@ -31,6 +32,7 @@ def read_threads(*, only_training: bool) -> Threads:
         ]
     )
     found.peer, found.handling = _peer(found.training), _exception_in_flight()
+    found.on_behalf_of = _logged_metric(found.training)
     return found
 
 
@@ -56,10 +58,21 @@ def _exception_in_flight() -> str:
     return ": ".join([type(error).__name__, *texts[:1]])
 
 
+def _logged_metric(frames: list[Frame]) -> str:
+    """Lightning reduces a metric after the hook that logged it has returned."""
+    for levels_up, frame in enumerate(reversed(frames)):
+        if frame.function == "_ResultMetric.compute" and "lightning" in frame.module:
+            with ignoring(AttributeError, KeyError, TypeError):
+                meta = vars(vars(variable(meter.thread, "self", levels_up))["meta"])
+                if type(meta["name"]) is type(meta["fx"]) is str:
+                    return f'"{meta["name"]}", which {meta["fx"]} logs with sync_dist=True'
+    return ""
+
+
 def _peer(frames: list[Frame]) -> int | None:
     """gloo's flight recorder has no sends and receives."""
     if not frames or frames[-1].module != "torch.distributed.distributed_c10d":
         return None
     name = _PEER_ARGUMENTS.get(frames[-1].function)
-    peer = None if name is None else innermost_variable(meter.thread, name)
+    peer = None if name is None else variable(meter.thread, name)
     return peer if type(peer) is int else None

@@ -108,6 +108,11 @@ PATCHES = (
         ("torch.utils.data._utils.worker.ManagerWatchdog.is_alive",),
     ),
     Patches(
+        "in a worker",
+        "notes which item it failed to fetch",
+        ("torch._utils.ExceptionWrapper.__init__",),
+    ),
+    Patches(
         "until the first step",
         "notices the first model, a process group, and backward passes with no optimizer",
         (

@@ -31,6 +31,11 @@ def read(path: str) -> bytes:
         os.close(file)
 
 
+def name(pid: int) -> str:
+    """Its command line may hold a secret of someone else's, and this cannot."""
+    return read(f"/proc/{pid}/comm").decode(errors="replace").strip()
+
+
 def unique_name(pid: int) -> str:
     """A container gives every launch the same host name and the same pids."""
     return f"{os.uname().nodename}-{pid}-{stat(pid)[19]}"

@@ -172,6 +172,7 @@ class Threads:
     # The rank that the training thread sends to or receives from, and the error that it handles.
     peer: int | None = None
     handling: str = ""
+    on_behalf_of: str = ""
 
     @property
     def training(self) -> list[Frame]:

@@ -3,12 +3,14 @@
 import ipaddress
 import os
 import re
+import stat
 import struct
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from stepscope.base import processes
 from stepscope.host import mounts
 
 # By what a call's first argument is. The numbers are those of the kernel's tables.
@@ -22,6 +24,7 @@ _CALLS = {
         "futex": (202,),
         "sleep": (35, 230),
         "control": (16,),
+        "child": (61,),
     },
     "aarch64": {
         "descriptor": (57, 61, 63, 64, 65, 66, 67, 68, 80, 82, 83, 203, 206, 207, 211, 212),
@@ -31,6 +34,7 @@ _CALLS = {
         "futex": (98,),
         "sleep": (101, 115),
         "control": (29,),
+        "child": (260,),
     },
 }
 _ARGUMENT = {n: of for of, ns in _CALLS.get(os.uname().machine, {}).items() for n in ns}
@@ -40,12 +44,19 @@ _NO_CALL = -1
 
 
 class Target(NamedTuple):
-    # "file", "file_lock", "peer" or "lock".
+    # "file", "file_lock", "peer", "lock", or one of the three below.
     kind: str
     target: str = ""
     detail: str = ""
 
+    def unfollowed(self) -> "Target":
+        """For a run log, to which the number of a pipe or of a child says nothing."""
+        return self._replace(detail="") if self.kind in (FULL_PIPE, EMPTY_PIPE, CHILD) else self
 
+
+# The detail of these is the pipe's own name or the child's pid, until `pipes` has followed it.
+FULL_PIPE, EMPTY_PIPE, CHILD = "full_pipe", "empty_pipe", "child"
+_STREAMS = {1: "stdout", 2: "stderr"}
 OWN_LOCK, SHARED_LOCK = Target("lock", "private"), Target("lock", "shared")
 # These two only help to tell a wait for the device, and are never stored.
 TIMER, DRIVER = Target("timer"), Target("driver")
@@ -65,8 +76,15 @@ def target_of(pid: int, memory: int, call: list[bytes]) -> Target | None:
                 return TIMER
             case "descriptor" | "control":
                 # torch_npu sleeps in a read of such a counter while its queue of launches is full.
-                is_a_counter = os.readlink(f"/proc/{pid}/fd/{first}") == "anon_inode:[eventfd]"
-                return DRIVER if is_a_counter else _behind(pid, first)
+                if (name := os.readlink(link := f"/proc/{pid}/fd/{first}")).endswith("[eventfd]"):
+                    return DRIVER
+                if not name.startswith("pipe:"):
+                    return _behind(pid, first)
+                if os.lstat(link).st_mode & stat.S_IWUSR:
+                    return Target(FULL_PIPE, _STREAMS.get(first, "an output"), name)
+                return Target(EMPTY_PIPE, "a pipe", name)
+            case "child" if 0 < first < 2**31:
+                return Target(CHILD, processes.name(first), str(first))
             case "poll" if second == 1:
                 return _behind(pid, struct.unpack("i", os.pread(memory, 4, first))[0])
             case "file_lock":

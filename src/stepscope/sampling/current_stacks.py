@@ -71,12 +71,13 @@ def current_stacks(first: Iterable[object] = ()) -> dict[int, list[Call]]:
     return dict(zip(idents, stacks, strict=True))
 
 
-def innermost_variable(thread: int, name: str) -> object:
-    """One variable of a thread's innermost call, read with no bytecode for the same reasons."""
+def variable(thread: int, name: str, levels_up: int = 0) -> object:
+    """One variable of one of a thread's calls, read with no bytecode for the same reasons."""
     was_on: list[bool] = []
     found: list[object] = []
     frames = map(operator.itemgetter(thread), starmap(sys._current_frames, [()]))
-    values = map(operator.methodcaller("get", name), map(operator.attrgetter("f_locals"), frames))
+    variables = map(operator.attrgetter("f_back." * levels_up + "f_locals"), frames)
+    values = map(operator.methodcaller("get", name), variables)
     work: Iterator[Any] = chain(
         *_collector_off(was_on),
         map(found.append, values),

@@ -30,9 +30,8 @@ def answer(folder: str) -> None:
         _first = heap_scan.take(), monotonic()
     elif monotonic() - _first[1] >= _APART_S:
         (before, _), _first = _first, None
-        write_atomically(
-            path, encode_document(heap_scan.grown(before, heap_scan.take(), in_worker=True))
-        )
+        holders = heap_scan.grown(before, heap_scan.take(earlier=before), in_worker=True)
+        write_atomically(path, encode_document(holders))
 
 
 class Request:

@@ -43,13 +43,22 @@ def _starting(original: Callable[[], Any]) -> Any:
 
 def listen_in_this_worker() -> None:
     global _listening
-    watchdog = sys.modules["torch.utils.data._utils.worker"].ManagerWatchdog
+    worker = sys.modules["torch.utils.data._utils.worker"]
     if _listening != os.getpid():
         _listening = os.getpid()
         with guarded(lambda why: None):  # The report says that the workers were not seen.
             listener = _Listener()
-            patch(FOR_GOOD, watchdog, "is_alive", around(listener.between_batches))
+            patch(FOR_GOOD, worker.ManagerWatchdog, "is_alive", around(listener.between_batches))
+            patch(FOR_GOOD, worker.ExceptionWrapper, "__init__", around(_failing))
             listener.announce()
+
+
+def _failing(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    with guarded(lambda why: None):
+        from stepscope.sampling import failed_fetch
+
+        failed_fetch.note_in_this_worker()
 
 
 class _Listener:

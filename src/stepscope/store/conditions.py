@@ -22,7 +22,7 @@ class Wait(Struct, array_like=True):
     """The samples of one stack that were blocked on one thing."""
 
     node: int
-    # "file", "file_lock", "peer" or "lock".
+    # "file", "file_lock", "peer", "lock", "full_pipe", "empty_pipe" or "child".
     kind: str
     # Such as the mount or the address. `detail` is the last file, or the holder.
     target: str

@@ -20,6 +20,8 @@ HOLDERS_SUFFIX, SNAPSHOT_SUFFIX = ".holders", ".memory.pickle"
 # torch's workers pass tensors as descriptors, and the receiver that has no room gets none.
 NO_DESCRIPTORS = re.compile(r"Too many open files|received 0 items of ancdata")
 _OUTER_AND_INNER = 20
+# What a tensor holds whose graph leads back to the value that its variable had earlier.
+ITS_PAST = "its past"
 # What a thread is blocked on: the `kind`, `target` and `detail` of a run log's `Wait`.
 Awaited = tuple[str, str, str]
 
@@ -28,6 +30,28 @@ def shortened_stack(frames: tuple[Frame, ...] | list[Frame]) -> list[Frame]:
     kept = [frame for frame in frames if not frame.module.startswith("stepscope.")]
     del kept[_OUTER_AND_INNER:-_OUTER_AND_INNER]
     return kept
+
+
+@dataclass
+class ModuleMemory:
+    # From the variable that holds it. A star stands for the numbers of like layers.
+    name: str
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+
+
+@dataclass
+class Held:
+    """A tensor, an array or a container, by the variable that holds it."""
+
+    name: str
+    # Empty for a module's variable.
+    function: str
+    # Such as its type and shape.
+    what: str
+    bytes: int
 
 
 @dataclass
@@ -42,6 +66,19 @@ class MemoryUse:
     allocated: int
     reserved: int
     requested: int | None = None
+    # What is saved for backward, as far as variables lead to it.
+    activations: int = 0
+    modules: list[ModuleMemory] = field(default_factory=list)
+    largest: list[Held] = field(default_factory=list)
+
+
+@dataclass
+class FailedFetch:
+    """What a DataLoader was fetching. A batch has its first few indices, if it has any."""
+
+    dataset: str
+    indices: list[str]
+    is_a_batch: bool = False
 
 
 @dataclass
@@ -55,9 +92,11 @@ class Crash:
     memory: MemoryUse | None = None
     # If it is a lack of descriptors: a container that has about as many entries as the limit.
     holder: "Holder | None" = None
+    fetch: FailedFetch | None = None
 
     def without_secrets(self) -> "Crash":
-        return replace(self, message=redacted(self.message))
+        fetch = self.fetch and replace(self.fetch, indices=list(map(redacted, self.fetch.indices)))
+        return replace(self, message=redacted(self.message), fetch=fetch)
 
 
 def exit_with(code: int, moment: float) -> Crash:
@@ -121,6 +160,10 @@ class Stall:
     # It ran no Python at all: native code held the GIL, or the process was suspended.
     frozen: bool = False
     target: Awaited | None = None
+    # Its other threads that run the user's code. None where they were not looked for.
+    threads: list[list[Frame]] | None = None
+    # What a framework makes the call for, where no frame of the user's shows that.
+    on_behalf_of: str = ""
 
 
 @dataclass
@@ -129,17 +172,19 @@ class Holder:
 
     # Such as `history["loss"]`.
     name: str
-    # "graphs", "tensors" or "objects".
+    # "graphs", "tensors" or "objects", or ITS_PAST.
     holds: str
     count: int
     added: int
     # Of the last few, and without any graph.
     bytes_each: int
-    # The lines that add to it, or else one that names it.
+    # The lines that add to it, or else one that sets it.
     lines: list[Frame]
     in_worker: bool = False
     # Its last entries are more than numbers, texts and containers of those.
     has_objects: bool = False
+    # The object of native code's that it lies in, such as "itertools.cycle".
+    through: str = ""
 
 
 @dataclass

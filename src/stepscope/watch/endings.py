@@ -18,7 +18,7 @@ from typing import Any
 from stepscope.base import launcher_exits, notes
 from stepscope.base.guard import guarded
 from stepscope.base.patches import Patch, patch
-from stepscope.sampling import heap_scan
+from stepscope.sampling import failed_fetch, heap_scan
 from stepscope.sampling.stacks import describe
 from stepscope.steps.counter import counter
 from stepscope.store.trouble import NO_DESCRIPTORS, Crash, exit_with, shortened_stack
@@ -107,6 +107,11 @@ def _has_ended_the_script(error: BaseException) -> bool:
     return notes.has_ended_the_script(error)
 
 
+def _requested(message: str) -> int | None:
+    found = re.search(r"tried to allocate (\d+) bytes", message)
+    return int(found[1]) if found else None
+
+
 def _crash_of(error: BaseException) -> Crash:
     frames, entry = [], error.__traceback__
     while entry is not None:
@@ -116,10 +121,12 @@ def _crash_of(error: BaseException) -> Crash:
     crash = Crash(time.time(), type(error).__name__, "", shortened_stack(frames))
     with guarded(lambda why: None):
         crash.message = text = notes.message_of(error)
+        calls = [frame for frame, _ in walk_tb(error.__traceback__)][::-1]
         if _NO_MEMORY.search(crash.kind) or _NO_MEMORY.search(text) or "OutOfMemory" in crash.kind:
-            crash.memory = memory_use.now()
+            crash.memory = memory_use.now(None, _requested(text), calls)
         elif NO_DESCRIPTORS.search(text):
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-            calls = [frame for frame, _ in walk_tb(error.__traceback__)]
-            crash.holder = heap_scan.largest_of_about(limit, calls[::-1])
+            crash.holder = heap_scan.largest_of_about(limit, calls)
+        else:
+            crash.fetch = failed_fetch.of(error, text)
     return crash

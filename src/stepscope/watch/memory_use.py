@@ -1,17 +1,33 @@
 """What holds the memory, at the moment when there is no more."""
 
+import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
+from stepscope.backends.backend import inside_backward
 from stepscope.backends.registry import current_backend
+from stepscope.base.guard import guarded
+from stepscope.base.signal_errors import ignoring
 from stepscope.host.memory import resident_bytes
+from stepscope.sampling import references
+from stepscope.sampling.references import Reference
 from stepscope.steps.selection import selection
-from stepscope.store.trouble import MemoryUse
+from stepscope.store.trouble import Held, MemoryUse, ModuleMemory
+
+_KINDS = ("parameters", "gradients", "optimizer_state", "activations")
+_MOST_LISTED, _MOST_NODES = 5, 20_000
+_REPEATED = re.compile(r"\.\d+(?=\.)")
 
 
-def now(index: int | None = None, requested: int | None = None) -> MemoryUse:
-    """Runs no operator, and no code of a tensor subclass."""
+def now(
+    index: int | None = None,
+    requested: int | None = None,
+    frames: Iterable[FrameType] | None = None,
+) -> MemoryUse:
+    """Runs no operator, and no code of a tensor subclass. `frames` default to this thread's."""
     backend, torch = current_backend(), sys.modules["torch"]
     allocated = reserved = resident_bytes()
     if backend.runtime is not None:
@@ -20,28 +36,121 @@ def now(index: int | None = None, requested: int | None = None) -> MemoryUse:
         allocated, reserved = (
             stats[f"{n}_bytes"]["all"]["current"] for n in ("allocated", "reserved")
         )
-    sizes, seen = Counter[str](), set[int]()
-
-    def count(kind: str, tensor: Any) -> None:
-        if issubclass(type(tensor), torch.Tensor):
-            tensor = getattr(tensor, "_local_tensor", tensor)  # Of a DTensor.
-            on_it = tensor.device.type == backend.device.lower() and tensor.device.index in (
-                None,
-                index,
-            )
-            if on_it and id(tensor) not in seen:
-                seen.add(id(tensor))
-                sizes[kind] += tensor.numel() * tensor.element_size()
-
+    census, largest = _Census(backend.device.lower(), index), list[Held]()
     with torch._C.DisableTorchFunction():
+        found: list[Reference] = []
+        with guarded(lambda why: None):  # The totals do without the variables.
+            found += references.reachable(frames)
+            census.name_the_parameters(found)
+        census.count_the_model()
+        with guarded(lambda why: None):
+            largest = census.largest_variables(found)
+            # Backward's threads free what is saved, and need no GIL for that.
+            if not inside_backward():
+                census.count_the_activations(found)
+    name = backend.device if index is None else f"{backend.device} {index}"
+    parameters, gradients, state, activations = map(census.total, _KINDS)
+    used = MemoryUse(name, parameters, gradients, state, allocated, reserved, requested)
+    used.activations, used.modules, used.largest = activations, census.modules(), largest
+    return used
+
+
+class _Census:
+    def __init__(self, device: str, index: int | None) -> None:
+        self._device, self._index, self._torch = device, index, sys.modules["torch"]
+        self._sizes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        # Each parameter with its module's name, by its id, and the storages that are counted.
+        self._parameters: dict[int, tuple[Any, str]] = {}
+        self._counted: set[int] = set()
+
+    def total(self, kind: str) -> int:
+        return sum(sizes[kind] for sizes in self._sizes.values())
+
+    def modules(self) -> list[ModuleMemory]:
+        names = sorted(filter(None, self._sizes), key=lambda name: -self._sizes[name].total())
+        return [ModuleMemory(n, *(self._sizes[n][k] for k in _KINDS)) for n in names[:_MOST_LISTED]]
+
+    def name_the_parameters(self, found: list[Reference]) -> None:
+        for each in found:
+            if issubclass(type(each.value), self._torch.nn.Module):
+                own = vars(each.value).get("_parameters")
+                for parameter in list(dict.values(own)) if issubclass(type(own), dict) else ():
+                    name = _REPEATED.sub(".*", each.path)
+                    self._parameters.setdefault(id(parameter), (parameter, name))
+
+    def count_the_model(self) -> None:
+        states = []
         for optimizer in selection.optimizers():
+            states += list(vars(optimizer).get("state", {}).items())
             for group in list(vars(optimizer).get("param_groups", ())):
                 for parameter in list(group["params"]):
-                    count("parameters", parameter)
-                    count("gradients", parameter.grad if parameter.is_leaf else None)
-            for state in list(vars(optimizer).get("state", {}).values()):
-                for value in list(state.values()) if isinstance(state, dict) else ():
-                    count("optimizer_state", value)
-    name = backend.device if index is None else f"{backend.device} {index}"
-    held = (sizes[kind] for kind in ("parameters", "gradients", "optimizer_state"))
-    return MemoryUse(name, next(held), next(held), next(held), allocated, reserved, requested)
+                    self._parameters.setdefault(id(parameter), (parameter, ""))
+        for parameter, module in self._parameters.values():
+            self._count(module, "parameters", parameter)
+            if parameter is not None and parameter.is_leaf:
+                self._count(module, "gradients", parameter.grad)
+        for parameter, state in states:
+            for value in list(state.values()) if isinstance(state, dict) else ():
+                self._count(self._module_of(parameter), "optimizer_state", value)
+
+    def largest_variables(self, found: list[Reference]) -> list[Held]:
+        """Leaves out the model's own, and what a container before it already has."""
+        held, listed = [], set(self._counted)
+        for each in found:
+            with ignoring(*references.UNREADABLE):
+                kind, size = references.container_type(each.value), 0
+                if storage := self._storage_here(each.value):
+                    size, what = storage[1] * (storage[0] not in listed), _shape(each.value)
+                    listed.add(storage[0])
+                elif kind and not any(references.parts(each.value)):
+                    items = references.last_items(each.value)
+                    inner = [s[0] for i in items for s in map(self._storage_here, i) if s]
+                    is_here = not listed.issuperset(inner) or (not inner and self._device == "cpu")
+                    size = kind.__len__(each.value) * references.bytes_each(items) * is_here
+                    what = f"{kind.__len__(each.value):,} entries"
+                if size:
+                    code = each.variable.function
+                    held.append(Held(each.path, code.co_name if code else "", what, size))
+        return sorted(held, key=lambda each: -each.bytes)[:_MOST_LISTED]
+
+    def count_the_activations(self, found: list[Reference]) -> None:
+        """What a node saves counts for the module whose parameter was last used before it."""
+        tensors = (e.value for e in found if issubclass(type(e.value), self._torch.Tensor))
+        nodes = list(seen := {each.grad_fn for each in tensors} - {None})
+        for node in nodes:
+            if len(nodes) < _MOST_NODES:
+                nodes += (new := {earlier for earlier, _ in node.next_functions} - seen - {None})
+                seen |= new
+        module = ""
+        for node in sorted(nodes, key=lambda each: each._sequence_nr()):
+            leaves = (getattr(earlier, "variable", None) for earlier, _ in node.next_functions)
+            module = next(filter(None, map(self._module_of, leaves)), module)
+            for tensor in _saved_by(node):
+                self._count(module, "activations", tensor)
+
+    def _module_of(self, parameter: Any) -> str:
+        return "" if parameter is None else self._parameters.get(id(parameter), (None, ""))[1]
+
+    def _count(self, module: str, kind: str, value: Any) -> None:
+        if (storage := self._storage_here(value)) and storage[0] not in self._counted:
+            self._counted.add(storage[0])
+            self._sizes[module][kind] += storage[1]
+
+    def _storage_here(self, value: Any) -> tuple[int, int] | None:
+        if not issubclass(type(value), self._torch.Tensor):
+            return references.storage_of(value) if self._device == "cpu" else None
+        is_here = value.device.type == self._device and value.device.index in (None, self._index)
+        return references.storage_of(value) if is_here else None
+
+
+def _shape(value: Any) -> str:
+    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+
+
+def _saved_by(node: Any) -> Iterator[Any]:
+    """To unpack them could run the job's hooks. Older releases of torch offer nothing else."""
+    for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
+        with ignoring(RuntimeError):
+            saved = getattr(node, name)
+            for each in saved if type(saved) is tuple else [saved]:
+                yield getattr(each, "data", None)

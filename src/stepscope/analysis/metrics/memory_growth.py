@@ -45,6 +45,7 @@ class Leak:
     rise: float
     per_step: float
     per_s: float
+    has_levelled_off: bool = False
 
     @property
     def left_s(self) -> float | None:
@@ -74,6 +75,6 @@ def leak_in(series: Series, least: int | None = None, fewest: int = FEWEST_READI
         is_steady = parts.min() > 0.1 and parts[-1] > parts[0] / 2 and tail > rise / 20
         enough = least or (_LEAST_WHEN_BRIEF if count < _BRIEF else _LEAST_BYTES)
         if is_steady and rise >= max(enough, noise):
-            rates = rise / np.ptp(step), rise / max(np.ptp(time), 1e-3)
-            return Leak(series, first, float(rise), *map(float, rates))
+            per_step, per_s = rise / np.ptp(step), rise / max(np.ptp(time), 1e-3)
+            return Leak(series, first, float(rise), float(per_step), float(per_s))
     return None

@@ -5,11 +5,14 @@ from stepscope.store.trouble import Awaited
 
 def words(awaited: Awaited) -> str:
     kind, target, detail = awaited
-    held = f", held by {detail}" * bool(detail)
+    held, other = f", held by {detail}" * bool(detail), detail or "another process"
     return {
         "file": f"the file {detail} ({target})" if detail else target,
         "file_lock": f"a lock on the file {target}{held}",
         "peer": f"the peer at {target}",
+        "full_pipe": f"room in {target}, a full pipe that {other} should read",
+        "empty_pipe": f"a pipe that {other} writes to",
+        "child": f"the end of {detail or f'its child {target}'}",
     }.get(kind, f"the lock {target}{held}")
 
 
@@ -25,4 +28,8 @@ def remedy(awaited: Awaited) -> str:
         "file": "Check that storage and what else uses it, or use a local disk.",
         "file_lock": "Give each process a file of its own, or hold that lock for less long.",
         "peer": "Check that service, and the way to it.",
+        "full_pipe": "Have the reader empty that pipe while the writer runs, as communicate() "
+        "does, or send the output to a file. Take a queue's items before joining its process.",
+        "empty_pipe": "Look at what the writer does, or why it has ended, and add a time-out.",
+        "child": "Look at what that process does, or do not wait for it here.",
     }.get(awaited[0], "Let the holder do its slow work outside the lock.")

@@ -63,6 +63,8 @@ class RankState:
     frozen: bool = False
     handling: str = ""
     target: Awaited | None = None
+    threads: list[list[Frame]] | None = None
+    on_behalf_of: str = ""
     on_a_device: bool = False
     # Most ranks stand on this very line, though not all do.
     is_with_the_most: bool = False

@@ -20,7 +20,7 @@ from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
 from stepscope.store.ranks import named_ranks
 from stepscope.store.run_log import InferenceLoop, Period, RunLog
-from stepscope.store.status import Status, current, read_statuses
+from stepscope.store.status import GONE, Status, current, read_statuses
 
 _MOST_RANKS = 8
 _STEPS_COMPARED = 500
@@ -138,7 +138,7 @@ def memory_of(record: Record) -> Iterator[Series]:
     for timeline in record.timelines:
         for holder in ("host", "device", "workers"):
             periods = [p for p in timeline.periods if p.steps and p.memory.get(holder)]
-            periods = _before_a_recent_window(periods)
+            periods = _before_a_recent_window(_before_the_end(periods, holder, record))
             if periods:
                 rows = [
                     (p.first_step + p.steps / 2, (p.start + p.end) / 2, p.memory[holder])
@@ -156,6 +156,13 @@ def memory_of(record: Record) -> Iterator[Series]:
                 (step, used), table = np.array(readings, float).T, record.tables[rank.rank]
                 time = np.asarray(np.interp(step, table.step, table.ended))
                 yield Series(rank.rank, holder, step, time, used, None)
+
+
+def _before_the_end(periods: list[Period], holder: str, record: Record) -> list[Period]:
+    """A job that ends frees its memory, and its last period has the least that it then used."""
+    has_ended = all(status.state in GONE for status in record.statuses)
+    has_fallen = len(periods) > 1 and periods[-1].memory[holder] <= periods[-2].memory[holder]
+    return periods[:-1] if has_ended and has_fallen else periods
 
 
 def _copied_pages(timeline: RunTimeline) -> Iterator[Series]:

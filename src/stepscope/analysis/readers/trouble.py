@@ -135,6 +135,8 @@ def _state(control: ControlFolder, status: Status, stall: Stall | None) -> RankS
             frozen=stall.frozen,
             handling=stall.handling,
             target=stall.target,
+            threads=stall.threads,
+            on_behalf_of=stall.on_behalf_of,
         )
     if status.health == "finished":
         return RankState(finished_after=status.step)

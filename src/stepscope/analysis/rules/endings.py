@@ -26,7 +26,7 @@ from stepscope.base.units import clock, counted, duration, shortened
 from stepscope.store.ranks import named_ranks
 from stepscope.store.samples import Frame
 from stepscope.store.status import Status
-from stepscope.store.trouble import Crash
+from stepscope.store.trouble import Crash, FailedFetch
 
 _IN_A_MESSAGE = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _ending = partial(Finding, share_of=None, basis=Basis.ENDING, urgency=Urgency.HAS_STOPPED_THE_JOB)
@@ -119,13 +119,20 @@ def _about_crash(
     is_passed_on = "Original Traceback" in crash.message or crash.kind.startswith("RayTaskError")
     message = lines[-1] if is_passed_on else lines[0]
     brief = shortened(message.removeprefix(f"{crash.kind}: ").rstrip("."), 200)
-    where = classify.where(quoted or crash.frames)
+    in_a_worker = "in DataLoader worker process" in crash.message
+    where = classify.where([*crash.frames, *quoted] if in_a_worker else quoted or crash.frames)
     at = f" in {where[0]}" if where else ""
     kind, summary = "crash", f"crashed{at}, with {crash.kind}: {brief}".rstrip(": ")
     evidence = f"That was at {clock(crash.time)}, {_after(status)}, on {status.host}."
+    if crash.fetch is not None:
+        summary = summary.replace(", with ", f", as it fetched {_fetched(crash.fetch)}, with ", 1)
     if crash.kind.startswith("RayTaskError"):
         evidence += " Ray passed the error on from a task or an actor, whose line this is."
     remedy = "Start from the full traceback, which is in the job's own output."
+    if crash.fetch is not None and crash.fetch.indices:
+        remedy = (
+            "Fetch that from the dataset by itself, with no DataLoader, and mend it or skip it."
+        )
     if crash.memory is not None:
         kind, summary = "out_of_memory", f"ran out of memory{at}"
         evidence += f" {brief.rstrip('.')}. {out_of_memory.held_by(crash.memory)}"
@@ -159,6 +166,13 @@ def _about_crash(
         where=where,
         call_path=[str(place) for place in where[::-1]],
     )
+
+
+def _fetched(fetch: FailedFetch) -> str:
+    if not fetch.is_a_batch:
+        return f"item {fetch.indices[0]} of {fetch.dataset}"
+    first = f" (it begins with items {', '.join(fetch.indices)})" if fetch.indices else ""
+    return f"a batch of {fetch.dataset}{first}"
 
 
 def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> Finding:

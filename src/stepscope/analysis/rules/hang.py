@@ -9,7 +9,7 @@ from stepscope.analysis.across import wait_graph
 from stepscope.analysis.across.wait_graph import Culprit, Waits
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.table import Ledger
-from stepscope.analysis.model.awaited import words as awaited_words
+from stepscope.analysis.model import awaited as targets
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.model.standstill import Operation, RankRecord, RankState, Standstill
 from stepscope.analysis.rules.rule import Rule
@@ -40,6 +40,10 @@ _REMEDIES = {
     "fork": 'Start the workers with multiprocessing_context="spawn" or "forkserver", or make that '
     "lock anew in a worker_init_fn.",
     "blocked": "Look at why that does not answer or let go, and give the call a time-out.",
+    "no_thread": "Look in the job's output for the exception that ended the thread, and pass such "
+    "errors on to whoever waits. A time-out would make this an error too.",
+    "thread": "Look at why that thread does not go on.",
+    "logged": "Log that on every rank, or with rank_zero_only=True and without sync_dist.",
     "worker": "Look at what that worker waits for. The DataLoader's timeout makes it an error.",
 }
 
@@ -74,7 +78,13 @@ def _about(standstill: Standstill) -> Finding | None:
     frames = [] if first is None else _frames(waits.culprits[first], ranks.get(first))
     if first is not None and first in ranks and ranks[first].handling:
         others.insert(0, f"rank {first} is handling an exception, {ranks[first].handling}")
+    others += _parting(first, frames, ranks, waits) if first is not None else []
     said = " ".join(f"{_capital(text)}." for text in [*clauses[1:MOST_GROUPS], *others])
+    key = next(iter(told))[1] if told else _with_no_culprit(ranks)
+    logging = [(rank, each.on_behalf_of) for rank, each in ranks.items() if each.on_behalf_of]
+    if logging and len(logging) < len(ranks):
+        clauses.insert(0, f"only {named_ranks(dict(logging))} reduces {logging[0][1]}")
+        said, key = " ".join([*(f"{_capital(text)}." for text in clauses[1:2]), said]), "logged"
     cause = clauses[0] if clauses else "no rank stands out, so this is inconclusive"
     return Finding(
         kind="hang",
@@ -84,7 +94,7 @@ def _about(standstill: Standstill) -> Finding | None:
             or ("It is the job's only rank." if len(world) == 1 else "No rank waits for another.")
         )
         + " A wait that is only long would look the same." * is_unsure,
-        remedy=_REMEDIES[next(iter(told))[1] if told else _with_no_culprit(ranks)],
+        remedy=_REMEDIES.get(key) or targets.remedy((key, "", "")),
         basis=Basis.ENDING,
         urgency=Urgency.HAS_STOPPED_THE_JOB,
         share_of=None,
@@ -185,7 +195,37 @@ def _frames(culprit: Culprit, state: RankState | None) -> list[Frame]:
         return []
     if workers := _busy_workers(state):
         return _in_the_worker(workers[0].frames)
-    return state.frames or (culprit.own.frames if culprit.own else [])
+    called_from = culprit.own.frames if culprit.own else []
+    # A host runs ahead of its device, so it has left the call in which that stands.
+    is_ahead = culprit.fault in ("differs", "cycle") and state.on_a_device
+    return called_from if (is_ahead and called_from) or not state.frames else state.frames
+
+
+def _parting(
+    rank: int, frames: list[Frame], ranks: Mapping[int, RankState], waits: Waits
+) -> list[str]:
+    """Finds the last call that a culprit and another rank share, and what each runs below it."""
+    for other in sorted(ranks, key=lambda each: each in waits.culprits):
+        culprit = waits.culprits.get(other) or Culprit("differs", None, waits.waiting.get(other))
+        theirs = _frames(culprit, ranks[other])
+        pairs = enumerate(zip(frames, theirs, strict=False))
+        depth = next((n for n, (one, another) in pairs if one[:3] != another[:3]), None)
+        if depth is not None and frames[depth][:2] == theirs[depth][:2]:
+            place = classify.place(classify.with_modules(frames)[depth])
+            return [
+                f"they part in {place.function} ({place.file}): rank {rank} is at "
+                f"{_below(frames[depth:])}, and rank {other} at {_below(theirs[depth:])}"
+            ]
+    return []
+
+
+def _below(frames: list[Frame]) -> str:
+    """Names the innermost module or function of the user's, or else the first call."""
+    line, *calls = classify.with_modules(frames)
+    calls = [frame for frame in calls if not classify.is_a_wrapper(frame)]
+    own = [f for f in calls if classify.is_a_layer(f) or classify.origin(f) is classify.Origin.USER]
+    named = own[-1:] or calls[:1]
+    return f"line {line.line}" + "".join(f", in {classify.place(f).function}" for f in named)
 
 
 def _told(culprit: Culprit, state: RankState | None) -> tuple[str, str]:
@@ -215,7 +255,7 @@ def _told(culprit: Culprit, state: RankState | None) -> tuple[str, str]:
         stack = " > ".join(
             str(classify.place(frame)) for frame in _in_the_worker(workers[0].frames)[-4:]
         )
-        on, key = _blocked_on(workers[0].target), "blocked" if workers[0].target else "worker"
+        on, key = _blocked_on(workers[0].target), _remedy_for(workers[0].target, "worker")
         if _has_inherited_a_lock(workers[0]):
             on += " that it inherited, locked, through a fork" if on else _IN_NATIVE_CODE
             key = "fork"
@@ -229,13 +269,30 @@ def _told(culprit: Culprit, state: RankState | None) -> tuple[str, str]:
     if state.waits_for_its_device:
         return f"waits for its device{at}{never}", "unfinished"
     how = "is frozen (it holds the GIL, or is suspended)" if state.frozen else "is stuck"
-    on = _blocked_on(state.target)
+    on, key = _blocked_on(state.target), _remedy_for(state.target, "absent")
+    if not on and state.threads is not None and _waits_for_a_thread(state.frames):
+        on, key = ", and no other thread of yours is left to end that wait", "no_thread"
+        if state.threads:
+            on, key = f", while another thread is{classify.at(state.threads[0])}", "thread"
     comma = "," * bool(never and "," in at + on)
-    return f"{how}{at}{on}{comma}{never}", "blocked" if on else "absent"
+    return f"{how}{at}{on}{comma}{never}", key
+
+
+def _waits_for_a_thread(frames: list[Frame]) -> bool:
+    """A library may have threads of its own, so the wait must be one that the user has written."""
+    callers = [f for f in frames if classify.package(f) not in ("queue", "threading")]
+    is_users = bool(callers) and classify.origin(callers[-1]) is classify.Origin.USER
+    return is_users and callers[-1] is not frames[-1]
+
+
+def _remedy_for(target: Awaited | None, otherwise: str) -> str:
+    if target is None:
+        return otherwise
+    return target[0] if target[0] in ("full_pipe", "empty_pipe", "child") else "blocked"
 
 
 def _blocked_on(target: Awaited | None) -> str:
-    return "" if target is None else f", waiting for {awaited_words(target)}"
+    return "" if target is None else f", waiting for {targets.words(target)}"
 
 
 def _has_inherited_a_lock(worker: WorkerStack) -> bool:

@@ -10,14 +10,19 @@ from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.readers.snapshots import Snapshot
 from stepscope.analysis.rules.rule import Rule
 from stepscope.base.units import clock, counted, size
-from stepscope.store.trouble import MemoryUse
+from stepscope.store.trouble import Held, MemoryUse, ModuleMemory
 
 _ACTIVATIONS, _FRAGMENTS = "activations and other tensors", "fragments"
+_SAVED = "saved activations"
+# Of the memory in use.
+_NOTABLE = 0.02
 _REMEDIES = {
     "parameters": "Shard the model (FSDP, ZeRO 3), or keep it in a 16-bit type.",
     "gradients": "Shard the gradients (FSDP, ZeRO 2), or step the optimizer within backward.",
     "optimizer state": "Shard the optimizer's state (ZeRO 1), or use an optimizer with less of it.",
     _ACTIVATIONS: "Use smaller batches or activation checkpointing, and look for kept tensors.",
+    _SAVED: "Use smaller batches or activation checkpointing, or torch.no_grad() where no "
+    "backward pass follows.",
     _FRAGMENTS: "Set expandable_segments:True in the allocator's settings, or keep shapes steady.",
 }
 
@@ -38,6 +43,7 @@ def _parts(used: MemoryUse) -> dict[str, int]:
         "parameters": used.parameters,
         "gradients": used.gradients,
         "optimizer state": used.optimizer_state,
+        _SAVED: used.activations,
     }
     rest = {
         _ACTIVATIONS: max(used.allocated - sum(known.values()), 0),
@@ -47,12 +53,33 @@ def _parts(used: MemoryUse) -> dict[str, int]:
 
 
 def held_by(used: MemoryUse) -> str:
-    rest = "all else in the process" if used.device == "CPU" else _ACTIVATIONS
+    rest = "other tensors" if used.activations else _ACTIVATIONS
+    rest = "all else in the process" if used.device == "CPU" else rest
     parts = [
         f"{name.replace(_ACTIVATIONS, rest)} {size(n)}" for name, n in _parts(used).items() if n
     ]
     asked = f" It asked for {size(used.requested)} more." if used.requested else ""
-    return f"Of {size(used.reserved)} on {used.device}: {', '.join(parts)}.{asked}"
+    said = f"Of {size(used.reserved)} on {used.device}: {', '.join(parts)}.{asked}"
+    least = _NOTABLE * used.allocated
+    if held := [f"{_named(e)} {size(e.bytes)} ({e.what})" for e in used.largest if e.bytes > least]:
+        said += f" The largest variables: {'; '.join(held[:3])}."
+    if modules := [each for each in used.modules if sum(_of_a_module(each).values()) > least]:
+        said += f" By module: {'; '.join(map(_module_in_words, modules[:3]))}."
+    return said
+
+
+def _named(held: Held) -> str:
+    return held.name + f" in {held.function}" * bool(held.function)
+
+
+def _of_a_module(module: ModuleMemory) -> dict[str, int]:
+    sizes = module.parameters, module.gradients, module.optimizer_state, module.activations
+    return dict(zip(("parameters", "gradients", "optimizer state", _SAVED), sizes, strict=True))
+
+
+def _module_in_words(module: ModuleMemory) -> str:
+    parts = (f"{name} {size(n)}" for name, n in _of_a_module(module).items() if n)
+    return f"{module.name} has {', '.join(parts)}"
 
 
 def remedy(used: MemoryUse) -> str:
@@ -61,7 +88,19 @@ def remedy(used: MemoryUse) -> str:
         return _REMEDIES[_FRAGMENTS]
     if used.requested and used.requested > used.reserved:
         return "One tensor is larger than all the rest. Check its shape, or make it in pieces."
-    return _REMEDIES[next(iter(parts))]
+    # A CPU's rest is mostly Python and its libraries, so a part that has a name goes before it.
+    known = {name: n for name, n in parts.items() if name not in (_ACTIVATIONS, _FRAGMENTS)}
+    most = max(known, key=known.__getitem__)
+    if used.largest and (held := used.largest[0]).bytes > max(known[most], used.allocated / 10):
+        return (
+            f"Freeing {_named(held)} would give back the most, {size(held.bytes)}: keep less in "
+            "it, delete it sooner, or work in pieces."
+        )
+    is_most = known[most] > parts[_ACTIVATIONS] / (4 if used.device == "CPU" else 1)
+    module = max(used.modules, key=lambda each: _of_a_module(each)[most], default=None)
+    if not is_most or module is None:
+        return _REMEDIES[most if is_most else _ACTIVATIONS]
+    return f"{_REMEDIES[most]} The module with the most {most} is {module.name}."
 
 
 def about_a_refusal(refusal: Refusal) -> Finding:

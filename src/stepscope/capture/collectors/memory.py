@@ -36,7 +36,8 @@ class GrowingContainers(Collector):
 
     def after_stop(self) -> None:
         if self._before is not None:
-            self._after, self._steps = heap_scan.take(), counter.count - self._steps
+            self._after = heap_scan.take(earlier=self._before)
+            self._steps = counter.count - self._steps
 
     def after_close(self, wanted: Callable[[], bool]) -> None:
         while self._workers.may_yet_answer() and wanted():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stepscope.base import processes
 from stepscope.errors import StepscopeError
-from stepscope.host import worker_folders
+from stepscope.host import pipes, worker_folders
 from stepscope.host.blocking import OWN_LOCK
 from stepscope.host.frames import Call, Frames
 from stepscope.host.gil_layout import GilLayout
@@ -54,7 +54,7 @@ class Workers:
                     # The thread that hands batches over frees no lock of the user's.
                     others = [c for t, c in calls.items() if t != pid and c and not _feeds(c)]
                     is_alone = target == OWN_LOCK and not others and processes.is_a_fork(pid)
-                    awaited = outside.awaited(target, pid, calls)
+                    awaited = pipes.followed(pid, outside.awaited(target, pid, calls))
                     found.append(WorkerStack(pid, shortened_stack(stack), awaited, is_alone))
         return found
 

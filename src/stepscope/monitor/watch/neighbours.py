@@ -37,9 +37,7 @@ class Neighbours:
                 used_ns[pid] = processes.cpu_ns(pid)
                 more_s = (used_ns[pid] - self._used_ns.get(pid, 0)) / 1e9
                 if gap_s < _LONGEST_GAP_S and more_s >= _LEAST_S:
-                    # A command line may hold a secret of someone else's, so this has the name.
-                    name = processes.read(f"/proc/{pid}/comm").decode(errors="replace").strip()
-                    cores[pid, f"{name} (process {pid})"] = more_s / gap_s
+                    cores[pid, f"{processes.name(pid)} (process {pid})"] = more_s / gap_s
         self._used_ns, self._cores = used_ns, cores
         self._listed_at, self._due_at = began, began + max((monotonic() - began) / _MOST_CPU, 1)
 

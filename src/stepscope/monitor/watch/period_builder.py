@@ -107,7 +107,7 @@ class PeriodBuilder:
             period.samples.append((node, int(kind), state, us))
             period.sample_count += 1
             if target is not None:
-                period.waits.append(Wait(node, *target, us))
+                period.waits.append(Wait(node, *target.unfollowed(), us))
             if holder is not None:
                 period.samples.append((tree.node(holder), int(Kind.GIL_HOLDER), State.PYTHON, us))
 

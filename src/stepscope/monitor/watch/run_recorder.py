@@ -118,7 +118,7 @@ class RunRecorder:
                 for each in unsummed
             ]
             period.waits += [
-                Wait(self._file.tree.node(each.stack), *each.target, each.us)
+                Wait(self._file.tree.node(each.stack), *each.target.unfollowed(), each.us)
                 for each in unsummed
                 if each.target is not None
             ]

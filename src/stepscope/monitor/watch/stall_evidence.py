@@ -12,7 +12,7 @@ from stepscope.base import processes
 from stepscope.base.redaction import redacted
 from stepscope.base.units import shortened
 from stepscope.channel import messages
-from stepscope.host import lineage
+from stepscope.host import lineage, pipes
 from stepscope.monitor.background import start_thread
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks import looks
@@ -75,7 +75,9 @@ class StallEvidence:
             stall.frozen, workers = now.holds_the_gil or now.is_suspended, self._samples.workers
             if classify.activity(tuple(frames)) is classify.Activity.LOADER:
                 stall.workers = workers.stacks(workers.living())
-            stall.target = self._samples.last_target
+            stall.target = pipes.followed(process.pid, self._samples.last_target)
+            stall.on_behalf_of = redacted(now.found.on_behalf_of)
+            stall.threads = [shortened_stack(each) for each in _others(now.found)[:_MOST_CHILDREN]]
             self._tell_the_health(stall, now.found)
             self._writer.publish_evidence(trouble.STALL, encode_document(stall))
             self.also_save(now)
@@ -92,9 +94,8 @@ class StallEvidence:
         running = (pid for pid in progress.new_children if processes.state(pid) == "R")
         unread = [] if stall.workers else list(filter(_runs_python, running))[:_MOST_CHILDREN]
         children = [*stall.workers, *self._samples.workers.stacks(unread)]
-        others = (tuple(thread.frames) for thread in found.threads if not thread.training)
         progress.stacks_elsewhere = {each.pid: [tuple(each.frames)] for each in children} | {
-            self._process.pid: list(filter(looks.may_serve_the_job, others))
+            self._process.pid: _others(found)
         }
         fetching = [each for each in stall.workers if classify.fetches(tuple(each.frames))]
         targets = [stall.target, *(each.target for each in fetching)]
@@ -121,6 +122,11 @@ class StallEvidence:
 
     def _warn(self, why: str) -> None:
         self._process.event_log.warn(f"some evidence of a stall is missing: {why}", loud=False)
+
+
+def _others(found: messages.Threads) -> list[classify.Stack]:
+    stacks = (tuple(thread.frames) for thread in found.threads if not thread.training)
+    return list(filter(looks.may_serve_the_job, stacks))
 
 
 def _runs_python(pid: int) -> bool:

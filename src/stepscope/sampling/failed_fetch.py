@@ -1,0 +1,82 @@
+"""Which item of which dataset an exception was raised for, by the frames that it has left."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from traceback import walk_tb
+from types import FrameType
+
+from stepscope.base.signal_errors import ignoring
+from stepscope.host.worker_folders import workers_folder
+from stepscope.store.trouble import FailedFetch
+
+_FETCHER, _FILE = "torch.utils.data._utils.fetch", "failed_fetch.json"
+_WRAPPERS = ("Subset", "ConcatDataset")
+_MOST_INDICES, _LONGEST_KEY, _MOST_BYTES, _FETCHED_AHEAD = 8, 200, 16_384, 4
+
+
+def note_in_this_worker() -> None:
+    """torch passes on only the traceback's text, and the job's own error must stay as it is."""
+    error = sys.exc_info()[1]
+    if error is not None and (found := _in_the_traceback(error)):
+        folder = workers_folder(sys.modules["multiprocessing"].parent_process().pid)
+        path = Path(folder, f"{sys.modules['torch'].utils.data.get_worker_info().id}.{_FILE}")
+        with path.open("a") as file:
+            if file.tell() < _MOST_BYTES:
+                file.write(json.dumps([os.getpid(), vars(found)]) + "\n")
+
+
+def of(error: BaseException, message: str) -> FailedFetch | None:
+    """A worker fetches ahead, so of its failures the first is the one that was raised."""
+    _, is_passed_on, rest = message.partition(" in DataLoader worker process ")
+    if not is_passed_on:
+        return _in_the_traceback(error)
+    with ignoring(OSError, ValueError, IndexError):
+        path = Path(workers_folder(os.getpid()), f"{int(rest.partition('.')[0])}.{_FILE}")
+        noted = list(map(json.loads, path.read_text().splitlines()))
+        noted = [fields for pid, fields in noted if pid == noted[-1][0]]
+        # With more than it can have fetched ahead, the job has caught some of them.
+        return FailedFetch(**noted[0]) if len(noted) <= _FETCHED_AHEAD else None
+    return None
+
+
+def _in_the_traceback(error: BaseException) -> FailedFetch | None:
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    fetches = [n for n, frame in enumerate(frames) if frame.f_globals.get("__name__") == _FETCHER]
+    if not fetches:
+        return None
+    for frame in frames[fetches[0] :]:
+        is_a_wrapper = type(frame.f_locals.get("self")).__name__ in _WRAPPERS
+        if frame.f_code.co_name == "__getitem__" and not is_a_wrapper:
+            if item := _item_of(frame):
+                return item
+            break
+    variables = frames[fetches[0]].f_locals
+    dataset = type(vars(variables["self"]).get("dataset"))
+    has_indices = not issubclass(dataset, sys.modules["torch"].utils.data.IterableDataset)
+    batch = variables.get("possibly_batched_index") if has_indices else []
+    indices = list(map(_key, batch[:_MOST_INDICES] if type(batch) is list else [batch]))
+    return FailedFetch(dataset.__name__, indices * all(indices), is_a_batch=True)
+
+
+def _item_of(frame: FrameType) -> FailedFetch | None:
+    """Gives None if the function may have given its argument a new value."""
+    import dis
+
+    code, variables = frame.f_code, frame.f_locals
+    if code.co_argcount != 2:
+        return None
+    owner, argument = code.co_varnames[:2]
+    stored = (each.argval for each in dis.get_instructions(code) if "STORE" in each.opname)
+    if any(argument in (names if type(names) is tuple else [names]) for names in stored):
+        return None
+    key = _key(variables.get(argument))
+    return FailedFetch(type(variables.get(owner)).__name__, [key]) if key else None
+
+
+def _key(index: object) -> str:
+    if type(index) is str:
+        return repr(index) if len(index) <= _LONGEST_KEY else ""
+    is_numpys = type(index).__module__ == "numpy" and "int" in type(index).__name__
+    return str(index) if type(index) is int or is_numpys else ""
