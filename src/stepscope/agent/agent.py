@@ -83,6 +83,7 @@ class Agent:
         meter.trains_on(get_ident(), get_native_id())
         with ignoring(OSError, StepscopeError):  # Then its workers are not seen.
             make_private(folder := Path(workers_folder(os.getpid())), folder.parent)
+        self._reporter.note_the_first_model()
         fork_warning.install()
         self._watch.endings.on_exit_at_once = self._exit_at_once
         self._watch.endings.watch_exits(on=True)

@@ -9,6 +9,7 @@ from stepscope.base.signal_errors import ignoring
 from stepscope.channel.messages import ThreadFrames, Threads
 from stepscope.sampling.current_stacks import Call, current_stacks, variable
 from stepscope.sampling.stacks import describe
+from stepscope.steps.counter import counter
 from stepscope.steps.meter import meter
 from stepscope.store.samples import Frame, not_too_deep
 
@@ -33,6 +34,7 @@ def read_threads(*, only_training: bool) -> Threads:
     )
     found.peer, found.handling = _peer(found.training), _exception_in_flight()
     found.on_behalf_of = _logged_metric(found.training)
+    found.batches = 0 if counter.ticked_at else _batches(found.training)
     return found
 
 
@@ -67,6 +69,17 @@ def _logged_metric(frames: list[Frame]) -> str:
                 if type(meta["name"]) is type(meta["fx"]) is str:
                     return f'"{meta["name"]}", which {meta["fx"]} logs with sync_dist=True'
     return ""
+
+
+def _batches(frames: list[Frame]) -> int:
+    for levels_up, frame in enumerate(reversed(frames)):
+        if frame.function == "_BaseDataLoaderIter.__next__":
+            with ignoring(AttributeError, KeyError, TypeError):
+                count = object.__getattribute__(
+                    variable(meter.thread, "self", levels_up), "__dict__"
+                )
+                return count["_num_yielded"] if type(count["_num_yielded"]) is int else 0
+    return 0
 
 
 def _peer(frames: list[Frame]) -> int | None:

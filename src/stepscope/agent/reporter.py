@@ -14,6 +14,7 @@ from stepscope.agent.monitor_start import launch_of
 from stepscope.backends.ascend import npu_monitor
 from stepscope.backends.registry import current_backend
 from stepscope.base.environment import Mode
+from stepscope.base.import_times import import_times
 from stepscope.base.signal_errors import ignoring
 from stepscope.capture.runner import Runner
 from stepscope.channel.messages import (
@@ -30,11 +31,15 @@ from stepscope.host.memory import worker_pids
 from stepscope.native import gil
 from stepscope.native.libtorch import gate_trust
 from stepscope.runtime.context import Context
+from stepscope.sampling import stacks
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import meter
 from stepscope.steps.selection import selection
 from stepscope.steps.shared_memory import Word
 from stepscope.store import cann_log
+from stepscope.store.samples import Frame
+from stepscope.store.start_up import BeforeTheModel
+from stepscope.store.trouble import shortened_stack
 from stepscope.watch import handled_signals
 from stepscope.watch.job_watch import JobWatch
 
@@ -61,6 +66,12 @@ class Reporter:
         self.config: dict[str, Any] | None = None
         self.requests: deque[str] = deque(maxlen=200)
 
+    def note_the_first_model(self) -> None:
+        import_times.is_on = False
+        imports = [(Frame(*line, ""), round(s, 3)) for line, s in import_times.seconds.items()]
+        stack = shortened_stack(stacks.of_this_thread())
+        self._before_the_model = BeforeTheModel(imports, stack, time.time())
+
     def hello(self) -> Hello:
         event_log, script = self._context.event_log, vars(sys.modules["__main__"]).get("__file__")
         return Hello(
@@ -76,6 +87,7 @@ class Reporter:
             cann_logs=cann_log.folder_of(os.environ),
             daemon_variables={name: os.environ[name] for name in VARIABLES if name in os.environ},
             gil=gil.layout(),
+            before_the_model=self._before_the_model,
             update=Update(next(self._serials), self._facts(), first_step=self.first_step),
             run=self.joined,
             config=self.config,

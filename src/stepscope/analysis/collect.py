@@ -10,8 +10,9 @@ from stepscope.analysis import digests, processes, trace_files
 from stepscope.analysis.across import merge
 from stepscope.analysis.across.merge import Collectives
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.ledger import marks
+from stepscope.analysis.ledger import marks, start_up
 from stepscope.analysis.ledger.accounts import Accounts
+from stepscope.analysis.ledger.start_up import Start
 from stepscope.analysis.metrics import standstill, windows
 from stepscope.analysis.metrics.timed_profile import TimedProfile
 from stepscope.analysis.model.digest import Digest
@@ -28,6 +29,7 @@ from stepscope.analysis.readers import (
 from stepscope.analysis.readers.run_record import Record
 from stepscope.analysis.readers.step_log import History
 from stepscope.analysis.run import summary
+from stepscope.analysis.run.summary import MeasuredRun
 from stepscope.analysis.trace_files import TraceFile
 from stepscope.errors import StepscopeError, describe
 from stepscope.store import bundle, cann_log
@@ -57,7 +59,7 @@ def collect(
     on_progress: Callable[[float, str], None],
 ) -> Collected:
     """With a `record` the evidence is about that run. A capture finds the record of its own."""
-    dumps = torch_dumps.Dumps() if record else torch_dumps.read(found.folder)
+    dumps = torch_dumps.Dumps() if record or found.glimpse else torch_dumps.read(found.folder)
     paths, problems = [path for path in found.sources if path not in dumps.paths], dumps.problems
     paths = [path for path in paths if not cann_log.FILE_NAME.match(path.name)]
     by_source = digests.read_all(paths, found.folder, workers, on_progress, problems)
@@ -65,16 +67,16 @@ def collect(
     traces.sort(key=lambda digest: digest.rank)
     beside = [sources.samples_path(source) for source in by_source if not record]
     timed = stack_samples.read_by_the_clock([*found.samples, *beside], problems)
-    has_more = bool(traces or timed or record or dumps.snapshots)
+    has_more = bool(traces or timed or record or dumps.snapshots or found.glimpse)
     logs = [] if has_more else cann_logs.in_folder(found.folder, notes, problems)
-    has_any = traces or timed or dumps.standstill or dumps.snapshots or logs or notes
+    has_any = any((traces, timed, dumps.standstill, dumps.snapshots, logs, notes, found.glimpse))
     if not has_any and (problems or not record):
         raise StepscopeError(
             " ".join(problems[:5])
             or f"{found.folder} holds no Kineto trace, Ascend result or step log, and no "
             "flight-recorder dump, memory snapshot or log of CANN's."
         )
-    about = "run" if record else "samples" if timed else "traces"
+    about = "run" if record or found.glimpse else "samples" if timed else "traces"
     record = record or (None if timed else run_record.of_a_capture(found.folder))
     notes = [*found.notes, *notes, *_about_devices(traces)]
     calls = merge.merge(traces, notes)
@@ -118,6 +120,7 @@ def collect(
         snapshots=dumps.snapshots,
         cann_logs=logs,
         roles=record.roles if record else None,
+        start=_start(found, record, run) if about == "run" else None,
         has_several_ranks=len(ranks) > 1 or len(traces) > 1 or (about == "run" and world_size > 1),
         environments=_environments(record, samples, traces),
     )
@@ -134,6 +137,16 @@ def collect(
             processes.summed_up(p, accounts, hangs=hangs) for p in timed.values() if accounts
         ],
     )
+
+
+def _start(found: sources.Found, record: Record | None, run: MeasuredRun | None) -> Start | None:
+    """Of several ranks, it is that of the one which waits least for the others."""
+    if run is not None:
+        starts = [start_up.of_a_run(timeline.profile) for timeline in run.timelines]
+    else:
+        stored = trouble.start_ups(record.control, record.statuses) if record else []
+        starts = list(map(start_up.so_far, [found.glimpse] if found.glimpse else stored))
+    return min(starts, key=lambda start: round(start.waits_for_ranks_s), default=None)
 
 
 def _environments(

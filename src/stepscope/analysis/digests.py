@@ -39,7 +39,7 @@ from stepscope.analysis.readers.sources import (
     samples_path,
 )
 from stepscope.analysis.readers.traces import read
-from stepscope.analysis.rules import registry
+from stepscope.analysis.rules import long_gap, registry
 from stepscope.analysis.rules.trace_rule import Measurements
 from stepscope.errors import StepscopeError, describe
 from stepscope.process_pool import map_in_pool
@@ -112,13 +112,13 @@ def _digest(trace: Trace, source: Path) -> Digest:
         )
         for i, number in enumerate(timeline.step_numbers)
     ]
-    trace.notes += unusual_steps.set_apart(steps, profile)
+    measured = Measurements(timeline, true_phases, host_phases, device, lines, profile, arithmetic)
+    trace.notes += unusual_steps.set_apart(steps, profile, gap := long_gap.measure(measured))
     if timeline.earlier_work & timeline.in_true_steps:
         trace.notes.append(
             "At first the device still ran work from before the recording, which the trace lacks. "
             "That time counts as busy, and for no phase."
         )
-    measured = Measurements(timeline, true_phases, host_phases, device, lines, profile, arithmetic)
     return Digest(
         version=VERSION,
         rank=rank + trace.rank_offset,
@@ -146,6 +146,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
         device_name=None if device is None else trace.device_name,
         device_id=trace.device_id,
         exchange=exchange.of(timeline, host_phases, measured.places_in),
+        long_gap=gap,
         recorded_ns=(trace.base_ns + int(on_host.start[0]), trace.base_ns + int(on_host.end[-1])),
     )
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from stepscope.analysis.across.merge import Collectives
 from stepscope.analysis.ledger.accounts import Accounts
+from stepscope.analysis.ledger.start_up import Start
 from stepscope.analysis.metrics import means
 from stepscope.analysis.metrics.memory_growth import Series
 from stepscope.analysis.metrics.run_timeline import RunTimeline
@@ -36,6 +37,7 @@ Part = Literal[
     "snapshots",
     "cann_logs",
     "roles",
+    "start",
 ]
 
 
@@ -58,6 +60,7 @@ class Evidence:
     snapshots: list[Snapshot] = field(default_factory=list)
     cann_logs: list[ProcessLog] = field(default_factory=list)
     roles: Roles | None = None
+    start: Start | None = None
     has_several_ranks: bool = False
     # By rank.
     environments: dict[int, dict[str, str]] = field(default_factory=dict)

@@ -14,6 +14,7 @@ from stepscope.analysis.across import lanes, totals
 from stepscope.analysis.across.lanes import Lanes
 from stepscope.analysis.caveats import about_the_run, caveats
 from stepscope.analysis.collect import collect
+from stepscope.analysis.ledger.start_up import Start
 from stepscope.analysis.ledger.table import Table
 from stepscope.analysis.metrics import efficiency, means, present_pause, role_times
 from stepscope.analysis.metrics.efficiency import Efficiency, MeanCollective, MeanModule
@@ -85,6 +86,8 @@ class Report(Struct):
     pause: str | None = None
     # Where the time goes. `step_us`, `phases_us` and the findings' figures are read from it.
     ledger: Table | None = None
+    # The time before the first step, by the user's lines.
+    start_up: Start | None = None
     # For `compare` only: the counts of a step's work.
     work: list[Work] = []
     # For the page only.
@@ -180,7 +183,9 @@ def analyse_found(
         ranks=digests,
         history=collected.history,
         modules=efficiency.mean_modules(digests),
-        efficiency=efficiency.of_a_step(digests, table.step_us, peak_tflops),
+        efficiency=efficiency.of_a_step(
+            digests, table.step_us - verdict.ledger.us("long_gap"), peak_tflops
+        ),
         collectives=efficiency.mean_collectives(digests)
         or (totals.by_name(calls.calls, calls.matches) if calls else []),
         about=evidence.about,
@@ -193,6 +198,7 @@ def analyse_found(
         not_looked_for=sorted(kinds() - {*registry.kinds(evidence), *sampled}),
         suspects=verdict.suspects,
         ledger=table,
+        start_up=evidence.start,
         work=run.work if run else [],
         throughput=throughput(run.work, table.step_us) if run else None,
         environment=min(evidence.environments.items(), default=(0, {}))[1],

@@ -65,6 +65,13 @@ FROM_A_TRACE = {
     "unfused_optimizer": 0.10,
 }
 
+# Of a trace: one gap in the device's work is told from this share on.
+LONG_GAP = 0.2
+# A part of the start-up is a finding from this share of the run on, if it takes this long.
+START_UP, START_UP_S = 0.25, 5.0
+# No first step accumulates more.
+BATCHES_OF_A_FIRST_STEP = 64
+
 # Pauses.
 
 # Of its time: this much lies in long steps.

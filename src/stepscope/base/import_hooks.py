@@ -6,6 +6,7 @@ times the start-up of Python itself.
 
 import sys
 
+from stepscope.base.import_times import import_times
 from stepscope.base.signal_errors import is_the_jobs
 from stepscope.base.stderr import say
 
@@ -76,6 +77,7 @@ class _Finder:
         self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        import_times.note()
         if name not in _waiting or name in self._searching:
             return None
         self._searching.add(name)

@@ -14,6 +14,7 @@ from stepscope.runtime.event_log import Event
 from stepscope.runtime.identity import Identity
 from stepscope.store.outcome import Outcome
 from stepscope.store.samples import Frame, Settings
+from stepscope.store.start_up import BeforeTheModel
 from stepscope.store.step_facts import Compiler, Work
 from stepscope.store.trouble import Crash, OutOfMemory
 
@@ -138,6 +139,7 @@ class Hello(Message):
     cann_logs: str
     daemon_variables: dict[str, str]
     gil: GilLayout | None
+    before_the_model: BeforeTheModel
     update: Update
     # The rest is what an earlier monitor knew.
     run: str | None
@@ -173,6 +175,8 @@ class Threads:
     peer: int | None = None
     handling: str = ""
     on_behalf_of: str = ""
+    # Those that the DataLoader's iterator in which the training thread stands has handed out.
+    batches: int = 0
 
     @property
     def training(self) -> list[Frame]:

@@ -1,5 +1,6 @@
 import argparse
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from stepscope.cli.common import (
     print_json,
     seconds,
 )
-from stepscope.cli.report import DEFAULT_JOBS
+from stepscope.cli.report import DEFAULT_JOBS, of_a_glimpse, read
+from stepscope.client import start_up
 from stepscope.client.capture_request import Answer, ask, wait_for_answer, wait_for_folder, withdraw
 from stepscope.config.loader import from_data
 from stepscope.errors import ConfigError, StepscopeError
@@ -25,6 +27,9 @@ from stepscope.report.summary import summary
 from stepscope.store import remote
 from stepscope.store.control import ControlFolder
 from stepscope.store.local import daemon_folder
+
+# A younger job was launched along with the command, which is then meant for its first steps.
+_STARTS_WITHIN_S = 15.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,11 +82,23 @@ def run(arguments: argparse.Namespace) -> int:
     control = future_control_folder(arguments)
     if control.path != daemon_folder():
         wait_for_folder(control, arguments.timeout, say)
+    is_for_now = not (arguments.at or arguments.seconds or arguments.role or arguments.json)
+    if is_for_now and start_up.age_s(control) > _STARTS_WITHIN_S:
+        with suppress(StepscopeError):  # A job that cannot be read from outside is waited for.
+            print(summary(_of_the_start_up(control)), flush=True)
+            if arguments.timeout is None and start_up.age_s(control):
+                say("there is no trace, since the job has taken no step. To wait, add --timeout")
+                return 1
     answer = capture(control, window, arguments.timeout)
     show(answer, as_json=arguments.json)
     if not arguments.json and not arguments.no_report:
         show_summary(answer)
     return exit_code(answer)
+
+
+def _of_the_start_up(control: ControlFolder) -> Report:
+    found = start_up.glimpse(control)
+    return of_a_glimpse(control.path, found) if found else read(control.path, 1)
 
 
 def capture(control: ControlFolder, window: dict[str, object], timeout: float | None) -> Answer:

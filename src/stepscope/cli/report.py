@@ -4,6 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepscope.analysis import Report, analyse
+from stepscope.analysis.readers.sources import Found
+from stepscope.analysis.report import analyse_found
 from stepscope.base.stderr import say
 from stepscope.cli import locations
 from stepscope.cli.common import add_json, positive_int, print_json
@@ -12,7 +14,9 @@ from stepscope.report.page import page
 from stepscope.report.progress import progress_bar
 from stepscope.report.speedscope import speedscope
 from stepscope.report.summary import summary
+from stepscope.store.control import ControlFolder
 from stepscope.store.files import write_atomically
+from stepscope.store.start_up import StartUp
 
 DEFAULT_JOBS = min(os.cpu_count() or 1, 4)
 
@@ -75,8 +79,25 @@ def read(path: Path, jobs: int, peak_tflops: float | None = None, run: str | Non
     return report
 
 
+def of_a_job_with_no_model(path: Path) -> Report | None:
+    """Such a job has stored nothing. What earlier runs have stored is still reported as it is."""
+    control = ControlFolder(path)
+    if path.is_file() or any(each != control.config and each.is_file() for each in path.rglob("*")):
+        return None
+    from stepscope.client.start_up import glimpse
+
+    return of_a_glimpse(path, found) if (found := glimpse(control)) else None
+
+
+def of_a_glimpse(path: Path, found: StartUp) -> Report:
+    return analyse_found(Found(path, glimpse=found), 1, lambda share, name: None)
+
+
 def run(arguments: argparse.Namespace) -> int:
-    report = read(arguments.path, arguments.jobs, arguments.peak_tflops, arguments.run_name)
+    report = None if arguments.run_name else of_a_job_with_no_model(arguments.path)
+    report = report or read(
+        arguments.path, arguments.jobs, arguments.peak_tflops, arguments.run_name
+    )
     if arguments.html:
         arguments.html.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(arguments.html, page(report))

@@ -44,7 +44,7 @@ _NO_CALL = -1
 
 
 class Target(NamedTuple):
-    # "file", "file_lock", "peer", "lock", or one of the three below.
+    # "file", "file_lock", "peer", "lock", "workers", or one of the three below.
     kind: str
     target: str = ""
     detail: str = ""
@@ -57,6 +57,7 @@ class Target(NamedTuple):
 # The detail of these is the pipe's own name or the child's pid, until `pipes` has followed it.
 FULL_PIPE, EMPTY_PIPE, CHILD = "full_pipe", "empty_pipe", "child"
 _STREAMS = {1: "stdout", 2: "stderr"}
+STARTING_WORKERS = Target("workers")
 OWN_LOCK, SHARED_LOCK = Target("lock", "private"), Target("lock", "shared")
 # These two only help to tell a wait for the device, and are never stored.
 TIMER, DRIVER = Target("timer"), Target("driver")

@@ -74,8 +74,9 @@ def folder_being_written(pid: int) -> str | None:
     return None
 
 
-def bytes_written(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/io").read_text().partition("wchar:")[2].split()[0])
+def bytes_moved(pid: int) -> dict[str, int]:
+    counts = dict(map(str.split, Path(f"/proc/{pid}/io").read_text().splitlines()))
+    return {"read_bytes": int(counts["rchar:"]), "written_bytes": int(counts["wchar:"])}
 
 
 def traffic(net: Path = Path("/proc/net/dev"), infiniband: Path = _INFINIBAND) -> dict[str, int]:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from time import monotonic
 
 from stepscope import classify
+from stepscope.base import processes
 from stepscope.base.backoff import Backoff
 from stepscope.base.guard import guarded
 from stepscope.channel import messages
@@ -27,7 +28,8 @@ from stepscope.monitor.watch.vitals import Vitals
 from stepscope.monitor.writer import ControlWriter
 from stepscope.runtime.event_log import EventLog
 from stepscope.steps.shared_memory import Word
-from stepscope.store import stacks
+from stepscope.store import stacks, start_up
+from stepscope.store.files import encode_document
 
 _FIRST_AFTER_S, _POLL_S, _HEARTBEAT_S = 1.5, 0.5, 2.0
 # By then, most jobs that train have made their optimizer.
@@ -49,6 +51,7 @@ class StartUp:
         process.on_news = self._news.set
         self._began, self._beat_at = monotonic(), float("-inf")
         self._said: object = None
+        self._note_at = 0.0
         self._has_settled, self._config = False, loader.from_data({})
         self._polls = self._polls_as_a_launcher = 0
         # An earlier monitor may have.
@@ -133,9 +136,26 @@ class StartUp:
         self._has_settled |= monotonic() - self._began > _SETTLED_S
         self._has_settled |= self._requests.state == "waiting" and vitals.samples.saw_a_model_run
         self._publish_news()
+        self._note_the_work()
         if (asked := self._stack_requests.poll()) is not None:
             self._answers.answer(asked)
         self._requests.poll(has_settled=self._has_settled)
+
+    def _note_the_work(self) -> None:
+        """The job is asked only while it draws batches. The file is written ever more seldom."""
+        process, samples = self._process, self._vitals.samples
+        if classify.activity(samples.last_stack) is classify.Activity.LOADER:
+            with suppress(StepscopeError):
+                found = process.call(messages.Threads, _POLL_S, messages.ReadThreads)
+                samples.batches_before_a_step = max(samples.batches_before_a_step, found.batches)
+        if monotonic() >= self._note_at:
+            self._note_at = monotonic() + max(_POLL_S, (monotonic() - self._began) / 20)
+            seen = start_up.heaviest((s.stack, s.us / 1e6) for s in list(samples.unsummed))
+            with suppress(OSError):
+                about = self._context.identity.rank, processes.started(process.pid), time.time()
+                facts = process.hello.before_the_model, samples.batches_before_a_step
+                document = start_up.StartUp(start_up.VERSION, *about, seen, *facts)
+                self._writer.publish_evidence(start_up.KIND, encode_document(document))
 
     def _is_a_launcher(self) -> bool:
         """It only waits for the processes that it has started."""

@@ -1,5 +1,6 @@
 """The verdict on a run, for the terminal."""
 
+from stepscope.analysis.ledger.start_up import Start
 from stepscope.analysis.run.summary import Run
 from stepscope.analysis.run.work import Throughput
 from stepscope.base.stderr import printable
@@ -21,6 +22,20 @@ def headline(run: Run) -> str:
     )
     pace = "The step time changed once." if changes == 1 else pace
     return f"The run has taken {duration(run.wall_s)} for {run.steps:,} steps: {parts}. {pace}"
+
+
+def start_up_text(start: Start | None, top: int) -> str:
+    if start is None or not start.parts:
+        return ""
+    rows = [
+        (shortened(part.name, 70), duration(part.seconds), f"{part.seconds / start.seconds:.0%}")
+        for part in start.parts[:top]
+    ]
+    title = "Start-up, just now" if start.is_a_glimpse else "Start-up"
+    lines = [
+        table((f"{title}, on rank {start.rank}", duration(start.seconds), ""), rows, left=(0,))
+    ]
+    return "\n".join([*lines, *left_out(len(start.parts), top, "smaller parts")])
 
 
 def throughput_text(found: Throughput | None) -> str:

@@ -22,7 +22,7 @@ from stepscope.analysis.processes import SampledProcess
 from stepscope.analysis.readers.snapshots import Snapshot
 from stepscope.analysis.report import Report, at_fault
 from stepscope.analysis.trace_files import TraceFile
-from stepscope.base.units import duration_us, shortened, size
+from stepscope.base.units import duration, duration_us, shortened, size
 from stepscope.report.run_view import headline
 from stepscope.store.ranks import named_ranks, rank_text
 
@@ -56,7 +56,7 @@ def answer(report: Report) -> list[Finding | str]:
     trouble = list(takewhile(lambda finding: finding.share_of is None, report.findings))
     said: list[Finding | str] = [*trouble, *filter(None, [report.pause])]
     if report.about == "run":
-        said.append(headline(report.run) if report.run else "The run has no steps on record.")
+        said.append(headline(report.run) if report.run else _without_steps(report))
     said += report.findings[len(trouble) :]
     if report.suspects:
         said.append(_about_suspects(report))
@@ -67,6 +67,17 @@ def answer(report: Report) -> list[Finding | str]:
     elif not report.findings and report.step_us and not report.pause and report.ledger:
         said.append(_no_known_fault(report))
     return said
+
+
+def _without_steps(report: Report) -> str:
+    said, start = "The run has no steps on record.", report.start_up
+    if start is None or not start.parts:
+        return said
+    most = f"{start.parts[0].seconds / start.seconds:.0%}"
+    of_what = "of its time just now" if start.is_a_glimpse else "of that"
+    return (
+        f"{said} It is {duration(start.age_s)} old, with {most} {of_what}: {start.parts[0].name}."
+    )
 
 
 def _no_known_fault(report: Report) -> str:

@@ -14,12 +14,12 @@ from stepscope.report import sections
 from stepscope.report.efficiency_view import efficiency_text, flops
 from stepscope.report.finding_view import finding_text
 from stepscope.report.roles_view import lanes_text
-from stepscope.report.run_view import headline, run_text, throughput_text
+from stepscope.report.run_view import headline, run_text, start_up_text, throughput_text
 from stepscope.report.sections import Format, Table
 from stepscope.report.text import SHARES, left_out, shares, sparkline, table
 from stepscope.store.ranks import named_ranks
 
-_MOST_RANKS = 8
+_MOST_RANKS, _MOST_OF_A_START_UP = 8, 6
 _BAR_WIDTH = 30
 _FORMATS: dict[Format, Callable[[Any], str]] = {
     "duration": duration_us,
@@ -44,6 +44,7 @@ def _parts(report: Report, top: int) -> Iterator[str]:
     yield lanes_text(report.role_lanes)
     if report.about == "run" and report.run:
         yield run_text(report.run, top)
+    yield start_up_text(report.start_up, min(top, _MOST_OF_A_START_UP))
     yield _step(report, top)
     yield throughput_text(report.throughput)
     yield from _processes(report.processes, top)

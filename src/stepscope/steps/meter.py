@@ -22,6 +22,8 @@ class StepCount(Protocol):
 
     def goes_back_from(self, roots: object) -> None: ...
 
+    def went_back(self) -> None: ...
+
 
 class Meter:
     """Totals only grow, so the training thread resets nothing and the reader takes differences."""

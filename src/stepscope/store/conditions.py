@@ -6,6 +6,8 @@ from stepscope.store.samples import Frame
 
 # NVML's reasons for a lowered clock.
 IDLE, POWER_CAP, HARDWARE_SLOWDOWN, THERMAL, POWER_BRAKE = 0x1, 0x4, 0x8, 0x60, 0x80
+# These gauges count a file's openings. They have its path as the holder, and its size as `free`.
+REOPENED, REOPENED_IN_WORKERS = "reopened_file", "reopened_in_workers"
 
 
 class Gauge(Struct, omit_defaults=True):
@@ -22,7 +24,7 @@ class Wait(Struct, array_like=True):
     """The samples of one stack that were blocked on one thing."""
 
     node: int
-    # "file", "file_lock", "peer", "lock", "full_pipe", "empty_pipe" or "child".
+    # "file", "file_lock", "peer", "lock", "full_pipe", "empty_pipe", "child" or "workers".
     kind: str
     # Such as the mount or the address. `detail` is the last file, or the holder.
     target: str

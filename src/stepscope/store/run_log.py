@@ -23,6 +23,7 @@ from stepscope.store.conditions import DeviceHealth, Gauge, Wait
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import encode_document, read_snapshot
 from stepscope.store.samples import CpuUse, Frame, Settings, State
+from stepscope.store.start_up import BeforeTheModel
 from stepscope.store.step_facts import Compiler, Work
 
 VERSION = 1
@@ -91,6 +92,9 @@ class Header(Struct, tag_field="kind", tag="header"):
     # Why the device's health is not known, on a device whose driver can tell it.
     no_health: str | None = None
     inference_loops: list[InferenceLoop] = []
+    before_the_model: BeforeTheModel | None = None
+    # The most that one DataLoader's iterator was seen to have handed out by then.
+    batches_before_a_step: int = 0
 
 
 class Period(Struct, tag_field="kind", tag="period", omit_defaults=True):
@@ -129,7 +133,8 @@ class Period(Struct, tag_field="kind", tag="period", omit_defaults=True):
     gauges: dict[str, Gauge] = {}
     work: Work | None = None
     health: DeviceHealth | None = None
-    # "allocator_retries" and "written_bytes", and the node's "socket_bytes" and "infiniband_bytes".
+    # "allocator_retries", "read_bytes" and "written_bytes", and the node's "socket_bytes" and
+    # "infiniband_bytes".
     counts: dict[str, int] = {}
     # The steps at which a new optimizer took over, as with the next model of a sweep.
     new_optimizers: list[int] = []

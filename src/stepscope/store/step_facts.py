@@ -42,3 +42,5 @@ class Work:
     elements: int
     # Those that the job registered during the step.
     hooks: int
+    # The backward passes through like graphs in which collectives were made.
+    reductions: int = 0

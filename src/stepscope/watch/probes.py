@@ -86,6 +86,8 @@ def _timed_backward(applied: Patch, original: Callable[..., Any]) -> Callable[..
         finally:
             if device is not None:
                 dynamo.outside_compiler(device.mark, "backward")
+            if work is not None:
+                dynamo.outside_compiler(work.went_back)
             meter.words[_WORK_AT] = meter.mark = now = perf_counter()
             meter.before_backward_s, meter.backward_s = before, total + now
             meter.backward_cpu_s = cpu + thread_time()

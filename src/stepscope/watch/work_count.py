@@ -4,13 +4,17 @@ It reads no value, runs no operator and none of the job's code, and keeps no ten
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from itertools import islice
 from math import prod
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from stepscope.backends.backend import inside_backward
 from stepscope.base.guard import guarded
+from stepscope.base.signal_errors import ignoring
+from stepscope.runtime.identity import process_group
 from stepscope.store.step_facts import Work
 
 # A step is counted no more often than this, and the counting takes at most this share of the time.
@@ -35,6 +39,8 @@ class Graph(NamedTuple):
     nodes: int
     elements: int
     batch: Batch
+    # The id of the first parameter that it leads to.
+    leaf: int
 
 
 class WorkCount:
@@ -45,6 +51,9 @@ class WorkCount:
         self.latest: Work | None = None
         self._batches: dict[float, Batch] = {}
         self._graphs: list[Graph] = []
+        # The running pass with the collectives before it, and the passes that made any, by graph.
+        self._pass: tuple[Graph, int] | None = None
+        self._reducing = Counter[tuple[int, int]]()
         self._ended_at = self._took_s = self._step_s = 0.0
         self._step = self._hooks = 0
         self._has_failed = False
@@ -62,6 +71,7 @@ class WorkCount:
 
     def begin(self, step: int) -> None:
         self._batches, self._graphs, self._took_s = {}, [], 0
+        self._pass, self._reducing = None, Counter()
         self._step, self._hooks = step, _hooks_so_far()
 
     def drew(self, batch: object, began: float) -> None:
@@ -75,7 +85,14 @@ class WorkCount:
         began, room = perf_counter(), _MOST_NODES - sum(graph.nodes for graph in self._graphs)
         with guarded(self._give_up):
             self._graphs.append(_graph_of(roots, room))
+            if not inside_backward():
+                self._pass = self._graphs[-1], _collectives_so_far()
         self._took_s += perf_counter() - began
+
+    def went_back(self) -> None:
+        with guarded(self._give_up):
+            if self._pass and not inside_backward() and _collectives_so_far() > self._pass[1]:
+                self._reducing[self._pass[0].nodes, self._pass[0].leaf] += 1
 
     def end(self, step: int) -> None:
         graphs = self._graphs
@@ -94,6 +111,7 @@ class WorkCount:
             nodes=sum(graph.nodes for graph in graphs),
             elements=sum(graph.elements for graph in graphs) * is_whole,
             hooks=_hooks_so_far() - self._hooks,
+            reductions=max(self._reducing.values(), default=0),
         )
         self.first = self.first or self.latest
 
@@ -106,6 +124,14 @@ class WorkCount:
 def _hooks_so_far() -> int:
     hooks = sys.modules.get("torch.utils.hooks")
     return 0 if hooks is None else int(hooks.RemovableHandle.next_id)
+
+
+def _collectives_so_far() -> int:
+    """Of the default group. A back end of someone else's may not count them."""
+    with ignoring(RuntimeError):
+        if (distributed := process_group()) is not None:
+            return int(distributed.group.WORLD._get_sequence_number_for_group())
+    return 0
 
 
 def _size_of(batch: object) -> Batch:
@@ -165,7 +191,8 @@ def _graph_of(roots: Any, most_nodes: int) -> Graph:
             if earlier is not None and earlier not in seen:
                 seen[earlier] = shape if name.startswith(_RESHAPES) else ()
                 nodes.append(earlier)
-    return Graph(len(nodes), elements, _batch_of(layers))
+    leaves = (id(node.variable) for node in nodes if type(node).__name__ == "AccumulateGrad")
+    return Graph(len(nodes), elements, _batch_of(layers), next(leaves, 0))
 
 
 def _shape(node: Any) -> tuple[int, ...]:

@@ -4,12 +4,12 @@ from collections import defaultdict
 
 from stepscope import classify
 from stepscope.analysis import significance
+from stepscope.analysis.ledger import start_up
 from stepscope.analysis.ledger.accounts import FOR_ROLES, LONG_STEPS, UNKNOWN, Account, Accounts
 from stepscope.analysis.ledger.table import RUN, WINDOW, Row
 from stepscope.analysis.metrics.run_timeline import RunProfile
 from stepscope.analysis.model.profile import Profile, total_us
 from stepscope.classify import Activity
-from stepscope.store.run_log import Kind
 
 START_UP, COMPILATION, TRAINING, STALLED = "start-up", "compilation", "training", "stalled"
 # A smaller part counts as training, unless it was seen this often: one sample proves little.
@@ -105,13 +105,10 @@ def _with_the_rest(rows: list[Row], profile: RunProfile) -> list[Row]:
     factor = max(stepping_us, 0) / (sampled_us or 1) if is_whole else 1
     for row in rows:
         row.us, row.low_us, row.high_us = (factor * us for us in (row.us, row.low_us, row.high_us))
-    early = (s for s in profile.of_kind(Kind.START_UP) if s.activity is Activity.COMPILATION)
-    compiling_us = min(total_us(early), starting_us)
-    rest = {
-        START_UP: starting_us - compiling_us,
-        UNKNOWN: max(stepping_us - factor * sampled_us, 0),
-    }
-    rest |= {
-        n: us for n, us in ((COMPILATION, compiling_us), (STALLED, 1e6 * timeline.stalled_s)) if us
-    }
-    return rows + [Row.exact(name, us, share_of=RUN) for name, us in rest.items()]
+    for part in start_up.of_a_run(profile).parts:
+        kind = COMPILATION if part.what == COMPILATION else START_UP
+        rows.append(Row.exact(kind, 1e6 * part.seconds, f"{START_UP}: {part.name}", RUN))
+    rows.append(Row.exact(UNKNOWN, max(stepping_us - factor * sampled_us, 0), share_of=RUN))
+    if timeline.stalled_s:
+        rows.append(Row.exact(STALLED, 1e6 * timeline.stalled_s, share_of=RUN))
+    return rows

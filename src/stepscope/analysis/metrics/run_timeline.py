@@ -92,6 +92,7 @@ class RunProfile(Profile):
             key: self._sample(key, whole.get(stacks[key[0]], stacks[key[0]]), times)
             for key, times in by_block.items()
         }
+        self._mark_waits_for_a_start()
         ordinary, long = self.of_kind(Kind.ORDINARY_STEP), self.of_kind(Kind.LONG_STEP)
         self.samples = ordinary + long
         sampled_us = total_us(self.samples + self.of_kind(Kind.START_UP))
@@ -108,6 +109,17 @@ class RunProfile(Profile):
 
     def of_kind(self, kind: Kind) -> list[Sample]:
         return [sample for key, sample in self.by_key.items() if key[1] == kind]
+
+    def _mark_waits_for_a_start(self) -> None:
+        """They share their stack with other waits for a batch, and lie in the long steps first."""
+        left_us = defaultdict[int, float](float)
+        for wait in (wait for period in self.timeline.periods for wait in period.waits):
+            left_us[wait.node] += wait.us if wait.kind == "workers" else 0
+        for kind in (Kind.START_UP, Kind.LONG_STEP, Kind.ORDINARY_STEP) * any(left_us.values()):
+            for (node, its_kind, state), sample in self.by_key.items():
+                if its_kind == kind and state == State.BLOCKED:
+                    sample.waits_for_a_start = 2 * left_us[node] > sample.us
+                    left_us[node] -= sample.us
 
     def _sample(self, key: Key, stack: Stack, times: dict[int, float]) -> Sample:
         activity, state, us = classify.activity(stack), key[2], sum(times.values())

@@ -3,7 +3,7 @@
 from statistics import median
 
 from stepscope.analysis.metrics import owners
-from stepscope.analysis.model.digest import Step
+from stepscope.analysis.model.digest import Step, Symptom
 from stepscope.analysis.model.profile import Profile
 from stepscope.base.units import duration_us
 
@@ -13,7 +13,7 @@ _FEWEST_OTHERS = 2
 _TRAINING = ("data_loading", "backward", "optimizer")
 
 
-def set_apart(steps: list[Step], profile: Profile | None) -> list[str]:
+def set_apart(steps: list[Step], profile: Profile | None, gap: Symptom | None) -> list[str]:
     """Marks the unusual steps, and returns a note on the longest."""
     others = sorted(steps, key=lambda step: step.duration_us)[: len(steps) // 2 + 1]
     if len(steps) <= _FEWEST_OTHERS:
@@ -30,8 +30,10 @@ def set_apart(steps: list[Step], profile: Profile | None) -> list[str]:
         return []
     longest = max(apart, key=lambda step: step.duration_us)
     more = f", and {len(apart) - 1} more like it" * (len(apart) > 1)
+    in_the_gap = [f", with the host in {call}" for call in gap.culprits[:1]] if gap else []
+    where = _mostly_in(longest, profile) or "".join(in_the_gap)
     return [
-        f"Step {longest.step} took {duration_us(longest.duration_us)}{_mostly_in(longest, profile)}"
+        f"Step {longest.step} took {duration_us(longest.duration_us)}{where}"
         f", against {duration_us(usual_us)} for the others. The step time leaves it out{more}."
     ]
 

@@ -77,7 +77,7 @@ def split(profile: Profile, samples: list[Sample]) -> tuple[list[Sample], ...]:
             or (hands_over and sample.stack[-1].module == _TORCHS)
         ):
             at_start = any(began <= sample.time_ns < ended for began, ended in waits)
-            (starting if at_start else waiting).append(sample)
+            (starting if at_start or sample.waits_for_a_start else waiting).append(sample)
         else:
             in_process.append(sample)
     return parts

@@ -12,6 +12,7 @@ def words(awaited: Awaited) -> str:
         "peer": f"the peer at {target}",
         "full_pipe": f"room in {target}, a full pipe that {other} should read",
         "empty_pipe": f"a pipe that {other} writes to",
+        "workers": "DataLoader workers that are starting",
         "child": f"the end of {detail or f'its child {target}'}",
     }.get(kind, f"the lock {target}{held}")
 
@@ -31,5 +32,6 @@ def remedy(awaited: Awaited) -> str:
         "full_pipe": "Have the reader empty that pipe while the writer runs, as communicate() "
         "does, or send the output to a file. Take a queue's items before joining its process.",
         "empty_pipe": "Look at what the writer does, or why it has ended, and add a time-out.",
+        "workers": "Make the DataLoader once, with persistent_workers=True.",
         "child": "Look at what that process does, or do not wait for it here.",
     }.get(awaited[0], "Let the holder do its slow work outside the lock.")

@@ -263,6 +263,7 @@ class Digest(Struct):
     device_id: int | str | None = None
     # From the first step's start to the last one's end, since the epoch.
     recorded_ns: tuple[int, int] | None = None
+    long_gap: Symptom | None = None
     exchange: Exchange | None = None
     ascend: Ascend | None = None
 

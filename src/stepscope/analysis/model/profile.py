@@ -34,6 +34,8 @@ class Sample:
     # The share of its time that lies in each block.
     blocks: dict[int, float] = field(default_factory=dict)
     rank: int = 0
+    # The watch saw DataLoader workers start meanwhile.
+    waits_for_a_start: bool = False
 
     @property
     def runs(self) -> bool:

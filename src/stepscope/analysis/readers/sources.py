@@ -9,10 +9,11 @@ from pathlib import Path
 from stepscope.errors import StepscopeError
 from stepscope.store import capture, samples
 from stepscope.store.files import read_document
+from stepscope.store.start_up import StartUp
 
 ASCEND_OUTPUT = "ASCEND_PROFILER_OUTPUT"
 ASCEND_DATABASE = re.compile(r"ascend_pytorch_profiler.*\.db$")
-_TRACE_NAME = re.compile(r"\.json(\.gz)?$|^kernel_details.*\.csv$", re.IGNORECASE)
+_TRACE_NAME = re.compile(r"\.json(\.gz)?$|\.sqlite$|^kernel_details.*\.csv$", re.IGNORECASE)
 _OUR_NAME = re.compile(r"rank(\d+)(\.pt\.trace\.json|\.digest$|_.*_ascend_pt$)")
 _OUR_DIGEST = re.compile(r"rank\d+\.digest")
 _OUR_SAMPLES = re.compile(r"rank\d+\.samples")
@@ -27,6 +28,8 @@ class Found:
     notes: list[str] = field(default_factory=list)
     # Files of stack samples that have no trace.
     samples: list[Path] = field(default_factory=list)
+    # Of a job that has left no record so far.
+    glimpse: StartUp | None = None
 
 
 def find(path: Path) -> Found:

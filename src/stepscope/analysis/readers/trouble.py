@@ -10,9 +10,10 @@ from stepscope.analysis.model.endings import Ending, Endings, Refusal, first_fai
 from stepscope.analysis.model.standstill import RankState, Standstill
 from stepscope.analysis.readers import flight_dumps
 from stepscope.errors import StepscopeError
-from stepscope.store import stacks, trouble
+from stepscope.store import stacks, start_up, trouble
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document
+from stepscope.store.start_up import StartUp
 from stepscope.store.status import GONE, Status
 from stepscope.store.status_record import SUSPENDED, WAITING
 from stepscope.store.trouble import Holders, OutOfMemory, Stall
@@ -35,6 +36,12 @@ def read(control: ControlFolder, statuses: Sequence[Status]) -> tuple[Endings, S
     has_hung = _hung(control, statuses, stalls, failed)
     standstill = _standstill(control, statuses, stalls) if has_hung else None
     return Endings(failed, finished, refusals), standstill
+
+
+def start_ups(control: ControlFolder, statuses: Sequence[Status]) -> list[StartUp]:
+    """Of the ranks that have taken no step, and are not known to serve."""
+    starting = (s for s in statuses if not s.step and s.health not in ("serving", "finished"))
+    return list(filter(None, (_read(control, s, start_up.KIND, StartUp) for s in starting)))
 
 
 def holders_in(captures: Sequence[Path], rank: int) -> Holders | None:

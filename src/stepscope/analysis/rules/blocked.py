@@ -20,6 +20,8 @@ class Blocked(Explanation):
     def explain(self, finding: Finding, evidence: Evidence) -> Finding:
         if not finding.where or finding.share_of is None or evidence.run is None:
             return finding
+        if finding.kind in ("worker_startup", "start_up"):
+            return finding
         changes, is_past = evidence.run.summary.changes, finding.basis is Basis.PAST
         since = changes[-1].step if changes and finding.share_of == "step" and not is_past else 0
         for timeline in evidence.timelines:

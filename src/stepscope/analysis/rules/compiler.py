@@ -13,9 +13,9 @@ from stepscope.analysis.ledger.accounts import UNKNOWN
 from stepscope.analysis.ledger.table import PASSES, Ledger
 from stepscope.analysis.metrics.owners import grouped
 from stepscope.analysis.metrics.run_timeline import RunTimeline
-from stepscope.analysis.model.finding import ITS_TIME, Finding
+from stepscope.analysis.model.finding import ITS_TIME, Finding, Urgency
 from stepscope.analysis.model.profile import Sample, total_us
-from stepscope.analysis.rules.rule import Rule, split_off
+from stepscope.analysis.rules.rule import Rule, split_off, with_no_figure
 from stepscope.analysis.rules.trace_rule import OF_AN_IDLE_DEVICE
 from stepscope.classify import Activity
 from stepscope.store.samples import Frame, State
@@ -114,12 +114,10 @@ def _at_the_limit(
         if (depth := _depth_in(sample, function.frame)) is not None
         if not _runs_a_graph(sample.stack[depth:])
     ]
-    if timeline.profile.count_of(uncompiled) < _FEWEST_SAMPLES:
-        return
     own_us, by_activity = total_us(uncompiled), grouped(samples, lambda sample: sample.activity)
-    of_the_model = min(own_us / (total_us(by_activity.get(Activity.MODEL, ())) or own_us), 1)
+    of_the_model = min(own_us / (total_us(by_activity.get(Activity.MODEL, ())) or own_us or 1), 1)
     own_us += of_the_model * total_us(by_activity.get(Activity.BACKWARD, ()))
-    share, seen = own_us / total_us(samples) / 2, "It runs uncompiled in the steps"
+    share, seen = own_us / (total_us(samples) or 1) / 2, "It runs uncompiled in the steps"
     found = split_off(
         ledger,
         "recompilation",
@@ -132,12 +130,13 @@ def _at_the_limit(
         claim="defect",
         where=[_place(function.frame)],
     )
-    if timeline.on_a_device:
-        said = f"{seen}. What its kernels would gain is not known. {_sentence(_why(function))}"
-        unknown = {"share_of": None, "saving_us": None, "share": 1, "part_of": ()}
-        yield replace(found, evidence=said, is_unconfirmed=False, **unknown)
-    elif share >= thresholds.COST:
+    is_seen = timeline.profile.count_of(uncompiled) >= _FEWEST_SAMPLES
+    if is_seen and not timeline.on_a_device and share >= thresholds.COST:
         yield found
+    else:
+        said = f"{f'{seen}. ' * is_seen}What compiling it would gain is not known."
+        found = with_no_figure(found, f"{said} {_sentence(_why(function))}")
+        yield found if is_seen else replace(found, urgency=Urgency.COMES_SECOND)
 
 
 def _summary(function: CompiledFunction) -> str:

@@ -19,9 +19,11 @@ from stepscope.analysis.model.profile import (
     total_us,
 )
 from stepscope.analysis.model.suspect_settings import Suspect, suspect_variables, suspects_in
-from stepscope.analysis.rules.rule import Explanation, Rule, split_off
+from stepscope.analysis.rules.rule import Explanation, Rule, split_off, with_no_figure
 from stepscope.analysis.rules.trace_rule import OF_AN_IDLE_DEVICE
 from stepscope.store.samples import ANOMALY_DETECTION, State
+
+_ANOMALY_MODE = "Autograd's anomaly detection is on"
 
 
 class CostlySettings(Rule):
@@ -34,6 +36,9 @@ class CostlySettings(Rule):
         for found in filter(None, (each(ledger, profile) for each in _SETTINGS)):
             if found.share >= thresholds.FROM_A_TRACE[found.kind]:
                 yield found
+            elif found.summary == _ANOMALY_MODE:
+                said = "The job has run backward with it. What it costs there, samples do not show."
+                yield with_no_figure(found, said)
 
 
 class SuspectSettings(Explanation):
@@ -104,7 +109,7 @@ def _anomaly_detection(ledger: Ledger, profile: Profile) -> Finding | None:
         "debug_mode",
         stacks_us + checks_us * ledger.trace_scale,
         ("anomaly_detection", "backward"),
-        "Autograd's anomaly detection is on",
+        _ANOMALY_MODE,
         f"It takes {ITS_TIME} to note operators' stacks"
         + ", and to look for NaN in backward" * bool(checks_us)
         + ".",

@@ -288,7 +288,7 @@ def _waits_for_a_thread(frames: list[Frame]) -> bool:
 def _remedy_for(target: Awaited | None, otherwise: str) -> str:
     if target is None:
         return otherwise
-    return target[0] if target[0] in ("full_pipe", "empty_pipe", "child") else "blocked"
+    return target[0] if target[0] in ("full_pipe", "empty_pipe", "child", "workers") else "blocked"
 
 
 def _blocked_on(target: Awaited | None) -> str:

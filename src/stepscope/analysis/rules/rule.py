@@ -89,3 +89,16 @@ def split_off(
         part_of=part_of,
         is_unconfirmed=is_unseen,
     )
+
+
+def with_no_figure(finding: Finding, evidence: str) -> Finding:
+    """For a recorded fact whose cost is not known."""
+    return replace(
+        finding,
+        evidence=evidence,
+        share=1,
+        share_of=None,
+        saving_us=None,
+        part_of=(),
+        is_unconfirmed=False,
+    )

@@ -46,7 +46,9 @@ def why(traced: TracedChange) -> Why | None:
         return _about_calls(traced, found)
     if found.verdict == "larger_shapes":
         return _about_shapes(traced, found)
-    if (hooks := found.medians("hooks")[1]) and _is_in_hooks(traced):
+    # Those that native code calls, as in backward, may be too brief for any sample.
+    drifts = found.verdict == "same" and traced.change.gradual_until_step is not None
+    if (hooks := found.medians("hooks")[1]) and (drifts or _is_in_hooks(traced)):
         return Why(
             "hooks pile up",
             f"The job registers {counted(hooks, 'more hook')} in each step, so a step makes "

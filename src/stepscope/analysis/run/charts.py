@@ -40,7 +40,8 @@ class RunChart(Struct):
 
 def chart(timeline: RunTimeline, rows: Sequence[Row]) -> RunChart:
     named = [row for row in rows if row.kind not in (TRAINING, UNKNOWN)]
-    layers = list(dict.fromkeys([*_PHASES.values(), _OTHER, *(row.name for row in named)]))
+    names = (row.kind if row.kind in (START_UP, COMPILATION) else row.name for row in named)
+    layers = list(dict.fromkeys([*_PHASES.values(), _OTHER, *names, START_UP]))
     parts = {sample: row.name for row in named if row.account for sample in row.account.samples}
     numbers: dict[str, int] = {}
     stacks: dict[tuple[int, ...], int] = {}

@@ -168,7 +168,8 @@ def _from_samples(record: Record, timeline: RunTimeline, rows: list[Row]) -> Run
     for row in (each for each in rows if each.us >= 500 or each.kind in (wall.START_UP, TRAINING)):
         call = row.account.call if row.account else None
         purpose = call.purpose if call and call.purpose is not Purpose.EVALUATION else None
-        part = parts.setdefault(row.name, Part(row.name, 0, row.count, purpose and purpose.value))
+        name = row.kind if row.kind in (wall.START_UP, wall.COMPILATION) else row.name
+        part = parts.setdefault(name, Part(name, 0, row.count, purpose and purpose.value))
         part.seconds = round(part.seconds + row.us / 1e6, 3)
     histograms = [period.histogram for period in periods]
     median_us, p95_us = (quantile_us(histograms, share) for share in (0.5, 0.95))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stepscope import classify
+from stepscope.base import processes
 from stepscope.base.backoff import Backoff
 from stepscope.channel import messages
 from stepscope.classify import Purpose
@@ -21,6 +22,7 @@ from stepscope.errors import StepscopeError, describe
 from stepscope.host import blocking, resources
 from stepscope.host.blocking import Target
 from stepscope.host.frames import Frames
+from stepscope.host.reopened_files import ReopenedFiles
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks import looks
 from stepscope.monitor.stacks.outside import Outside
@@ -43,6 +45,8 @@ _MOST_UNREAD = 3
 _REPEATS_FOR_S = 2.0
 FORBIDDEN = "this system does not let the monitor read the job's memory"
 _UNREADABLE = "they cannot be read from outside, perhaps for a path or a name that is not ASCII"
+# The kernel gives the start of a process in these.
+_TICK_S = 0.01
 _IN_A_MODEL = ("forward", "_call_impl")
 
 
@@ -100,6 +104,8 @@ class Samples:
         self.caveat: str | None = None
         self.saw_a_model_run = False
         self.saves_to: str | None = None
+        self.batches_before_a_step = 0
+        self.reopened, self.reopened_in_workers = ReopenedFiles(), ReopenedFiles()
         # The watch sets these.
         self.on_sample: Callable[[StackSample], None] = lambda sample: None
         self.overrun_after_s = float("inf")
@@ -282,6 +288,10 @@ class Samples:
         thread = thread if calls.get(thread) or process.pid not in calls else process.pid
         stack = outside.stack(calls[thread])
         sample = sample._replace(stack=stack, target=outside.awaited(target, thread, calls))
+        if sample.step is not None:
+            self.reopened.look(process.pid, stack)
+        if state is State.BLOCKED and sample.target is None and self._workers_are_starting(stack):
+            sample = sample._replace(target=blocking.STARTING_WORKERS)
         if state is State.BLOCKED and self._sleeps_for_the_device(stack, target):
             sample = sample._replace(state=int(State.NATIVE))
         if self.has_roles or sample.step is None:
@@ -298,6 +308,17 @@ class Samples:
             with suppress(OSError):
                 self.saves_to = resources.folder_being_written(process.pid) or self.saves_to
         return sample._replace(holder=None if is_ours else held_by), True
+
+    def _workers_are_starting(self, stack: Stack) -> bool:
+        """A worker makes itself known once it has imported everything."""
+        if classify.activity(stack) is not classify.Activity.LOADER:
+            return False
+        process = self._process
+        last_batch_at = time.time() - perf_counter() + process.words[Word.BATCH_AT]
+        with suppress(OSError):
+            unknown = set(processes.children(process.pid)) - set(self.workers.living())
+            return any(processes.started(pid) > last_batch_at - _TICK_S for pid in unknown)
+        return False
 
     def _sleeps_for_the_device(self, stack: Stack, target: Target | None) -> bool:
         """Such a wait counts as time in an operator, just as one that spins does."""
@@ -359,6 +380,7 @@ class Samples:
                     worker.activity(worker.pid),
                     worker.stack(calls[worker.pid]),
                 )
+                self.reopened_in_workers.look(worker.pid, stack)
                 target = worker.awaited(target, worker.pid, calls)
                 self.of_workers.append(StackSample(us, None, int(state), stack, None, target))
         except (OSError, StepscopeError):

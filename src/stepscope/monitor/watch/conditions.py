@@ -90,8 +90,8 @@ class Conditions:
         process, identity, totals = self._process, self._process.context.identity, {}
         if process.words[Word.DEVICE_BYTES] >= 0:
             totals["allocator_retries"] = int(process.words[Word.ALLOCATOR_RETRIES])
-        with suppress(OSError, ValueError, IndexError):
-            totals["written_bytes"] = resources.bytes_written(process.pid)
+        with suppress(OSError, ValueError, KeyError):
+            totals |= resources.bytes_moved(process.pid)
         has_other_nodes = identity.world_size > identity.local_size
         return totals | (_traffic(int(monotonic())) if has_other_nodes else {})
 

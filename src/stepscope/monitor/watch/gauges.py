@@ -16,8 +16,9 @@ from stepscope.errors import StepscopeError
 from stepscope.host import resources
 from stepscope.monitor.job_process import JobProcess
 from stepscope.monitor.stacks.samples import Samples
-from stepscope.store.conditions import Gauge
+from stepscope.store.conditions import REOPENED, REOPENED_IN_WORKERS, Gauge
 from stepscope.store.samples import Frame
+from stepscope.store.trouble import shortened_stack
 
 # No reading takes more than this share of the time, for all ranks of the node together.
 _MOST_SHARE, _MOST_SHARE_WITH_MANY = 0.001, 0.0003
@@ -43,6 +44,10 @@ class Gauges:
             "shared_memory": self._shared_memory,
             "copied_pages": self._copied_pages,
             "disk": self._disk,
+            REOPENED: lambda: self._with_its_size(samples.reopened.commonest()),
+            REOPENED_IN_WORKERS: lambda: self._with_its_size(
+                samples.reopened_in_workers.commonest()
+            ),
         }
 
     @property
@@ -98,6 +103,12 @@ class Gauges:
             return None
         own, shared = resources.private_bytes(workers[0])
         return Gauge(own * len(workers), shared * len(workers))
+
+    def _with_its_size(self, file: Gauge | None) -> Gauge | None:
+        if file is None:
+            return None
+        size = os.path.getsize(f"/proc/{self._pid}/root{file.holder}")
+        return Gauge(file.used, size, file.holder, shortened_stack(file.frames))
 
     def _disk(self) -> Gauge:
         folder = self._samples.saves_to or os.readlink(f"/proc/{self._pid}/cwd")

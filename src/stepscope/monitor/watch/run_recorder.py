@@ -61,6 +61,8 @@ class RunRecorder:
             first_step_at=round(self._first_step.time, 3),
             settings=self._first_step.settings,
             loop=self._first_step.loop,
+            before_the_model=process.hello.before_the_model,
+            batches_before_a_step=samples.batches_before_a_step,
         )
         self._builder = PeriodBuilder(process, sampled_from, samples, steps)
         self._loops = InferenceLoops(samples.frames, self._header.inference_loops)

@@ -1,0 +1,74 @@
+"""What a step does many times, and needs once. The remedy is then that one change."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from stepscope import classify
+from stepscope.analysis import thresholds
+from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.ledger.table import Ledger
+from stepscope.analysis.metrics.run_timeline import RunTimeline
+from stepscope.analysis.model.finding import ITS_TIME, Finding
+from stepscope.analysis.rules.rule import Rule, split_off
+from stepscope.base.units import counted, size
+from stepscope.store.conditions import REOPENED, REOPENED_IN_WORKERS, Gauge
+
+_OF_COLLECTIVES = ("exposed_communication", "small_collectives")
+_NO_SYNC = (
+    "Run all but the last backward pass of a step, with its forward pass, under model.no_sync(). "
+    "With FSDP2, that is set_requires_gradient_sync(False), and costs memory."
+)
+
+
+class Repeats(Rule):
+    kinds = ("exposed_communication",)
+    needs = ("run",)
+
+    def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
+        """With a trace, other rules measure the communication."""
+        if (count := _usual(evidence, "reductions")) > 1 and not evidence.traces:
+            us = ledger.us("communication") * (1 - 1 / count)
+            if us >= thresholds.COST * ledger.step_us > 0:
+                said = f"All but the last take {ITS_TIME} a step."
+                words = "Training waits for its gradients", said, ""
+                yield split_off(ledger, self.kinds[0], us, ("communication",), *words)
+
+    def explain(self, finding: Finding, evidence: Evidence) -> Finding:
+        if finding.kind in _OF_COLLECTIVES and (count := _usual(evidence, "reductions")) > 1:
+            said = f"Each of a step's {count:.0f} like backward passes makes collectives."
+            because = f"the same gradients are reduced {count:.0f} times a step"
+            return finding.with_more(said, _NO_SYNC, because=because)
+        if finding.kind == "hook" and (count := _usual(evidence, "hooks")):
+            said = f"The job registers {counted(round(count), 'more hook')} in each step."
+            remedy = "Register each hook once, before the loop, or call .remove() on its handle."
+            return finding.with_more(said, remedy)
+        for timeline in evidence.timelines if finding.share_of and finding.where else ():
+            for name in (REOPENED, REOPENED_IN_WORKERS):
+                gauges = [p.gauges[name] for p in timeline.periods if name in p.gauges]
+                if gauges and _is_opened_by(gauges[-1], finding):
+                    return _with_the_file(
+                        finding, gauges[-1], timeline if name == REOPENED else None
+                    )
+        return finding
+
+
+def _usual(evidence: Evidence, name: str) -> float:
+    works = evidence.run.work if evidence.run else []
+    return float(median([getattr(work, name) for work in works] or [0]))
+
+
+def _is_opened_by(file: Gauge, finding: Finding) -> bool:
+    """A loop holds everything, so in the function that runs it the line must be the same."""
+    place, places = finding.where[0], list(map(classify.place, file.frames))
+    is_the_loop = len(finding.call_path) < 2 or place.function == "<module>"
+    same = [each for each in places if (each.file, each.function) == (place.file, place.function)]
+    return place in same if is_the_loop else bool(same)
+
+
+def _with_the_file(finding: Finding, file: Gauge, timeline: RunTimeline | None) -> Finding:
+    said = f"The samples saw it opened anew {file.used} times."
+    read = sum(period.counts.get("read_bytes", 0) for period in timeline.periods) if timeline else 0
+    if timeline and file.free and (times := read / file.free / max(timeline.steps, 1)) >= 0.5:
+        said += f" A step reads {times:,.0f} times as much as its {size(file.free)}."
+    remedy = "Load it once, and keep what it holds. Or keep it open, once in each worker."
+    return finding.with_more(said, remedy, because=f"it opens {file.holder} again and again")

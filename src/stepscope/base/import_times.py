@@ -1,0 +1,48 @@
+"""How long each of the user's import statements takes, until a monitor samples the process.
+
+Python asks our finder about every module. The time between two such calls below one statement is
+that statement's.
+"""
+
+import sys
+from _thread import get_ident
+from time import monotonic
+
+_LOOK_EVERY_S, _MOST_LINES = 0.02, 200
+_NOT_THE_USERS = ("-packages/", "/lib/python", "/lib64/python", "<", "/stepscope/")
+# A function, a file and a line.
+Line = tuple[str, str, int]
+
+
+class ImportTimes:
+    def __init__(self) -> None:
+        self.seconds: dict[Line, float] = {}
+        self.is_on = True
+        self._thread, self._looked_at, self._seen_at = get_ident(), 0.0, 0.0
+        self._line: Line | None = None
+
+    def note(self) -> None:
+        if not self.is_on or get_ident() != self._thread:
+            return
+        now, line = monotonic(), self._line
+        if now - self._looked_at > _LOOK_EVERY_S:
+            self._looked_at, line = now, _statement()
+        if line is not None and line == self._line:
+            self.seconds[line] = self.seconds.get(line, 0) + now - self._seen_at
+        self._line, self._seen_at = line, now
+        self.is_on = len(self.seconds) < _MOST_LINES
+
+
+def _statement() -> Line | None:
+    """Gives None where a library imports as it works, since the call is then no import."""
+    callee = sys._getframe()
+    while (frame := callee.f_back) is not None:
+        file = frame.f_code.co_filename
+        if not any(map(file.__contains__, _NOT_THE_USERS)):
+            imports = "importlib" in callee.f_code.co_filename
+            return (frame.f_code.co_name, file, frame.f_lineno) if imports else None
+        callee = frame
+    return None
+
+
+import_times = ImportTimes()

@@ -1,0 +1,57 @@
+"""Looks from outside at a job that has built no model yet, and so has no monitor."""
+
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from stepscope import classify
+from stepscope.base import processes
+from stepscope.client.armed_processes import launched_with
+from stepscope.errors import StepscopeError
+from stepscope.host.frames import Frames
+from stepscope.monitor.stacks.outside import Outside
+from stepscope.store import start_up
+from stepscope.store.control import ControlFolder
+from stepscope.store.start_up import StartUp
+from stepscope.store.status import GONE, read_statuses
+
+_SAMPLED_S, _PERIOD_S, _MOST_PROCESSES = 2.0, 0.02, 3
+
+
+def age_s(control: ControlFolder) -> float:
+    """Of a job on this host that has taken no step, and may yet. Otherwise 0."""
+    living = [status for status in read_statuses(control)[0] if status.state not in GONE]
+    if any(status.step or status.health == "serving" for status in living):
+        return 0
+    with suppress(OSError, ValueError):
+        return time.time() - min(map(processes.started, launched_with(control)))
+    return 0
+
+
+def glimpse(control: ControlFolder) -> StartUp | None:
+    """Of the oldest process that is no launcher, unless the job has a status of its own."""
+    if any(status.state not in GONE for status in read_statuses(control)[0]):
+        return None
+    for pid in sorted(launched_with(control))[:_MOST_PROCESSES]:
+        with suppress(OSError, StepscopeError):
+            if (found := _sampled(pid)) is not None:
+                return found
+    return None
+
+
+def _sampled(pid: int) -> StartUp | None:
+    frames, stacks = Frames(Path(f"/proc/{pid}/root"), Path(f"/proc/{pid}/cwd")), []
+    with closing(Outside(pid, None, frames)) as outside:
+        outside.calls(pid)  # The reader takes a moment to start.
+        began = time.time()
+        while time.time() < began + _SAMPLED_S and (calls := outside.calls(pid)):
+            stacks.append(outside.stack(calls[pid]))
+            time.sleep(_PERIOD_S)
+    rank = processes.environ(pid).get("RANK", "")
+    waits = sum(map(classify.waits_for_children, stacks)) > len(stacks) / 2
+    if not stacks or (waits and any(map(processes.has_torch, processes.descendants(pid)))):
+        return None
+    each_s = (time.time() - began) / len(stacks)
+    weighed = start_up.heaviest((stack, each_s) for stack in stacks)
+    about = int(rank) if rank.isdecimal() else 0, processes.started(pid), time.time()
+    return StartUp(start_up.VERSION, *about, weighed, is_a_glimpse=True)
