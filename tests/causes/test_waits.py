@@ -46,6 +46,28 @@ HANGS = {
         """,
         r"a lock on the file /.*/cache, held by process \d+",
     ),
+    "a full pipe": (
+        """
+        import subprocess
+        reader = subprocess.Popen(["sleep", "99"], stdin=subprocess.PIPE)
+        def stuck(): reader.stdin.write(bytes(1 << 20))
+        """,
+        r"a full pipe that its child process \d+ \(sleep\) should read",
+    ),
+    "a child that is not read": (
+        """
+        import subprocess
+        def stuck(): subprocess.Popen(["yes"], stdout=subprocess.PIPE).wait()
+        """,
+        r"stdout of its child process \d+ \(yes\), a full pipe that this process should read",
+    ),
+    "a thread that has died": (
+        """
+        import queue
+        def stuck(): queue.Queue().get()
+        """,
+        r"inside Condition.wait, and no other thread of yours is left",
+    ),
     "an inherited lock": (
         """
         import threading
@@ -76,7 +98,7 @@ def first_finding(job, kind):
 
 
 @pytest.mark.parametrize(
-    "name", ["a file", long("a peer"), "a lock", long("a file's lock"), "an inherited lock"]
+    "name", [long(n) if n in ("a peer", "a file's lock", "a full pipe") else n for n in HANGS]
 )
 def test_a_hang_says_what_it_waits_for(launch, tmp_path, name):
     code, pattern = HANGS[name]
@@ -104,3 +126,24 @@ def test_slow_storage_is_not_slow_code(launch, tmp_path):
     finding = job.until(lambda: first_finding(job, "user_code"))
     assert "read_shard" in finding.summary and "it waits for storage" in finding.summary
     assert f"the file {tmp_path}/shard" in finding.evidence
+
+
+def test_a_file_that_each_step_loads_anew_is_named(launch, tmp_path):
+    code = """
+        import json
+        open("vocabulary.jsonl", "w").write("[1, 2, 3]\\n" * 20_000)
+        def encode():
+            with open("vocabulary.jsonl") as file:
+                return [json.loads(line) for line in file]
+        def between_steps():
+            encode()
+            for _ in range(300):
+                model(torch.ones(1, model[0].in_features))
+    """
+    job = launch_from_a_file(launch, tmp_path, code, "")
+
+    def named():
+        return [f for f in analyse(job.control).findings if "vocabulary.jsonl" in f.summary]
+
+    (finding,) = job.until(named)
+    assert finding.where[0].function == "encode" and "Load it once" in finding.remedy

@@ -172,3 +172,37 @@ def test_the_control_groups_kills_are_counted(tmp_path, membership, file):
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text("oom_kill_disable 0\noom 5\noom_kill 2\n")
     assert [n for n in map(kills_in, kill_count_files(tmp_path, tmp_path)) if n] == [2]
+
+
+FETCHES = """
+import sys, torch
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 99
+
+    def __getitem__(self, index):
+        return torch.ones(1 + (index == 42)) if "collate" in sys.argv else [0.0][index // 42]
+
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+rows = torch.utils.data.Subset(Rows(), range(2, 99))
+for _ in torch.utils.data.DataLoader(rows, 4, num_workers=int(sys.argv[1])):
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fetch", "function"),
+    [
+        (["0"], ("Rows", ["42"], False), "Rows.__getitem__"),
+        (["2"], ("Rows", ["42"], False), "__getitem__"),
+        (["2", "collate"], ("Subset", ["40", "41", "42", "43"], True), "<module>"),
+    ],
+)
+def test_a_crash_in_a_loader_names_the_item(launch, tmp_path, arguments, fetch, function):
+    (script := tmp_path / "fetches.py").write_text(FETCHES)
+    job = launch(command=[script, *arguments])
+    assert job.wait() == 1
+    assert tuple(job.statuses()[0]["crash"]["fetch"].values()) == fetch
+    crash = analyse(job.control).findings[0]
+    assert crash.where[0].function == function and crash.where[-1].line == 13

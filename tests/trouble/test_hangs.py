@@ -14,7 +14,10 @@ from watch_harness import HOLD_THE_GIL
 
 from stepscope.analysis import analyse
 from stepscope.analysis.across import wait_graph
+from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.model.standstill import Operation, RankRecord, RankState, Standstill
 from stepscope.analysis.readers import flight_dumps
+from stepscope.analysis.rules.hang import Hang
 from stepscope.channel.messages import ThreadFrames, Threads
 from stepscope.monitor.watch import stall_evidence, thread_stacks
 from stepscope.monitor.watch.thread_stacks import ThreadStacks
@@ -246,3 +249,19 @@ def test_ranks_that_wait_for_an_evaluation_on_one_do_not_hang(launch):
     assert [status["health"] for status in job.statuses()] == ["busy", "waiting"]
     job.kill()
     assert "hang" not in [finding.kind for finding in analyse(job.control).findings]
+
+
+def test_ranks_that_disagree_say_where_they_parted_and_in_which_module():
+    def stack(line, *calls):
+        collective = "all_reduce", "/site-packages/torch/distributed/distributed_c10d.py", 9, ""
+        return [Frame("train", "train.py", line, "__main__"), *calls, Frame(*collective)]
+
+    norm = Frame("SyncBatchNorm.forward", "/site-packages/torch/nn/modules/batchnorm.py", 7, "")
+    ranks = {}
+    for rank, (name, frames) in enumerate([("all_gather", stack(20, norm)), ("reduce", stack(12))]):
+        call = Operation("0", "", 5, name, None, "", frames)
+        record = RankRecord(unfinished=[call], entered={"0": 5})
+        # The hosts have run ahead of their devices, to one line.
+        ranks[rank] = RankState(stack(30)[:1], record, on_a_device=True)
+    (hang,) = Hang().find(Evidence("run", standstills=[Standstill(ranks, 2, 9, 4)]), None)
+    assert "rank 0 is at line 20, in SyncBatchNorm.forward, and rank 1 at line 12" in hang.evidence

@@ -1,16 +1,22 @@
 """Leaks in real jobs, a lack of memory, and torch's snapshots."""
 
 import pickle
+import sys
 import textwrap
 
 import numpy as np
 import pytest
+import torch
 from harness import cli, long, shared_data
 
 from stepscope import classify
 from stepscope.analysis import analyse
-from stepscope.analysis.metrics.memory_growth import Series, leak_in
+from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.metrics.memory_growth import COPIED, Series, leak_in
 from stepscope.analysis.readers.trouble import holders_in
+from stepscope.analysis.rules.memory_leak import MemoryLeak
+from stepscope.sampling import heap_scan
+from stepscope.store.trouble import ITS_PAST
 
 LEAKS = {
     "graphs": (
@@ -46,6 +52,14 @@ LEAKS = {
         """,
         "loop.between_steps (setup.py:6)",
     ),
+    "an iterator": (
+        """
+        import itertools
+        batches = itertools.cycle(torch.ones(50_000) for _ in itertools.count())
+        between_steps = lambda: next(batches)
+        """,
+        "<module> (setup.py:3)",
+    ),
     "a worker": (
         """
         class Rows(torch.utils.data.Dataset):
@@ -69,7 +83,9 @@ def attend():
 """
 
 
-@pytest.mark.parametrize("name", ["graphs", long("tensors"), long("objects"), long("a worker")])
+@pytest.mark.parametrize(
+    "name", ["graphs", "an iterator", long("tensors"), long("objects"), long("a worker")]
+)
 def test_a_plain_capture_finds_the_line_that_keeps_memory(launch, tmp_path, name):
     setup, line = LEAKS[name]
     (script := tmp_path / "setup.py").write_text(textwrap.dedent(setup))
@@ -134,6 +150,42 @@ def test_a_failed_allocation_on_the_host_tells_what_is_held(job):
     assert job.wait() == 1
     found = analyse(job.control).findings[0]
     assert found.kind == "out_of_memory" and "parameters 644 B" in found.evidence
+
+
+def test_a_lack_of_memory_names_the_largest_variable_and_each_modules_part(job):
+    job.do(
+        "net = torch.nn.Sequential(torch.nn.Linear(1000, 4000), torch.nn.ReLU())\n"
+        "kept = {'scores': [torch.ones(2**20) for _ in range(60)], 'view': torch.ones(2**22)[:1]}\n"
+        "loss = net(torch.ones(2000, 1000)).sum()\n"
+        "torch.ones(10**15)",
+        wait=False,
+    )
+    assert job.wait() == 1
+    used = job.statuses()[0]["crash"]["memory"]
+    largest = [(each["name"], each["bytes"] >> 20) for each in used["largest"][:2]]
+    assert largest == [("kept['scores']", 240), ("kept['view']", 16)]
+    module = used["modules"][0]
+    assert (module["name"], module["parameters"]) == ("net.0", 4 * 1001 * 4000)
+    assert module["activations"] == 4 * 2000 * (1000 + 4000) and used["requested"] == 4 * 10**15
+
+
+def test_of_two_tensors_with_one_growing_graph_the_one_that_is_carried_over_is_its_holder():
+    weight, hidden = torch.ones(3, requires_grad=True), torch.ones(3)
+    scans = []
+    for _ in range(3):
+        hidden = (hidden * weight).tanh()
+        loss = hidden.sum()  # noqa: F841
+        scans.append(heap_scan.take([sys._getframe()], scans[0] if scans else None))
+    holders = [each for each in heap_scan.grown(scans[0], scans[2]) if each.holds == ITS_PAST]
+    assert [(each.name, each.lines[0].file) for each in holders] == [("hidden", __file__)]
+
+
+def test_pages_that_workers_have_copied_count_when_the_copying_is_over():
+    steps = np.arange(10.0)
+    used = np.array([28, 300, 600, *[644] * 7]) * 2.0**20
+    evidence = Evidence("run", memory=[Series(0, COPIED, steps, steps, used, 2**34, 0)])
+    (finding,) = MemoryLeak().find(evidence, None)
+    assert "616.0 MiB" in finding.summary
 
 
 def test_a_window_records_the_allocators_history_and_turns_it_off(launch):

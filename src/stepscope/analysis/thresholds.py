@@ -107,6 +107,8 @@ SLOW_RANK = 0.15
 # Matched calls tell more exactly, with this many steps.
 IMBALANCE, MANY_STEPS = 0.05, 10
 MOVING_IMBALANCE, BUBBLE = 0.1, 0.2
+# By totals alone, each rank of a heavy stage computes this many times as long as any other.
+HEAVY_STAGE = 1.15
 # Its transfers take this many times as long as those of its peers.
 SLOW_LINK = 2
 # Of the time. With no steps, a slow rank waits this much less than the others.

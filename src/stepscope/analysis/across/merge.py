@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from stepscope.analysis.across import matching
 from stepscope.analysis.across.job_calls import JobCalls
 from stepscope.analysis.across.matching import Matches
-from stepscope.analysis.model.calls import RECEIVE, SEND, Column
+from stepscope.analysis.model.calls import BATCHED, RECEIVE, SEND, Column
 from stepscope.analysis.model.digest import Digest
 from stepscope.base.units import duration_us
 
@@ -30,6 +30,9 @@ def merge(digests: list[Digest], notes: list[str]) -> Collectives | None:
     # A message that is matched wrongly misleads the replay, and gaps show that some are.
     guessed = calls.named(SEND, RECEIVE) & (calls.column(Column.PEER) < 0)
     is_sound = not guessed.any() or (matches.of_call[guessed] >= 0).mean() >= 0.95
+    # In Ascend's tables, a batch of messages tells neither its peers nor what the host did.
+    are_tables = all(digest.ascend and not digest.has_operators for digest in digests)
+    sees_work &= not (are_tables and calls.named(BATCHED).any())
     if len(digests) > 1 and (matched < 0.9 or not is_sound):
         notes.append(f"Only {matched:.0%} of the collectives have a match on another rank.")
     if (apart_ns := int(calls.offsets.max() - calls.offsets.min())) > _NOTABLE_OFFSET_NS:

@@ -39,7 +39,7 @@ def of(
         )
         made_at, callers = events.start, timeline.parent[rows]
         working = _host_work(timeline, events) | timeline.device.spans()
-    if not len(events):
+    if not len(events) or trace.has_only_totals:
         return None
     if len(events) > _MOST_CALLS:
         trace.notes.append(f"Only the first {_MOST_CALLS:,} collectives are matched across ranks.")

@@ -150,6 +150,8 @@ class Trace:
     device_process: int | str | None = None
     rank_offset: int = 0
     is_ascend: bool = False
+    # Its events are made from sums, and match nothing on another rank.
+    has_only_totals: bool = False
     # For a source that gives its steps no ranges: their numbers, starts and ends.
     steps: list[tuple[int, int, int]] = field(default_factory=list)
     header: dict[str, Any] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from stepscope.analysis.readers import (
     ascend_db,
     ascend_memory,
     ascend_metadata,
+    ascend_totals,
     chrome,
     sqlite_file,
 )
@@ -23,7 +24,10 @@ _NOT_PARSED = (
     'it is not parsed yet. Capture with "analyse": true, '
     "or run torch_npu.profiler.profiler.analyse on it"
 )
-_NO_EVENTS = "it has none of trace_view.json, kernel_details.csv and ascend_pytorch_profiler.db"
+_NO_EVENTS = (
+    "it has none of trace_view.json, kernel_details.csv, step_trace_time.csv and "
+    "ascend_pytorch_profiler.db"
+)
 _NO_COUNTERS = "This result has no AI Core counters, so slow kernels are not looked for."
 _HOW_TO_GET_THEM = (
     " Packets, links and most calls into CANN need Level1 too. `stepscope capture` records all "
@@ -76,6 +80,8 @@ def _events(files: _Files, output: Path, on_progress: Progress, processes: int) 
             traces.append(ascend_db.read(each))
     with files.noting_failure(output / "kernel_details.csv") as path:
         traces += [ascend_csv.read(path)] if path else []
+    with files.noting_failure(output / "step_trace_time.csv") as path:
+        traces += [ascend_totals.read(path)] if path and not traces else []
     if not traces:
         is_parsed = any(output.glob("*.csv")) or any(output.glob("*.json"))
         raise StepscopeError(

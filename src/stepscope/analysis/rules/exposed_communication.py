@@ -4,6 +4,7 @@ from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import Digest, Symptom
 from stepscope.analysis.model.trace import Kind
+from stepscope.analysis.rules.heavy_stage import heavy_ranks
 from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
 
 MOSTLY_WAITING = 0.5
@@ -43,7 +44,7 @@ class ExposedCommunication(TraceRule):
 
     def lost_us(self, digest: Digest, symptom: Symptom, evidence: Evidence) -> float:
         """Waiting for a slower rank looks like communication. That rank's own is the real one."""
-        if evidence.collectives:  # The matched calls tell it better.
+        if evidence.collectives or heavy_ranks(evidence):  # Those tell it better.
             return 0
         if (slowest := evidence.least_waiting) is None:
             return symptom.lost_us

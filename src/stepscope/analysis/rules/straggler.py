@@ -15,6 +15,7 @@ from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding
 from stepscope.analysis.model.profile import total_us
 from stepscope.analysis.rules.garbage_collection import GarbageCollection
+from stepscope.analysis.rules.heavy_stage import heavy_ranks
 from stepscope.analysis.rules.rule import Rule, split_off
 from stepscope.base.units import duration_us
 from stepscope.store.ranks import named_ranks
@@ -37,7 +38,7 @@ class SlowSteps(Rule):
     needs = ("traces", "steps")
 
     def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
-        if evidence.collectives:  # The matched calls tell waiting from work.
+        if evidence.collectives or heavy_ranks(evidence):  # Those tell waiting from work.
             return
         lacks_the_device = evidence.steps is not None and evidence.steps.lacks_the_device
         if evidence.straggler is not None:

@@ -20,6 +20,7 @@ from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding, Urgency
 from stepscope.analysis.model.spans import Array
 from stepscope.analysis.rules import exposed_communication, slow_rank
 from stepscope.analysis.rules.exposed_communication import ExposedCommunication
+from stepscope.analysis.rules.heavy_stage import MOVE_LAYERS
 from stepscope.analysis.rules.rule import Rule
 from stepscope.analysis.rules.straggler import EVEN_OUT, TAKING_TURNS, holding_up, own_cause
 from stepscope.base.units import counted, duration_us, size
@@ -250,8 +251,7 @@ class _Waits:
             f"Pipeline stage {heavy} ({named_ranks(ranks)}) is heavier than the other stages",
             f"It works {duration_us(loads[heavy] / each_us)} a step, against their "
             f"{duration_us(others / each_us)}.",
-            "Move layers from that stage to the others. A last stage also has the output layer "
-            "and the loss.",
+            MOVE_LAYERS,
         )
         cause = self.cause_on(ranks[0], (loads[heavy] - others) / each_us)
         yield from holding_up(finding, cause, self.ledger)
