@@ -87,7 +87,9 @@ def verdict(case, fixed, folder):
     """Gives the outcome, and the summary that it rests on."""
     run, capture = folder / "run.json", folder / "capture.json"
     if fixed:
-        outcome = "false alarm" if first_finding(run) else "quiet" if run.exists() else "no report"
+        claim = first_finding(run).get("claim")
+        outcome = "false alarm" if claim else "quiet" if run.exists() else "no report"
+        outcome = "another cost" if claim == "cost" and not is_right(case, run) else outcome
     elif is_right(case, run):
         outcome = "right by run"
     else:

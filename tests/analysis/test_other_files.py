@@ -115,13 +115,10 @@ def as_tables(name, folder, form="kernels"):
 
 @pytest.mark.parametrize("form", ["kernels", "batches", "totals"])
 def test_tables_alone_show_a_heavy_pipeline_stage(tmp_path, form):
-    (whole := tmp_path / "whole").mkdir()
-    pipelines.write(shared_data("pipelines/heavy-last-stage.csv.gz"), whole)
-    (tables := tmp_path / "tables").mkdir()
-    expected = analyse(whole).findings[0]
-    found = as_tables("heavy-last-stage", tables, form).findings[0]
-    assert (found.kind, found.ranks) == ("pipeline_stage", expected.ranks)
-    assert found.share == pytest.approx(expected.share, rel=0.3)
+    found = as_tables("heavy-last-stage", tmp_path, form).findings[0]
+    assert (found.kind, found.ranks) == ("pipeline_stage", [6, 7])
+    # Its authors give the job's slowdown as 1.18.
+    assert found.share == pytest.approx(1 - 1 / 1.18, rel=0.25)
 
 
 @pytest.mark.parametrize("name", ["slow-worker", "uneven-sequences"])

@@ -86,7 +86,7 @@ def test_a_job_with_no_model_is_sampled_by_report_and_by_capture(starting):
     job.until(place)
     job.until(lambda: age_s(ControlFolder(job.control)) > 15)
     captured = cli("capture", job.control)
-    assert captured.returncode == 1 and "tokenise (starts.py:15)" in captured.stdout
+    assert captured.returncode == 1 and "tokenise (starts.py:14)" in captured.stdout
 
 
 @pytest.mark.long

@@ -61,6 +61,14 @@ HANGS = {
         """,
         r"stdout of its child process \d+ \(yes\), a full pipe that this process should read",
     ),
+    "a reader that is not read": (
+        """
+        import subprocess
+        copier = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        def stuck(): copier.stdin.write(bytes(1 << 20))
+        """,
+        r"stdout of its child process \d+ \(cat\), a full pipe that this process should read",
+    ),
     "a thread that has died": (
         """
         import queue
@@ -98,7 +106,13 @@ def first_finding(job, kind):
 
 
 @pytest.mark.parametrize(
-    "name", [long(n) if n in ("a peer", "a file's lock", "a full pipe") else n for n in HANGS]
+    "name",
+    [
+        long(n)
+        if n in ("a peer", "a file's lock", "a full pipe", "a child that is not read")
+        else n
+        for n in HANGS
+    ],
 )
 def test_a_hang_says_what_it_waits_for(launch, tmp_path, name):
     code, pattern = HANGS[name]

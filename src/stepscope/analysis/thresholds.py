@@ -70,7 +70,7 @@ LONG_GAP = 0.2
 # A part of the start-up is a finding from this share of the run on, if it takes this long.
 START_UP, START_UP_S = 0.25, 5.0
 # No first step accumulates more.
-BATCHES_OF_A_FIRST_STEP = 64
+FIRST_BATCHES = 64
 
 # Pauses.
 

@@ -45,13 +45,13 @@ def _sampled(pid: int) -> StartUp | None:
         outside.calls(pid)  # The reader takes a moment to start.
         began = time.time()
         while time.time() < began + _SAMPLED_S and (calls := outside.calls(pid)):
-            stacks.append(outside.stack(calls[pid]))
+            stacks.append((outside.stack(calls[pid]), processes.state(pid) != "R"))
             time.sleep(_PERIOD_S)
     rank = processes.environ(pid).get("RANK", "")
-    waits = sum(map(classify.waits_for_children, stacks)) > len(stacks) / 2
+    waits = sum(classify.waits_for_children(stack) for stack, _ in stacks) > len(stacks) / 2
     if not stacks or (waits and any(map(processes.has_torch, processes.descendants(pid)))):
         return None
     each_s = (time.time() - began) / len(stacks)
-    weighed = start_up.heaviest((stack, each_s) for stack in stacks)
+    weighed = start_up.heaviest((*each, each_s) for each in stacks)
     about = int(rank) if rank.isdecimal() else 0, processes.started(pid), time.time()
     return StartUp(start_up.VERSION, *about, weighed, is_a_glimpse=True)

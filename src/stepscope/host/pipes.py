@@ -15,19 +15,16 @@ def followed(pid: int, target: Target | None) -> Target | None:
     """Names the other party. One that waits for this process in turn is the news itself."""
     if target is None or target.kind not in (CHILD, EMPTY_PIPE, FULL_PIPE):
         return target
-    if target.kind == FULL_PIPE:
-        readers = _holders(target.detail, stat.S_IRUSR)
-        others = [each for each in readers if each != pid]
-        return target._replace(detail=_named(others or readers, pid))
-    awaited = (
-        [int(target.detail)] if target.kind == CHILD else _holders(target.detail, stat.S_IWUSR)
-    )
-    awaited = [each for each in awaited if each != pid]
-    for other in awaited:
+    other_end = stat.S_IRUSR if target.kind == FULL_PIPE else stat.S_IWUSR
+    holders = [int(target.detail)] if target.kind == CHILD else _holders(target.detail, other_end)
+    others = [each for each in holders if each != pid]
+    for other in others:
         for full in _full_pipes(other):
-            if pid in _holders(full.detail, stat.S_IRUSR):
+            if full.detail != target.detail and pid in _holders(full.detail, stat.S_IRUSR):
                 return Target(FULL_PIPE, f"{full.target} of {_named([other], pid)}", "this process")
-    return target._replace(detail=_named(awaited, pid) or "no other process")
+    # A queue's writer has its reading end too, and a process may also write to itself.
+    alone = holders if target.kind == FULL_PIPE else []
+    return target._replace(detail=_named(others or alone, pid) or "no other process")
 
 
 def _holders(pipe: str, permission: int) -> list[int]:

@@ -30,6 +30,7 @@ from stepscope.runtime.event_log import EventLog
 from stepscope.steps.shared_memory import Word
 from stepscope.store import stacks, start_up
 from stepscope.store.files import encode_document
+from stepscope.store.samples import State
 
 _FIRST_AFTER_S, _POLL_S, _HEARTBEAT_S = 1.5, 0.5, 2.0
 # By then, most jobs that train have made their optimizer.
@@ -150,7 +151,8 @@ class StartUp:
                 samples.batches_before_a_step = max(samples.batches_before_a_step, found.batches)
         if monotonic() >= self._note_at:
             self._note_at = monotonic() + max(_POLL_S, (monotonic() - self._began) / 20)
-            seen = start_up.heaviest((s.stack, s.us / 1e6) for s in list(samples.unsummed))
+            taken = list(samples.unsummed)
+            seen = start_up.heaviest((s.stack, s.state == State.BLOCKED, s.us / 1e6) for s in taken)
             with suppress(OSError):
                 about = self._context.identity.rank, processes.started(process.pid), time.time()
                 facts = process.hello.before_the_model, samples.batches_before_a_step

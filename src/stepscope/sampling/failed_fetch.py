@@ -13,7 +13,7 @@ from stepscope.store.trouble import FailedFetch
 
 _FETCHER, _FILE = "torch.utils.data._utils.fetch", "failed_fetch.json"
 _WRAPPERS = ("Subset", "ConcatDataset")
-_MOST_INDICES, _LONGEST_KEY, _MOST_BYTES, _FETCHED_AHEAD = 8, 200, 16_384, 4
+_MOST_INDICES, _LONGEST_KEY, _MOST_BYTES, _FETCHED_AHEAD = 256, 200, 65_536, 4
 
 
 def note_in_this_worker() -> None:

@@ -124,7 +124,8 @@ def _lines_that_keep(entry: Entry) -> list[Frame]:
 
 
 def _in_the_scope_of(variable: Variable, pattern: str) -> list[Frame]:
-    found = _matching(pattern, variable.file) if variable.is_users else []
+    files = filter(references.is_users, variable.files or [variable.file])
+    found = [line for file in files for line in _matching(pattern, file)]
     if (code := variable.function) is None:
         return found
     last = max((line or 0 for _, _, line in code.co_lines()), default=0)

@@ -19,7 +19,9 @@ from stepscope.base.signal_errors import ignoring
 _MOST_OBJECTS, _DEEPEST, _WIDEST, _LAST_FEW, _MOST_FILES = 20_000, 10, 200, 3, 200
 _CONTAINERS = (list, dict, set, deque, tuple)
 PLAIN = {int, float, bool, str, bytes, type(None)}
-_NOT_THE_USERS = re.compile(r"/(site|dist)-packages/|/lib(64)?/python[\d.]+t?/|^<|/stepscope/")
+_NOT_THE_USERS = re.compile(
+    r"/(site|dist)-packages/|/lib(64)?/python[\d.]+t?/|^<(?!ipython-input)|/stepscope/"
+)
 _OF_A_MODULE = ("_modules", "_parameters", "_buffers")
 # Another thread may change what we read, and a tensor may have no storage.
 UNREADABLE = RuntimeError, TypeError, ValueError, NotImplementedError
@@ -30,6 +32,8 @@ class Variable(NamedTuple):
     file: str
     # None for a module's own.
     function: CodeType | None = None
+    # Of a module's own: all files in which this name means this object.
+    files: tuple[str, ...] = ()
 
     @property
     def is_users(self) -> bool:
@@ -78,21 +82,30 @@ def _below(outer: Reference) -> Iterator[Reference]:
 
 
 def _roots(frames: Iterable[FrameType] | None) -> Iterator[tuple[Variable, Any]]:
+    namespaces = []
     for frame in frames or (frame for frame, _ in walk_stack(sys._getframe())):
         code = frame.f_code
         if str(frame.f_globals.get("__name__")).startswith("stepscope."):
             continue
         if code.co_name == "<module>":
-            yield from _globals(frame.f_globals, code.co_filename)
+            namespaces.append((code.co_filename, frame.f_globals))
         else:
             yield from ((Variable(n, code.co_filename, code), v) for n, v in _variables(frame))
-    for file, module in user_modules():
-        yield from _globals(vars(module), file)
+    yield from _globals([*namespaces, *((file, vars(module)) for file, module in user_modules())])
 
 
-def _globals(names: dict[str, Any], file: str) -> Iterator[tuple[Variable, Any]]:
-    named = ((str(name), value) for name, value in list(names.items()))
-    return ((Variable(name, file), value) for name, value in named if not name.startswith("__"))
+def _globals(namespaces: list[tuple[str, dict[str, Any]]]) -> Iterator[tuple[Variable, Any]]:
+    """A notebook's cells share one namespace, and an import puts one object into several."""
+    found: dict[tuple[str, int], tuple[Any, list[str]]] = {}
+    for file, names in namespaces:
+        items = [(str(name), value) for name, value in list(names.items())]
+        functions = (v for _, v in items if type(v) is FunctionType and v.__globals__ is names)
+        files = [file, *{function.__code__.co_filename for function in functions}]
+        for name, value in items:
+            if type(value) not in PLAIN and not name.startswith("__"):
+                found.setdefault((name, id(value)), (value, []))[1].extend(files)
+    for (name, _), (value, files) in found.items():
+        yield Variable(name, files[0], None, tuple(dict.fromkeys(files))), value
 
 
 def _variables(frame: FrameType) -> list[tuple[str, Any]]:

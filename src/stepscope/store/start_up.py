@@ -11,6 +11,8 @@ VERSION = 1
 # The kind of `stacks.file_name` that holds a `StartUp`.
 KIND = "start_up.json"
 _MOST_STACKS = 60
+# A stack, whether the thread was asleep there, and the seconds.
+Seen = tuple[tuple[Frame, ...], bool, float]
 
 
 @dataclass
@@ -26,14 +28,13 @@ class BeforeTheModel:
 
 @dataclass
 class StartUp:
-    """Of a process that has taken no step so far."""
+    """Of a process that has taken no step so far. Its stacks are as `Seen` has them."""
 
     version: int
     rank: int
     started: float
     time: float
-    # Each with its seconds.
-    stacks: list[tuple[list[Frame], float]]
+    stacks: list[tuple[list[Frame], bool, float]]
     before_the_model: BeforeTheModel | None = None
     # The most that one DataLoader's iterator was seen to have handed out.
     batches: int = 0
@@ -41,15 +42,13 @@ class StartUp:
     is_a_glimpse: bool = False
 
 
-def heaviest(samples: Iterable[tuple[tuple[Frame, ...], float]]) -> list[tuple[list[Frame], float]]:
+def heaviest(samples: Iterable[Seen]) -> list[tuple[list[Frame], bool, float]]:
     """Beyond the most that are kept, a stack gives its time to its caller."""
-    seconds = defaultdict[tuple[Frame, ...], float](float)
-    for stack, weight in samples:
-        seconds[stack] += weight
+    seconds = defaultdict[tuple[tuple[Frame, ...], bool], float](float)
+    for stack, sleeps, weight in samples:
+        seconds[stack, sleeps] += weight
     while len(seconds) > _MOST_STACKS:
-        deepest = max(map(len, seconds))
-        for stack in [each for each in seconds if len(each) == deepest]:
-            seconds[stack[:-1]] += seconds.pop(stack)
-    return [
-        (shortened_stack(stack), round(weight, 3)) for stack, weight in seconds.items() if stack
-    ]
+        deepest = max(len(stack) for stack, _ in seconds)
+        for stack, sleeps in [key for key in seconds if len(key[0]) == deepest]:
+            seconds[stack[:-1], sleeps] += seconds.pop((stack, sleeps))
+    return [(shortened_stack(key[0]), key[1], round(s, 3)) for key, s in seconds.items() if key[0]]

@@ -74,7 +74,7 @@ class MemoryUse:
 
 @dataclass
 class FailedFetch:
-    """What a DataLoader was fetching. A batch has its first few indices, if it has any."""
+    """What a DataLoader was fetching. A batch has its first 256 indices, if it has any."""
 
     dataset: str
     indices: list[str]

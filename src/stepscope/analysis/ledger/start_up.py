@@ -12,7 +12,8 @@ from stepscope.analysis.metrics.run_timeline import RunProfile
 from stepscope.classify import Activity, Origin, Place, Purpose, Stack
 from stepscope.classify.frames import interface_name
 from stepscope.store.run_log import Kind
-from stepscope.store.start_up import BeforeTheModel, StartUp
+from stepscope.store.samples import State
+from stepscope.store.start_up import BeforeTheModel, Seen, StartUp
 
 IMPORTS, DATA, BATCHES, COMPILATION = "imports", "data", "batches", "compilation"
 RENDEZVOUS, INITIAL_WEIGHTS, THE_MODEL = "the rendezvous", "initial weights", "the model's passes"
@@ -37,6 +38,8 @@ class StartUpPart(Struct):
     where: list[Place] = []
     # What that line is in most of the time, if it is not the user's.
     inside: str = ""
+    # For most of it, the thread was asleep.
+    waits: bool = False
 
     @property
     def name(self) -> str:
@@ -45,7 +48,7 @@ class StartUpPart(Struct):
 
 
 def divided(
-    samples: Iterable[tuple[Stack, float]], early: BeforeTheModel | None, started: float, end: float
+    samples: Iterable[Seen], early: BeforeTheModel | None, started: float, end: float
 ) -> list[StartUpPart]:
     """The parts add up to that time, and the largest comes first."""
     whole_s, parts = max(end - started, 0), _of_the_samples(samples)
@@ -67,19 +70,26 @@ def divided(
     return sorted(kept, key=lambda part: -part.seconds)
 
 
-def _of_the_samples(samples: Iterable[tuple[Stack, float]]) -> list[StartUpPart]:
+def _of_the_samples(samples: Iterable[Seen]) -> list[StartUpPart]:
     alike = defaultdict(list)
-    for stack, seconds in samples:
+    for stack, sleeps, seconds in samples:
         if stack:
             what, where = _what(stack), classify.where(_outside_of_its_work(stack))
             function = where[0].function if where else ""
             # A function's lines are one piece of work, where a script's are not.
             key = where[0] if function in ("<module>", "main") else function
-            alike[what, key].append((seconds, stack, where))
+            alike[what, key].append((seconds, stack, where, sleeps))
     found = []
     for (what, _), its in alike.items():
-        _, stack, where = max(its, key=lambda each: each[0])
-        found.append(StartUpPart(what, sum(each[0] for each in its), where, _callee(stack)))
+        _, stack, where, _ = max(its, key=lambda each: each[0])
+        seconds = sum(each[0] for each in its)
+        waits = 2 * sum(each[0] for each in its if each[3]) > seconds
+        inside = _callee(_below_the_user(stack)[:: -1 if waits else 1])
+        found.append(
+            StartUpPart(
+                "a wait" if waits and what == OTHER else what, seconds, where, inside, waits
+            )
+        )
     return found
 
 
@@ -94,8 +104,8 @@ def _below_the_user(stack: Stack) -> Stack:
     return stack[own[-1] + 1 :] if own else stack
 
 
-def _callee(stack: Stack) -> str:
-    public = (frame for frame in _below_the_user(stack) if not classify.is_a_wrapper(frame))
+def _callee(calls: Stack) -> str:
+    public = (frame for frame in calls if not classify.is_a_wrapper(frame))
     return next((f"{classify.place(f).function} of {classify.package(f)}" for f in public), "")
 
 
@@ -132,15 +142,16 @@ class Start(Struct):
 
 
 def so_far(found: StartUp) -> Start:
-    samples = [(classify.with_modules(stack), seconds) for stack, seconds in found.stacks]
-    began = found.time - sum(s for _, s in samples) if found.is_a_glimpse else found.started
+    samples = [(classify.with_modules(stack), sleeps, s) for stack, sleeps, s in found.stacks]
+    began = found.time - sum(s for *_, s in samples) if found.is_a_glimpse else found.started
     parts = divided(samples, found.before_the_model, began, found.time)
     return Start(found.rank, parts, found.batches, found.time - found.started, found.is_a_glimpse)
 
 
 def of_a_run(profile: RunProfile) -> Start:
     header = profile.timeline.header
-    samples = ((sample.stack, sample.us / 1e6) for sample in profile.of_kind(Kind.START_UP))
+    early = profile.of_kind(Kind.START_UP)
+    samples = ((each.stack, each.state is State.BLOCKED, each.us / 1e6) for each in early)
     parts = divided(samples, header.before_the_model, header.started, header.first_step_at)
     age_s = header.first_step_at - header.started
     return Start(header.rank, parts, header.batches_before_a_step, age_s)

@@ -34,7 +34,7 @@ def read(path: Path) -> Trace:
     if not rows:
         raise StepscopeError("it has no step with any work")
     unknown = np.full(len(rows), UNKNOWN)
-    device = DeviceEvents(*np.array(rows, np.int64).T, unknown, unknown, unknown)  # type: ignore[misc]
+    device = DeviceEvents(*(*np.array(rows, np.int64).T, unknown, unknown, unknown))
     trace = Trace(list(_NAMES), [""], device=device, is_ascend=True, steps=steps)
     trace.has_only_totals = True
     trace.notes.append(f"Only the totals of {path.name} are known, and no kernel or call.")

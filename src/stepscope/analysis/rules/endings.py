@@ -29,6 +29,11 @@ from stepscope.store.status import Status
 from stepscope.store.trouble import Crash, FailedFetch
 
 _IN_A_MESSAGE = re.compile(r'File "(.*)", line (\d+), in (.*)')
+_FETCH_IT = "Fetch that from the dataset by itself, with no DataLoader, and look at what it gives."
+_SHARED_BY_WORKERS = (
+    " If it is sound, look for what the workers share, such as a file that was opened before they "
+    "were forked."
+)
 _ending = partial(Finding, share_of=None, basis=Basis.ENDING, urgency=Urgency.HAS_STOPPED_THE_JOB)
 
 
@@ -118,21 +123,22 @@ def _about_crash(
     lines = [line for line in crash.message.splitlines() if line.strip()] or [""]
     is_passed_on = "Original Traceback" in crash.message or crash.kind.startswith("RayTaskError")
     message = lines[-1] if is_passed_on else lines[0]
-    brief = shortened(message.removeprefix(f"{crash.kind}: ").rstrip("."), 200)
+    message = re.sub(rf"^(\w+\.)*{re.escape(crash.kind)}: ", "", message)
+    brief = shortened(message.rstrip("."), 200)
     in_a_worker = "in DataLoader worker process" in crash.message
     where = classify.where([*crash.frames, *quoted] if in_a_worker else quoted or crash.frames)
     at = f" in {where[0]}" if where else ""
     kind, summary = "crash", f"crashed{at}, with {crash.kind}: {brief}".rstrip(": ")
     evidence = f"That was at {clock(crash.time)}, {_after(status)}, on {status.host}."
     if crash.fetch is not None:
-        summary = summary.replace(", with ", f", as it fetched {_fetched(crash.fetch)}, with ", 1)
+        summary = summary.replace(
+            ", with ", f", as it fetched {_fetched(crash.fetch, message)}, with ", 1
+        )
     if crash.kind.startswith("RayTaskError"):
         evidence += " Ray passed the error on from a task or an actor, whose line this is."
     remedy = "Start from the full traceback, which is in the job's own output."
     if crash.fetch is not None and crash.fetch.indices:
-        remedy = (
-            "Fetch that from the dataset by itself, with no DataLoader, and mend it or skip it."
-        )
+        remedy = _FETCH_IT + _SHARED_BY_WORKERS * in_a_worker
     if crash.memory is not None:
         kind, summary = "out_of_memory", f"ran out of memory{at}"
         evidence += f" {brief.rstrip('.')}. {out_of_memory.held_by(crash.memory)}"
@@ -168,10 +174,14 @@ def _about_crash(
     )
 
 
-def _fetched(fetch: FailedFetch) -> str:
+def _fetched(fetch: FailedFetch, message: str) -> str:
     if not fetch.is_a_batch:
         return f"item {fetch.indices[0]} of {fetch.dataset}"
-    first = f" (it begins with items {', '.join(fetch.indices)})" if fetch.indices else ""
+    # torch.stack names the first entry, and the first that differs from it.
+    entries = [int(n) for n in re.findall(r"at entry (\d+)", message)]
+    if entries and max(entries) < len(fetch.indices):
+        return f"items {' and '.join(fetch.indices[n] for n in entries)} of {fetch.dataset}"
+    first = f" (it begins with items {', '.join(fetch.indices[:4])})" if fetch.indices else ""
     return f"a batch of {fetch.dataset}{first}"
 
 

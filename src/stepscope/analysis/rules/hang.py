@@ -27,7 +27,8 @@ _VERBS = re.compile(r"(?:^|(?<= and ))(?:is|has|waits)\b")
 _REMEDIES = {
     "absent": "Check that line for a lock, a file, an endless loop, or a branch that only this "
     "rank takes.",
-    "differs": "Make every rank call the same collectives in the same order, with the same sizes.",
+    "differs": "Make every rank call the same collectives in the same order, with the same sizes. "
+    "Where the ranks decide something, let them agree on it first.",
     "unfinished": "Check that rank's device and its link, in the kernel's and the driver's logs.",
     "cycle": "Make the ranks enter their collectives, sends and receives in one order. The one "
     "that skipped or swapped a call may be any that waits here.",
@@ -220,11 +221,11 @@ def _parting(
 
 
 def _below(frames: list[Frame]) -> str:
-    """Names the innermost module or function of the user's, or else the first call."""
+    """Names the first function of the user's and the innermost module, or else the first call."""
     line, *calls = classify.with_modules(frames)
-    calls = [frame for frame in calls if not classify.is_a_wrapper(frame)]
-    own = [f for f in calls if classify.is_a_layer(f) or classify.origin(f) is classify.Origin.USER]
-    named = own[-1:] or calls[:1]
+    own = [frame for frame in calls if classify.origin(frame) is classify.Origin.USER]
+    public = [frame for frame in calls if not classify.is_a_wrapper(frame)]
+    named = dict.fromkeys([*own[:1], *[*filter(classify.is_a_layer, calls)][-1:]] or public[:1])
     return f"line {line.line}" + "".join(f", in {classify.place(f).function}" for f in named)
 
 

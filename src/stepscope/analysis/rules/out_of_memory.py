@@ -9,6 +9,7 @@ from stepscope.analysis.model.endings import Refusal
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.readers.snapshots import Snapshot
 from stepscope.analysis.rules.rule import Rule
+from stepscope.analysis.run.work import throughput
 from stepscope.base.units import clock, counted, size
 from stepscope.store.trouble import Held, MemoryUse, ModuleMemory
 
@@ -36,6 +37,17 @@ class OutOfMemory(Rule):
         for snapshot in evidence.snapshots:
             if snapshot.refused_bytes is not None:
                 yield _about_a_snapshot(snapshot, snapshot.refused_bytes)
+
+    def explain(self, finding: Finding, evidence: Evidence) -> Finding:
+        """With the shapes of the largest variables, this tells a batch that was unusual."""
+        usual = throughput(evidence.run.work, 1) if evidence.run else None
+        if finding.kind != "out_of_memory" or usual is None:
+            return finding
+        tokens = usual.tokens_per_step
+        each = f" of {tokens / usual.samples_per_step:,.0f} tokens" if tokens else ""
+        return finding.with_more(
+            f"An ordinary step had {counted(round(usual.samples_per_step), 'sample')}{each}."
+        )
 
 
 def _parts(used: MemoryUse) -> dict[str, int]:

@@ -59,7 +59,9 @@ def _usual(evidence: Evidence, name: str) -> float:
 
 def _is_opened_by(file: Gauge, finding: Finding) -> bool:
     """A loop holds everything, so in the function that runs it the line must be the same."""
-    place, places = finding.where[0], list(map(classify.place, file.frames))
+    # A forked worker also has the frames of its parent's loop.
+    frames = classify.in_the_worker(tuple(file.frames))
+    place, places = finding.where[0], list(map(classify.place, frames))
     is_the_loop = len(finding.call_path) < 2 or place.function == "<module>"
     same = [each for each in places if (each.file, each.function) == (place.file, place.function)]
     return place in same if is_the_loop else bool(same)

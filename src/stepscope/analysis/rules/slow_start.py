@@ -22,6 +22,7 @@ _REMEDIES = {
     start_up.RENDEZVOUS: "It waits for the other ranks, so look at what those do meanwhile.",
     start_up.INITIAL_WEIGHTS: "If a checkpoint replaces them, build the model on the meta device.",
 }
+_WAITS = "The thread sleeps there, so look at what it waits for: storage, a server or a lock."
 _ONCE = "If its result is the same in each launch, save it once. If it is never used, leave it out."
 
 
@@ -50,11 +51,12 @@ def _about(
     said = f"That took {duration(part.seconds)} of the {duration(start.seconds)} "
     said += "that were sampled" if start.is_a_glimpse else "before the first step"
     said += f", mostly inside {part.inside}." if part.inside else "."
-    remedy = _REMEDIES.get(part.what, _ONCE)
+    is_untrained = part.what == start_up.BATCHES and start.batches > thresholds.FIRST_BATCHES
+    remedy = _REMEDIES.get(part.what, _WAITS if part.waits else _ONCE)
     if part.what == start_up.BEFORE_THE_MODEL:
         summary, remedy = f"Start-up spends its time {part.name}", _UNSEEN
         said += " That leaves the imports out. No monitor samples a process until it has a model."
-    elif part.what == start_up.BATCHES and start.batches > thresholds.BATCHES_OF_A_FIRST_STEP:
+    elif is_untrained:
         summary = f"Start-up draws batches that are never trained on, in {part.where[0]}"
         said += f" A DataLoader handed out at least {start.batches:,} batches, with no step."
         remedy = _UNTRAINED
@@ -76,5 +78,5 @@ def _about(
         where=part.where,
         call_path=[str(place) for place in part.where[::-1]],
         basis=Basis.RUN,
-        urgency=Urgency.SLOWS_THE_JOB if share > 0.5 else Urgency.COMES_SECOND,
+        urgency=Urgency.SLOWS_THE_JOB if is_untrained or share > 0.5 else Urgency.COMES_SECOND,
     )
