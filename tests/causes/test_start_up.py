@@ -116,3 +116,8 @@ def test_the_reductions_of_the_same_gradients_are_counted(launch, tmp_path, cont
     )
     job = until_ranks(launch(command=forked_ranks(2, script=script)), 2)
     assert job.until(lambda: analyse(job.control).work)[-1].reductions == reductions
+
+
+def test_the_runs_report_names_anomaly_mode_however_little_the_samples_see_of_it(launch):
+    job = launch("torch.autograd.set_detect_anomaly(True); pause = 0.1").started()
+    assert job.until(lambda: finding_of(job, "debug_mode")).share_of is None

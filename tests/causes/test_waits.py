@@ -159,5 +159,6 @@ def test_a_file_that_each_step_loads_anew_is_named(launch, tmp_path):
     def named():
         return [f for f in analyse(job.control).findings if "vocabulary.jsonl" in f.summary]
 
-    (finding,) = job.until(named)
-    assert finding.where[0].function == "encode" and "Load it once" in finding.remedy
+    found = job.until(named)
+    assert {each.where[0].function for each in found} == {"encode"}
+    assert "Load it once" in found[0].remedy

@@ -185,6 +185,10 @@ class Rows(torch.utils.data.Dataset):
         return torch.ones(1 + (index == 42)) if "collate" in sys.argv else [0.0][index // 42]
 
 optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+try:
+    next(iter(torch.utils.data.DataLoader(Rows(), sampler=[77], num_workers=1)))
+except IndexError:
+    pass
 rows = torch.utils.data.Subset(Rows(), range(99))
 for _ in torch.utils.data.DataLoader(rows, 4, num_workers=int(sys.argv[1])):
     optimizer.step()
@@ -206,4 +210,4 @@ def test_a_crash_in_a_loader_names_the_item(launch, tmp_path, arguments, fetch, 
     assert tuple(job.statuses()[0]["crash"]["fetch"].values()) == fetch
     crash = analyse(job.control).findings[0]
     assert ("items 40 and 42 of" in crash.summary) == ("collate" in arguments)
-    assert crash.where[0].function == function and 13 in [each.line for each in crash.where]
+    assert crash.where[0].function == function and 17 in [each.line for each in crash.where]

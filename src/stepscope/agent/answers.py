@@ -2,12 +2,13 @@
 
 import sys
 from types import CodeType
+from typing import Any
 
 from stepscope.base import threads
 from stepscope.base.notes import in_whole_words
-from stepscope.base.signal_errors import ignoring
 from stepscope.channel.messages import ThreadFrames, Threads
 from stepscope.sampling.current_stacks import Call, current_stacks, variable
+from stepscope.sampling.references import attributes_of
 from stepscope.sampling.stacks import describe
 from stepscope.steps.counter import counter
 from stepscope.steps.meter import meter
@@ -32,9 +33,10 @@ def read_threads(*, only_training: bool) -> Threads:
             if ident not in ours
         ]
     )
-    found.peer, found.handling = _peer(found.training), _exception_in_flight()
-    found.on_behalf_of = _logged_metric(found.training)
-    found.batches = 0 if counter.ticked_at else _batches(found.training)
+    calls = stacks.get(training, [])
+    found.peer, found.handling = _peer(calls), _exception_in_flight()
+    found.on_behalf_of = _logged_metric(calls)
+    found.batches = 0 if counter.ticked_at else _batches(calls)
     return found
 
 
@@ -60,32 +62,31 @@ def _exception_in_flight() -> str:
     return ": ".join([type(error).__name__, *texts[:1]])
 
 
-def _logged_metric(frames: list[Frame]) -> str:
+def _attributes_of_self(calls: list[Call], function: str) -> dict[str, Any]:
+    """Of the object whose method the training thread is in."""
+    for call, frame in zip(not_too_deep(calls), reversed(_frames(calls)), strict=True):
+        if frame.function == function:
+            return attributes_of(variable(meter.thread, call[0], "self")) or {}
+    return {}
+
+
+def _logged_metric(calls: list[Call]) -> str:
     """Lightning reduces a metric after the hook that logged it has returned."""
-    for levels_up, frame in enumerate(reversed(frames)):
-        if frame.function == "_ResultMetric.compute" and "lightning" in frame.module:
-            with ignoring(AttributeError, KeyError, TypeError):
-                meta = vars(vars(variable(meter.thread, "self", levels_up))["meta"])
-                if type(meta["name"]) is type(meta["fx"]) is str:
-                    return f'"{meta["name"]}", which {meta["fx"]} logs with sync_dist=True'
-    return ""
+    meta = attributes_of(_attributes_of_self(calls, "_ResultMetric.compute").get("meta")) or {}
+    name, hook = meta.get("name"), meta.get("fx")
+    is_known = type(name) is type(hook) is str
+    return f'"{name}", which {hook} logs with sync_dist=True' if is_known else ""
 
 
-def _batches(frames: list[Frame]) -> int:
-    for levels_up, frame in enumerate(reversed(frames)):
-        if frame.function == "_BaseDataLoaderIter.__next__":
-            with ignoring(AttributeError, KeyError, TypeError):
-                count = object.__getattribute__(
-                    variable(meter.thread, "self", levels_up), "__dict__"
-                )
-                return count["_num_yielded"] if type(count["_num_yielded"]) is int else 0
-    return 0
+def _batches(calls: list[Call]) -> int:
+    count = _attributes_of_self(calls, "_BaseDataLoaderIter.__next__").get("_num_yielded")
+    return count if type(count) is int else 0
 
 
-def _peer(frames: list[Frame]) -> int | None:
+def _peer(calls: list[Call]) -> int | None:
     """gloo's flight recorder has no sends and receives."""
-    if not frames or frames[-1].module != "torch.distributed.distributed_c10d":
+    if not calls or calls[0][2] != "torch.distributed.distributed_c10d":
         return None
-    name = _PEER_ARGUMENTS.get(frames[-1].function)
-    peer = None if name is None else variable(meter.thread, name)
+    name = _PEER_ARGUMENTS.get(calls[0][0].co_name)
+    peer = None if name is None else variable(meter.thread, calls[0][0], name)
     return peer if type(peer) is int else None

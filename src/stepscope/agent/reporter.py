@@ -67,8 +67,7 @@ class Reporter:
         self.requests: deque[str] = deque(maxlen=200)
 
     def note_the_first_model(self) -> None:
-        import_times.is_on = False
-        imports = [(Frame(*line, ""), round(s, 3)) for line, s in import_times.seconds.items()]
+        imports = [(Frame(*line, ""), round(s, 3)) for line, s in import_times.finish().items()]
         stack = shortened_stack(stacks.of_this_thread())
         self._before_the_model = BeforeTheModel(imports, stack, time.time())
 

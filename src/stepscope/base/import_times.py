@@ -6,7 +6,10 @@ that statement's.
 
 import sys
 from _thread import get_ident
+from posix import getpid
 from time import monotonic
+
+from stepscope.base.signal_errors import ignoring
 
 _LOOK_EVERY_S, _MOST_LINES = 0.02, 200
 _NOT_THE_USERS = ("-packages/", "/lib/python", "/lib64/python", "<", "/stepscope/")
@@ -16,21 +19,34 @@ Line = tuple[str, str, int]
 
 class ImportTimes:
     def __init__(self) -> None:
-        self.seconds: dict[Line, float] = {}
-        self.is_on = True
+        self._pid = getpid()
+        self._seconds: dict[Line, float] = {}
+        self._is_on = True
         self._thread, self._looked_at, self._seen_at = get_ident(), 0.0, 0.0
         self._line: Line | None = None
 
     def note(self) -> None:
-        if not self.is_on or get_ident() != self._thread:
+        if not self._is_on or get_ident() != self._thread:
             return
         now, line = monotonic(), self._line
         if now - self._looked_at > _LOOK_EVERY_S:
-            self._looked_at, line = now, _statement()
+            self._looked_at, line = now, None
+            with ignoring(Exception):  # An audit hook may forbid frames.
+                self._forget_a_parents()
+                line = _statement()
         if line is not None and line == self._line:
-            self.seconds[line] = self.seconds.get(line, 0) + now - self._seen_at
+            self._seconds[line] = self._seconds.get(line, 0) + now - self._seen_at
         self._line, self._seen_at = line, now
-        self.is_on = len(self.seconds) < _MOST_LINES
+        self._is_on = len(self._seconds) < _MOST_LINES
+
+    def finish(self) -> dict[Line, float]:
+        self._forget_a_parents()
+        self._is_on = False
+        return self._seconds
+
+    def _forget_a_parents(self) -> None:
+        if self._pid != getpid():
+            self._pid, self._seconds, self._line = getpid(), {}, None
 
 
 def _statement() -> Line | None:

@@ -10,7 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from itertools import accumulate, chain, compress, repeat, starmap, takewhile
+from itertools import accumulate, chain, compress, islice, repeat, starmap, takewhile
 from types import CodeType, FrameType
 from typing import Any
 
@@ -71,20 +71,28 @@ def current_stacks(first: Iterable[object] = ()) -> dict[int, list[Call]]:
     return dict(zip(idents, stacks, strict=True))
 
 
-def variable(thread: int, name: str, levels_up: int = 0) -> object:
-    """One variable of one of a thread's calls, read with no bytecode for the same reasons."""
+def variable(thread: int, function: CodeType, name: str) -> object:
+    """Reads it from a thread's innermost call of that function, if the thread is still in one.
+
+    No bytecode runs, for the same reasons. Before Python 3.13, the call keeps what its variables
+    held until it returns, so no other call's are read.
+    """
     was_on: list[bool] = []
+    frames: list[Any] = []
     found: list[object] = []
-    frames = map(operator.itemgetter(thread), starmap(sys._current_frames, [()]))
-    variables = map(operator.attrgetter("f_back." * levels_up + "f_locals"), frames)
-    values = map(operator.methodcaller("get", name), variables)
+    innermost = map(operator.itemgetter(thread), starmap(sys._current_frames, [()]))
+    walk = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
+    its = compress(frames, map(operator.is_, map(_code_reader(), frames), repeat(function)))
+    variables = map(operator.attrgetter("f_locals"), islice(its, 1))
     work: Iterator[Any] = chain(
         *_collector_off(was_on),
-        map(found.append, values),
+        map(frames.extend, [walk]),
+        map(found.extend, [map(operator.methodcaller("get", name), variables)]),
+        starmap(frames.clear, [()]),
         starmap(gc.enable, compress([()], was_on)),
     )
     _go_through(work, was_on)
-    return found[0]
+    return found[0] if found else None
 
 
 def _collector_off(was_on: list[bool]) -> list[Iterator[None]]:

@@ -9,36 +9,42 @@ from types import FrameType
 
 from stepscope.base.signal_errors import ignoring
 from stepscope.host.worker_folders import workers_folder
+from stepscope.sampling.references import attributes_of, variables_of
 from stepscope.store.trouble import FailedFetch
 
-_FETCHER, _FILE = "torch.utils.data._utils.fetch", "failed_fetch.json"
+_FETCHER, _NEXT = "torch.utils.data._utils.fetch", "_next_data"
 _WRAPPERS = ("Subset", "ConcatDataset")
-_MOST_INDICES, _LONGEST_KEY, _MOST_BYTES, _FETCHED_AHEAD = 256, 200, 65_536, 4
+_MOST_INDICES, _LONGEST_KEY, _MOST_FILES = 256, 200, 256
 
 
 def note_in_this_worker() -> None:
     """torch passes on only the traceback's text, and the job's own error must stay as it is."""
     error = sys.exc_info()[1]
-    if error is not None and (found := _in_the_traceback(error)):
-        folder = workers_folder(sys.modules["multiprocessing"].parent_process().pid)
-        path = Path(folder, f"{sys.modules['torch'].utils.data.get_worker_info().id}.{_FILE}")
-        with path.open("a") as file:
-            if file.tell() < _MOST_BYTES:
-                file.write(json.dumps([os.getpid(), vars(found)]) + "\n")
+    if error is None or error.__traceback__ is None or not (found := _in_the_traceback(error)):
+        return
+    task = dict(variables_of(error.__traceback__.tb_frame)).get("idx")
+    if type(task) is int:
+        path = _path(sys.modules["multiprocessing"].parent_process().pid, task)
+        path.write_text(json.dumps([task, vars(found)]))
 
 
 def of(error: BaseException, message: str) -> FailedFetch | None:
-    """A worker fetches ahead, so of its failures the first is the one that was raised."""
-    _, is_passed_on, rest = message.partition(" in DataLoader worker process ")
-    if not is_passed_on:
+    """Workers fetch ahead, and the job may have caught earlier errors, so it goes by the task."""
+    if " in DataLoader worker process " not in message:
         return _in_the_traceback(error)
-    with ignoring(OSError, ValueError, IndexError):
-        path = Path(workers_folder(os.getpid()), f"{int(rest.partition('.')[0])}.{_FILE}")
-        noted = list(map(json.loads, path.read_text().splitlines()))
-        noted = [fields for pid, fields in noted if pid == noted[-1][0]]
-        # With more than it can have fetched ahead, the job has caught some of them.
-        return FailedFetch(**noted[0]) if len(noted) <= _FETCHED_AHEAD else None
+    for frame, _ in walk_tb(error.__traceback__):
+        loader = (
+            attributes_of(frame.f_locals.get("self")) if frame.f_code.co_name == _NEXT else None
+        )
+        if loader and loader.get("_in_order", True) and type(loader.get("_rcvd_idx")) is int:
+            with ignoring(OSError, ValueError):
+                task, fields = json.loads(_path(os.getpid(), loader["_rcvd_idx"] - 1).read_text())
+                return FailedFetch(**fields) if task == loader["_rcvd_idx"] - 1 else None
     return None
+
+
+def _path(parent: int, task: int) -> Path:
+    return Path(workers_folder(parent), f"{task % _MOST_FILES}.failed_fetch.json")
 
 
 def _in_the_traceback(error: BaseException) -> FailedFetch | None:

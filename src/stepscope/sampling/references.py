@@ -90,7 +90,7 @@ def _roots(frames: Iterable[FrameType] | None) -> Iterator[tuple[Variable, Any]]
         if code.co_name == "<module>":
             namespaces.append((code.co_filename, frame.f_globals))
         else:
-            yield from ((Variable(n, code.co_filename, code), v) for n, v in _variables(frame))
+            yield from ((Variable(n, code.co_filename, code), v) for n, v in variables_of(frame))
     yield from _globals([*namespaces, *((file, vars(module)) for file, module in user_modules())])
 
 
@@ -108,7 +108,7 @@ def _globals(namespaces: list[tuple[str, dict[str, Any]]]) -> Iterator[tuple[Var
         yield Variable(name, files[0], None, tuple(dict.fromkeys(files))), value
 
 
-def _variables(frame: FrameType) -> list[tuple[str, Any]]:
+def variables_of(frame: FrameType) -> list[tuple[str, Any]]:
     """Before Python 3.13, to read them fills a dictionary, which would keep them alive."""
     shared = {"locals", "vars", "exec", "eval"}.intersection(frame.f_code.co_names)
     if shared or frame.f_trace or not frame.f_code.co_flags & 1:  # CO_OPTIMIZED: a function.
@@ -150,7 +150,9 @@ def parts(value: Any) -> Iterator[tuple[str, str, Any]]:
         yield from ((f".{name}", name, each) for name, each in _kept_by(value))
     elif type(value) is GeneratorType:
         frame = None if value.gi_running else value.gi_frame
-        yield from ((f".{name}", name, each) for name, each in (_variables(frame) if frame else ()))
+        yield from (
+            (f".{name}", name, each) for name, each in (variables_of(frame) if frame else ())
+        )
     elif issubclass(type(value), type):
         module = vars(sys.modules.get(vars(value).get("__module__", ""), sys)).get("__file__")
         if module and is_users(module):
@@ -214,7 +216,7 @@ def storage_of(value: Any) -> tuple[int, int] | None:
     if issubclass(type(value), torch.Tensor):
         value = (attributes_of(value) or {}).get("_local_tensor", value)  # Of a DTensor.
         with ignoring(*UNREADABLE):
-            storage = torch._C.TensorBase.untyped_storage(value)
+            storage = torch.Tensor.untyped_storage(value)
             return storage._cdata, storage.nbytes()
     elif type(value).__module__ == "numpy" and type(value).__name__ == "ndarray":
         owner = value if value.base is None else value.base

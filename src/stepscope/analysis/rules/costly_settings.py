@@ -10,7 +10,7 @@ from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.accounts import UNKNOWN
 from stepscope.analysis.ledger.table import IDLE, PASSES, Ledger
 from stepscope.analysis.metrics.run_timeline import RunProfile
-from stepscope.analysis.model.finding import ITS_TIME, Finding
+from stepscope.analysis.model.finding import ITS_TIME, Finding, Urgency
 from stepscope.analysis.model.profile import (
     Profile,
     Sample,
@@ -36,9 +36,9 @@ class CostlySettings(Rule):
         for found in filter(None, (each(ledger, profile) for each in _SETTINGS)):
             if found.share >= thresholds.FROM_A_TRACE[found.kind]:
                 yield found
-            elif found.summary == _ANOMALY_MODE:
+            elif found.summary == _ANOMALY_MODE and profile.trace is None:
                 said = "The job has run backward with it. What it costs there, samples do not show."
-                yield with_no_figure(found, said)
+                yield replace(with_no_figure(found, said), urgency=Urgency.COMES_SECOND)
 
 
 class SuspectSettings(Explanation):

@@ -42,7 +42,8 @@ class Repeats(Rule):
             said = f"The job registers {counted(round(count), 'more hook')} in each step."
             remedy = "Register each hook once, before the loop, or call .remove() on its handle."
             return finding.with_more(said, remedy)
-        for timeline in evidence.timelines if finding.share_of and finding.where else ():
+        is_placed = finding.share_of and finding.where and finding.kind != "start_up"
+        for timeline in evidence.timelines if is_placed else ():
             for name in (REOPENED, REOPENED_IN_WORKERS):
                 gauges = [p.gauges[name] for p in timeline.periods if name in p.gauges]
                 if gauges and _is_opened_by(gauges[-1], finding):
@@ -58,19 +59,19 @@ def _usual(evidence: Evidence, name: str) -> float:
 
 
 def _is_opened_by(file: Gauge, finding: Finding) -> bool:
-    """A loop holds everything, so in the function that runs it the line must be the same."""
+    """The file was seen open below the finding's own line, and not merely in the same loop."""
     # A forked worker also has the frames of its parent's loop.
-    frames = classify.in_the_worker(tuple(file.frames))
-    place, places = finding.where[0], list(map(classify.place, frames))
-    is_the_loop = len(finding.call_path) < 2 or place.function == "<module>"
-    same = [each for each in places if (each.file, each.function) == (place.file, place.function)]
-    return place in same if is_the_loop else bool(same)
+    places = list(map(classify.place, classify.in_the_worker(tuple(file.frames))))
+    place, innermost = finding.where[0], classify.where(file.frames)[:1]
+    is_its_function = [(p.file, p.function) for p in innermost] == [(place.file, place.function)]
+    return place in places or (is_its_function and len(finding.call_path) > 1 and bool(places))
 
 
 def _with_the_file(finding: Finding, file: Gauge, timeline: RunTimeline | None) -> Finding:
     said = f"The samples saw it opened anew {file.used} times."
     read = sum(period.counts.get("read_bytes", 0) for period in timeline.periods) if timeline else 0
-    if timeline and file.free and (times := read / file.free / max(timeline.steps, 1)) >= 0.5:
-        said += f" A step reads {times:,.0f} times as much as its {size(file.free)}."
+    if timeline and file.free and (times := read / file.free / max(timeline.steps, 1)) > 0.5:
+        loads = counted(round(times), "time")
+        said += f" By the bytes read, a step loads its {size(file.free)} {loads}."
     remedy = "Load it once, and keep what it holds. Or keep it open, once in each worker."
     return finding.with_more(said, remedy, because=f"it opens {file.holder} again and again")

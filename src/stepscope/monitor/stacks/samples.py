@@ -311,13 +311,14 @@ class Samples:
 
     def _workers_are_starting(self, stack: Stack) -> bool:
         """A worker makes itself known once it has imported everything."""
-        if classify.activity(stack) is not classify.Activity.LOADER:
+        if not any(frame.function.endswith("._try_get_data") for frame in stack):
             return False
-        process = self._process
+        process, known = self._process, self.workers.living()
         last_batch_at = time.time() - perf_counter() + process.words[Word.BATCH_AT]
         with suppress(OSError):
-            unknown = set(processes.children(process.pid)) - set(self.workers.living())
-            return any(processes.started(pid) > last_batch_at - _TICK_S for pid in unknown)
+            since = max([last_batch_at, *map(processes.started, known)]) - _TICK_S
+            unknown = set(processes.children(process.pid)) - set(known)
+            return any(processes.started(pid) > since for pid in unknown)
         return False
 
     def _sleeps_for_the_device(self, stack: Stack, target: Target | None) -> bool:
