@@ -109,7 +109,9 @@ def test_the_reductions_of_the_same_gradients_are_counted(launch, tmp_path, cont
         while True:
             for last in (False, False, True):
                 with nullcontext() if last else {context}:
-                    net(torch.ones(4)).sum().backward()
+                    output = net(torch.ones(4))
+                    output.register_hook(lambda _: torch.distributed.all_reduce(torch.ones(1)))
+                    output.sum().backward()
             optimizer.step()
             time.sleep(0.01)
         """)

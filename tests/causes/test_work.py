@@ -119,3 +119,11 @@ def test_more_time_in_the_model_alone_may_be_work_with_no_gradient(tmp_path):
 
     finding = analyse(stored_run(tmp_path, fill, late_us=200_000)).findings[0]
     assert "work with no gradient was added" in finding.summary
+
+
+def test_the_hooks_on_parameters_are_counted_as_long_as_they_stay():
+    layer = nn.Linear(2, 2)
+    handles = [layer.weight.register_hook(print) for _ in range(3)]
+    layer.bias.register_post_accumulate_grad_hook(print)
+    handles[0].remove()
+    assert counted([layer(torch.ones(2, 2)).sum()]).parameter_hooks == 3

@@ -2,7 +2,10 @@ import json
 import os
 
 import pytest
+import torch
 from harness import TESTS, python, steps_in, warm_python, write_config
+
+from stepscope.steps.global_step import steps_taken
 
 STEPS = {
     "signature_and_result": 1,
@@ -137,3 +140,20 @@ def test_disable_switches_off_the_calls_too(tmp_path):
     code = "import stepscope as s; s.init('a'); s.start(); s.step()"
     assert python(code, cwd=tmp_path, STEPSCOPE_DISABLE=1).stderr == ""
     assert not os.listdir(tmp_path)
+
+
+def test_a_mode_of_the_jobs_does_not_see_us_read_the_optimizers_count():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
+    weight.sum().backward()
+    optimizer.step()
+    with Watching():
+        taken = steps_taken(optimizer)
+    assert (taken, seen) == (1, [])

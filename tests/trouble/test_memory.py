@@ -212,3 +212,11 @@ def test_real_snapshots_agree_with_torchs_own_summary(name):
             each.allocated_bytes - levels[-1] + levels.max(), rel=0.01
         )
         assert each.peak_by_stack[0].where[0].function == "train_one_step"
+
+
+def test_a_tensor_that_is_joined_with_each_result_is_a_holder():
+    results = torch.ones(3 << 20)
+    before = heap_scan.take([sys._getframe()])
+    results = torch.cat([results, torch.ones(1 << 20)])
+    (holder, *_) = heap_scan.grown(before, heap_scan.take([sys._getframe()], before))
+    assert (holder.name, holder.count, holder.added) == ("results", 16 << 20, 4 << 20)

@@ -28,9 +28,13 @@ def note_in_this_worker() -> None:
         path.write_text(json.dumps([task, vars(found)]))
 
 
+def is_a_workers(message: str) -> bool:
+    return " in DataLoader worker process " in message
+
+
 def of(error: BaseException, message: str) -> FailedFetch | None:
     """Workers fetch ahead, and the job may have caught earlier errors, so it goes by the task."""
-    if " in DataLoader worker process " not in message:
+    if not is_a_workers(message):
         return _in_the_traceback(error)
     for frame, _ in walk_tb(error.__traceback__):
         loader = (

@@ -14,9 +14,9 @@ from stepscope.base.signal_errors import ignoring
 from stepscope.sampling import references
 from stepscope.sampling.references import Reference, Variable
 from stepscope.store.samples import Frame
-from stepscope.store.trouble import ITS_PAST, Holder
+from stepscope.store.trouble import BYTES, ITS_PAST, Holder
 
-_MOST_NODES, _MOST_HOLDERS = 5_000, 10
+_MOST_NODES, _MOST_HOLDERS, _LARGE_BYTES = 5_000, 10, 8 << 20
 # A name, then any keys and calls, and then a call or an assignment that adds to it.
 _ADDS = (
     r"""{}\b['"\]]*(\[.*\]|\.\w+\(.*\))*\s*"""
@@ -63,6 +63,9 @@ def _entry(value: Any, way: Reference, earlier: Entry | None) -> Entry | None:
     if issubclass(type(value), tensor) and (node := value.grad_fn) is not None:
         count = _nodes_back_to(node, earlier.made_by) if earlier and earlier.made_by else 0
         return Entry(way, count, ITS_PAST, made_by=node._sequence_nr())
+    size = len(value) if type(value) is bytearray else (references.storage_of(value) or (0, 0))[1]
+    if size >= _LARGE_BYTES:
+        return Entry(way, size, BYTES, 1)
     if type(value) is _lru_cache_wrapper:
         return Entry(way, value.cache_info().currsize, "objects")
     if (kind := references.container_type(value)) is None:
@@ -112,7 +115,7 @@ def _lines_that_keep(entry: Entry) -> list[Frame]:
     way, variable = entry.way, entry.way.variable
     users_files = [file for file, _ in references.user_modules()]
     files = dict.fromkeys(filter(None, [way.class_file, *users_files]))
-    for pattern in (_SETS,) if entry.holds == ITS_PAST else (_ADDS, _SETS):
+    for pattern in (_SETS,) if entry.holds in (ITS_PAST, BYTES) else (_ADDS, _SETS):
         for name in [re.escape(name) for name in way.names[1:] if name][::-1][:2]:
             wanted = pattern.format(rf"""[.'"]{name}""")
             if lines := [line for file in files for line in _matching(wanted, file)]:

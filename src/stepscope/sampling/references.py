@@ -127,11 +127,16 @@ def user_modules() -> list[tuple[str, ModuleType]]:
 
 def _file_of_its_class(value: Any) -> str | None:
     """An object's attributes are mostly filled by its own methods, also in an installed package."""
-    name = str(vars(type(value)).get("__module__", ""))
+    name = str(_namespace(type(value)).get("__module__", ""))
     module, package = sys.modules.get(name), name.partition(".")[0]
     if type(module) is not ModuleType or package in ("torch", *sys.stdlib_module_names):
         return None
     return vars(module).get("__file__")
+
+
+def _namespace(kind: type) -> Any:
+    """`vars` would call a metaclass's own `__getattribute__`."""
+    return type.__getattribute__(kind, "__dict__")
 
 
 def container_type(value: Any) -> Any:
@@ -154,9 +159,11 @@ def parts(value: Any) -> Iterator[tuple[str, str, Any]]:
             (f".{name}", name, each) for name, each in (variables_of(frame) if frame else ())
         )
     elif issubclass(type(value), type):
-        module = vars(sys.modules.get(vars(value).get("__module__", ""), sys)).get("__file__")
+        module = vars(sys.modules.get(_namespace(value).get("__module__", ""), sys)).get("__file__")
         if module and is_users(module):
-            yield from ((f".{n}", n, v) for n, v in list(vars(value).items()) if n[:2] != "__")
+            yield from (
+                (f".{n}", n, v) for n, v in list(_namespace(value).items()) if n[:2] != "__"
+            )
     elif kind is None and not issubclass(type(value), ModuleType | FrameType | CodeType):
         attributes = attributes_of(value)
         yield from ((f".{name}", str(name), each) for name, each in (attributes or {}).items())
@@ -220,9 +227,9 @@ def storage_of(value: Any) -> tuple[int, int] | None:
             return storage._cdata, storage.nbytes()
     elif type(value).__module__ == "numpy" and type(value).__name__ == "ndarray":
         owner = value if value.base is None else value.base
-        return (
-            (id(owner), owner.nbytes) if type(owner) is type(value) else (id(value), value.nbytes)
-        )
+        if type(owner) is type(value):
+            return id(owner), owner.nbytes
+        return storage_of(owner) or (id(value), value.nbytes)
     return None
 
 

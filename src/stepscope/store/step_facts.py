@@ -42,5 +42,7 @@ class Work:
     elements: int
     # Those that the job registered during the step.
     hooks: int
-    # The backward passes through like graphs in which collectives were made.
+    # The backward passes through one graph that made as many collectives as its last, if any.
     reductions: int = 0
+    # Those that backward runs for the parameters.
+    parameter_hooks: int = 0

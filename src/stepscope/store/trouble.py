@@ -22,6 +22,8 @@ NO_DESCRIPTORS = re.compile(r"Too many open files|received 0 items of ancdata")
 _OUTER_AND_INNER = 20
 # What a tensor holds whose graph leads back to the value that its variable had earlier.
 ITS_PAST = "its past"
+# What one large tensor, array or buffer holds. Its count is its size.
+BYTES = "bytes"
 # What a thread is blocked on: the `kind`, `target` and `detail` of a run log's `Wait`.
 Awaited = tuple[str, str, str]
 
@@ -172,7 +174,7 @@ class Holder:
 
     # Such as `history["loss"]`.
     name: str
-    # "graphs", "tensors" or "objects", or ITS_PAST.
+    # "graphs", "tensors" or "objects", or ITS_PAST or BYTES.
     holds: str
     count: int
     added: int

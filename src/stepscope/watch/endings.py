@@ -122,7 +122,11 @@ def _crash_of(error: BaseException) -> Crash:
     with guarded(lambda why: None):
         crash.message = text = notes.message_of(error)
         calls = [frame for frame, _ in walk_tb(error.__traceback__)][::-1]
-        if _NO_MEMORY.search(crash.kind) or _NO_MEMORY.search(text) or "OutOfMemory" in crash.kind:
+        if failed_fetch.is_a_workers(text) and not NO_DESCRIPTORS.search(text):
+            crash.fetch = failed_fetch.of(error, text)
+        elif (
+            _NO_MEMORY.search(crash.kind) or _NO_MEMORY.search(text) or "OutOfMemory" in crash.kind
+        ):
             crash.memory = memory_use.now(None, _requested(text), calls)
         elif NO_DESCRIPTORS.search(text):
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

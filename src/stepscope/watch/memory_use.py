@@ -44,7 +44,8 @@ def now(
             census.name_the_parameters(found)
         census.count_the_model()
         with guarded(lambda why: None):
-            largest = census.largest_variables(found)
+            # A mapped file may be far larger than what is in memory.
+            largest = [e for e in census.largest_variables(found) if e.bytes <= allocated]
             # Backward's threads free what is saved, and need no GIL for that.
             if not inside_backward():
                 census.count_the_activations(found)

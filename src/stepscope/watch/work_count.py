@@ -4,7 +4,7 @@ It reads no value, runs no operator and none of the job's code, and keeps no ten
 """
 
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import islice
 from math import prod
@@ -27,6 +27,7 @@ _NEW_PACE, _SHARE_AT_A_NEW_PACE = 1.3, 0.01
 _FIRST_STEPS = 2
 _MOST_NODES = 20_000
 _LAYERS = ("EmbeddingBackward", "ConvolutionBackward", "AddmmBackward", "MmBackward")
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _RESHAPES = ("ViewBackward", "UnsafeViewBackward")
 
 
@@ -41,6 +42,8 @@ class Graph(NamedTuple):
     batch: Batch
     # The id of the first parameter that it leads to.
     leaf: int
+    # Those on its parameters.
+    hooks: int
 
 
 class WorkCount:
@@ -51,9 +54,9 @@ class WorkCount:
         self.latest: Work | None = None
         self._batches: dict[float, Batch] = {}
         self._graphs: list[Graph] = []
-        # The running pass with the collectives before it, and the passes that made any, by graph.
+        # The running pass with the collectives before it, and how many each pass made, by graph.
         self._pass: tuple[Graph, int] | None = None
-        self._reducing = Counter[tuple[int, int]]()
+        self._collectives = defaultdict[tuple[int, int], list[int]](list)
         self._ended_at = self._took_s = self._step_s = 0.0
         self._step = self._hooks = 0
         self._has_failed = False
@@ -71,7 +74,8 @@ class WorkCount:
 
     def begin(self, step: int) -> None:
         self._batches, self._graphs, self._took_s = {}, [], 0
-        self._pass, self._reducing = None, Counter()
+        self._pass = None
+        self._collectives.clear()
         self._step, self._hooks = step, _hooks_so_far()
 
     def drew(self, batch: object, began: float) -> None:
@@ -91,8 +95,9 @@ class WorkCount:
 
     def went_back(self) -> None:
         with guarded(self._give_up):
-            if self._pass and not inside_backward() and _collectives_so_far() > self._pass[1]:
-                self._reducing[self._pass[0].nodes, self._pass[0].leaf] += 1
+            if self._pass and not inside_backward():
+                graph, before = self._pass
+                self._collectives[graph.nodes, graph.leaf].append(_collectives_so_far() - before)
 
     def end(self, step: int) -> None:
         graphs = self._graphs
@@ -111,7 +116,11 @@ class WorkCount:
             nodes=sum(graph.nodes for graph in graphs),
             elements=sum(graph.elements for graph in graphs) * is_whole,
             hooks=_hooks_so_far() - self._hooks,
-            reductions=max(self._reducing.values(), default=0),
+            # A pass that skips the reduction may still make collectives of the model's own.
+            reductions=max(
+                (n.count(n[-1]) for n in self._collectives.values() if n[-1]), default=0
+            ),
+            parameter_hooks=max((graph.hooks for graph in graphs), default=0),
         )
         self.first = self.first or self.latest
 
@@ -191,8 +200,10 @@ def _graph_of(roots: Any, most_nodes: int) -> Graph:
             if earlier is not None and earlier not in seen:
                 seen[earlier] = shape if name.startswith(_RESHAPES) else ()
                 nodes.append(earlier)
-    leaves = (id(node.variable) for node in nodes if type(node).__name__ == "AccumulateGrad")
-    return Graph(len(nodes), elements, _batch_of(layers), next(leaves, 0))
+    leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+    with torch._C.DisableTorchFunction():
+        hooks = sum(len(_read(leaf, name) or ()) for leaf in leaves for name in _HOOKS)
+    return Graph(len(nodes), elements, _batch_of(layers), id(leaves[0]) if leaves else 0, hooks)
 
 
 def _shape(node: Any) -> tuple[int, ...]:

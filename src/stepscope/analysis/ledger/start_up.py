@@ -71,19 +71,23 @@ def divided(
 
 
 def _of_the_samples(samples: Iterable[Seen]) -> list[StartUpPart]:
-    alike = defaultdict(list)
+    alike, evaluating = defaultdict(list), set()
     for stack, sleeps, seconds in samples:
         if stack:
             what, where = _what(stack), classify.where(_outside_of_its_work(stack))
             function = where[0].function if where else ""
             # A function's lines are one piece of work, where a script's are not.
             key = where[0] if function in ("<module>", "main") else function
+            if classify.activity(stack) is Activity.MODEL:
+                evaluating.add(function)
             alike[what, key].append((seconds, stack, where, sleeps))
     found = []
     for (what, _), its in alike.items():
         _, stack, where, _ = max(its, key=lambda each: each[0])
         seconds = sum(each[0] for each in its)
         waits = 2 * sum(each[0] for each in its if each[3]) > seconds
+        # A loop that also runs the model makes use of its batches, as an evaluation does.
+        what = THE_MODEL if what == BATCHES and where and where[0].function in evaluating else what
         inside = _callee(_below_the_user(stack)[:: -1 if waits else 1])
         found.append(
             StartUpPart(

@@ -43,7 +43,8 @@ _REMEDIES = {
     "blocked": "Look at why that does not answer or let go, and give the call a time-out.",
     "no_thread": "Look in the job's output for the exception that ended the thread, and pass such "
     "errors on to whoever waits. A time-out would make this an error too.",
-    "thread": "Look at why that thread does not go on.",
+    "thread": "If the thread that should end this wait is among those, look at why it stands. If "
+    "not, it has ended: look for its exception in the job's output.",
     "logged": "Log that on every rank, or with rank_zero_only=True and without sync_dist.",
     "worker": "Look at what that worker waits for. The DataLoader's timeout makes it an error.",
 }
@@ -79,6 +80,9 @@ def _about(standstill: Standstill) -> Finding | None:
     frames = [] if first is None else _frames(waits.culprits[first], ranks.get(first))
     if first is not None and first in ranks and ranks[first].handling:
         others.insert(0, f"rank {first} is handling an exception, {ranks[first].handling}")
+    if told and next(iter(told))[1] == "thread" and first is not None:
+        places = dict.fromkeys(classify.at(each).strip() for each in ranks[first].threads or ())
+        others.insert(0, f"its other threads are {'; '.join(places)}")
     others += _parting(first, frames, ranks, waits) if first is not None else []
     said = " ".join(f"{_capital(text)}." for text in [*clauses[1:MOST_GROUPS], *others])
     key = next(iter(told))[1] if told else _with_no_culprit(ranks)
@@ -274,7 +278,7 @@ def _told(culprit: Culprit, state: RankState | None) -> tuple[str, str]:
     if not on and state.threads is not None and _waits_for_a_thread(state.frames):
         on, key = ", and no other thread of yours is left to end that wait", "no_thread"
         if state.threads:
-            on, key = f", while another thread is{classify.at(state.threads[0])}", "thread"
+            on, key = ", waiting for another thread", "thread"
     comma = "," * bool(never and "," in at + on)
     return f"{how}{at}{on}{comma}{never}", key
 

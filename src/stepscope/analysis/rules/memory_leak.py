@@ -12,7 +12,7 @@ from stepscope.analysis.metrics.memory_growth import COPIED, NAMES, Leak, Series
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.rules.rule import Rule
 from stepscope.base.units import duration, size
-from stepscope.store.trouble import ITS_PAST, Holder, Holders
+from stepscope.store.trouble import BYTES, ITS_PAST, Holder, Holders
 
 _WEEK_S = 7 * 86_400
 _COPIED_BYTES = 256 << 20
@@ -27,12 +27,13 @@ _COPY_ON_WRITE = (
 )
 _WITH_GRAPHS = ("graphs", ITS_PAST)
 # Of the growth. Small tensors pin far more of the heap than they have themselves.
-_LEAST_PART = {"tensors": 0.005, "objects": 0.05}
+_LEAST_PART = {"tensors": 0.005, "objects": 0.05, BYTES: 0.05}
 _ITS_ITEMS = (
     "{} keeps every item that has passed through it. Use a generator that loops over the source "
     "anew instead."
 )
 _REMEDIES = {
+    BYTES: "Keep only its newest part, or write it out now and then.",
     ITS_PAST: "Call .detach() on it before the next step uses it, or .item() if it is a sum.",
     "graphs": "Keep .item() or .detach() of it: each tensor keeps its whole graph alive.",
     "tensors": "Keep a number or a running sum instead, or bound the container.",
@@ -92,6 +93,8 @@ def _likeliest(holders: Holders | None, leak: Leak) -> Holder | None:
     for each in holders.holders if holders else ():
         per_step = each.added * each.bytes_each / (holders.steps if holders else 1)
         explains = each.holds in _WITH_GRAPHS or per_step > leak.per_step * _LEAST_PART[each.holds]
+        # A batch may be larger than the last, but it does not have most of all the growth.
+        explains &= each.holds != BYTES or 2 * each.count > leak.rise
         if each.in_worker == in_worker and (explains or (not each.bytes_each and each.added)):
             return each
     return None
@@ -113,7 +116,8 @@ def _about_leak(leak: Leak, holders: Holders | None, ranks: list[int]) -> Findin
     if holders is not None:
         remedy = (
             "A capture followed your variables, and found nothing that grows by as much. So its "
-            "holder is not known. A native heap profiler, such as memray, sees the rest."
+            "holder is not known. If it grows only now and then, capture more --steps. What a "
+            "library or native code holds takes a heap profiler, such as memray."
         )
     summary = f"{NAMES[series.holder]} grows by {size(leak.per_step)} a step"
     if leak.has_levelled_off:
@@ -134,7 +138,7 @@ def _by_a_capture_alone(evidence: Evidence) -> Iterator[Finding]:
             is_large = held > _LARGE_BYTES or (each.holds == "graphs" and each.count > _MANY)
             is_large |= each.holds == ITS_PAST and bool(used)
             has_risen = any(u[-1] - u[0] > max(held / 2, _LARGE_BYTES, np.ptp(u) / 2) for u in used)
-            if is_large and (has_risen or not used):
+            if is_large and each.holds != BYTES and (has_risen or not used):
                 said = f"It holds {size(held)}. " * (each.holds not in _WITH_GRAPHS)
                 said += "The run does not yet show whether that levels off."
                 yield _finding("Memory piles up", said, "", each, [rank], can_wait=False)
@@ -155,7 +159,9 @@ def _finding(
         summary += f", kept in {inside}{holder.name}" + (f" by {where[0]}" if where else "")
         what = {"graphs": "tensors with their graphs"}.get(holder.holds, holder.holds)
         seen = f"grew to {holder.count:,} entries; it holds {what}"
-        if holder.holds == ITS_PAST:
+        if holder.holds == BYTES:
+            seen = f"grew to {size(holder.count)}"
+        elif holder.holds == ITS_PAST:
             seen = "was computed from its own earlier value, and so keeps every step's graph"
         evidence += f" During a capture, {holder.name} {seen}."
         is_an_iterator = holder.through.startswith("itertools.")

@@ -14,6 +14,8 @@ from stepscope.base.units import counted, size
 from stepscope.store.conditions import REOPENED, REOPENED_IN_WORKERS, Gauge
 
 _OF_COLLECTIVES = ("exposed_communication", "small_collectives")
+_WRAPPERS = ("torch.nn.parallel.distributed", "torch.distributed.fsdp")
+_MAY_READ = ("data_loading", "python_in_model", "slowdown", "user_code")
 _NO_SYNC = (
     "Run all but the last backward pass of a step, with its forward pass, under model.no_sync(). "
     "With FSDP2, that is set_requires_gradient_sync(False), and costs memory."
@@ -26,7 +28,7 @@ class Repeats(Rule):
 
     def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
         """With a trace, other rules measure the communication."""
-        if (count := _usual(evidence, "reductions")) > 1 and not evidence.traces:
+        if (count := _reductions(evidence)) > 1 and not evidence.traces:
             us = ledger.us("communication") * (1 - 1 / count)
             if us >= thresholds.COST * ledger.step_us > 0:
                 said = f"All but the last take {ITS_TIME} a step."
@@ -34,15 +36,11 @@ class Repeats(Rule):
                 yield split_off(ledger, self.kinds[0], us, ("communication",), *words)
 
     def explain(self, finding: Finding, evidence: Evidence) -> Finding:
-        if finding.kind in _OF_COLLECTIVES and (count := _usual(evidence, "reductions")) > 1:
+        if finding.kind in _OF_COLLECTIVES and (count := _reductions(evidence)) > 1:
             said = f"Each of a step's {count:.0f} like backward passes makes collectives."
             because = f"the same gradients are reduced {count:.0f} times a step"
             return finding.with_more(said, _NO_SYNC, because=because)
-        if finding.kind == "hook" and (count := _usual(evidence, "hooks")):
-            said = f"The job registers {counted(round(count), 'more hook')} in each step."
-            remedy = "Register each hook once, before the loop, or call .remove() on its handle."
-            return finding.with_more(said, remedy)
-        is_placed = finding.share_of and finding.where and finding.kind != "start_up"
+        is_placed = finding.where and finding.kind in _MAY_READ
         for timeline in evidence.timelines if is_placed else ():
             for name in (REOPENED, REOPENED_IN_WORKERS):
                 gauges = [p.gauges[name] for p in timeline.periods if name in p.gauges]
@@ -53,9 +51,13 @@ class Repeats(Rule):
         return finding
 
 
-def _usual(evidence: Evidence, name: str) -> float:
+def _reductions(evidence: Evidence) -> float:
+    """Only under such a wrapper is a step's last pass known to reduce the gradients."""
     works = evidence.run.work if evidence.run else []
-    return float(median([getattr(work, name) for work in works] or [0]))
+    if (count := median([work.reductions for work in works] or [0])) < 2:
+        return 0
+    stacks = (stack for each in evidence.timelines[:1] for stack in each.log.stacks.values())
+    return count * any(f.module.startswith(_WRAPPERS) for stack in stacks for f in stack[-1:])
 
 
 def _is_opened_by(file: Gauge, finding: Finding) -> bool:
@@ -68,10 +70,14 @@ def _is_opened_by(file: Gauge, finding: Finding) -> bool:
 
 
 def _with_the_file(finding: Finding, file: Gauge, timeline: RunTimeline | None) -> Finding:
-    said = f"The samples saw it opened anew {file.used} times."
+    """To open a file costs little, so it is the reason only where the file is read whole."""
     read = sum(period.counts.get("read_bytes", 0) for period in timeline.periods) if timeline else 0
-    if timeline and file.free and (times := read / file.free / max(timeline.steps, 1)) > 0.5:
-        loads = counted(round(times), "time")
-        said += f" By the bytes read, a step loads its {size(file.free)} {loads}."
-    remedy = "Load it once, and keep what it holds. Or keep it open, once in each worker."
-    return finding.with_more(said, remedy, because=f"it opens {file.holder} again and again")
+    times = round(read / file.free / max(timeline.steps, 1)) if timeline and file.free else 0
+    said = f"The samples saw it open {file.holder} anew {file.used} times"
+    if not times:
+        return finding.with_more(f"{said}. If it loads that whole each time, load it once.")
+    said += (
+        f". By the bytes read, a step loads its {size(file.free or 0)} {counted(times, 'time')}."
+    )
+    because = f"it loads {file.holder} again and again"
+    return finding.with_more(said, "Load it once, and keep what it holds.", because=because)

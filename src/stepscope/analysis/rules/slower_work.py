@@ -11,6 +11,7 @@ from stepscope.analysis.run.work import WorkChange
 from stepscope.base.units import counted
 from stepscope.store.samples import State
 
+_REGISTER_ONCE = "Register each hook once, before the loop, or call .remove() on its handle."
 _ON_THE_SAME_SHAPES = (
     "Try torch.set_flush_denormal(True): values that have decayed into denormal floats slow a CPU "
     "manyfold. Otherwise look for a lowered clock, or neighbours that take its cache and memory."
@@ -46,14 +47,15 @@ def why(traced: TracedChange) -> Why | None:
         return _about_calls(traced, found)
     if found.verdict == "larger_shapes":
         return _about_shapes(traced, found)
-    # Those that native code calls, as in backward, may be too brief for any sample.
-    drifts = found.verdict == "same" and traced.change.gradual_until_step is not None
-    if (hooks := found.medians("hooks")[1]) and (drifts or _is_in_hooks(traced)):
+    if (held := found.medians("parameter_hooks"))[1] > thresholds.MORE_WORK * max(held[0], 1):
+        said = "Backward ran {:,.0f} hooks of parameters in a step, and now runs {:,.0f}."
+        return Why("hooks pile up inside backward", said.format(*held), _REGISTER_ONCE)
+    if (hooks := found.medians("hooks")[1]) and _is_in_hooks(traced):
         return Why(
             "hooks pile up",
             f"The job registers {counted(hooks, 'more hook')} in each step, so a step makes "
             "more calls.",
-            "Register each hook once, before the loop, or call .remove() on its handle.",
+            _REGISTER_ONCE,
         )
     if found.verdict != "same":
         return None
