@@ -163,6 +163,13 @@ def test_an_evaluation_is_named_and_set_apart():
     assert any(f"Step {apart.step} took" in note and "in look" in note for note in report.notes)
 
 
+def test_a_capture_tells_of_an_evaluation_that_is_too_short_for_a_finding(tmp_path, monkeypatch):
+    monkeypatch.setattr("stepscope.analysis.thresholds.EVALUATION", 1)
+    report = analyse(unpack("evaluation", tmp_path))
+    assert report.findings == []
+    assert any(re.match(r"Between the steps, look took \d\d% of", note) for note in report.notes)
+
+
 @pytest.mark.parametrize(("throttled", "kind"), [(0.9, "cpu_throttling"), (0.1, "cpu_contention")])
 def test_a_quota_is_blamed_for_the_time_that_it_holds_the_job_back(tmp_path, throttled, kind):
     path = unpack("neighbours", tmp_path) / "rank0.samples"

@@ -50,7 +50,22 @@ def judge(evidence: Evidence) -> Verdict:
     findings, seen = registry.explain([f for f in found if not f.is_unconfirmed], evidence)
     hangs = any(finding.kind == "hang" for finding in findings)
     suspects = [replace(f, saving_us=None) for f in found if f.is_unconfirmed and not hangs]
-    return Verdict(ledger, findings, suspects, seen + notes)
+    return Verdict(ledger, findings, suspects, [*seen, *notes, *_between_steps(ledger, found)])
+
+
+def _between_steps(ledger: Ledger, found: list[Finding]) -> Iterator[str]:
+    """A capture shows only its step's table, which leaves out what comes now and then."""
+    told = {finding.row for finding in found}
+    told.update(row.key for row in ledger.rows if row.share_of == RUN)
+    for row in ledger.rows:
+        is_apart = row.account is not None and row.account.is_a_cost and not row.account.in_steps
+        if row.share_of == WINDOW and is_apart and row.key not in told:
+            share = ledger.shares(row)[0]
+            if share >= thresholds.COST:
+                yield (
+                    f"Between the steps, {row.name} took {share:.0%} of the sampled time. "
+                    "The step time leaves that out."
+                )
 
 
 def _general_first(splits: list[Finding]) -> Iterator[Finding]:
