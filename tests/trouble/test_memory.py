@@ -15,7 +15,7 @@ from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.metrics.memory_growth import COPIED, Series, leak_in
 from stepscope.analysis.readers.trouble import holders_in
 from stepscope.analysis.rules.memory_leak import MemoryLeak
-from stepscope.sampling import heap_scan
+from stepscope.sampling import heap_scan, references
 from stepscope.store.trouble import ITS_PAST
 
 LEAKS = {
@@ -178,6 +178,11 @@ def test_of_two_tensors_with_one_growing_graph_the_one_that_is_carried_over_is_i
         scans.append(heap_scan.take([sys._getframe()], scans[0] if scans else None))
     holders = [each for each in heap_scan.grown(scans[0], scans[2]) if each.holds == ITS_PAST]
     assert [(each.name, each.lines[0].file) for each in holders] == [("hidden", __file__)]
+
+
+def test_a_script_in_a_folder_that_is_named_as_we_are_is_the_users():
+    assert references.is_users("/home/me/stepscope/train.py")
+    assert not references.is_users(references.__file__)
 
 
 def test_pages_that_workers_have_copied_count_when_the_copying_is_over():

@@ -12,7 +12,8 @@ from time import monotonic
 from stepscope.base.signal_errors import ignoring
 
 _LOOK_EVERY_S, _MOST_LINES = 0.02, 200
-_NOT_THE_USERS = ("-packages/", "/lib/python", "/lib64/python", "<", "/stepscope/")
+_OURS = __file__.rpartition("/base/")[0] + "/"
+_NOT_THE_USERS = ("-packages/", "/lib/python", "/lib64/python", "<", _OURS)
 # A function, a file and a line.
 Line = tuple[str, str, int]
 

@@ -5,6 +5,7 @@ filling, and a second reference to one of those makes that thread fail.
 """
 
 import gc
+import os
 import re
 import sys
 from collections import deque
@@ -19,9 +20,9 @@ from stepscope.base.signal_errors import ignoring
 _MOST_OBJECTS, _DEEPEST, _WIDEST, _LAST_FEW, _MOST_FILES = 20_000, 10, 200, 3, 200
 _CONTAINERS = (list, dict, set, deque, tuple)
 PLAIN = {int, float, bool, str, bytes, type(None)}
-_NOT_THE_USERS = re.compile(
-    r"/(site|dist)-packages/|/lib(64)?/python[\d.]+t?/|^<(?!ipython-input)|/stepscope/"
-)
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python[\d.]+t?/|^<(?!ipython-input)")
+# An editable install lies outside of those folders.
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OF_A_MODULE = ("_modules", "_parameters", "_buffers")
 # Another thread may change what we read, and a tensor may have no storage.
 UNREADABLE = RuntimeError, TypeError, ValueError, NotImplementedError
@@ -54,7 +55,7 @@ class Reference(NamedTuple):
 
 
 def is_users(file: str) -> bool:
-    return not _NOT_THE_USERS.search(file)
+    return not (_INSTALLED.search(file) or file.startswith(_OURS))
 
 
 def reachable(frames: Iterable[FrameType] | None = None) -> Iterator[Reference]:
