@@ -93,8 +93,8 @@ def suspend(pids):
 
 
 def monitor():
-    from stepscope.steps.meter import meter
-    from stepscope.steps.shared_memory import Word
+    from stepscope.job.step_counter import meter
+    from stepscope.protocol.shared_memory import Word
 
     return int(meter.words[Word.MONITOR])
 

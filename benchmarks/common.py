@@ -96,6 +96,6 @@ def ask(folder, **config):
 
 
 def agent():
-    from stepscope.agent import lifecycle
+    from stepscope.job.agent import lifecycle
 
     return lifecycle.agent

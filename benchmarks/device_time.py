@@ -17,8 +17,8 @@ PHASES, STEPS = ("other", "data", "forward", "backward"), 200
 def measure(device):
     import torch
 
-    from stepscope.backends.registry import current_backend
-    from stepscope.watch.device_times import DeviceTimes
+    from stepscope.job.backends.registry import current_backend
+    from stepscope.job.watch.device_times import DeviceTimes
 
     torch.ones(1, device=device)
     times = DeviceTimes(current_backend(), sys.exit)

@@ -142,7 +142,7 @@ def measure_idle():
     optimizer.step()
     time.sleep(1)
     taken_us = min(timeit.repeat(optimizer.step, number=2000, repeat=40)) / 2e-3
-    if counting := sys.modules.get("stepscope.steps.counter"):
+    if counting := sys.modules.get("stepscope.job.step_counter"):
         assert counting.counter.count > 80_000
     return taken_us
 

@@ -15,8 +15,8 @@ from common import HERE, cost, print_machine, print_table
 
 from stepscope.analysis.digests import digests_of
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.model.standstill import RankState, Standstill
-from stepscope.analysis.readers import flight_dumps
+from stepscope.analysis.model.incidents import RankState, StalledRanks
+from stepscope.analysis.read import torch_dumps
 from stepscope.analysis.rules import registry
 
 sys.path.insert(0, str(HERE.parent / "tests/support"))
@@ -82,8 +82,8 @@ def hang(ranks):
         return {"pg_config": config, "entries": entries}
 
     dumps, began = list(map(dump, range(ranks))), time.perf_counter()
-    states = {r: RankState(record=flight_dumps.record_of(d)) for r, d in enumerate(dumps)}
-    (finding,) = registry.apply(Evidence("traces", standstills=[Standstill(states, ranks)]))
+    states = {r: RankState(record=torch_dumps.flight_record(d)) for r, d in enumerate(dumps)}
+    (finding,) = registry.apply(Evidence("traces", standstills=[StalledRanks(states, ranks)]))
     return ranks, f"{time.perf_counter() - began:.1f}", finding.ranks
 
 

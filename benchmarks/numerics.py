@@ -43,7 +43,7 @@ def compared(step, ways, rounds, steps):
 def always_on(device, reads, step_s):
     import torch
 
-    from stepscope.steps.shared_memory import Word
+    from stepscope.protocol.shared_memory import Word
 
     if device == "npu":
         __import__("torch_npu")
@@ -60,7 +60,7 @@ def always_on(device, reads, step_s):
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
         scaler.step(optimizer) if reads == "3" else optimizer.step()
 
-    meter = sys.modules["stepscope.steps.meter"].meter
+    meter = sys.modules["stepscope.job.step_counter"].meter
     while meter.values is None:
         step()
     values = meter.values
@@ -68,7 +68,7 @@ def always_on(device, reads, step_s):
 
     if float(step_s):
         # It then reads every step, as it does those of that length.
-        sys.modules["stepscope.numerics.step_values"]._FREE_S = 0.0025 * float(step_s)
+        sys.modules["stepscope.job.watch.step_values"]._FREE_S = 0.0025 * float(step_s)
 
     @contextmanager
     def switched(to):
@@ -108,7 +108,7 @@ def waits_behind_a_slow_device(device, step):
 def inside_a_step(width):
     import torch
 
-    from stepscope.numerics.inspector import Inspector
+    from stepscope.job.numerics.inspector import Inspector
 
     torch.set_num_threads(1)
     width = int(width)

@@ -44,8 +44,8 @@ def align(folder, step_s, windows="50"):
 
 
 COUNTING = """
-from stepscope.monitor.cluster.kv_stores import DistributedStore
-from stepscope.monitor.config_file import ConfigFile
+from stepscope.monitor.cluster import DistributedStore
+from stepscope.monitor.requests import ConfigFile
 counts, call = os.path.abspath("counts"), DistributedStore._call
 def count(kind):
     with open(counts, "a") as file:

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 import torch
 from common import print_machine, print_table, transformer_step
 
-from stepscope.base.threads import Thread
-from stepscope.sampling.sampler import JOB_PERIOD_S, Sampler
+from stepscope.job.sampling.sampler import JOB_PERIOD_S, Sampler
+from stepscope.util.threads import Thread
 
 SPELL_S, SPELLS = 0.25, 80
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from common import CLEAN, HERE, print_machine, print_table
 
-from stepscope.monitor.stacks.austin import Austin
+from stepscope.monitor.stacks.readers import Austin
 
 JOB = """
 from common import transformer_step

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from common import HERE, child, print_machine, print_table, transformer_step
 
-from stepscope.analysis.readers.run_record import in_control_folder
+from stepscope.analysis.read.run_record import in_control_folder
 
 sys.path.insert(0, str(HERE.parent / "tests/watch"))
 from test_detectors import alarms_in, healthy

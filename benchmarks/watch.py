@@ -73,7 +73,7 @@ def with_traceml(folder, *call):
 
 def measure_blocks(step_ms, traceml=""):
     """Watched and plain blocks in turns. The step needs the GIL throughout, the worst case."""
-    from stepscope.steps.meter import meter
+    from stepscope.job.step_counter import meter
 
     model, optimizer, batches = tiny_training()
     around = [nullcontext]

@@ -11,7 +11,7 @@ from harness import ROOT
 
 import stepscope
 from stepscope.cli import _COMMANDS
-from stepscope.config.template import schema
+from stepscope.config.loader import schema
 
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 TEXT = "".join(page.read_text() for page in PAGES)

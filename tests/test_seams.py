@@ -9,14 +9,14 @@ from stepscope.analysis import advisers, analyse
 from stepscope.analysis.advisers.cost import Advice
 from stepscope.analysis.digests import store_digest
 from stepscope.analysis.rules import registry
-from stepscope.analysis.rules.trace_rule import TraceRule
+from stepscope.analysis.rules.rule import TraceRule
 
 
 def test_a_new_back_end(launch, unharmed):
     job = launch("""
         import dataclasses, stepscope
-        from stepscope.backends import registry
-        from stepscope.backends.backend import Backend
+        from stepscope.job.backends import registry
+        from stepscope.job.backends.backend import Backend
 
         class Toy(Backend):
             device, packages, synchronized = "TOY", ("numpy",), 0
@@ -42,8 +42,8 @@ def test_a_new_back_end(launch, unharmed):
 
 def test_a_new_collector_and_one_that_fails(launch, unharmed):
     job = launch("""
-        from stepscope.capture.collectors import registry
-        from stepscope.capture.collectors.collector import Collector
+        from stepscope.job.capture import collectors as registry
+        from stepscope.job.capture.collectors import Collector
 
         class Counting(Collector):
             name = "counting"
@@ -102,7 +102,7 @@ def digested(tmp_path):
 
 
 def test_a_digest_that_lacks_a_new_findings_measure_is_rebuilt(digested, monkeypatch):
-    monkeypatch.setattr(registry, "rules", [*registry.rules(), Sorting()].copy)
+    monkeypatch.setattr(registry, "RULES", [*registry.RULES, Sorting()])
     (finding,) = analyse(digested.parent).findings
     assert (finding.kind, finding.share) == ("sorting", 0.9)
     assert finding.evidence == "On rank 0, aten::sort takes 900 us."
@@ -111,5 +111,5 @@ def test_a_digest_that_lacks_a_new_findings_measure_is_rebuilt(digested, monkeyp
 def test_without_the_trace_the_report_says_what_it_did_not_look_for(digested, monkeypatch):
     digested.unlink()
     assert analyse(digested.parent).notes == []
-    monkeypatch.setattr(registry, "rules", [*registry.rules(), Sorting()].copy)
+    monkeypatch.setattr(registry, "RULES", [*registry.RULES, Sorting()])
     assert "not looked for: sorting." in analyse(digested.parent).notes[0]

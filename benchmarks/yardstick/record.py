@@ -19,12 +19,12 @@ from pathlib import Path
 import psutil
 from programs import HEALTHY, HERE, SHARES, faults_of, programs
 
-from stepscope.analysis.readers import run_record
-from stepscope.client.packing import files_of_a_run
+from stepscope.analysis.read import run_record
+from stepscope.classify.health import read_statuses
+from stepscope.control.bundle import files_of_a_run
 from stepscope.store import bundle
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import encode_document
-from stepscope.store.status import read_statuses
 
 sys.path.insert(0, str(HERE.parent))
 from common import CLEAN, simulated_device
@@ -117,7 +117,7 @@ def keep(job, target):
         (path := target / bundle.CONTROL / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.read_bytes())
     shutil.copytree(job.folder / "captures", target / bundle.CAPTURES)
-    manifest = bundle.Manifest(bundle.VERSION, time.time(), bundle.CONTROL)
+    manifest = bundle.BundleManifest(bundle.VERSION, time.time(), bundle.CONTROL)
     (target / bundle.MANIFEST).write_bytes(encode_document(manifest))
 
 

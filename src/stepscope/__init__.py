@@ -5,13 +5,16 @@ from stepscope._version import __version__ as __version__
 # This module loads in every armed process, so it imports nothing else, not even typing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from stepscope.agent.api import init, set_state, start, step
     from stepscope.dump.converter import AsyncDumpConverter
-    from stepscope.manual.actions import BaseProfiler, PassThroughProfiler
-    from stepscope.manual.advanced import AdvancedProfiler
+    from stepscope.job.agent.api import init, set_state, start, step
     from stepscope.manual.lightning import LightningProfiler as LightningProfiler
     from stepscope.manual.one_shot import Profile
-    from stepscope.manual.profiler import Profiler
+    from stepscope.manual.profilers import (
+        AdvancedProfiler,
+        BaseProfiler,
+        PassThroughProfiler,
+        Profiler,
+    )
     from stepscope.manual.timers import Timers
 
 # LightningProfiler is left out, so that `import *` works without Lightning.
@@ -30,26 +33,26 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AdvancedProfiler": "manual.advanced",
+    "AdvancedProfiler": "manual.profilers",
     "AsyncDumpConverter": "dump.converter",
-    "BaseProfiler": "manual.actions",
+    "BaseProfiler": "manual.profilers",
     "LightningProfiler": "manual.lightning",
-    "PassThroughProfiler": "manual.actions",
+    "PassThroughProfiler": "manual.profilers",
     "Profile": "manual.one_shot",
-    "Profiler": "manual.profiler",
+    "Profiler": "manual.profilers",
     "Timers": "manual.timers",
-    "init": "agent.api",
-    "set_state": "agent.api",
-    "start": "agent.api",
-    "step": "agent.api",
+    "init": "job.agent.api",
+    "set_state": "job.agent.api",
+    "start": "job.agent.api",
+    "step": "job.agent.api",
 }
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
-    if _HOMES[name] == "agent.api":
-        from stepscope.base.private_imports import load
+    if _HOMES[name] == "job.agent.api":
+        from stepscope.util.private_imports import load
     else:  # These share classes with the caller, so they are loaded as the caller's modules are.
         from importlib import import_module as load
 

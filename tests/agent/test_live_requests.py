@@ -7,7 +7,7 @@ import time
 
 from harness import cli, load_trace, manifest_of, names, steps_in, write_config
 
-from stepscope.config.template import template
+from stepscope.config.loader import template
 
 
 def saved(job):

@@ -5,7 +5,7 @@ import json
 import pytest
 from harness import TESTS, cli, long, write_config
 
-from stepscope.base.patch_table import OPTIMIZER_STEP, PATCHES
+from stepscope.job.patch_table import OPTIMIZER_STEP, PATCHES
 
 
 def listed(*whens):

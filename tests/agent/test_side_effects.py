@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import pytest
 from harness import TESTS, TRAIN, Job, long, manifest_of, names, warm_python, write_config
 
-from stepscope.backends import python_hook
-from stepscope.base import gc_timing
-from stepscope.base.patches import patch
-from stepscope.native.libtorch.callback_gate import Callbacks, Gate
-from stepscope.native.machine_code import address_of
+from stepscope.job.backends import profile_hook
+from stepscope.job.native.gate import Callbacks, Gate
+from stepscope.job.native.machine_code import address_of
+from stepscope.job.patching import patch
+from stepscope.util import gc_hooks
 
 
 def tagged(tag):
@@ -58,9 +58,9 @@ def test_a_refusal_to_leave_a_trace_is_no_failure(monkeypatch):
         raise RuntimeError("Cannot install a profile function while another is being installed")
 
     refused = []
-    monkeypatch.setattr(python_hook, "getprofile", object)
-    monkeypatch.setattr(python_hook, "setprofile", refuse)
-    python_hook.leave_trace()
+    monkeypatch.setattr(profile_hook, "getprofile", object)
+    monkeypatch.setattr(profile_hook, "setprofile", refuse)
+    profile_hook.leave_trace()
     assert refused == [None]
 
 
@@ -70,8 +70,8 @@ def test_collections_are_timed_with_no_bytecode():
         gc.collect()
         others, gc.callbacks[:] = gc.callbacks[:], []
         undo.callback(gc.callbacks.extend, others)
-        gc_timing.add_seconds(undo, total, "seconds")
-        gc_timing.keep_spans(undo, spans, 1_000_000)
+        gc_hooks.add_seconds(undo, total, "seconds")
+        gc_hooks.keep_spans(undo, spans, 1_000_000)
         sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
         gc.collect(0), gc.collect()
         sys.setprofile(None)
@@ -281,7 +281,7 @@ def test_the_profiler_is_stopped_when_a_collector_fails_before_that(launch, unha
     job = launch().started()
     job.do("""
         import faults
-        from stepscope.capture.collectors.cprofile import CProfileCollector
+        from stepscope.job.capture.collectors import CProfileCollector
         faults.fail_once(CProfileCollector, "stop", after_working=True)
     """)
     assert "planted in stop" in manifest_of(job.capture())["warnings"][0]

@@ -72,7 +72,7 @@ def test_a_rank_that_is_stuck_in_the_store_stays_in_sight(launch, tmp_path):
 def test_nodes_meet_again_after_an_error_in_the_store(launch, tmp_path):
     setup = """
         import faults
-        from stepscope.agent.job_store import JobStore
+        from stepscope.job.agent.reporter import JobStore
         def between_steps():
             if step == 20:
                 faults.fail_once(JobStore, "_store")

@@ -10,7 +10,7 @@ from ascend_faults import FAULTS, MODEL_LINE, Result, planted
 from harness import shared_data
 
 from stepscope.analysis import analyse
-from stepscope.analysis.model.kernel_flops import of_a_kernel
+from stepscope.analysis.model.flops import kernel_flops
 from stepscope.report.summary import summary
 
 KINDS = {
@@ -176,7 +176,7 @@ def test_a_rank_at_fault_has_its_place_in_the_groups(real, tmp_path):
     ],
 )
 def test_the_flops_of_a_kernel(kernel, flops):
-    assert of_a_kernel(*kernel) == flops
+    assert kernel_flops(*kernel) == flops
 
 
 def test_a_rank_whose_collectives_are_missing_is_no_straggler(tmp_path):

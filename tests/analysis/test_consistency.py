@@ -15,8 +15,8 @@ from stepscope.analysis import analyse
 from stepscope.analysis.ledger.table import Ledger, Row
 from stepscope.analysis.model.finding import ITS_TIME, Basis
 from stepscope.analysis.report import kinds
-from stepscope.base.units import duration_us
 from stepscope.report.summary import summary
+from stepscope.util.wording import duration_us
 
 SAMPLES = """ascend/kernel_details.csv ascend/trace_view.json ascend-results/db-level0
 ascend-results/db-level1 ascend-results/text-level0 ascend-results/text-level1 kineto/alexnet

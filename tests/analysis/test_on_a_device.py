@@ -6,7 +6,7 @@ from harness import shared_data
 from recordings import NAMES, recording, report_on, truth_of
 
 from stepscope.analysis import analyse
-from stepscope.analysis.model.peaks import known_tflops
+from stepscope.analysis.model.flops import known_tflops
 from stepscope.report.sections import answer
 
 HEALTHY = """never_waits reads_every_fifth_loss reads_the_loss_before_backward hidden_python

@@ -6,8 +6,8 @@ from simulated_run import BACKWARD, CALL, LOOP
 from stepscope.analysis.ledger import wall
 from stepscope.analysis.ledger.accounts import Accounts
 from stepscope.analysis.metrics.run_timeline import RunTimeline
-from stepscope.store.run_log import COLLECTING, Header, Kind, Period, RunLog
-from stepscope.store.samples import Frame, State
+from stepscope.store.run_log import COLLECTING, Header, Period, RunLog, SampleKind
+from stepscope.store.samples import Frame, ThreadState
 
 COMPILER = Frame(
     "_compile", "/site-packages/torch/_dynamo/convert_frame.py", 1, "torch._dynamo.convert_frame"
@@ -26,25 +26,38 @@ MODEL = (CALL, own("Net.forward"))
     [
         (
             [(*LOOP, own("rollout"), CALL, own("Teacher.forward"))],
-            Kind.ORDINARY_STEP,
-            State.NATIVE,
+            SampleKind.ORDINARY_STEP,
+            ThreadState.NATIVE,
             "training",
         ),
-        ([(*LOOP, own("generate_batch"))], Kind.ORDINARY_STEP, State.BLOCKED, "training"),
-        ([(*LOOP, own("batch_loss"), *MODEL)], Kind.ORDINARY_STEP, State.NATIVE, "training"),
-        ([(own("<module>", 95), LOOP[1], CALL)], Kind.LONG_STEP, State.NATIVE, "main"),
+        (
+            [(*LOOP, own("generate_batch"))],
+            SampleKind.ORDINARY_STEP,
+            ThreadState.BLOCKED,
+            "training",
+        ),
+        (
+            [(*LOOP, own("batch_loss"), *MODEL)],
+            SampleKind.ORDINARY_STEP,
+            ThreadState.NATIVE,
+            "training",
+        ),
+        ([(own("<module>", 95), LOOP[1], CALL)], SampleKind.LONG_STEP, ThreadState.NATIVE, "main"),
         (
             [(LOOP[0], own("main", n)) for n in (60, 61)],
-            Kind.LONG_STEP,
-            State.NATIVE,
+            SampleKind.LONG_STEP,
+            ThreadState.NATIVE,
             "main (train.py:60)",
         ),
-        ([(*LOOP, COMPILER)], Kind.LONG_STEP, COLLECTING, "compilation"),
+        ([(*LOOP, COMPILER)], SampleKind.LONG_STEP, COLLECTING, "compilation"),
     ],
 )
 def test_nine_tenths_of_a_run_go_to(stacks, kind, state, part):
     samples = [(n, kind, state, 90_000_000 // len(stacks)) for n in range(3, 3 + len(stacks))]
-    training = [(1, Kind.ORDINARY_STEP, 2, 7 * 10**6), (2, Kind.ORDINARY_STEP, 2, 3 * 10**6)]
+    training = [
+        (1, SampleKind.ORDINARY_STEP, 2, 7 * 10**6),
+        (2, SampleKind.ORDINARY_STEP, 2, 3 * 10**6),
+    ]
     period = Period(1000, 1100, 1, 100, 1100, samples=[*training, *samples])
     period.sample_count = 1000
     header = Header(1, 0, 1, "host", 1, "train.py", 1000, 1000, 1000, loop=list(LOOP))

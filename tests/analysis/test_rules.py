@@ -14,7 +14,7 @@ from stepscope.analysis.digests import store_digest
 from stepscope.analysis.report import kinds
 from stepscope.store import samples
 from stepscope.store.files import encode_document
-from stepscope.store.samples import Frame, State
+from stepscope.store.samples import Frame, ThreadState
 
 # By recording: its only finding's kind, and the function that it names.
 FAULTS = {
@@ -244,7 +244,7 @@ def test_the_terminal_gives_the_call_path_and_the_page_a_link(browser, tmp_path)
 
 def on_a_device(folder, kernel_start_us):
     """Steps of 100 ms. The first 40 go to `metric`, and a kernel runs from then or before."""
-    events, process = [], samples.Process(1, threads=[samples.Thread("MainThread", True)])
+    events, process = [], samples.Process(1, threads=[samples.SampledThread("MainThread", True)])
     main = Frame("main", "/job/train.py", 9, "__main__")
     backward = Frame("backward", "/site-packages/torch/autograd.py", 1, "torch.autograd")
     process.frames = [main, Frame("metric", "/job/train.py", 3, "__main__"), backward]
@@ -258,11 +258,13 @@ def on_a_device(folder, kernel_start_us):
         for at in range(5_000, 100_000, 10_000):
             process.threads[0].sample.append(len(process.time_ns))
             process.threads[0].stack.append(int(at > 40_000))
-            process.threads[0].state.append(State.NATIVE if at > 40_000 else State.PYTHON)
+            process.threads[0].state.append(
+                ThreadState.NATIVE if at > 40_000 else ThreadState.PYTHON
+            )
             process.time_ns.append(1000 * (start + at))
             process.weight_us.append(10_000)
             process.step.append(step)
-    period = samples.Period(True, 10**8, 11 * 10**8, 0, 10, samples.CpuUse(1, 1, 0, 1, None))
+    period = samples.SampledSteps(True, 10**8, 11 * 10**8, 0, 10, samples.CpuUse(1, 1, 0, 1, None))
     settings = samples.Settings("CUDA", 1, 8, None, 1, {"float32": 9}, [], [])
     trace = traces.write(folder / "rank0.pt.trace.json", events)
     document = samples.Samples(samples.VERSION, process, [main], [period], [], [], [], settings)

@@ -11,10 +11,10 @@ from harness import cli
 from recordings import capture_of, recording, report_on, truth_of
 
 from stepscope.analysis import analyse
-from stepscope.analysis.readers.step_log import StepTable
+from stepscope.analysis.read.step_log import StepTable
 from stepscope.analysis.run import changes, slowdowns
-from stepscope.store.run_log import Kind
-from stepscope.store.samples import CpuUse, Frame, State
+from stepscope.store.run_log import SampleKind
+from stepscope.store.samples import CpuUse, Frame, ThreadState
 from stepscope.store.step_log import COLUMNS, are_typical
 
 
@@ -218,7 +218,12 @@ def test_an_evaluation_is_a_finding_if_a_metric_takes_its_time(tmp_path, is_a_me
     def fill(period, file, is_late):
         period.long_steps, period.long_us = 1, 15 * 10**6
         period.samples.append(
-            (file.tree.node(stack), int(Kind.LONG_STEP), int(State.PYTHON), period.long_us)
+            (
+                file.tree.node(stack),
+                int(SampleKind.LONG_STEP),
+                int(ThreadState.PYTHON),
+                period.long_us,
+            )
         )
 
     report = analyse(simulated_run.stored_run(tmp_path, fill))
@@ -230,7 +235,11 @@ def test_a_little_more_load_does_not_excuse_steps_that_take_eight_times_as_long(
     def fill(period, file, is_late):
         period.cpu = CpuUse(50, 50, 10 * is_late, None, None)
         if is_late:
-            waits = file.tree.node(simulated_run.FETCH), int(Kind.ORDINARY_STEP), int(State.BLOCKED)
+            waits = (
+                file.tree.node(simulated_run.FETCH),
+                int(SampleKind.ORDINARY_STEP),
+                int(ThreadState.BLOCKED),
+            )
             period.samples = [(*each[:3], each[3] // 8) for each in period.samples]
             period.samples.append((*waits, 52_500_000))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stepscope.analysis import significance
-from stepscope.analysis.launches import Launch, slower_by
+from stepscope.analysis.significance import LaunchTimes, slower_by
 
 
 def in_spells(generator, count=400, spell=20):
@@ -43,7 +43,9 @@ def launches(generator, count, more, offset):
     for number in range(count):
         speed = generator.lognormal(0, 0.15) * significance.stretches(in_spells(generator))
         backward = 5000 * speed * generator.normal(1, 0.02, len(speed))
-        yield Launch(backward + (5000 + 10_000 * more) * speed, backward, started=number + offset)
+        yield LaunchTimes(
+            backward + (5000 + 10_000 * more) * speed, backward, started=number + offset
+        )
 
 
 @pytest.mark.parametrize("count", [1, 5])
@@ -66,7 +68,9 @@ def test_bursts_of_waiting_in_some_launches_hide_no_added_work_and_add_none():
         ):
             own_us = np.full(8, speed * work_us + wait_us)
             gauge_us, on_a_core = np.full(8, speed * 1000), 1 - wait_us / own_us[0]
-            yield Launch(own_us, gauge_us, on_a_core, doubt_us=wait_us, started=number + offset)
+            yield LaunchTimes(
+                own_us, gauge_us, on_a_core, doubt_us=wait_us, started=number + offset
+            )
 
     before = list(side(3000, 0, (0, 0, 1000, 0, 100)))
     equal, slower = (list(side(us, 0.5, (900, 0, 0, 1200, 0))) for us in (3000, 3600))
@@ -76,6 +80,6 @@ def test_bursts_of_waiting_in_some_launches_hide_no_added_work_and_add_none():
 
 def test_a_step_that_does_twice_the_work_in_twice_the_time_is_no_slower():
     steps = np.linspace(990, 1010, 8)
-    sides = [Launch(steps, steps / 2)], [Launch(2 * steps, steps)]
+    sides = [LaunchTimes(steps, steps / 2)], [LaunchTimes(2 * steps, steps)]
     assert slower_by(*sides, more_work=2, is_the_same_graph=False).measured == 0
     assert slower_by(*sides, more_work=1, is_the_same_graph=False).low > 50

@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepscope.analysis import analyse
-from stepscope.analysis.model import nesting
+from stepscope.analysis.model import timeline
 from stepscope.analysis.model.spans import Spans
 from stepscope.analysis.model.trace import Events
-from stepscope.analysis.readers import json_stream
+from stepscope.analysis.read import json_stream
 from stepscope.errors import StepscopeError
 
 JOBS = (
@@ -254,7 +254,7 @@ def test_the_call_tree_is_recovered(tree):
 
     visit(tree, -1)
     start, end, parent = np.array(rows).T
-    assert nesting.parents(Events(start, end, track=start * 0)).tolist() == parent.tolist()
+    assert timeline.find_parents(Events(start, end, track=start * 0)).tolist() == parent.tolist()
 
 
 def test_launches_whose_kernels_were_dropped_get_a_note(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from harness import ROOT, cli
 
 from stepscope.analysis import analyse
-from stepscope.client.jobs import is_slowed
+from stepscope.fleet.jobs import is_slowed
 
 YARDSTICK = ROOT / "benchmarks/yardstick"
 # The least share of the answers that must be right.

@@ -11,7 +11,7 @@ from harness import cli, long, manifest_of, steps_in, warm_python
 from npu_harness import npu_parent, npu_release, npu_variables
 
 from stepscope.analysis import analyse
-from stepscope.analysis.readers import sources
+from stepscope.analysis.read import sources
 
 EVERY_OPTION = {
     "profiler_level": "Level1",
@@ -239,8 +239,8 @@ def test_a_device_that_fails_in_a_window_does_not_stay_profiled(on_npu):
 
 def test_a_device_that_never_idles_between_steps_hangs_neither_end_of_a_window(on_npu):
     job = on_npu("""
-        import faults, stepscope.capture.window
-        stepscope.capture.window._DEVICE_FINISHES_WITHIN_S = 0.3
+        import faults, stepscope.job.capture.window
+        stepscope.job.capture.window._DEVICE_FINISHES_WITHIN_S = 0.3
         between_steps = faults.once_in("recording", lambda: cann.hold(True), 0)
     """).started()
     request = job.ask(active=3)

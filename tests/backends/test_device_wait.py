@@ -3,7 +3,7 @@
 import threading
 from types import SimpleNamespace
 
-from stepscope.backends import device_wait
+from stepscope.job.backends import device_access
 
 
 def test_it_takes_the_jobs_device_before_it_waits():
@@ -13,8 +13,8 @@ def test_it_takes_the_jobs_device_before_it_waits():
         set_device=lambda index: setattr(own, "device", index),
         synchronize=lambda index: seen.append(getattr(own, "device", 0)),
     )
-    device_wait.get_ready()
+    device_access.prepare_device_wait()
     try:
-        assert device_wait.finishes(runtime, 60) and seen == [3]
+        assert device_access.device_finishes(runtime, 60) and seen == [3]
     finally:
-        device_wait.release()
+        device_access.release_device_wait()

@@ -11,7 +11,8 @@ from stepscope.analysis import analyse
 # It is the first thing that the job does, and so comes before its first model.
 UNLISTED = """
 import sys
-sys.modules["stepscope.base.private_imports"].load("stepscope.native.proved").torch_release = (
+load = sys.modules["stepscope.util.private_imports"].load
+load("stepscope.job.native.gate_trust").torch_release = (
     lambda: "9.9"
 )
 sys.argv = sys.argv[1:]
@@ -19,9 +20,9 @@ exec(open(sys.argv[0]).read())
 """
 CRASHES = """
 import os
-from stepscope.backends.kineto.gate_check import main
-from stepscope.native.libtorch.profiler_state import ProfilerState
-from stepscope.store.local import local_root
+from stepscope.job.backends.gate_check import main
+from stepscope.job.native.gate import ProfilerState
+from stepscope.store.files import local_root
 ProfilerState.take_over = lambda self: os.kill(os.getpid(), 11)
 main(local_root())
 """
@@ -49,7 +50,7 @@ def test_a_build_that_passes_is_recorded_in_full_and_checked_only_once(launch, t
 
 def test_a_window_on_ascend_does_not_wait_for_the_check(on_npu):
     job = on_npu("""
-        sys.modules["stepscope.native.libtorch.gate_trust"].is_being_checked = lambda: True
+        sys.modules["stepscope.job.native.gate_trust"].is_being_checked = lambda: True
     """).started()
     assert manifest_of(job.capture())["backend"] == "ascend"
 

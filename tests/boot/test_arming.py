@@ -5,7 +5,7 @@ import sys
 import pytest
 from harness import ROOT, TRAIN, cli, python, steps_in, warm_python, write_config
 
-from stepscope.base.environment import read_mode
+from stepscope.util.environment import read_mode
 
 LOADED = "import sys; print(*{name.partition('.')[0] for name in sys.modules})"
 TEMPLATE = ROOT / "sitecustomize_template"
@@ -72,7 +72,7 @@ def test_a_process_that_never_steps_shows_no_thread_and_leaves_no_file(tmp_path)
 
 def test_the_template_arms_without_the_pth_and_runs_what_it_shadows(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('theirs'); mine = 1")
-    code = "from stepscope.base.environment import armed; print(sitecustomize.mine, armed.folder)"
+    code = "from stepscope.util.environment import armed; print(sitecustomize.mine, armed.folder)"
     path = os.pathsep.join(map(str, [TEMPLATE, tmp_path, TEMPLATE]))
     done = python(
         "import sitecustomize;" + code, flags=["-S"], PYTHONPATH=path, PROF_CONFIG_PATH="/a"

@@ -11,7 +11,7 @@ from close_paths import BOTH_PATHS, FAST_PATH_FIRST, NEEDS_FAST
 from harness import cli, long, manifest_of, names, steps_in, write_config
 
 from stepscope.analysis import analyse
-from stepscope.capture.limits import free_bytes
+from stepscope.procfs.memory import free_bytes
 
 ENDINGS = {
     "exception": ("1 / 0", 1, "ZeroDivisionError"),
@@ -104,7 +104,7 @@ def test_training_advances_during_a_close(launch):
     job = launch(STEPSCOPE_CLOSE="fast").started()
     job.do("""
         import faults
-        from stepscope.native.libtorch import fast_close
+        from stepscope.job.native import fast_close
         library, steps_taken = fast_close._library(), {}
         def counting(name, call):
             def counted(*arguments):
@@ -163,7 +163,7 @@ def test_signal_handlers_stay_the_jobs_own(launch, unharmed):
 
     # The handler's error reaches the job even when the signal lands in our code.
     job.do("""
-        from stepscope.backends import ranges
+        from stepscope.job.backends import ranges
         begin, plain_step, caught = ranges.begin, train_step, []
         def interrupted(name):
             ranges.begin = begin
@@ -243,7 +243,7 @@ def test_a_job_that_exits_while_a_daemon_thread_trains(launch, tmp_path):
         threading.Thread(target=loop, daemon=True).start()
         parked.wait()
         # The exit falls into the middle of a check of the budget, which must not undo it.
-        from stepscope.capture.limits import Budget
+        from stepscope.job.capture.window import Budget
         checking = threading.Event()
         Budget.out_of_memory = lambda _: checking.set() or time.sleep(1)
         checking.wait()

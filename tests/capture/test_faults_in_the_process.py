@@ -23,7 +23,7 @@ def test_a_cxx_exception_in_the_fast_close_switches_to_the_stock_one(launch, unh
     job = launch(STEPSCOPE_CLOSE="fast").started()
     # torch throws when a result is saved twice.
     job.do("""
-        from stepscope.native.libtorch import fast_close
+        from stepscope.job.native import fast_close
         library = fast_close._library()
         save = library.save
         library.save = lambda *arguments: (save(*arguments), save(*arguments))
@@ -186,7 +186,7 @@ def test_a_stop_that_raises_leaves_kineto_free(launch, unharmed, after_working):
             if {after_working}:
                 native_stop()
             else:
-                from stepscope.native.libtorch.profiler_state import SmartPointer, _library
+                from stepscope.job.native.gate import SmartPointer, _library
                 _library().set_node(SmartPointer())  # torch has taken the state off by then.
             raise RuntimeError("planted")
         torch._C._autograd._disable_profiler = failing_stop

@@ -3,10 +3,10 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepscope.capture import state_machine
-from stepscope.capture.state_machine import Mark, Note, Prepare, Record, Stop
 from stepscope.config.loader import from_data
-from stepscope.config.request import Request
+from stepscope.config.model import Request
+from stepscope.job.capture import state_machine
+from stepscope.job.capture.state_machine import Mark, Note, Prepare, Record, Stop
 
 
 class Run:

@@ -4,7 +4,7 @@ from collections import Counter
 from close_paths import BOTH_PATHS
 from harness import load_trace, manifest_of, names, steps_in, write_config
 
-from stepscope.monitor.watch.step_time import StepTimes
+from stepscope.monitor.watch.steps import StepTimes
 
 STOCK = """
 def loop():

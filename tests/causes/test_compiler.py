@@ -6,9 +6,9 @@ from harness import shared_data
 from simulated_run import CALL, LOOP, stored_run
 
 from stepscope.analysis import analyse
-from stepscope.store.run_log import Kind
-from stepscope.store.samples import Frame, State
-from stepscope.store.step_facts import Compiler, GraphBreak
+from stepscope.store.job_facts import Compiler, GraphBreak
+from stepscope.store.run_log import SampleKind
+from stepscope.store.samples import Frame, ThreadState
 
 
 def test_the_limit_its_guard_and_a_graph_break_are_on_record(launch):
@@ -63,7 +63,7 @@ def test_a_graph_break_counts_for_the_python_between_the_graphs(tmp_path, betwee
     def fill(period, file, _):
         file.header.compiler = Compiler(breaks=(GraphBreak(forward, "a branch on a value"),))
         node = file.tree.node((*LOOP, CALL, forward, enters))
-        period.samples[0] = node, Kind.ORDINARY_STEP, State.PYTHON, between_s * 10**6
+        period.samples[0] = node, SampleKind.ORDINARY_STEP, ThreadState.PYTHON, between_s * 10**6
 
     report = analyse(stored_run(tmp_path, fill))
     found = [f.kind for f in report.findings if f.kind == "graph_break"]

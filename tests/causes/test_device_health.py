@@ -10,8 +10,8 @@ from npu_harness import npu_variables
 from simulated_run import stored_run
 
 from stepscope.analysis import analyse
-from stepscope.store.conditions import DeviceHealth
 from stepscope.store.files import write_atomically
+from stepscope.store.run_log import DeviceHealth
 
 ON_A_GPU = """
 import async_device as device
@@ -45,7 +45,7 @@ def driver(libraries, tmp_path):
 def read_by_the_helper(driver, device):
     code = f"""
         import io, sys
-        from stepscope.monitor.devices.helper import serve
+        from stepscope.monitor.device_reader import serve
         sys.stdin = io.StringIO({device!r})
         serve(sys.stderr)
     """

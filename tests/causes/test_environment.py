@@ -8,9 +8,9 @@ from harness import TRAIN, cli
 from simulated_run import stored_run
 
 from stepscope.analysis import analyse, run_diff
-from stepscope.base.redaction import HIDDEN
-from stepscope.host import resources
-from stepscope.sampling.environment import variables
+from stepscope.job.sampling.settings import variables
+from stepscope.procfs import resources
+from stepscope.util.redaction import HIDDEN
 
 LOADER = """
 last_step, pause = 150, 0.02

@@ -7,7 +7,7 @@ from harness import long, shared_data
 from simulated_run import stored_run
 
 from stepscope.analysis import analyse
-from stepscope.store.conditions import Gauge
+from stepscope.store.run_log import Gauge
 
 KEEPS_BATCHES = """
 import resource

@@ -9,7 +9,7 @@ from rank_harness import forked_ranks, until_ranks
 
 from stepscope.analysis import analyse
 from stepscope.analysis.ledger import start_up
-from stepscope.client.start_up import age_s
+from stepscope.control.start_up import age_s
 from stepscope.store.control import ControlFolder
 
 STARTS_SLOWLY = """

@@ -7,11 +7,11 @@ from torch import nn
 
 from stepscope.analysis import analyse
 from stepscope.analysis.diff import Change, rates
-from stepscope.analysis.run.work import WorkChange, throughput
-from stepscope.store.run_log import Kind
-from stepscope.store.samples import Frame, State
-from stepscope.store.step_facts import Work
-from stepscope.watch.work_count import WorkCount
+from stepscope.analysis.run.changes import WorkChange, throughput
+from stepscope.job.watch.work_count import WorkCount
+from stepscope.store.job_facts import Work
+from stepscope.store.run_log import SampleKind
+from stepscope.store.samples import Frame, ThreadState
 
 
 def counted(losses=(), batches=()):
@@ -174,7 +174,7 @@ def test_more_time_in_the_model_alone_may_be_work_with_no_gradient(tmp_path):
             stack = (*in_the_model(LOOP, 0), linear)
             period.ordinary_us |= {"forward_us": 40 * 10**6, "backward_us": 20 * 10**6}
             backward = (*period.samples[1][:3], 20 * 10**6)
-            model = file.tree.node(stack), Kind.ORDINARY_STEP, State.NATIVE, 40 * 10**6
+            model = file.tree.node(stack), SampleKind.ORDINARY_STEP, ThreadState.NATIVE, 40 * 10**6
             period.samples = [model, backward]
 
     finding = analyse(stored_run(tmp_path, fill, late_us=200_000)).findings[0]

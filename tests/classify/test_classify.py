@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from stepscope import classify
 from stepscope.classify import Activity, Purpose
-from stepscope.monitor.watch.overrun import Overrun
+from stepscope.monitor.watch.triggers import Overrun
 from stepscope.store.samples import Frame
 
 CALL = "torch.nn.modules.module:Module._call_impl"

@@ -9,7 +9,7 @@ import sys
 import pytest
 from harness import TESTS, cli, steps_in, wait_for
 
-from stepscope.client.attach.permission import what_to_change
+from stepscope.attach.tree import what_to_change
 from stepscope.store import samples
 
 JOB = TESTS / "jobs/unarmed.py"

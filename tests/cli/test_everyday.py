@@ -15,8 +15,7 @@ import pytest
 import traces
 from harness import cli, manifest_of, steps_in, write_config
 
-from stepscope.config.loader import from_data
-from stepscope.config.template import template
+from stepscope.config.loader import from_data, template
 from stepscope.errors import ConfigError
 
 

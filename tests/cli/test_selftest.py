@@ -13,7 +13,7 @@ from npu_harness import npu_variables
 # A device that Kineto does not see, and a profiler whose stop changes the job's later numbers.
 BROKEN = """
 import sys
-from stepscope.base.import_hooks import when_imported
+from stepscope.util.import_hooks import when_imported
 
 def spoil(_):
     import async_device, torch
@@ -27,7 +27,7 @@ def spoil(_):
     torch.randn = lambda *sizes, **options: randn(*sizes, **options) + len(draws)
     torch.autograd.profiler._run_on_profiler_stop = stop_and_spoil
 
-if "stepscope.client.selftest.job" in sys.orig_argv:
+if "stepscope.selftest.job" in sys.orig_argv:
     when_imported("torch", spoil)
 """
 

@@ -5,7 +5,7 @@ from harness import warm_python
 
 CALLS = """
 import torch, torch.distributed as dist
-from stepscope.agent.job_store import JobStore
+from stepscope.job.agent.reporter import JobStore
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 if {is_old}:
     torch.__version__ = type(torch.__version__)("2.1.0")

@@ -19,9 +19,9 @@ from rank_harness import (
     until_ranks,
 )
 
-from stepscope.report.status_view import status_text
-from stepscope.runtime.identity import identify
-from stepscope.store.local import daemon_folder
+from stepscope.protocol.identity import identify
+from stepscope.report.status import status_text
+from stepscope.store.files import daemon_folder
 from stepscope.store.status import Status
 
 

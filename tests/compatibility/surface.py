@@ -8,7 +8,7 @@ from pathlib import Path
 
 import stepscope
 from stepscope.cli import _COMMANDS
-from stepscope.config.template import schema
+from stepscope.config.loader import schema
 
 ELSEWHERE = (
     "stepscope.analysis:analyse",

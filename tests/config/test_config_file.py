@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepscope.config import text
-from stepscope.config.loader import from_bytes, from_data, load
+from stepscope.config.loader import from_bytes, from_data, load, schema, template
 from stepscope.config.schema import ConfigSchema
-from stepscope.config.template import schema, template
 from stepscope.errors import ConfigError
 
 CLEAN = """{

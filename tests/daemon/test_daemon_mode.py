@@ -14,11 +14,10 @@ from hypothesis import strategies as st
 
 from stepscope.analysis import analyse
 from stepscope.config.loader import from_data
-from stepscope.daemon import wire
-from stepscope.daemon.addresses import endpoints
-from stepscope.daemon.translate import translate
 from stepscope.errors import StepscopeError
-from stepscope.store.local import daemon_folder
+from stepscope.monitor.daemon import translate
+from stepscope.protocol.daemon import config_text, endpoints, poll
+from stepscope.store.files import daemon_folder
 
 NPUTRACE = """ACTIVITIES_LOG_FILE={}
 PROFILE_START_ITERATION=0
@@ -110,7 +109,7 @@ texts = st.lists(lines, max_size=4).map(lambda found: "\n".join(["ACTIVITIES_LOG
 )
 def test_any_datagram_is_a_valid_request_or_a_reason(received):
     try:
-        config = translate(wire.config_text(received), 1).request.config
+        config = translate(config_text(received), 1).request.config
     except StepscopeError as reason:
         assert len(str(reason)) > 10
     else:
@@ -126,7 +125,7 @@ def test_our_poll_is_what_torchs_own_client_sends_and_the_double_drives_that_cli
     job.until(lambda: daemon.messages(b"req") or time.sleep(0.1))
     theirs = daemon.messages(b"req")[0]
     pids = struct.unpack_from(f"{(len(theirs) - 56) // 4}i", theirs, 56)
-    assert pids[:2] == (job.process.pid, os.getpid()) and wire.poll(pids, 42) == theirs
+    assert pids[:2] == (job.process.pid, os.getpid()) and poll(pids, 42) == theirs
     daemon.hand_out(BY_STEPS.format(job.folder / "trace.json"))
     job.until((job.folder / f"trace_{job.process.pid}.json").exists)
 

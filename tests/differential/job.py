@@ -464,7 +464,7 @@ def ask(config, step):
 
 def wait_for_the_close():
     """On a busy machine the job would take all its steps during one close, and meet no window."""
-    lifecycle, deadline = sys.modules.get("stepscope.agent.lifecycle"), time.monotonic() + 10
+    lifecycle, deadline = sys.modules.get("stepscope.job.agent.lifecycle"), time.monotonic() + 10
     agent = lifecycle and lifecycle.agent
     while agent and agent.runner.phase == "writing" and time.monotonic() < deadline:
         time.sleep(0.01)

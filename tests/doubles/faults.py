@@ -5,8 +5,7 @@ from failing import fail_once
 
 
 def break_backend(stage):
-    from stepscope.backends import ranges
-    from stepscope.backends.kineto import recorder
+    from stepscope.job.backends import kineto_recorder, ranges
 
     if stage in ("prepare", "enable"):
         fail_once(torch._C._autograd, f"_{stage}_profiler")
@@ -15,7 +14,7 @@ def break_backend(stage):
     elif stage == "stop":
         fail_once(ranges, "end")
     else:
-        fail_once(recorder.KinetoRecorder, "export", after_working=True)
+        fail_once(kineto_recorder.KinetoRecorder, "export", after_working=True)
 
 
 def busy(count=1500):
@@ -26,7 +25,7 @@ def busy(count=1500):
 
 
 def phase():
-    from stepscope.agent import lifecycle
+    from stepscope.job.agent import lifecycle
 
     return lifecycle.agent and lifecycle.agent.runner.phase
 

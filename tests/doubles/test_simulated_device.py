@@ -8,7 +8,7 @@ from harness import python, shared_data
 
 from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.trace import UNKNOWN, Kind
-from stepscope.analysis.readers.traces import read
+from stepscope.analysis.read.traces import read
 
 JOB = """
 import copy, json, torch

@@ -12,8 +12,8 @@ from dumps import FORMATS, numbered, tensor, toolkit, write
 from harness import ROOT, cli, python
 
 from stepscope import AsyncDumpConverter
-from stepscope.dump import data_types, inspection, workers
-from stepscope.dump.sources import Source
+from stepscope.dump import data_types, inspection
+from stepscope.dump.sources import LARGE_BYTES, DumpFile, map_files
 
 NAME = "Conv2D.Default_net_Conv2D-op1.3.7.1700000000000001"
 STEM = "Conv2D.Conv2D-op1.3.7.1700000000000001"
@@ -149,9 +149,9 @@ def pid_or_death(source):
 
 @pytest.mark.long
 def test_large_files_stay_here_and_a_killed_worker_loses_one_file():
-    sizes = {"a": 1, "fatal": 1, "b": 1, "large": workers.LARGE_BYTES, "c": 1}
-    sources = [Source(Path(name), name, name, size) for name, size in sizes.items()]
-    pids = {source.name: pid for source, pid in workers.each(pid_or_death, sources, 2)}
+    sizes = {"a": 1, "fatal": 1, "b": 1, "large": LARGE_BYTES, "c": 1}
+    sources = [DumpFile(Path(name), name, name, size) for name, size in sizes.items()]
+    pids = {source.name: pid for source, pid in map_files(pid_or_death, sources, 2)}
     assert (pids.pop("fatal"), pids.pop("large")) == (None, os.getpid())
     assert (
         sorted(pids) == ["a", "b", "c"] and all(pids.values()) and os.getpid() not in pids.values()

@@ -14,15 +14,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepscope import AsyncDumpConverter
-from stepscope.dump import views
+from stepscope.dump import layouts
 
 small, wide = st.integers(1, 4), st.integers(1, 70)
-tiles, blocks = st.sampled_from([16, 32]), st.sampled_from([8, 56, 1000, views.BLOCK])
+tiles, blocks = st.sampled_from([16, 32]), st.sampled_from([8, 56, 1000, layouts.BLOCK])
 quick = settings(max_examples=40)
 
 
-def convert(one, target="auto", block=views.BLOCK):
-    with tempfile.TemporaryDirectory() as folder, patch.object(views, "BLOCK", block):
+def convert(one, target="auto", block=layouts.BLOCK):
+    with tempfile.TemporaryDirectory() as folder, patch.object(layouts, "BLOCK", block):
         dump = write(Path(folder, "Op.op.1.2.3"), outputs=[one])
         result = AsyncDumpConverter([dump], folder, format=target).convert_files()
         assert not result.failed

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 import stepscope
-from stepscope.agent import lifecycle
 from stepscope.config.loader import from_data
-from stepscope.config.request import Request
+from stepscope.config.model import Request
+from stepscope.job.agent import lifecycle
 
 action, options = sys.argv[1], json.loads(sys.argv[2])
 FILES = ("kineto/recorder.py", "profiler_state.py", "tracer_signals.py", "window.py", "runner.py")

@@ -184,7 +184,7 @@ def compiled_as_one_graph():
 
 
 def counted():
-    module = sys.modules.get("stepscope.steps.counter")
+    module = sys.modules.get("stepscope.job.step_counter")
     return module.counter.count if module else 0
 
 
@@ -193,7 +193,7 @@ for name in sys.argv[1:]:
     gc.collect()
     before = counted()
     seen = globals()[name]()
-    driver = getattr(sys.modules.get("stepscope.steps.selection"), "selection", None)
+    driver = getattr(sys.modules.get("stepscope.job.step_selection"), "selection", None)
     results[name] = {"seen": seen, "steps": counted() - before, "driver": driver and driver.name}
     torch._dynamo.reset()
 print(json.dumps(results))

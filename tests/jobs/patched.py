@@ -55,7 +55,7 @@ stages["idle"] = changed()
 for name, value in attributes().items():
     if name in stages["idle"] and callable(value):
         assert pickle.loads(pickle.dumps(value)) is value, name
-agent = sys.modules["stepscope.agent.lifecycle"].agent
+agent = sys.modules["stepscope.job.agent.lifecycle"].agent
 while agent.runner.phase != "recording":
     step()
 step()

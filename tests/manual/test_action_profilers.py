@@ -9,7 +9,7 @@ import pytest
 from harness import ROOT, manifest_of, names, warm_python
 
 from stepscope import AdvancedProfiler, BaseProfiler, PassThroughProfiler, Profiler
-from stepscope.manual import profiler as profiler_module
+from stepscope.manual import profilers
 
 
 def alpha():
@@ -34,7 +34,7 @@ def calls(profiler):
 def test_statistics_agree_with_numpy(monkeypatch, count):
     durations = np.random.default_rng(count).lognormal(-5, 2, count)
     ticks = np.column_stack([np.zeros(count), durations]).ravel().tolist()
-    monkeypatch.setattr(profiler_module, "perf_counter", iter(ticks).__next__)
+    monkeypatch.setattr(profilers, "perf_counter", iter(ticks).__next__)
     profiler = Profiler()
     for _ in durations:
         profiler.start("a")
@@ -73,7 +73,7 @@ def test_unpaired_calls_and_exceptions(make):
 
 def test_an_iterable_is_timed_once_an_item_and_without_the_loop_body(monkeypatch):
     now, profiler = [0], Profiler()
-    monkeypatch.setattr(profiler_module, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(profilers, "perf_counter", lambda: now[0])
 
     def slow_items():
         for item in range(3):

@@ -117,7 +117,7 @@ def test_it_never_collides_with_the_agent(job, unharmed):
     job.until_state("recording")
     job.do("""
         import stepscope
-        from stepscope.agent import lifecycle
+        from stepscope.job.agent import lifecycle
         profile = stepscope.Profile(0, "shot", "TORCH", exit_after=False)
         profile.start()
         train_step()

@@ -8,8 +8,8 @@ from rank_harness import forked_ranks
 
 from stepscope import Timers
 from stepscope.analysis import analyse
-from stepscope.backends import registry
-from stepscope.manual import timer as timer_module
+from stepscope.job.backends import registry
+from stepscope.manual import timers as timer_module
 
 
 @pytest.fixture
@@ -160,7 +160,7 @@ def test_a_graph_capture_is_left_alone(device, mode):
 def test_minimum_and_maximum_across_real_ranks(launch, tmp_path):
     (tmp_path / "job.py").write_text("""
 import json, torch.distributed as dist, stepscope
-from stepscope.manual import timer
+from stepscope.manual import timers as timer
 dist.init_process_group("gloo")
 rank, timers = dist.get_rank(), stepscope.Timers()
 timer.perf_counter = iter([0, 1 + 2 * rank, 0, 5]).__next__
@@ -208,7 +208,7 @@ def test_spans_show_in_a_live_capture_and_its_report(launch, unharmed, detail):
 def test_a_span_that_outlives_its_window_harms_no_later_one(launch, unharmed):
     job = launch("""
         import stepscope
-        from stepscope.backends import marks
+        from stepscope.job.backends import marks
         epoch, windows = stepscope.Timers()("epoch"), []
         def between_steps():
             if marks.current is not None and marks.current not in windows:

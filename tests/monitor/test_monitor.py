@@ -22,12 +22,12 @@ class Rows(torch.utils.data.Dataset):
     def __len__(self):
         return 10**6
     def __getitem__(self, index):
-        return time.sleep(0.05) or len(sys.modules["stepscope.base.threads"].running())
+        return time.sleep(0.05) or len(sys.modules["stepscope.util.threads"].running())
 options = {"num_workers": 2, "generator": torch.Generator(), "multiprocessing_context": "fork"}
 batches = iter(torch.utils.data.DataLoader(Rows(), **options))
 between_steps = lambda: next(batches)
 """
-OUR_THREADS = "[t.native_id for t in sys.modules['stepscope.base.threads'].running()]"
+OUR_THREADS = "[t.native_id for t in sys.modules['stepscope.util.threads'].running()]"
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def log_of(job):
     return run_log.read(logs[0]) if logs else None
 
 
-def sampled(job, kind=run_log.Kind.ORDINARY_STEP):
+def sampled(job, kind=run_log.SampleKind.ORDINARY_STEP):
     """The innermost functions in the run log."""
     log = log_of(job)
     taken = [sample for period in (log.periods if log else ()) for sample in period.samples]
@@ -75,7 +75,7 @@ def test_an_idle_job_has_one_sleeping_thread_of_ours_and_its_workers_none(launch
     job = launch(SLOW_ROWS).started()
     assert steps_in(job.capture(active=3))
     job.until(lambda: len(job.value(OUR_THREADS)) == 1)
-    job.until(lambda: "Rows.__getitem__" in sampled(job, run_log.Kind.WORKER))
+    job.until(lambda: "Rows.__getitem__" in sampled(job, run_log.SampleKind.WORKER))
     (thread,) = job.value(OUR_THREADS)
     before, steps = switches(job.process.pid, thread), len(job.losses)
     job.until(lambda: len(job.losses) > steps + 50)
@@ -234,7 +234,9 @@ def test_a_hang_stays_one_when_its_monitor_is_replaced(job):
     job.until(lambda: job.status()["health"] == "stalled")
     assert job.status()["stalled_after_s"] < 10  # The new one knows the job's pace.
     job.kill()
-    assert job.status()["health"] == "killed" and "stuck" in sampled(job, run_log.Kind.LONG_STEP)
+    assert job.status()["health"] == "killed" and "stuck" in sampled(
+        job, run_log.SampleKind.LONG_STEP
+    )
     assert "stuck" not in sampled(job)
 
 

@@ -10,11 +10,9 @@ import pytest
 from harness import cli, wait_for
 from stored_roles import status, store
 
-from stepscope.client import jobs
-from stepscope.client.alerts import outbox, receivers, watcher
-from stepscope.client.alerts.message import for_address
-from stepscope.client.alerts.receivers import Failure, Webhook
-from stepscope.store.status import Kin
+from stepscope.fleet import incidents, jobs, outbox, receivers
+from stepscope.fleet.receivers import DeliveryError, Webhook, for_address
+from stepscope.store.status import Lineage
 from stepscope.store.trouble import Crash
 
 
@@ -22,7 +20,7 @@ def launched(pid, began_s, ended_s=0, **changes):
     """Of one command, that many seconds ago."""
     now = time.time()
     times = {"watched_from": now - began_s, "updated": now - ended_s, "last_step_at": now - ended_s}
-    return status(pid, "train", **{"steps": 9, "kin": Kin(command="a")} | times | changes)
+    return status(pid, "train", **{"steps": 9, "kin": Lineage(command="a")} | times | changes)
 
 
 def crashed(control, message="no label", pid=2, ago_s=50, kind="KeyError", **changes):
@@ -32,7 +30,7 @@ def crashed(control, message="no label", pid=2, ago_s=50, kind="KeyError", **cha
 
 def look(control, url, receiver=Webhook, patience_s=60):
     said = []
-    looking = watcher.Watcher([receiver(url)], said.append, patience_s)
+    looking = incidents.IncidentWatcher([receiver(url)], said.append, patience_s)
     for job in (found := jobs.find([control], since=0)[0]):
         looking.look(job, at_trends=True)
     (box,) = looking.outboxes.values()
@@ -61,7 +59,7 @@ def test_an_incident_is_told_once_and_so_is_the_relaunch_that_gets_further(tmp_p
 
 class Offline(Webhook):
     def send(self, message, on_its_way):
-        raise Failure("the receiver cannot be reached")
+        raise DeliveryError("the receiver cannot be reached")
 
 
 def test_what_one_sender_could_not_deliver_the_next_does(tmp_path, chat):
@@ -110,7 +108,7 @@ def test_retry_after_is_honoured(tmp_path, chat, as_a_date):
 )
 def test_an_error_in_the_body_is_a_failure(chat, body):
     chat.answers = [body, b'{"errcode": 0, "code": 200, "error": null}']
-    with pytest.raises(Failure, match="refused"):
+    with pytest.raises(DeliveryError, match="refused"):
         Webhook(chat.url).send({"text": "a", "event": "test"})
     Webhook(chat.url).send({"text": "a", "event": "test"})
 
@@ -119,7 +117,7 @@ def test_a_crash_loop_gives_one_message_and_then_a_count(tmp_path, chat, monkeyp
     for pid in range(2, 7):
         look(crashed(tmp_path, f"batch {pid}", pid, 70 - 10 * pid), chat.url)
     assert chat.seen("event") == ["incident"]
-    monkeypatch.setattr(watcher, "_COUNT_AFTER_S", (0, 0))
+    monkeypatch.setattr(incidents, "_COUNT_AFTER_S", (0, 0))
     look(tmp_path, chat.url), look(tmp_path, chat.url)
     look(crashed(tmp_path, "", 7, 0, "OSError"), chat.url)
     assert chat.seen("event", "count") == [("incident", 1), ("repeated", 5), ("incident", 1)]

@@ -14,7 +14,7 @@ from stored_roles import status, store
 from stepscope.analysis import analyse
 from stepscope.errors import StepscopeError
 from stepscope.store import bundle
-from stepscope.store.status import Kin
+from stepscope.store.status import Lineage
 
 
 @pytest.mark.parametrize("options", [[], long(["--traces"])])
@@ -95,8 +95,8 @@ def test_clean_leaves_notes_in_an_ascend_result_and_a_job_that_may_be_suspended(
 
 
 def test_clean_removes_only_what_is_old_ours_and_over(tmp_path):
-    over = status(2, "a", steps=9, state="exited", kin=Kin())
-    live = status(3, "b", steps=9, kin=Kin())
+    over = status(2, "a", steps=9, state="exited", kin=Lineage())
+    live = status(3, "b", steps=9, kin=Lineage())
     control, ours = store(tmp_path / "control", over, live), {}
     for each in (over, live):
         names = [f"control/samples/{each.run}-rank0.jsonl", f"{each.run}-step000001/rank0.digest"]

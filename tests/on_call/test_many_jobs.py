@@ -9,16 +9,16 @@ from harness import cli
 from stored_roles import status, store
 
 from stepscope.analysis import analyse
-from stepscope.client import jobs
-from stepscope.runtime.identity import identify, known_as
-from stepscope.store.status import Kin
+from stepscope.fleet import jobs
+from stepscope.protocol.identity import identify, known_as
+from stepscope.store.status import Lineage
 from stepscope.store.trouble import Crash
 
 
 @pytest.fixture
 def root(tmp_path):
     crash = Crash(time.time() - 5, "KeyError", "<b>label", [])
-    alone = {"steps": 9, "kin": Kin()}
+    alone = {"steps": 9, "kin": Lineage()}
     store(tmp_path / "a/control", status(2, "train", name="healthy", **alone))
     store(tmp_path / "b", status(3, "train", name="stuck", health="stalled", **alone))
     store(tmp_path / "a/control", status(4, "t", name="dead", state="exited", crash=crash, **alone))
@@ -43,8 +43,10 @@ def test_the_worst_come_first_and_an_unreadable_folder_is_one_row(root):
 
 
 def test_a_job_whose_analysis_fails_is_one_row(root, monkeypatch):
-    analyse = jobs.Found.analyse
-    monkeypatch.setattr(jobs.Found, "analyse", lambda j: 1 / 0 if j.name == "stuck" else analyse(j))
+    analyse = jobs.FoundJob.analyse
+    monkeypatch.setattr(
+        jobs.FoundJob, "analyse", lambda j: 1 / 0 if j.name == "stuck" else analyse(j)
+    )
     rows = {row.name: row for row in jobs.survey([root], math.inf)}
     assert "ZeroDivisionError" in rows["stuck"].problem and rows["dead"].finding.kind == "crash"
 

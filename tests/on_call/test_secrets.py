@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepscope.base.notes import in_whole_words
-from stepscope.base.redaction import redacted, redacted_command
 from stepscope.classify import Place
+from stepscope.protocol.notes import in_whole_words
 from stepscope.report.source_lines import source_of
+from stepscope.util.redaction import redacted, redacted_command
 
 SECRET = "Zq7wX2kP9vLm"
 WITH_A_SECRET = [

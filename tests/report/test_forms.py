@@ -14,7 +14,8 @@ from markdown_it import MarkdownIt
 from recordings import NAMES, recording, report_on, unpack
 from stored_roles import status, store
 
-from stepscope.analysis import analyse, json_schema
+from stepscope.analysis import analyse
+from stepscope.analysis.report import json_schema
 from stepscope.report.summary import brief
 from stepscope.store.files import encode_document
 from stepscope.store.samples import Frame
@@ -43,13 +44,13 @@ def test_its_last_line_is_the_command_for_the_rest():
 
 def test_the_published_schema_is_current():
     assert json.loads((ROOT / "docs/report.schema.json").read_text()) == json.loads(
-        json.dumps(json_schema.schema())
+        json.dumps(json_schema())
     )
 
 
 @pytest.mark.parametrize("name", [*ALL, "ascend-results/text-level1", long("traces/eight-h100")])
 def test_the_json_has_just_what_its_schema_says(name):
-    schema = json_schema.schema()
+    schema = json_schema()
     for each in schema["$defs"].values():
         each |= {"additionalProperties": False} if "properties" in each else {}
     report = analyse(shared_data(name)) if "/" in name else report_on(name)

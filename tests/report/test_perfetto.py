@@ -10,7 +10,7 @@ import pytest
 from harness import cli, load_trace, shared_data, wait_for
 from recordings import capture_of
 
-from stepscope.client import perfetto
+from stepscope.control import perfetto
 
 QUERY = """
 const [sql, done] = arguments;

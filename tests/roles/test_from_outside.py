@@ -13,7 +13,7 @@ from harness import TRAIN, cli, long, wait_for
 from monitor_harness import has_ended, monitor_of, with_monitor
 
 from stepscope.analysis import analyse
-from stepscope.monitor.outsiders import readers
+from stepscope.monitor.roles import process
 from stepscope.store import samples
 
 GRADERS = """
@@ -71,7 +71,7 @@ def test_the_slow_one_of_many_is_found_with_a_fixed_number_of_readers(launch):
     found = first_finding(job, "straggler")
     assert f"process {slow} " in found.summary
     wait_for(lambda: "call_tool" in first_finding(job, "straggler").summary, timeout=60)
-    assert len(monitor_of(job).children()) <= readers.MOST + 1
+    assert len(monitor_of(job).children()) <= process.MOST_READERS + 1
     answer = json.loads(cli("capture", job.control, "--role", "grade", "--json").stdout)
     assert len(set(answer["traces"])) == 40
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepscope.host.outline import Outline
+from stepscope.monitor.stacks.source import Outline
 
 
 def marked(source):

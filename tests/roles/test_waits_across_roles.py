@@ -6,8 +6,9 @@ import pytest
 from stored_roles import status, store, timetable
 
 from stepscope.analysis import analyse
+from stepscope.classify.health import current, read_statuses
 from stepscope.store.control import ControlFolder
-from stepscope.store.status import Kin, current, read_statuses
+from stepscope.store.status import Lineage
 from stepscope.store.trouble import Crash
 
 TRAINER = ("trainer", lambda _, at: at >= 0.7 and "learn")
@@ -87,7 +88,7 @@ def test_the_worker_that_died_first_is_blamed_for_the_crash_that_follows(tmp_pat
 
 
 def test_jobs_that_only_share_a_folder_stay_apart(tmp_path):
-    apart = [status(pid, "train", steps=9, kin=Kin([f"node-{pid}"])) for pid in (2, 3)]
+    apart = [status(pid, "train", steps=9, kin=Lineage([f"node-{pid}"])) for pid in (2, 3)]
     found = current(read_statuses(ControlFolder(store(tmp_path, *apart)))[0])
     assert len({each.whole_job for each in found}) == 2 and analyse(tmp_path).roles == []
 

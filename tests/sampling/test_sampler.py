@@ -10,13 +10,12 @@ import pytest
 from harness import SLOWDOWN, cli, long, python, warm_python
 
 from stepscope.analysis import analyse
-from stepscope.analysis.model.profile import threads_of
-from stepscope.analysis.model.window_profile import WindowProfile
-from stepscope.host import cpu_use
-from stepscope.host.worker_folders import request_folder
-from stepscope.sampling import sampler
+from stepscope.analysis.model.profile import WindowProfile, threads_of
+from stepscope.job.sampling import sampler
+from stepscope.procfs import cpu_use
+from stepscope.protocol.notes import request_folder
 from stepscope.store import samples
-from stepscope.store.samples import State
+from stepscope.store.samples import ThreadState
 
 LOADER_JOB = """
 import sys, time, torch
@@ -60,7 +59,7 @@ def test_a_short_function_between_operators_is_sampled(launch, detail):
             square @ square
     """).started()
     profile = WindowProfile(stored(job.capture(active=2, detail=detail, sample_s=2)))
-    assert states_in(profile.samples, "short")[State.PYTHON] > 0
+    assert states_in(profile.samples, "short")[ThreadState.PYTHON] > 0
     assert job.value("sys.getswitchinterval()") == 0.005
 
 
@@ -75,13 +74,17 @@ def test_python_native_code_and_sleep_are_told_apart_on_every_thread(launch):
         threading.Thread(target=time.sleep, args=[999], name="idle", daemon=True).start()
     """).started()
     profile = WindowProfile(stored(job.capture(active=2, sample_s=1.5)))
-    expected = {"python": State.PYTHON, "native": State.NATIVE, "asleep": State.BLOCKED}
+    expected = {
+        "python": ThreadState.PYTHON,
+        "native": ThreadState.NATIVE,
+        "asleep": ThreadState.BLOCKED,
+    }
     for function, state in expected.items():
         others = set(expected.values()) - {state}
         counts = states_in(profile.samples, function)
         assert counts[state] > sum(counts[other] for other in others), counts
     ((name, idle),) = profile.other_threads.items()
-    assert name.startswith("idle") and {s.state for s in idle} == {State.BLOCKED}
+    assert name.startswith("idle") and {s.state for s in idle} == {ThreadState.BLOCKED}
 
 
 @pytest.mark.parametrize("start", ["fork", long("spawn")])
@@ -103,7 +106,7 @@ def test_locals_end_with_their_function_while_it_is_sampled(launch):
     """One that lingered could hold a tensor, or a view that stops a buffer from being closed."""
     job = launch("""
         sys.addaudithook(lambda event, arguments: None)  # As filelock does.
-        from stepscope.capture.collectors import stack_samples
+        from stepscope.job.capture import collectors as stack_samples
         stack_samples.JOB_PERIOD_S = 0.0005
         sys.setswitchinterval(1e-5)
         pause, buffer, refused = 0, bytearray(8), 0
@@ -125,8 +128,8 @@ def test_an_audit_hook_runs_only_before_frames_and_threads_are_read():
     """Its bytecode lets other threads run, and return from those frames, or end."""
     code = """
         import sys, threading, time
-        from stepscope.native import thread_states
-        from stepscope.sampling.current_stacks import current_stacks
+        from stepscope.job.native import thread_states
+        from stepscope.job.sampling.stacks import current_stacks
         for _ in range(9):
             threading.Thread(target=time.sleep, args=[99], daemon=True).start()
         events = []
@@ -144,7 +147,7 @@ def test_reading_frames_sets_off_no_collection():
     """A finaliser would let the other thread go on, and leave its frames half made."""
     code = """
         import gc, threading, time
-        from stepscope.sampling.current_stacks import current_stacks
+        from stepscope.job.sampling.stacks import current_stacks
         def deep(n): return deep(n - 1) if n else time.sleep(99)
         threading.Thread(target=deep, args=[900], daemon=True).start()
         time.sleep(0.2)
@@ -212,7 +215,9 @@ def test_the_tightest_cpu_quota_is_found(tmp_path, membership, files, expected):
 
 def test_a_sample_that_costs_much_thins_out_only_the_later_ones(monkeypatch):
     monkeypatch.setattr(sampler, "_FIRST_SAMPLES", 5)
-    monkeypatch.setattr(sampler.Cost, "sample_taken", lambda cost: setattr(cost, "ns", 300_000))
+    monkeypatch.setattr(
+        sampler.SampleCost, "sample_taken", lambda cost: setattr(cost, "ns", 300_000)
+    )
     taker = sampler.Sampler(threading.get_ident(), threading.get_native_id(), 0.01)
     with ExitStack() as undo:
         taker.run(undo, lambda: len(taker.process.weight_us) < 7)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from harness import TESTS, python, steps_in, warm_python, write_config
 
-from stepscope.steps.global_step import steps_taken
+from stepscope.job.step_selection import steps_taken
 
 STEPS = {
     "signature_and_result": 1,
@@ -54,7 +54,7 @@ def test_a_step_that_megatron_skips_counts_after_mindspeed_has_replaced_its_meth
     code = """
         import torch
         from megatron.core.optimizer.optimizer import ChainedOptimizer
-        from stepscope.steps.counter import counter
+        from stepscope.job.step_counter import counter
 
         ChainedOptimizer.step = lambda self, overflow: overflow or self.optimizer.step()
         chained = ChainedOptimizer()
@@ -68,8 +68,8 @@ def test_a_step_that_megatron_skips_counts_after_mindspeed_has_replaced_its_meth
 
 def test_a_torch_with_only_the_older_hook_is_patched_there(tmp_path):
     code = """
-        from stepscope.steps.counter import counter
-        from stepscope.agent.hooks.optimizer import hook_optimizers
+        from stepscope.job.step_counter import counter
+        from stepscope.job.hooks.optimizer import hook_optimizers
         import torch
 
         class Optimizer:

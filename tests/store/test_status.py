@@ -1,7 +1,7 @@
 import json
 
+from stepscope.classify.health import read_statuses
 from stepscope.store.control import ControlFolder
-from stepscope.store.status import read_statuses
 
 
 def test_a_status_file_with_a_wrong_type_is_named(job):

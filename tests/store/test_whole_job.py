@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stored_roles import status
 
-from stepscope.store import whole_job
-from stepscope.store.job_names import distinct_names, job_name
-from stepscope.store.status import Kin, listed
+from stepscope.classify import whole_job
+from stepscope.classify.health import listed
+from stepscope.classify.whole_job import distinct_names, job_name
+from stepscope.store.status import Lineage
 from stepscope.store.trouble import Crash
 
 
@@ -27,7 +28,9 @@ def families(draw):
 @given(families())
 def test_a_job_is_all_that_descends_from_its_first_process(lineages):
     statuses = [
-        status(pids[0], "a", steps=9 * (len(pids) == 1), kin=Kin([f"node-{pid}" for pid in pids]))
+        status(
+            pids[0], "a", steps=9 * (len(pids) == 1), kin=Lineage([f"node-{pid}" for pid in pids])
+        )
         for pids in lineages
     ]
     whole_job.join(statuses)
@@ -49,8 +52,8 @@ def test_the_relaunch_of_a_jobs_server_does_not_hide_the_job():
 
 def test_a_job_that_crashes_before_its_optimizer_is_not_taken_for_anothers_server():
     crash = Crash(time.time(), "KeyError", "", [])
-    early = status(3, "b", state="exited", health="crashed", crash=crash, kin=Kin(["node-3"]))
-    whole_job.join([healthy := status(2, "a", steps=9, kin=Kin(["node-2"])), early])
+    early = status(3, "b", state="exited", health="crashed", crash=crash, kin=Lineage(["node-3"]))
+    whole_job.join([healthy := status(2, "a", steps=9, kin=Lineage(["node-2"])), early])
     assert early.whole_job != healthy.whole_job
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch  # noqa: F401 - the fast close is probed in the loaded torch
 from harness import long
 
-from stepscope.native.libtorch import fast_close
+from stepscope.job.native import fast_close
 
 BOTH_PATHS = pytest.mark.parametrize("close", ["fast", "stock"])
 # For a test that takes long on each path.

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from stepscope.monitor.watch.run_file import RunFile
+from stepscope.monitor.watch.run_log import RunFile
 from stepscope.store import run_log, step_log
-from stepscope.store.run_log import BUCKETS_PER_E, Header, Kind, Period
-from stepscope.store.samples import Frame, Settings, State
+from stepscope.store.run_log import BUCKETS_PER_E, Header, Period, SampleKind
+from stepscope.store.samples import Frame, Settings, ThreadState
 
 RUN, START, DAY = "20260101-000000-abcdef", 1_767_225_600.0, 86_400
 STEP_US, SLOW_US, EVALUATION_S = 100_000, 170_000, 6
@@ -75,14 +75,14 @@ def _period(tree, start, length_s, first_step, step_us):
         "backward_us": 60_000,
     }
     samples = [
-        (FETCH, Kind.ORDINARY_STEP, State.BLOCKED, steps * times["data_us"]),
-        (BACKWARD, Kind.ORDINARY_STEP, State.NATIVE, steps * 60_000),
+        (FETCH, SampleKind.ORDINARY_STEP, ThreadState.BLOCKED, steps * times["data_us"]),
+        (BACKWARD, SampleKind.ORDINARY_STEP, ThreadState.NATIVE, steps * 60_000),
         *(
-            (in_the_model(LOOP, n), Kind.ORDINARY_STEP, State.NATIVE, steps * 875)
+            (in_the_model(LOOP, n), SampleKind.ORDINARY_STEP, ThreadState.NATIVE, steps * 875)
             for n in range(40)
         ),
         *(
-            (in_the_model(EVALUATE, n), Kind.LONG_STEP, State.NATIVE, pauses * 300_000)
+            (in_the_model(EVALUATE, n), SampleKind.LONG_STEP, ThreadState.NATIVE, pauses * 300_000)
             for n in range(20)
         ),
     ]
@@ -151,7 +151,7 @@ def stored_run(control, fill, *, ranks=1, device="CPU", late_us=STEP_US, busy=1,
 
 def _plain_period(tree, start, first_step, step_us):
     steps, stacks = round(60e6 / step_us), ((in_the_model(LOOP, 0), 20), (BACKWARD, 40))
-    kind = int(Kind.ORDINARY_STEP), int(State.NATIVE)
+    kind = int(SampleKind.ORDINARY_STEP), int(ThreadState.NATIVE)
     return Period(
         start=start,
         end=start + 60,

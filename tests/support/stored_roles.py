@@ -4,9 +4,9 @@ import time
 
 from stepscope.store import role_log
 from stepscope.store.files import encode_document
-from stepscope.store.role_log import Doing, Line
+from stepscope.store.role_log import RoleLogLine, WorkState
 from stepscope.store.samples import Frame
-from stepscope.store.status import Kin, Status
+from stepscope.store.status import Lineage, Status
 
 RECEIVE = Frame("recv", "/lib/python3.11/multiprocessing/connection.py", 1, "multiprocessing.c")
 ITERATIONS = 40
@@ -19,7 +19,7 @@ def own(function, line=1):
 def status(pid, role, *, steps=0, **changes):
     """Of a process on another host, that was written just now."""
     now, run = time.time(), f"20260101-000000-{pid:06x}"
-    kin = Kin([f"node-{pid}", "node-1"], f"group-{pid}", False, pid == 1, bool(steps))
+    kin = Lineage([f"node-{pid}", "node-1"], f"group-{pid}", False, pid == 1, bool(steps))
     known = {
         "version": 1,
         "updated": now,
@@ -65,13 +65,16 @@ def timetable(control, processes, **changes):
     began = time.time() - ITERATIONS
     for pid, (role, works_in) in enumerate(processes, 2):
         store(control, status(pid, role, steps=ITERATIONS * (pid == 2), **changes))
-        line, numbers = Line(1, began, {0: own("serve"), 1: RECEIVE}, {0: [0, 1]}, []), {None: 0}
+        line, numbers = (
+            RoleLogLine(1, began, {0: own("serve"), 1: RECEIVE}, {0: [0, 1]}, []),
+            {None: 0},
+        )
         for ms in range(0, 1000 * ITERATIONS, 130):
             function = works_in(ms // 1000, ms % 1000 / 1000) or None
             if function not in numbers:
                 numbers[function] = number = len(numbers)
                 line.frames[number + 1], line.stacks[number] = own(function), [0, number + 1]
-            doing = Doing.WORKING if function else Doing.WAITING
+            doing = WorkState.WORKING if function else WorkState.WAITING
             line.looks.append((ms, doing, numbers[function], ms % 1000 if pid == 2 else -1))
         (control / role_log.file_name("node", pid, "1:1")).write_bytes(encode_document(line))
     return control

@@ -33,7 +33,7 @@ IMPORTS = {
 class WarmParent:
     def __init__(self, imports="torch", **environ):
         # Imported here, since the parent runs this file and must not have loaded stepscope.
-        from stepscope.base.environment import unarmed
+        from stepscope.util.environment import unarmed
 
         self._exit_codes = tempfile.TemporaryDirectory()
         self._environ, self._monitors = unarmed(os.environ), ""
@@ -133,7 +133,9 @@ def become(command, environ):
     ]
     site.addpackage(Path(find_spec("stepscope").origin).parents[1], "stepscope.pth", set())
     if environ["WARM_MONITOR"] and "stepscope.boot" in sys.modules:
-        use_in(sys.modules["stepscope.base.private_imports"].load("stepscope.agent.monitor_start"))
+        use_in(
+            sys.modules["stepscope.util.private_imports"].load("stepscope.job.agent.monitor_start")
+        )
     script = sys.modules["__main__"] = type(sys)("__main__")
     if command[0] == "-c":
         exec(compile(sys.argv.pop(1), "<string>", "exec"), vars(script))
@@ -145,7 +147,5 @@ def become(command, environ):
 if __name__ == "__main__":
     for name in IMPORTS[sys.argv[1]]:
         import_module(name)
-    if sys.argv[1] == "commands":
-        sys.modules["stepscope.analysis.rules.registry"].rules()
     gc.freeze()  # Or each job's shutdown copies every page.
     become(*serve())

@@ -1,6 +1,6 @@
 """Reads a job's step log."""
 
-from stepscope.analysis.readers.run_record import runs_in
+from stepscope.analysis.read.run_record import runs_in
 from stepscope.store import step_log
 from stepscope.store.control import ControlFolder
 
@@ -13,7 +13,9 @@ def hold_the_gil(seconds):
 def lines(job, kind):
     control = ControlFolder(job.control)
     run = (runs_in(control) or [None])[-1]
-    return [line for line in step_log.Reader(control, run).new_lines() if line["kind"] == kind]
+    return [
+        line for line in step_log.StepLogReader(control, run).new_lines() if line["kind"] == kind
+    ]
 
 
 def column(job, name):

@@ -9,7 +9,7 @@ from harness import cli, long
 from rank_harness import forked_ranks, until_ranks
 
 from stepscope.analysis import analyse
-from stepscope.host.memory import kill_count_files
+from stepscope.procfs.memory import kill_count_files
 from stepscope.store.trouble import kills_in
 
 LIGHTNING = """

@@ -13,14 +13,15 @@ from rank_harness import forked_ranks, until_ranks
 from watch_harness import HOLD_THE_GIL
 
 from stepscope.analysis import analyse
-from stepscope.analysis.across import wait_graph
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.model.standstill import Operation, RankRecord, RankState, Standstill
-from stepscope.analysis.readers import flight_dumps
+from stepscope.analysis.model.incidents import Operation, RankRecord, RankState, StalledRanks
+from stepscope.analysis.ranks import wait_graph
+from stepscope.analysis.read import torch_dumps
 from stepscope.analysis.rules.hang import Hang
-from stepscope.channel.messages import ThreadFrames, Threads
-from stepscope.monitor.watch import stall_evidence, thread_stacks
-from stepscope.monitor.watch.thread_stacks import ThreadStacks
+from stepscope.monitor.stacks import requests
+from stepscope.monitor.stacks.requests import ThreadStacks
+from stepscope.monitor.watch import stall
+from stepscope.protocol.messages import ThreadFrames, Threads
 from stepscope.store.samples import Frame
 
 AT_STEP_30 = """
@@ -118,13 +119,13 @@ def test_the_culprit_is_named_while_it_hangs_and_after_it_is_gone(launch, name):
 def test_a_reading_that_a_kill_cuts_short_replaces_no_stack(monkeypatch):
     frames = [Frame("hold_the_gil", "train.py", 3, "__main__")]
     readings = [Threads([ThreadFrames("main", True, frames)]), Threads([])]
-    monkeypatch.setattr(thread_stacks, "read", lambda *_: ThreadStacks(readings.pop(0), True))
-    monkeypatch.setattr(stall_evidence, "start_thread", lambda save, _: save())
-    monkeypatch.setattr(stall_evidence.cann_errors, "save", lambda *_: None)
+    monkeypatch.setattr(requests, "read", lambda *_: ThreadStacks(readings.pop(0), True))
+    monkeypatch.setattr(stall, "start_thread", lambda save, _: save())
+    monkeypatch.setattr(stall, "save", lambda *_: None)
     process = MagicMock(ticked_at=1.0, step=30, has_ended=False)
     samples, writer, health = MagicMock(last_target=None), MagicMock(), MagicMock(stalled=True)
     samples.frames.text.return_value = ""
-    evidence = stall_evidence.StallEvidence(process, samples, writer, health)
+    evidence = stall.StallEvidence(process, samples, writer, health)
     for health.quiet_s in (3, 7):
         evidence.poll()
     assert not readings and b"hold_the_gil" in writer.publish_evidence.call_args.args[1]
@@ -202,7 +203,7 @@ def dump(entries, groups):
 
 def test_other_sizes_and_a_cycle_of_groups_are_told():
     def culprits(dumps):
-        records = dict(enumerate(map(flight_dumps.record_of, dumps)))
+        records = dict(enumerate(map(torch_dumps.flight_record, dumps)))
         return {r: c.fault for r, c in wait_graph.follow(records, records).culprits.items()}
 
     groups = {"0": range(4), "1": range(4)}
@@ -215,7 +216,7 @@ def test_other_sizes_and_a_cycle_of_groups_are_told():
 def test_beside_a_rank_that_entered_another_call_the_others_wait_in_their_own():
     names = ("gloo:barrier", "gloo:all_reduce", "gloo:all_reduce")
     dumps = [dump([(["0", ""], 5, name, [[8]], False)], {"0": range(3)}) for name in names]
-    waits = wait_graph.follow(dict(enumerate(map(flight_dumps.record_of, dumps))), range(3))
+    waits = wait_graph.follow(dict(enumerate(map(torch_dumps.flight_record, dumps))), range(3))
     assert [each.name for each in waits.waiting.values()] == ["all_reduce"] * 2
 
 
@@ -265,5 +266,5 @@ def test_ranks_that_disagree_say_where_they_parted_and_in_which_module():
         record = RankRecord(unfinished=[call], entered={"0": 5})
         # The hosts have run ahead of their devices, to one line.
         ranks[rank] = RankState(stack(30)[:1], record, on_a_device=True)
-    (hang,) = Hang().find(Evidence("run", standstills=[Standstill(ranks, 2, 9, 4)]), None)
+    (hang,) = Hang().find(Evidence("run", standstills=[StalledRanks(ranks, 2, 9, 4)]), None)
     assert "rank 0 is at line 20, in SyncBatchNorm.forward, and rank 1 at line 12" in hang.evidence

@@ -7,13 +7,13 @@ import pytest
 
 from stepscope.analysis import analyse
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.model.standstill import RankState, Standstill
-from stepscope.analysis.readers import flight_dumps
+from stepscope.analysis.model.incidents import RankState, StalledRanks
+from stepscope.analysis.read import torch_dumps
 from stepscope.analysis.rules.hang import Hang
-from stepscope.monitor.watch.stall_evidence import telling_entries
+from stepscope.monitor.watch.stall import telling_entries
 from stepscope.store import samples
 from stepscope.store.files import encode_document
-from stepscope.store.samples import Frame, State
+from stepscope.store.samples import Frame, ThreadState
 
 LOOP = Frame("train", "train.py", 40, "__main__")
 C10D = "/usr/lib/python3/site-packages/torch/distributed/distributed_c10d.py"
@@ -39,7 +39,7 @@ def entry(name, number, *, done, p2p=0, called=None):
 
 def record(entries, size):
     config = {"0": {"ranks": str(list(range(size)))}}
-    return flight_dumps.record_of({"pg_config": config, "entries": entries})
+    return torch_dumps.flight_record({"pg_config": config, "entries": entries})
 
 
 def hang(places, entries=None, on_a_device=True):
@@ -49,7 +49,7 @@ def hang(places, entries=None, on_a_device=True):
         )
         for rank, (frames, line) in enumerate(places)
     }
-    evidence = Evidence("run", standstills=[Standstill(ranks, len(ranks), 60, 100)])
+    evidence = Evidence("run", standstills=[StalledRanks(ranks, len(ranks), 60, 100)])
     (finding,) = Hang().find(evidence, ())
     return finding
 
@@ -120,15 +120,19 @@ def test_a_batch_of_hccl_is_no_collective():
 
 
 def test_attach_takes_a_rank_that_spins_in_a_sync_for_one_that_waits(tmp_path):
-    count, places = 100, [(AT_ITEM[0], State.NATIVE), (AT_A_LOCK[0], State.BLOCKED)]
+    count, places = 100, [(AT_ITEM[0], ThreadState.NATIVE), (AT_A_LOCK[0], ThreadState.BLOCKED)]
     for rank, (frames, state) in enumerate(places):
-        thread = samples.Thread("MainThread", True, [*range(count)], [0] * count, [state] * count)
+        thread = samples.SampledThread(
+            "MainThread", True, [*range(count)], [0] * count, [state] * count
+        )
         times = [10**7 * number for number in range(count)]
         job = samples.Process(rank + 1, frames, [[0, 1]], times, [10**4] * count, [], [thread])
-        period = samples.Period(False, 0, 10**9, 0, None, samples.CpuUse(1 - rank, 1, 0, 1, None))
+        period = samples.SampledSteps(
+            False, 0, 10**9, 0, None, samples.CpuUse(1 - rank, 1, 0, 1, None)
+        )
         settings = samples.Settings("CUDA", 1, 8, None, 1, {}, [], [])
         stored = samples.Samples(samples.VERSION, job, [], [period], [], [], [], settings, True)
-        stored.outside = samples.Outside(2, [], [("train.py", 12)])
+        stored.outside = samples.AttachFacts(2, [], [("train.py", 12)])
         (tmp_path / f"rank{rank}.samples").write_bytes(encode_document(stored))
     (found,) = analyse(tmp_path).findings
     assert (found.kind, found.ranks, found.where[0].function) == ("hang", [1], "upload")

@@ -10,8 +10,8 @@ from jupyter_client.manager import start_new_kernel
 from stored_roles import status, store
 
 from stepscope.analysis import analyse
+from stepscope.classify.health import read_statuses
 from stepscope.store.control import ControlFolder
-from stepscope.store.status import read_statuses
 
 PAUSES = TESTS / "jobs/pauses.py"
 

@@ -13,9 +13,9 @@ from stepscope import classify
 from stepscope.analysis import analyse
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.metrics.memory_growth import COPIED, Series, leak_in
-from stepscope.analysis.readers.trouble import holders_in
-from stepscope.analysis.rules.memory_leak import MemoryLeak
-from stepscope.sampling import heap_scan, references
+from stepscope.analysis.read.trouble import holders_in
+from stepscope.analysis.rules.leaks import MemoryLeak
+from stepscope.job.sampling import heap_scan
 from stepscope.store.trouble import ITS_PAST
 
 LEAKS = {
@@ -181,8 +181,8 @@ def test_of_two_tensors_with_one_growing_graph_the_one_that_is_carried_over_is_i
 
 
 def test_a_script_in_a_folder_that_is_named_as_we_are_is_the_users():
-    assert references.is_users("/home/me/stepscope/train.py")
-    assert not references.is_users(references.__file__)
+    assert heap_scan.is_users("/home/me/stepscope/train.py")
+    assert not heap_scan.is_users(heap_scan.__file__)
 
 
 def test_pages_that_workers_have_copied_count_when_the_copying_is_over():

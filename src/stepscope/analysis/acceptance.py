@@ -7,11 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from stepscope.analysis.model.finding import Finding
-from stepscope.base.spelling import did_you_mean
 from stepscope.config import text
 from stepscope.errors import ConfigError
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_snapshot
+from stepscope.util.wording import did_you_mean
 
 Entry = dict[str, Any]
 _LINE = re.compile(r":\d+\b")

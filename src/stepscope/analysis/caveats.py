@@ -9,7 +9,7 @@ from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.rules.registry import unmeasured
-from stepscope.base.units import counted, duration_us, shortened
+from stepscope.util.wording import counted, duration_us, shortened
 
 _NOTABLE = 0.15
 _LAGGING = 1.25

@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from stepscope.analysis import digests, processes, trace_files
-from stepscope.analysis.across import merge
-from stepscope.analysis.across.merge import Collectives
+from stepscope.analysis import digests, processes
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.files import TraceFile, trace_files
 from stepscope.analysis.ledger import marks, start_up
 from stepscope.analysis.ledger.accounts import Accounts
 from stepscope.analysis.ledger.start_up import Start
-from stepscope.analysis.metrics import standstill, windows
+from stepscope.analysis.metrics import timed_profile
 from stepscope.analysis.metrics.timed_profile import TimedProfile
 from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.model.profile import Profile
 from stepscope.analysis.processes import SampledProcess
-from stepscope.analysis.readers import (
+from stepscope.analysis.ranks import matching
+from stepscope.analysis.ranks.matching import Collectives
+from stepscope.analysis.read import (
     cann_logs,
     numerics,
     run_record,
@@ -27,15 +28,14 @@ from stepscope.analysis.readers import (
     torch_dumps,
     trouble,
 )
-from stepscope.analysis.readers.run_record import Record
-from stepscope.analysis.readers.step_log import History
+from stepscope.analysis.read.run_record import RunRecord
+from stepscope.analysis.read.step_log import History
 from stepscope.analysis.run import summary
 from stepscope.analysis.run.summary import MeasuredRun
-from stepscope.analysis.trace_files import TraceFile
 from stepscope.errors import StepscopeError, describe
 from stepscope.store import bundle, cann_log
 from stepscope.store.control import ControlFolder
-from stepscope.store.ranks import named_ranks
+from stepscope.util.wording import named_ranks
 
 _MOST_SAMPLED_RANKS = 64
 
@@ -56,8 +56,8 @@ class Collected:
 
 
 def collect(
-    found: sources.Found,
-    record: Record | None,
+    found: sources.Sources,
+    record: RunRecord | None,
     workers: int,
     on_progress: Callable[[float, str], None],
 ) -> Collected:
@@ -66,7 +66,7 @@ def collect(
     paths, problems = [path for path in found.sources if path not in dumps.paths], dumps.problems
     paths = [path for path in paths if not cann_log.FILE_NAME.match(path.name)]
     by_source = digests.read_all(paths, found.folder, workers, on_progress, problems)
-    traces, notes = windows.newest_of_each_job(by_source)
+    traces, notes = sources.newest_of_each_job(by_source)
     traces.sort(key=lambda digest: digest.rank)
     beside = [sources.samples_path(source) for source in by_source if not record]
     timed = stack_samples.read_by_the_clock([*found.samples, *beside], problems)
@@ -84,9 +84,9 @@ def collect(
     about = "values" if inspections and about == "traces" and not traces else about
     record = record or (None if timed else run_record.of_a_capture(found.folder))
     notes = [*found.notes, *notes, *_about_devices(traces)]
-    calls = merge.merge(traces, notes)
+    calls = matching.merge(traces, notes)
 
-    endings, hang = None, standstill.of(timed) if timed else None
+    endings, hang = None, timed_profile.find_stalled_ranks(timed) if timed else None
     if record and about == "run":
         endings, hang = trouble.read(record.control, record.statuses)
         logs = cann_logs.of_a_run(record.control, record.statuses)
@@ -147,7 +147,7 @@ def collect(
         traces=traces,
         notes=_about_processes(timed, hangs=hangs) if timed else notes,
         problems=problems,
-        files=trace_files.of(by_source, traces),
+        files=trace_files(by_source, traces),
         calls=calls,
         control=control,
         history=record.history if record else None,
@@ -157,7 +157,9 @@ def collect(
     )
 
 
-def _start(found: sources.Found, record: Record | None, run: MeasuredRun | None) -> Start | None:
+def _start(
+    found: sources.Sources, record: RunRecord | None, run: MeasuredRun | None
+) -> Start | None:
     """Of several ranks, it is that of the one which waits least for the others."""
     if run is not None:
         starts = [start_up.of_a_run(timeline.profile) for timeline in run.timelines]
@@ -168,7 +170,7 @@ def _start(found: sources.Found, record: Record | None, run: MeasuredRun | None)
 
 
 def _environments(
-    record: Record | None, samples: Sequence[Profile], traces: list[Digest]
+    record: RunRecord | None, samples: Sequence[Profile], traces: list[Digest]
 ) -> dict[int, dict[str, str]]:
     """A window has what the job knew then, and the run log adds what the monitor knows."""
     found = dict(record.environments) if record else {}

@@ -2,7 +2,7 @@
 
 import gzip
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from stepscope.analysis.files import TraceFile
 from stepscope.analysis.model.timeline import Timeline
-from stepscope.analysis.model.trace import UNKNOWN
-from stepscope.analysis.readers import chrome
-from stepscope.analysis.readers.chrome import Event, exact_time
-from stepscope.analysis.readers.json_stream import EventStream
+from stepscope.analysis.model.trace import UNKNOWN, Numbering
+from stepscope.analysis.read import chrome
+from stepscope.analysis.read.chrome import ChromeEvent, exact_time
+from stepscope.analysis.read.json_stream import EventStream
 from stepscope.errors import StepscopeError
 from stepscope.store.files import atomic_file
-from stepscope.store.ranks import rank_text
+from stepscope.util.wording import rank_text
 
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _LAUNCH_FLOWS = ("ac2g", "async_cpu_to_gpu", "async_gpu", "async_npu", "HostToDevice")
@@ -25,11 +26,11 @@ _LAUNCH_FLOWS = ("ac2g", "async_cpu_to_gpu", "async_gpu", "async_npu", "HostToDe
 
 def cut(source: Path, step: int, target: Path, on_progress: Callable[[float], None]) -> int:
     """Returns the number of events written. An existing file is never replaced."""
-    found = Step(source, step, on_progress)
+    found = TraceStep(source, step, on_progress)
     return write(found.header, found.events(), target)
 
 
-class Step:
+class TraceStep:
     def __init__(self, source: Path, number: int, on_progress: Callable[[float], None]) -> None:
         (trace,) = chrome.read(source, lambda share: on_progress(share / 3), by_device=False)
         self._sieve = _Sieve(Timeline(trace), number)
@@ -76,7 +77,7 @@ class _Sieve:
         ours = (moments >= self.start) & (moments < self._end)
         self._our_kernels = set(device.start[ours].tolist())
         self._name = f"ProfilerStep#{step}"
-        self._decode = msgspec.json.Decoder(Event).decode
+        self._decode = msgspec.json.Decoder(ChromeEvent).decode
 
     def keep(self, raw: msgspec.Raw) -> bytes | None:
         try:
@@ -102,3 +103,48 @@ class _Sieve:
         stamp = f"{start // 1000}.{start % 1000:03d}"
         times = {"ts": stamp if isinstance(event.ts, str) else float(stamp)}
         return json.dumps(json.loads(text) | times | {"dur": (end - start) / 1000}).encode()
+
+
+MOST_RANKS = 64
+
+
+def join(
+    traces: Sequence[TraceFile], step: int, target: Path, on_progress: Callable[[float], None]
+) -> int:
+    """One step of several ranks, as one trace.
+
+    Returns the number of events written.
+    """
+    if len(traces) > MOST_RANKS:
+        raise StepscopeError(f"a viewer cannot show {len(traces)} ranks. Choose some with --ranks")
+    return write({"displayTimeUnit": "ms"}, _events(traces, step, on_progress), target)
+
+
+def _events(
+    traces: Sequence[TraceFile], step: int, on_progress: Callable[[float], None]
+) -> Iterator[bytes]:
+    """Ranks on different hosts have the same pids, and all ranks have the same ids for flows."""
+    processes, flows, origin_ns = Numbering(), Numbering(), None
+    for index, trace in enumerate(traces):
+        on_progress(index / len(traces))
+        its, names = TraceStep(Path(trace.path), step, lambda share: None), dict[int, list[str]]()
+        shift_ns = its.base_ns - trace.clock_offset_ns
+        origin_ns = shift_ns + its.start_ns if origin_ns is None else origin_ns
+        for event in map(json.loads, its.events()):
+            pid = event["pid"] = 1 + processes[index, str(event.get("pid"))]
+            if event.get("ph") == "M" and str(event.get("name")).startswith("process_"):
+                details: dict[str, Any] = event.get("args") or {}
+                names.setdefault(pid, []).extend(
+                    str(details[k]) for k in ("name", "labels") if k in details
+                )
+                continue
+            if "id" in event:
+                event["id"] = flows[index, str(event["id"])]
+            # A second of room keeps the times of ranks that began earlier above zero.
+            moment_ns = exact_time(event.get("ts", 0)) + shift_ns - origin_ns + 10**9
+            event["ts"] = 0 if event.get("ph") == "M" else moment_ns / 1000
+            names.setdefault(pid, [])
+            yield json.dumps(event).encode()
+        for pid, given in names.items():
+            name = {"name": " ".join([f"rank {trace.rank}", *dict.fromkeys(given)])}
+            yield json.dumps({"ph": "M", "name": "process_name", "pid": pid, "args": name}).encode()

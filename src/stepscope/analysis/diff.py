@@ -11,19 +11,19 @@ import numpy as np
 from msgspec import Struct
 
 from stepscope.analysis import significance
-from stepscope.analysis.across import changes as communication
-from stepscope.analysis.launches import Launch, Slower, slower_by
 from stepscope.analysis.metrics import flame
-from stepscope.analysis.metrics.operators import MOST_OPERATORS
 from stepscope.analysis.model.digest import PHASES, Digest, Flame, Operator, Step
-from stepscope.analysis.model.environment import Difference, Environment, differences
+from stepscope.analysis.model.environment import Environment, SettingDifference, differences
 from stepscope.analysis.model.vocabulary import without_serial_numbers
+from stepscope.analysis.ranks import totals
 from stepscope.analysis.report import Report
-from stepscope.analysis.run.work import Throughput, WorkChange, throughput
+from stepscope.analysis.run.changes import Throughput, WorkChange, throughput
+from stepscope.analysis.significance import LaunchTimes, SlowdownEstimate, slower_by
 from stepscope.analysis.thresholds import MISSES
-from stepscope.base.units import counted, duration_us
+from stepscope.analysis.trace.operators import MOST_OPERATORS
 from stepscope.errors import StepscopeError
-from stepscope.store.step_facts import Work
+from stepscope.store.job_facts import Work
+from stepscope.util.wording import counted, duration_us
 
 VERSION = 1
 # Among hundreds of operators, some would pass the test by chance; those are small.
@@ -79,11 +79,11 @@ class Diff(Struct):
     changes: list[Change]
     notes: list[str]
     # What the verdict goes by: the time for the same work, with no wait for a core.
-    slower_pct: Slower
+    slower_pct: SlowdownEstimate
     launches: tuple[int, int] = (1, 1)
-    environment: list[Difference] = []
+    environment: list[SettingDifference] = []
     # The operators that only one side has, or that it calls more often or with other shapes.
-    work: list[Difference] = []
+    work: list[SettingDifference] = []
     throughput: list[Rate] = []
     # Whose times the step and its phases are: the "host"'s or the "device"'s.
     clock: str = "host"
@@ -108,10 +108,10 @@ class Diff(Struct):
 
 def started(
     names: Sequence[str],
-    launches: Sequence[Sequence[Launch]],
+    launches: Sequence[Sequence[LaunchTimes]],
     works: Sequence[list[Work]],
     environments: Sequence[Environment],
-    work: list[Difference],
+    work: list[SettingDifference],
 ) -> Diff:
     """Gives the verdict on two sides, with no changes listed yet. `work` is how theirs differs."""
     old, new = (fmean(launch.own_us.mean() for launch in side) for side in launches)
@@ -154,21 +154,21 @@ def worth_listing(changes: Sequence[Change], step: Change) -> list[Change]:
     return sorted(kept, key=lambda each: -abs(each.change_us))
 
 
-def other_work(before: list[Work], after: list[Work]) -> list[Difference]:
+def other_work(before: list[Work], after: list[Work]) -> list[SettingDifference]:
     if not before or not after:
         return []
     more, less = WorkChange(before, after), WorkChange(after, before)
     return [
-        Difference(words, *(f"{count:,.0f}" for count in more.medians(name)))
+        SettingDifference(words, *(f"{count:,.0f}" for count in more.medians(name)))
         for name, words in _WORK.items()
         if more.has_grown(name) or less.has_grown(name)
     ]
 
 
-def _launch(report: Report) -> Launch:
+def _launch(report: Report) -> LaunchTimes:
     steps = np.array(_steps(report, lambda step: step.duration_us))
     gauge = np.array(_steps(report, lambda step: step.phases_us.get("backward", 0)))
-    found, first = Launch(steps, gauge), report.ranks[0]
+    found, first = LaunchTimes(steps, gauge), report.ranks[0]
     if first.device is not None:
         found.busy = 1 - fmean(_steps(report, lambda s: s.device.idle_us if s.device else 0)) / (
             steps.mean() or 1
@@ -219,7 +219,7 @@ def compare(before: Report, after: Report) -> Diff:
             notes.append(
                 f"Set apart, for doing more than training: {counted(len(apart), 'step')} {side}."
             )
-    notes += communication.notes(before.ranks[0], after.ranks[0])
+    notes += totals.notes_on_changes(before.ranks[0], after.ranks[0])
     found.changes = worth_listing(changes, step)
     found.clock = "device" if before.ranks[0].device else "host"
     earlier, later = _flames(before), _flames(after)
@@ -247,7 +247,7 @@ def rates(before: Throughput | None, after: Throughput | None, step: Change) -> 
     return found
 
 
-def _other_operators(before: Report, after: Report) -> Iterator[Difference]:
+def _other_operators(before: Report, after: Report) -> Iterator[SettingDifference]:
     """Lists the costliest first. A digest may lack cheap operators, which would then seem new."""
     old, new = (
         {
@@ -267,11 +267,11 @@ def _other_operators(before: Report, after: Report) -> Iterator[Difference]:
         calls = [each.calls_per_step if each else 0 for each in (first, second)]
         counts = is_whole or costs[name] > SMALLEST_SHARE * before.step_us
         if counts and max(calls) > _OTHER_COUNT * min(calls):
-            yield Difference(f"{name}, calls", *(f"{count:.4g}" for count in calls))
+            yield SettingDifference(f"{name}, calls", *(f"{count:.4g}" for count in calls))
         if first and second and first.shapes and second.shapes and first.shapes != second.shapes:
             shapes = [_shapes_of(report, name) for report in (before, after)]
             if first.shapes not in shapes[1] or second.shapes not in shapes[0]:
-                yield Difference(f"{name}, shapes", first.shapes, second.shapes)
+                yield SettingDifference(f"{name}, shapes", first.shapes, second.shapes)
 
 
 def _shapes_of(report: Report, name: str) -> set[str]:
@@ -326,7 +326,7 @@ def _operators(of: Callable[[Digest], list[Operator]]) -> Callable[[Report], Ser
 _SERIES: dict[str, Callable[[Report], Series]] = {
     "phase": _phases,
     "device": _device,
-    "collective": lambda report: communication.series(report.ranks),
+    "collective": lambda report: totals.communication_series(report.ranks),
     "operator": _operators(lambda digest: digest.operators),
     "kernel": _operators(lambda digest: digest.kernels),
 }

@@ -8,42 +8,33 @@ from pathlib import Path
 import msgspec
 
 from stepscope.analysis.ledger import marks
-from stepscope.analysis.metrics import (
-    ascend,
-    cores,
-    exchange,
-    flame,
-    memory,
-    modules,
-    operators,
-    phases,
-    sampled_flame,
-    trace_at_samples,
-    unusual_steps,
-)
-from stepscope.analysis.metrics.arithmetic import Arithmetic
-from stepscope.analysis.metrics.device import Device
+from stepscope.analysis.metrics import flame, workers
 from stepscope.analysis.metrics.owners import grouped
-from stepscope.analysis.metrics.source_lines import SourceLines
 from stepscope.analysis.model.digest import VERSION, Digest, Sampled, Step, micro
 from stepscope.analysis.model.profile import Profile, total_us
 from stepscope.analysis.model.spans import Spans
 from stepscope.analysis.model.timeline import Timeline
 from stepscope.analysis.model.trace import Trace
-from stepscope.analysis.readers import stack_samples
-from stepscope.analysis.readers.json_stream import NotATrace, Progress
-from stepscope.analysis.readers.sources import (
-    ASCEND_OUTPUT,
-    digest_path,
-    rank_from_name,
-    samples_path,
+from stepscope.analysis.read import stack_samples
+from stepscope.analysis.read.json_stream import NotATrace, Progress
+from stepscope.analysis.read.sources import ASCEND_OUTPUT, digest_path, rank_from_name, samples_path
+from stepscope.analysis.read.traces import read
+from stepscope.analysis.rules import registry
+from stepscope.analysis.rules.host import measure_long_gap
+from stepscope.analysis.rules.rule import Measurements
+from stepscope.analysis.trace import exchange, modules, operators, phases
+from stepscope.analysis.trace.at_samples import measure_at_samples, outside_the_model
+from stepscope.analysis.trace.device import (
+    Device,
+    ascend_collectives,
+    ascend_compute,
+    ascend_summary,
+    with_counters,
 )
-from stepscope.analysis.readers.traces import read
-from stepscope.analysis.rules import long_gap, registry
-from stepscope.analysis.rules.trace_rule import Measurements
+from stepscope.analysis.trace.operators import Arithmetic, SourceLines
 from stepscope.errors import StepscopeError, describe
-from stepscope.process_pool import map_in_pool
 from stepscope.store.files import read_document, write_atomically
+from stepscope.util.process_pool import map_in_pool
 
 _WORTH_A_POOL = 20 << 20
 
@@ -84,7 +75,7 @@ def _size(source: Path) -> int:
 def _digest(trace: Trace, source: Path) -> Digest:
     timeline = Timeline(trace)
     profile = stack_samples.read_window(samples_path(source), trace.notes)
-    host_phases = phases.on_host(timeline, trace_at_samples.outside_the_model(trace, profile))
+    host_phases = phases.on_host(timeline, outside_the_model(trace, profile))
     true_phases = phases.on_critical_path(timeline, host_phases)
     device = Device(timeline, host_phases) if len(trace.device) else None
     waits = Spans.of() if device is None else device.waits
@@ -96,7 +87,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
     on_device = None if device is None else device.within(windows)
     busy = timeline.device.spans() | timeline.earlier_work
     idle = {p: (spans - busy).within(windows) for p, spans in true_phases.items()} if device else {}
-    peaks = memory.peak_by_step(timeline)
+    peaks = operators.peak_by_step(timeline)
     distributed, usual_s = trace.header.get("distributedInfo"), trace.ours.get("usual_step_s")
     rank = distributed.get("rank") if isinstance(distributed, dict) else None
     rank = rank if isinstance(rank, int) and 0 <= rank < 2**31 else rank_from_name(source)
@@ -113,7 +104,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
         for i, number in enumerate(timeline.step_numbers)
     ]
     measured = Measurements(timeline, true_phases, host_phases, device, lines, profile, arithmetic)
-    trace.notes += unusual_steps.set_apart(steps, profile, gap := long_gap.measure(measured))
+    trace.notes += phases.set_unusual_steps_apart(steps, profile, gap := measure_long_gap(measured))
     if timeline.earlier_work & timeline.in_true_steps:
         trace.notes.append(
             "At first the device still ran work from before the recording, which the trace lacks. "
@@ -128,11 +119,11 @@ def _digest(trace: Trace, source: Path) -> Digest:
         steps=steps,
         device=None if device is None else device.overall(),
         operators=operators.on_host(timeline, lines, arithmetic),
-        kernels=ascend.with_counters(trace, operators.on_device(timeline, lines)),
-        memory=memory.peaks(timeline, host_phases),
+        kernels=with_counters(trace, operators.on_device(timeline, lines)),
+        memory=operators.peaks(timeline, host_phases),
         symptoms=registry.measure(measured),
         measured=registry.measures(on_ascend=trace.is_ascend),
-        flame=flame.build(timeline),
+        flame=flame.from_timeline(timeline),
         notes=trace.notes,
         usual_step_us=usual_s * 1e6 if isinstance(usual_s, float) else None,
         host_events=len(trace.host) + len(trace.frames),
@@ -140,9 +131,9 @@ def _digest(trace: Trace, source: Path) -> Digest:
         sampled=sampled,
         recomputed_us=micro(modules.recomputed_ns(timeline)),
         modules=modules.tree(timeline, arithmetic),
-        compute=ascend.compute(timeline) or arithmetic.summed_up(),
-        collectives=ascend.collectives(trace),
-        ascend=ascend.summed_up(timeline, device),
+        compute=ascend_compute(timeline) or arithmetic.summed_up(),
+        collectives=ascend_collectives(trace),
+        ascend=ascend_summary(timeline, device),
         device_name=None if device is None else trace.device_name,
         device_id=trace.device_id,
         exchange=exchange.of(timeline, host_phases, measured.places_in),
@@ -152,7 +143,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
 
 
 def _summed_up(profile: Profile, timeline: Timeline, host: phases.Phases, waits: Spans) -> Sampled:
-    at_samples = profile.trace = trace_at_samples.measure(timeline, host, profile, waits)
+    at_samples = profile.trace = measure_at_samples(timeline, host, profile, waits)
     marks.apply(profile, marks.by_the_trace(profile), (), has_peers=False)
     by_activity = grouped(profile.samples, lambda sample: sample.activity.name.lower())
     return Sampled(
@@ -162,10 +153,10 @@ def _summed_up(profile: Profile, timeline: Timeline, host: phases.Phases, waits:
         activities_us={
             name: round(total_us(same) / profile.steps, 1) for name, same in by_activity.items()
         },
-        states_us=cores.states_us(profile),
+        states_us=workers.states_us(profile),
         stacks=stack_samples.packed(profile),
         trace=at_samples,
-        flame=sampled_flame.build(profile),
+        flame=flame.from_samples(profile),
     )
 
 

@@ -7,20 +7,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from stepscope.analysis.across.merge import Collectives
 from stepscope.analysis.ledger.accounts import Accounts
 from stepscope.analysis.ledger.start_up import Start
 from stepscope.analysis.metrics import means
 from stepscope.analysis.metrics.memory_growth import Series
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.metrics.stragglers import Straggler, WatchedSteps
-from stepscope.analysis.model.cann_errors import ProcessLog
+from stepscope.analysis.model.ascend import ProcessLog
 from stepscope.analysis.model.digest import Digest
-from stepscope.analysis.model.endings import Endings
+from stepscope.analysis.model.incidents import Endings, StalledRanks
 from stepscope.analysis.model.profile import Profile
 from stepscope.analysis.model.roles import Roles
-from stepscope.analysis.model.standstill import Standstill
-from stepscope.analysis.readers.snapshots import Snapshot
+from stepscope.analysis.ranks.matching import Collectives
+from stepscope.analysis.read.torch_dumps import Snapshot
 from stepscope.analysis.run.summary import MeasuredRun
 from stepscope.store.numerics import Inspection
 from stepscope.store.status import Status
@@ -57,7 +56,7 @@ class Evidence:
     steps: WatchedSteps | None = None
     run: MeasuredRun | None = None
     endings: Endings | None = None
-    standstills: list[Standstill] = field(default_factory=list)
+    standstills: list[StalledRanks] = field(default_factory=list)
     memory: list[Series] = field(default_factory=list)
     # The containers that grew during a capture, by rank.
     holders: dict[int, Holders] = field(default_factory=dict)

@@ -13,49 +13,38 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepscope.analysis import (
-    acceptance,
-    advisers,
-    ranking,
-    source_files,
-    tables,
-    trace_files,
-    waiting_groups,
-)
-from stepscope.analysis.across import lanes, totals
-from stepscope.analysis.across.lanes import Lanes
+from stepscope.analysis import acceptance, advisers, files, ranking, tables
 from stepscope.analysis.caveats import about_the_run, caveats
 from stepscope.analysis.collect import collect
 from stepscope.analysis.evidence import Evidence
+from stepscope.analysis.files import TraceFile
 from stepscope.analysis.ledger.start_up import Start
 from stepscope.analysis.ledger.table import Table
-from stepscope.analysis.metrics import efficiency, means, module_values, present_pause, role_times
-from stepscope.analysis.metrics.efficiency import Efficiency, MeanCollective, MeanModule
-from stepscope.analysis.metrics.means import MeanOperator
-from stepscope.analysis.metrics.module_values import ModuleValues
+from stepscope.analysis.metrics import means, role_times
+from stepscope.analysis.metrics.means import Efficiency, MeanCollective, MeanModule, MeanOperator
 from stepscope.analysis.metrics.role_times import RoleLanes, RoleTime
 from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model.digest import Digest, Sampled
 from stepscope.analysis.model.finding import UNPRINTED, Basis, Finding
-from stepscope.analysis.processes import SampledProcess
-from stepscope.analysis.readers import run_record, sources
-from stepscope.analysis.readers.run_record import Record
-from stepscope.analysis.readers.snapshots import Snapshot
-from stepscope.analysis.readers.step_log import History
+from stepscope.analysis.processes import SampledProcess, WaitingGroup, waiting_groups
+from stepscope.analysis.ranks import totals
+from stepscope.analysis.ranks.totals import Lanes
+from stepscope.analysis.read import numerics, run_record, sources, trouble
+from stepscope.analysis.read.numerics import ModuleValues
+from stepscope.analysis.read.run_record import RunRecord
+from stepscope.analysis.read.step_log import History
+from stepscope.analysis.read.torch_dumps import Snapshot
 from stepscope.analysis.rules import registry
-from stepscope.analysis.run import charts
-from stepscope.analysis.run.charts import RunChart
-from stepscope.analysis.run.summary import Run
-from stepscope.analysis.run.work import Throughput, throughput
-from stepscope.analysis.trace_files import TraceFile
-from stepscope.analysis.waiting_groups import WaitingGroup
+from stepscope.analysis.run import summary
+from stepscope.analysis.run.changes import Throughput, throughput
+from stepscope.analysis.run.summary import Run, RunChart
 from stepscope.classify import Place
 from stepscope.store import bundle, remote
 from stepscope.store.control import ControlFolder
+from stepscope.store.job_facts import Compiler, Work
 from stepscope.store.numerics import Inspection
 from stepscope.store.samples import Frame
 from stepscope.store.status import Status
-from stepscope.store.step_facts import Compiler, Work
 
 VERSION = 1
 _OF_OTHER_ROLES = (Basis.ROLES, Basis.ANOTHER_ROLE)
@@ -170,22 +159,22 @@ def analyse(
     recorded = run_record.in_control_folder(path, run)
     if recorded is not None:
         ours = [source for source in found.sources if source.parent.name.startswith(recorded.run)]
-        found = sources.Found(path, ours, found.notes * bool(ours))
+        found = sources.Sources(path, ours, found.notes * bool(ours))
     return analyse_found(found, processes, on_progress, peak_tflops, recorded)
 
 
 def of_a_run(control: ControlFolder, run: str, statuses: Sequence[Status]) -> Report:
     """For one who has read the statuses already. It leaves the run's captures out."""
     record = run_record.read(control, run, statuses)
-    return analyse_found(sources.Found(control.path), 1, lambda share, name: None, None, record)
+    return analyse_found(sources.Sources(control.path), 1, lambda share, name: None, None, record)
 
 
 def analyse_found(
-    found: sources.Found,
+    found: sources.Sources,
     processes: int,
     on_progress: Callable[[float, str], None],
     peak_tflops: float | None = None,
-    recorded: Record | None = None,
+    recorded: RunRecord | None = None,
 ) -> Report:
     """With `recorded`, it is about that run."""
     collected = collect(found, recorded, processes, on_progress)
@@ -203,14 +192,16 @@ def analyse_found(
     folder = remote.shown(control.path) if control and not bundle.root_of(control.path) else None
     findings, accepted = acceptance.split([_with_the_folder(f, folder) for f in findings], entries)
     notes += acceptance.near_misses(findings, entries)
-    hot_places = source_files.hot_places(evidence)
+    hot_places = files.hot_places(evidence)
     counted_work = [each for each in run.work if each.is_known] if run else []
     phases = {
         phase: round(us, 3) for phase, us in verdict.ledger.phases_us.items() if table.step_us
     }
     sampled = advisers.KINDS if evidence.samples else ()
     drawn = (
-        lanes.of_a_typical_step(calls.calls, calls.matches, at_fault(findings)) if calls else None
+        totals.lanes_of_a_typical_step(calls.calls, calls.matches, at_fault(findings))
+        if calls
+        else None
     )
     offsets = (
         dict(zip(calls.calls.ranks, calls.calls.offsets.tolist(), strict=True)) if calls else {}
@@ -231,18 +222,16 @@ def analyse_found(
         problems=list(map(_valid, collected.problems)),
         ranks=digests,
         history=collected.history,
-        modules=efficiency.mean_modules(digests),
-        efficiency=efficiency.of_a_step(
+        modules=means.mean_modules(digests),
+        efficiency=means.efficiency_of_a_step(
             digests, table.step_us - verdict.ledger.us("long_gap"), peak_tflops
         ),
-        collectives=efficiency.mean_collectives(digests)
+        collectives=means.mean_collectives(digests)
         or (totals.by_name(calls.calls, calls.matches) if calls else []),
         about=evidence.about,
         run=run.summary if run else None,
         snapshots=evidence.snapshots,
-        traces=trace_files.on_one_step(
-            collected.files, digests, drawn.step if drawn else None, offsets
-        ),
+        traces=files.on_one_step(collected.files, digests, drawn.step if drawn else None, offsets),
         processes=collected.processes,
         not_looked_for=sorted(kinds() - {*registry.kinds(evidence), *sampled}),
         suspects=verdict.suspects,
@@ -256,13 +245,13 @@ def analyse_found(
         compiler=next((each.header.compiler for each in evidence.timelines), None),
         roles=role_times.times(evidence.roles) if evidence.roles else [],
         role_lanes=role_times.lanes(evidence.roles, findings) if evidence.roles else None,
-        pause=present_pause.described(recorded.statuses) if recorded else None,
-        run_chart=charts.chart(run.timeline, run.rows, _stalled_in(evidence, run.summary.rank))
+        pause=trouble.describe_pause(recorded.statuses) if recorded else None,
+        run_chart=summary.chart(run.timeline, run.rows, _stalled_in(evidence, run.summary.rank))
         if run and run.timeline
         else None,
         lanes=drawn,
-        waiting=waiting_groups.of(evidence, findings),
-        source_files=source_files.of(
+        waiting=waiting_groups(evidence, findings),
+        source_files=files.source_files(
             evidence, [*(f.where[0] for f in findings if f.where), *hot_places]
         ),
     )
@@ -293,7 +282,7 @@ def _stalled_in(evidence: Evidence, rank: int) -> list[Frame]:
 def _module_values(inspections: list[Inspection], findings: list[Finding]) -> list[ModuleValues]:
     ranks = [rank for each in findings if each.basis is Basis.VALUES for rank in each.ranks]
     shown = min(inspections, key=lambda each: each.rank not in ranks[:1], default=None)
-    return module_values.of(shown) if shown else []
+    return numerics.module_values(shown) if shown else []
 
 
 def kinds() -> set[str]:
@@ -311,3 +300,29 @@ def at_fault(findings: Sequence[Finding]) -> list[int]:
 def _valid(text: str) -> str:
     """A file's name need not be Unicode."""
     return text.encode(errors="replace").decode()
+
+
+def json_schema() -> dict[str, Any]:
+    """The schema of what `stepscope report --json` prints."""
+    found = msgspec.json.schema(Report)
+    definitions = found["$defs"]
+    for kind, names in NOT_PRINTED.items():
+        fields = definitions[kind.__name__]
+        fields["properties"] = {k: v for k, v in fields["properties"].items() if k not in names}
+        fields["required"] = list(fields["properties"])
+    used = ["Report"]
+    for name in used:
+        used += [each for each in dict.fromkeys(_references(definitions[name])) if each not in used]
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "stepscope report --json",
+        "$ref": found["$ref"],
+        "$defs": {name: definitions[name] for name in sorted(used)},
+    }
+
+
+def _references(part: Any) -> list[str]:
+    if isinstance(part, dict):
+        own = [part["$ref"].rpartition("/")[2]] if "$ref" in part else []
+        return own + _references(list(part.values()))
+    return [name for each in part for name in _references(each)] if isinstance(part, list) else []

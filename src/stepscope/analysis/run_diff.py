@@ -11,22 +11,21 @@ import numpy as np
 
 from stepscope.analysis import significance
 from stepscope.analysis.diff import Change, Diff, change_of, other_work, started, worth_listing
-from stepscope.analysis.launches import Launch, by_launch
 from stepscope.analysis.ledger import marks
 from stepscope.analysis.ledger.accounts import Account, Accounts
 from stepscope.analysis.ledger.shares import HostStep
-from stepscope.analysis.metrics import sampled_flame, workers
+from stepscope.analysis.metrics import flame, workers
 from stepscope.analysis.metrics.run_timeline import RunTimeline, cpu_use_in
-from stepscope.analysis.model.device_step import device_step
-from stepscope.analysis.model.digest import Flame
+from stepscope.analysis.model.digest import Flame, device_step
 from stepscope.analysis.model.profile import Sample, no_core_share
 from stepscope.analysis.model.spans import Array
-from stepscope.analysis.readers import run_record
-from stepscope.analysis.readers.run_record import Record
-from stepscope.analysis.run import work
+from stepscope.analysis.read import run_record
+from stepscope.analysis.read.run_record import RunRecord
+from stepscope.analysis.run.changes import counted_work
+from stepscope.analysis.significance import LaunchTimes, by_launch
 from stepscope.analysis.thresholds import STRETCHES
 from stepscope.errors import StepscopeError
-from stepscope.store.step_facts import Work
+from stepscope.store.job_facts import Work
 from stepscope.store.step_log import TIMES, are_long
 
 Steps = tuple[int, int]
@@ -49,7 +48,7 @@ class RunSteps:
     """Some or all of the steps of one launch."""
 
     name: str
-    record: Record
+    record: RunRecord
     steps: tuple[float, float]
     # By the step log's names: the mean of each stretch.
     series: Series
@@ -59,25 +58,25 @@ class RunSteps:
     @property
     def work(self) -> list[Work]:
         return [
-            w for each in self.record.timelines[:1] for w in work.counted(each.log, *self.steps)
+            w for each in self.record.timelines[:1] for w in counted_work(each.log, *self.steps)
         ]
 
     @cached_property
-    def launch(self) -> Launch:
+    def launch(self) -> LaunchTimes:
         return self._launch(self.series)
 
     @cached_property
-    def whole_launch(self) -> Launch:
+    def whole_launch(self) -> LaunchTimes:
         return self._launch(self.whole_series)
 
-    def _launch(self, series: Series) -> Launch:
+    def _launch(self, series: Series) -> LaunchTimes:
         wall, on_a_core = series["wall_us"], series["cpu_us"]
         periods = [p for each in self.record.timelines[:1] for p in each.periods_of(*self.steps)]
         share, device = no_core_share(cpu_use_in(periods)), device_step(periods)
         waits = np.minimum(on_a_core * share / (1 - share), np.maximum(wall - on_a_core, 0))
         # A device works on while its host waits.
         waits = np.minimum(waits, device.most_idle_us()) if device else waits
-        found = Launch(wall - waits, series["backward_cpu_us"], no_core_us=float(waits.mean()))
+        found = LaunchTimes(wall - waits, series["backward_cpu_us"], no_core_us=float(waits.mean()))
         found.on_a_core = min(float(on_a_core.mean() / (found.own_us.mean() or 1)), 1)
         blocked_us = (1 - found.on_a_core) * float(found.own_us.mean())
         found.doubt_us = min(blocked_us, 4 * float(on_a_core.mean()) * share / (1 - share))
@@ -106,7 +105,7 @@ def side(path: Path, run: str | None, steps: Steps | None) -> RunSteps:
     return RunSteps(name, found, (first, end), series, whole)
 
 
-def _from_the_step_log(found: Record, first: float, end: float) -> tuple[Series, Series] | None:
+def _from_the_step_log(found: RunRecord, first: float, end: float) -> tuple[Series, Series] | None:
     if not found.tables:
         return None
     table = found.tables[min(found.tables)]
@@ -123,7 +122,7 @@ def _from_the_step_log(found: Record, first: float, end: float) -> tuple[Series,
     return ordinary, whole
 
 
-def _from_periods(found: Record, first: float, end: float) -> tuple[Series, Series]:
+def _from_periods(found: RunRecord, first: float, end: float) -> tuple[Series, Series]:
     periods = [
         period
         for timeline in found.timelines[:1]
@@ -246,4 +245,4 @@ def _flame(launches: Sequence[RunSteps], step_us: float) -> Flame:
         for s in host.profile.samples
         if not s.is_long
     ]
-    return sampled_flame.of_a_step([sample for sample in samples if sample.us], step_us)
+    return flame.from_samples_of_a_step([sample for sample in samples if sample.us], step_us)

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from stepscope.analysis.ledger.table import Table
 from stepscope.analysis.model.digest import DeviceTime, Digest, Operator
 from stepscope.analysis.model.finding import Finding
-from stepscope.store.ranks import rank_text
+from stepscope.util.wording import rank_text
 
 Row = dict[str, Any]
 

@@ -4,23 +4,41 @@ It goes by the code that a stack calls. Names count only where they belong to Py
 known library, whose names are an interface. The user's own names never decide anything.
 """
 
-from stepscope.base.sync_lines import is_a_sync
 from stepscope.classify.activities import (
     COMPUTE,
     Activity,
     activity,
+    doing,
+    fetches,
     hook_depth,
+    in_its_own_process,
+    in_the_worker,
+    is_a_wait,
+    is_idle,
+    is_in_a_collective,
+    is_in_a_debugger,
+    listens,
+    may_poll_the_device,
+    may_wait_for_ranks,
+    may_wait_for_the_device,
     outside_the_model,
+    prompts,
+    reads_values,
     recomputes,
+    waits_for_children,
+    wakes_as_it_waits,
+    worker_depth,
 )
-from stepscope.classify.doing import doing, in_its_own_process, wakes_as_it_waits
 from stepscope.classify.frames import (
     NUMERIC_LIBRARIES,
     Function,
     Origin,
     Place,
+    Purpose,
     Stack,
+    at,
     function_of,
+    has_no_gradients,
     is_a_layer,
     is_a_wrapper,
     is_anonymous,
@@ -28,25 +46,13 @@ from stepscope.classify.frames import (
     origin,
     package,
     place,
+    purpose,
+    purposes,
+    where,
     with_modules,
     without_ours,
 )
-from stepscope.classify.people import is_idle, is_in_a_debugger, prompts
-from stepscope.classify.places import at, where
-from stepscope.classify.purposes import Purpose, has_no_gradients, purpose, purposes
-from stepscope.classify.waits import (
-    fetches,
-    in_the_worker,
-    is_a_wait,
-    is_in_a_collective,
-    listens,
-    may_poll_the_device,
-    may_wait_for_ranks,
-    may_wait_for_the_device,
-    reads_values,
-    waits_for_children,
-    worker_depth,
-)
+from stepscope.util.sync_lines import is_a_sync
 
 __all__ = [
     "COMPUTE",

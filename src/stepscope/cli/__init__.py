@@ -9,8 +9,8 @@ from importlib import import_module
 from types import ModuleType
 
 from stepscope._version import __version__
-from stepscope.base.stderr import say
 from stepscope.errors import StepscopeError, describe
+from stepscope.util.stderr import say
 
 _PURPOSE = """\
 Says why a PyTorch job is slow, hangs, crashes or runs out of memory, down to

@@ -5,17 +5,16 @@ from collections.abc import Callable
 from functools import cache, partial
 from math import inf
 
-from stepscope.base.environment import ALERT_URL, why_not_a_web_address
-from stepscope.base.guard import guarded
-from stepscope.base.stderr import printable, say
-from stepscope.base.units import clock
 from stepscope.cli import locations
 from stepscope.cli.common import add_roots, seconds
-from stepscope.client import jobs
-from stepscope.client.alerts import message
-from stepscope.client.alerts.receivers import Command, Receiver, Webhook
-from stepscope.client.alerts.watcher import TOO_OLD_S, Watcher, plain_finding
-from stepscope.report.jobs_view import Job
+from stepscope.fleet import jobs
+from stepscope.fleet.incidents import TOO_OLD_S, IncidentWatcher, plain_finding
+from stepscope.fleet.receivers import Command, Receiver, Webhook, message_about
+from stepscope.report.jobs import Job
+from stepscope.util.environment import ALERT_URL, why_not_a_web_address
+from stepscope.util.guard import guarded
+from stepscope.util.stderr import printable, say
+from stepscope.util.wording import clock
 
 # The trends take an analysis of every job, which gets at most this share of the time.
 _TRENDS_EVERY_S, _MOST_FOR_TRENDS = 10.0, 0.2
@@ -35,12 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.test:
         finding = plain_finding("test", "This is a test of stepscope's alerts", "Nothing is wrong.")
         for receiver in receivers:
-            receiver.send(message.about(Job("test", "", "training"), finding, "test"), lambda: None)
+            receiver.send(message_about(Job("test", "", "training"), finding, "test"), lambda: None)
         print("The sample was delivered.")
         return 0
     if not arguments.roots:
         arguments.usage_error("name the folders to watch")
-    watcher = Watcher(
+    watcher = IncidentWatcher(
         receivers, lambda text: print(printable(f"{clock(time.time())} {text}"), flush=True), inf
     )
     say_once, next_trends = cache(say), dict[str, float]()
@@ -65,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         time.sleep(arguments.interval)
 
 
-def _cannot_judge(tell: Callable[[str], object], job: jobs.Found, why: str) -> None:
+def _cannot_judge(tell: Callable[[str], object], job: jobs.FoundJob, why: str) -> None:
     tell(f"cannot judge the job in {locations.shown(job.control.path)}: {why}")
 
 

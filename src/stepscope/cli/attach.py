@@ -4,15 +4,15 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from stepscope.base.stderr import printable, say
+from stepscope.attach import arming, sampling
 from stepscope.cli.common import add_json, positive_int, print_json, seconds
 from stepscope.cli.report import read
-from stepscope.client.attach import arming, sampling
 from stepscope.report.page import page
-from stepscope.report.progress import progress_bar
 from stepscope.report.summary import summary
+from stepscope.report.text import progress_bar
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import write_atomically
+from stepscope.util.stderr import printable, say
 
 _SAMPLING_S, _LONGEST_S = 10.0, 3600.0
 _ARMING_S = 30.0

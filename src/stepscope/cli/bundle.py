@@ -1,11 +1,11 @@
 import argparse
 
-from stepscope.base.stderr import printable
-from stepscope.base.units import size
 from stepscope.cli import locations
 from stepscope.cli.common import add_json, print_json
 from stepscope.cli.report import DEFAULT_JOBS, read
-from stepscope.client.packing import pack
+from stepscope.control.bundle import pack
+from stepscope.util.stderr import printable
+from stepscope.util.wording import size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from stepscope.analysis import Report
-from stepscope.analysis.readers.sources import Found, with_samples_apart
+from stepscope.analysis.read.sources import Sources, with_samples_apart
 from stepscope.analysis.report import analyse_found
-from stepscope.base.stderr import printable, say
-from stepscope.base.units import counted
 from stepscope.cli.common import (
     add_folder,
     add_json,
@@ -18,15 +16,16 @@ from stepscope.cli.common import (
     seconds,
 )
 from stepscope.cli.report import DEFAULT_JOBS, add_views, check_views, of_a_glimpse, read, text_of
-from stepscope.client import start_up
-from stepscope.client.capture_request import Answer, ask, wait_for_answer, wait_for_folder, withdraw
 from stepscope.config.loader import from_data
+from stepscope.control import start_up
+from stepscope.control.capture import CaptureResult, ask, wait_for_answer, wait_for_folder, withdraw
 from stepscope.errors import ConfigError, StepscopeError
-from stepscope.report.progress import progress_bar
-from stepscope.report.text import left_out
+from stepscope.report.text import left_out, progress_bar
 from stepscope.store import remote
 from stepscope.store.control import ControlFolder
-from stepscope.store.local import daemon_folder
+from stepscope.store.files import daemon_folder
+from stepscope.util.stderr import printable, say
+from stepscope.util.wording import counted
 
 # A younger job was launched along with the command, which is then meant for its first steps.
 _STARTS_WITHIN_S = 15.0
@@ -110,7 +109,9 @@ def _of_the_start_up(control: ControlFolder) -> Report:
     return of_a_glimpse(control.path, found) if found else read(control.path, 1)
 
 
-def capture(control: ControlFolder, window: dict[str, object], timeout: float | None) -> Answer:
+def capture(
+    control: ControlFolder, window: dict[str, object], timeout: float | None
+) -> CaptureResult:
     request = ask(control, window, say)
     try:
         with progress_bar() as update:
@@ -119,7 +120,7 @@ def capture(control: ControlFolder, window: dict[str, object], timeout: float | 
         withdraw(control, request)
 
 
-def show(answer: Answer, *, as_json: bool, most_paths: int | None = None) -> None:
+def show(answer: CaptureResult, *, as_json: bool, most_paths: int | None = None) -> None:
     if as_json:
         print_json(asdict(answer))
     else:
@@ -135,7 +136,7 @@ def show(answer: Answer, *, as_json: bool, most_paths: int | None = None) -> Non
             say(message)
 
 
-def show_summary(answer: Answer, arguments: argparse.Namespace) -> Report | None:
+def show_summary(answer: CaptureResult, arguments: argparse.Namespace) -> Report | None:
     """Of several roles it takes the first, whose report follows its waits to the others."""
     saved = next(iter(answer.roles.values()), answer.traces)
     folders = {os.path.dirname(trace) for trace in saved if remote.is_url(trace)}
@@ -149,7 +150,7 @@ def show_summary(answer: Answer, arguments: argparse.Namespace) -> Report | None
     try:
         with progress_bar() as update:
             report = analyse_found(
-                with_samples_apart(Found(traces[0].parent, traces)), DEFAULT_JOBS, update
+                with_samples_apart(Sources(traces[0].parent, traces)), DEFAULT_JOBS, update
             )
     except StepscopeError as error:
         say(f"no summary: {error}")
@@ -160,5 +161,5 @@ def show_summary(answer: Answer, arguments: argparse.Namespace) -> Report | None
     return report
 
 
-def exit_code(answer: Answer) -> int:
+def exit_code(answer: CaptureResult) -> int:
     return 0 if answer.traces and not answer.problems else 1

@@ -3,13 +3,13 @@ import os
 
 from stepscope.analysis.acceptance import unknown_kinds
 from stepscope.analysis.report import kinds
-from stepscope.base.stderr import printable
 from stepscope.cli import locations
 from stepscope.cli.common import add_json, print_json
-from stepscope.client.explain import explain
 from stepscope.config.loader import load
+from stepscope.control.doctor import explain
 from stepscope.errors import ConfigError
 from stepscope.store.control import CONFIG_NAME
+from stepscope.util.stderr import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

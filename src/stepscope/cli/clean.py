@@ -2,12 +2,12 @@ import argparse
 import re
 from collections.abc import Callable, Mapping
 
-from stepscope.base.units import clock, size
 from stepscope.cli import locations
 from stepscope.cli.common import add_json, add_roots, print_json
-from stepscope.client.cleaning import plan, remove
+from stepscope.fleet.cleaning import plan, remove
 from stepscope.report.text import table
 from stepscope.store import remote
+from stepscope.util.wording import clock, size
 
 _DAY_S = 86400
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": _DAY_S, "": _DAY_S, "w": 7 * _DAY_S}

@@ -3,14 +3,15 @@
 import argparse
 import math
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from stepscope.base.environment import CONFIG_PATH, read_mode
 from stepscope.cli import locations
 from stepscope.errors import StepscopeError
 from stepscope.store import remote
 from stepscope.store.control import ControlFolder
-from stepscope.store.files import encode_document
-from stepscope.store.local import daemon_folder
+from stepscope.store.files import daemon_folder, encode_document
+from stepscope.util.environment import CONFIG_PATH, read_mode
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -77,3 +78,19 @@ def seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+@contextmanager
+def screen(*, live: bool) -> Iterator[Callable[[Callable[[], str]], None]]:
+    """A screen that is drawn again and again.
+
+    Gives a function that takes the way to make the text, which is not called unless `live`.
+    """
+    if not live:
+        yield lambda text: None
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False, transient=True) as shown:
+        yield lambda text: shown.update(Text(text(), no_wrap=True), refresh=True)

@@ -4,17 +4,16 @@ import tempfile
 from pathlib import Path
 
 from stepscope.analysis import analyse
-from stepscope.analysis.cut import cut
-from stepscope.analysis.joined_step import join
-from stepscope.analysis.trace_files import TraceFile
-from stepscope.base.stderr import printable, say
+from stepscope.analysis.cut import cut, join
+from stepscope.analysis.files import TraceFile
 from stepscope.cli import locations
 from stepscope.cli.common import add_json, print_json
 from stepscope.cli.report import DEFAULT_JOBS
-from stepscope.client.perfetto import serve_once
 from stepscope.config.loader import from_data
+from stepscope.control.perfetto import serve_once
 from stepscope.errors import StepscopeError
-from stepscope.report.progress import progress_bar
+from stepscope.report.text import progress_bar
+from stepscope.util.stderr import printable, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,12 +1,12 @@
 import argparse
 
-from stepscope.base.stderr import say
 from stepscope.cli.capture import capture, exit_code, show, show_summary
 from stepscope.cli.common import add_json
-from stepscope.client.launch import demo_job
+from stepscope.control.launch import demo_job
 from stepscope.report.page import page
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import write_atomically
+from stepscope.util.stderr import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,18 +4,17 @@ import re
 from pathlib import Path
 
 from stepscope.analysis import Diff, compare
-from stepscope.analysis.readers.run_record import runs_in
+from stepscope.analysis.read.run_record import runs_in
 from stepscope.analysis.run_diff import Steps, compare_runs, side
-from stepscope.base.stderr import say
-from stepscope.base.units import counted
 from stepscope.cli import locations
 from stepscope.cli.common import positive_int, print_json
 from stepscope.cli.report import add_reading, read
 from stepscope.errors import StepscopeError
-from stepscope.report.diff_page import diff_page
-from stepscope.report.diff_view import diff_text
+from stepscope.report.diff import diff_page, diff_text
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import write_atomically
+from stepscope.util.stderr import say
+from stepscope.util.wording import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,27 @@
-import argparse
-from dataclasses import asdict
+"""`stepscope doctor`: says why nothing is happening, and what is patched in a job."""
 
-from stepscope.base.patch_table import PATCHES
-from stepscope.base.stderr import printable
+import argparse
+import textwrap
+from dataclasses import asdict
+from itertools import groupby
+
 from stepscope.cli.common import add_folder, add_json, named_folder, print_json
-from stepscope.client.diagnosis import diagnose
-from stepscope.report.patches_view import patches_text
+from stepscope.control.doctor import diagnose
+from stepscope.job.patch_table import PATCHES
+from stepscope.util.stderr import printable
+
+_WIDTH = 94
+
+
+def patches_text() -> str:
+    """The table of what stepscope replaces in a job."""
+    lines = ["What stepscope patches in an armed job, of the modules that it imports:"]
+    for when, rows in groupby(PATCHES, lambda row: row.when):
+        lines.append(f"  {when.capitalize()}")
+        for row in rows:
+            lines.append(f"    It {row.why}:")
+            lines += [f"      {line}" for line in textwrap.wrap(", ".join(row.names), _WIDTH)]
+    return "\n".join(lines)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,17 +1,54 @@
+"""`stepscope dump`: converts or inspects Ascend tensor dumps."""
+
 import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from stepscope.base.stderr import printable, say
-from stepscope.base.units import counted
 from stepscope.cli import locations
 from stepscope.cli.common import add_json, positive_int, print_json
 from stepscope.dump.converter import ENGINES, FAILED_LIST, AsyncDumpConverter
-from stepscope.dump.formats import TARGETS, parse_target
-from stepscope.dump.inspection import inspect
+from stepscope.dump.header import TARGETS, parse_target
+from stepscope.dump.inspection import DumpedTensor, DumpInspection, inspect
 from stepscope.errors import StepscopeError
-from stepscope.report.dump_view import inspection_text
-from stepscope.report.progress import progress_bar
+from stepscope.report.text import progress_bar, table
+from stepscope.util.stderr import printable, say
+from stepscope.util.wording import counted
+
+_HEADER = ("", "shape", "type", "layout", "min", "max", "mean", "NaN", "Inf", "")
+
+
+def inspection_text(inspection: DumpInspection) -> str:
+    """Renders an inspection. The verdict comes last, where a long list leaves it on the screen."""
+    parts = [
+        f"{printable(operator.name)}\n"
+        + table(_HEADER, list(map(_row, operator.tensors)), left=(0, 1, 2, 3, 9))
+        for operator in inspection.operators
+    ]
+    return "\n\n".join([*parts, printable(_verdict(inspection))])
+
+
+def _row(tensor: DumpedTensor) -> tuple[object, ...]:
+    figures = ("-" if x is None else f"{x:.6g}" for x in (tensor.min, tensor.max, tensor.mean))
+    remark = f"padding counts: {tensor.problem}" if tensor.problem else ""
+    described = (f"  {tensor.tensor}", list(tensor.shape), tensor.type, tensor.layout)
+    return (*described, *figures, tensor.nan, tensor.inf, remark)
+
+
+def _verdict(inspection: DumpInspection) -> str:
+    operator = inspection.first_non_finite
+    if operator is None:
+        return (
+            f"Every output of the {counted(len(inspection.operators), 'operator')} read is finite."
+        )
+    output, inputs = operator.non_finite("output")[0], operator.non_finite("input")
+    if inputs:
+        cause = f"Its {inputs[0].tensor} was not finite either, so the cause may lie before it."
+    elif any(tensor.tensor.startswith("input") for tensor in operator.tensors):
+        cause = "Its inputs were finite."
+    else:
+        cause = "Its inputs were not dumped."
+    counts = f"{output.nan} NaN and {output.inf} Inf"
+    return f"First non-finite output: {operator.name}, {output.tensor}, with {counts}. {cause}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,14 +4,13 @@ import sys
 import time
 from functools import partial
 
-from stepscope.base.units import clock
 from stepscope.cli import locations
-from stepscope.cli.common import add_json, add_roots, print_json, seconds
-from stepscope.cli.screen import screen
-from stepscope.client.jobs import survey
+from stepscope.cli.common import add_json, add_roots, print_json, screen, seconds
+from stepscope.fleet.jobs import survey
 from stepscope.report import metrics
-from stepscope.report.jobs_view import UNREADABLE, Job, jobs_page, jobs_text
+from stepscope.report.jobs import UNREADABLE, Job, jobs_page, jobs_text
 from stepscope.store.files import write_atomically
+from stepscope.util.wording import clock
 
 _ANALYSES_FOR_S = 1.0
 

@@ -4,20 +4,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepscope.analysis import Report, analyse
-from stepscope.analysis.readers.sources import Found
+from stepscope.analysis.read.sources import Sources
 from stepscope.analysis.report import analyse_found
-from stepscope.base.stderr import say
 from stepscope.cli import locations
 from stepscope.cli.common import add_json, positive_int, print_json
-from stepscope.report import table_files
+from stepscope.report import exports
+from stepscope.report.exports import speedscope
 from stepscope.report.markdown import markdown
 from stepscope.report.page import page
-from stepscope.report.progress import progress_bar
-from stepscope.report.speedscope import speedscope
 from stepscope.report.summary import brief, summary
+from stepscope.report.text import progress_bar
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import write_atomically
-from stepscope.store.start_up import StartUp
+from stepscope.store.job_facts import StartUp
+from stepscope.util.stderr import say
 
 _ROWS = 10
 DEFAULT_JOBS = min(os.cpu_count() or 1, 4)
@@ -105,13 +105,13 @@ def of_a_job_with_no_model(path: Path) -> Report | None:
     control = ControlFolder(path)
     if path.is_file() or any(each != control.config and each.is_file() for each in path.rglob("*")):
         return None
-    from stepscope.client.start_up import glimpse
+    from stepscope.control.start_up import glimpse
 
     return of_a_glimpse(path, found) if (found := glimpse(control)) else None
 
 
 def of_a_glimpse(path: Path, found: StartUp) -> Report:
-    return analyse_found(Found(path, glimpse=found), 1, lambda share, name: None)
+    return analyse_found(Sources(path, glimpse=found), 1, lambda share, name: None)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -127,9 +127,9 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.speedscope.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(arguments.speedscope, speedscope(arguments.path))
     if arguments.csv:
-        table_files.write_csv(report.tables(), arguments.csv)
+        exports.write_csv(report.tables(), arguments.csv)
     if arguments.parquet:
-        table_files.write_parquet(report.tables(), arguments.parquet)
+        exports.write_parquet(report.tables(), arguments.parquet)
     if arguments.json:
         print_json(report.to_dict())
     else:

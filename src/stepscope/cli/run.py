@@ -2,10 +2,10 @@ import argparse
 import os
 import sys
 
-from stepscope.base.environment import CONFIG_PATH, USE_DAEMON
-from stepscope.base.stderr import say
-from stepscope.client.launch import armed_environment
+from stepscope.control.launch import armed_environment
 from stepscope.store.control import ControlFolder
+from stepscope.util.environment import CONFIG_PATH, USE_DAEMON
+from stepscope.util.stderr import say
 
 _DEFAULT_FOLDER = "stepscope-control"
 

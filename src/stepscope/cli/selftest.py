@@ -3,10 +3,10 @@ from importlib.util import find_spec
 
 import msgspec
 
-from stepscope.base.stderr import printable, say
 from stepscope.cli.common import add_json, print_json
-from stepscope.client.selftest.checks import Check, selftest
 from stepscope.errors import StepscopeError
+from stepscope.selftest.checks import Check, selftest
+from stepscope.util.stderr import printable, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,10 +1,10 @@
 import argparse
 from dataclasses import asdict
 
-from stepscope.base.stderr import printable
 from stepscope.cli.common import add_folder, add_json, control_folder, print_json, seconds
-from stepscope.client.stack_groups import gather
-from stepscope.report.stacks_view import stacks_text
+from stepscope.control.stacks import gather
+from stepscope.report.status import stacks_text
+from stepscope.util.stderr import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,18 +9,15 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from stepscope.base.stderr import say
-from stepscope.cli.common import add_folder, add_json, control_folder, print_json, seconds
-from stepscope.cli.screen import screen
-from stepscope.client import jobs
-from stepscope.client.trackers.export import Export, Tracker
-from stepscope.client.trackers.mlflow_run import MlflowRun
-from stepscope.client.trackers.wandb_run import WandbRun
+from stepscope.cli.common import add_folder, add_json, control_folder, print_json, screen, seconds
 from stepscope.errors import StepscopeError
+from stepscope.fleet import jobs
+from stepscope.fleet.trackers import MlflowRun, Tracker, TrackerExport, WandbRun
 from stepscope.report import metrics
-from stepscope.report.top_view import by_run, evidence_of, top_text
+from stepscope.report.top import by_run, evidence_of, top_text
 from stepscope.store.control import ControlFolder
 from stepscope.store.status import Status
+from stepscope.util.stderr import say
 
 _OTHER_LINES, _FINDINGS_EVERY_S = 12, 60.0
 _ENDED = ("exited", "dead")
@@ -42,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     control = control_folder(arguments)
     with ExitStack() as undo:
         exports = [
-            Export(undo.enter_context(closing(each))) for each in _trackers(arguments, control)
+            TrackerExport(undo.enter_context(closing(each)))
+            for each in _trackers(arguments, control)
         ]
         statuses = _follow(arguments, control, exports)
     if arguments.json:
@@ -63,7 +61,7 @@ def _trackers(arguments: argparse.Namespace, control: ControlFolder) -> Iterator
 
 
 def _follow(
-    arguments: argparse.Namespace, control: ControlFolder, exports: list[Export]
+    arguments: argparse.Namespace, control: ControlFolder, exports: list[TrackerExport]
 ) -> list[Status]:
     """Gives the last statuses."""
     board = arguments.tensorboard and metrics.TensorBoard(control, arguments.tensorboard)

@@ -1,18 +1,19 @@
 """From a file or plain data to a valid config, or to an error that says what to fix."""
 
+import json
 import os
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from stepscope.base.spelling import did_you_mean
 from stepscope.config import text
-from stepscope.config.model import Config
+from stepscope.config.model import SWITCHES, Config
 from stepscope.config.schema import ConfigSchema
 from stepscope.config.text import quote
 from stepscope.errors import ConfigError, describe
 from stepscope.store.files import read_snapshot
+from stepscope.util.wording import did_you_mean
 
 _MOST_ERRORS = 5
 # What people call a key, where the nearest spelling would be another key.
@@ -101,3 +102,45 @@ def _keys_by_section(model: type[BaseModel], section: str = "") -> dict[str, lis
             if BaseModel in getattr(kind, "__mro__", ()):
                 places |= _keys_by_section(kind, name)  # type: ignore[arg-type]
     return places
+
+
+# The file we leave in an empty control folder, and the schema for editors.
+
+
+_SHOWN = (
+    "version",
+    "start_step",
+    "warmup",
+    "active",
+    "prof_dir",
+    "detail",
+    *SWITCHES,
+    "cprofile",
+    "gzip",
+    "analyse",
+    "async_mode",
+    "is_rank",
+    "rank_list",
+    "metadata",
+    "watch",
+    "hang_s",
+    "triggers",
+    "experimental_config",
+)
+
+
+def template(*, on_ascend: bool = False) -> bytes:
+    """Plain JSON with no comments, so that any script can load it, edit it and save it."""
+    defaults = ConfigSchema.model_validate({}).model_dump(mode="json")
+    if not on_ascend:
+        defaults["experimental_config"] = {}
+    return (json.dumps({key: defaults[key] for key in _SHOWN}, indent=2) + "\n").encode()
+
+
+def is_a_template(content: bytes) -> bool:
+    return content in (template(), template(on_ascend=True))
+
+
+def schema() -> dict[str, Any]:
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | ConfigSchema.model_json_schema() | {"title": "stepscope profiler_config.json"}

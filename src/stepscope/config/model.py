@@ -6,8 +6,14 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from stepscope.config.switches import SWITCHES
-from stepscope.store.outcome import FOR_ANOTHER_ROLE
+from stepscope.store.control import FOR_ANOTHER_ROLE
+
+# The profiler's switches, under the names that torch and torch_npu both use.
+
+
+# In the order in which torch's ProfilerConfig takes them.
+SWITCHES = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
+
 
 Activity = Literal["CPU", "CUDA", "NPU"]
 Detail = Literal["full", "light"]
@@ -152,3 +158,28 @@ class Config:
 
 
 _KEYS = [each.name for each in fields(Config) if each.name not in ("given", "changed")]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What every way of asking for a profile ends in."""
+
+    id: str
+    config: Config
+    origin: str
+    start_step: int
+    # Its step was still ahead when it was accepted elsewhere, so a late rank joins in late.
+    agreed: bool = False
+    # The trace goes to this name in prof_dir, rather than into a capture folder.
+    file_name: str | None = None
+    # Why the watch asked for it.
+    trigger: dict[str, Any] | None = None
+    # False when its window is refused or already served, and only its watch settings count.
+    opens: bool = True
+    # It comes between the windows of the config's series, which goes on.
+    interjects: bool = False
+    # For a process that takes no steps: the window is one, and its stacks are sampled elsewhere.
+    without_steps: bool = False
+
+    def at(self, step: int) -> "Request":
+        return replace(self, start_step=step, agreed=True)

@@ -1,28 +1,213 @@
 """`profiler_config.json`: torch_npu's keys and defaults, plus ours."""
 
 import json
-from typing import Annotated, Any, Literal
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
-
-from stepscope.config.accept import Accepted
-from stepscope.config.ascend import ExperimentalConfig
-from stepscope.config.model import Activity, ClosePath, Detail
-from stepscope.config.triggers import Factor, Triggers
-from stepscope.config.values import (
-    AS_LIST,
-    AS_NUMBER,
-    ONE_OR_MORE,
-    Count,
-    Flag,
-    PositiveCount,
-    PositiveNumber,
-    Section,
-    any_case,
-    flag_or,
-    parse_ranks,
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
 )
+
+from stepscope.config.model import Activity, ClosePath, Detail
 from stepscope.store import remote
+from stepscope.util.wording import did_you_mean
+
+# Field types that read `"true"`, `"5"` and any letter case, and name what they refuse.
+
+
+MAX_RANK = 1_000_000
+
+
+def any_case(literal: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
+    names = get_args(literal)
+    spellings = {name: name for name in names} | dict(aliases or {})
+    by_folded = {spelling.lower(): name for spelling, name in spellings.items()}
+
+    def match(value: object) -> str:
+        if isinstance(value, str) and (name := by_folded.get(value.strip().lower())):
+            return name
+        raise ValueError(f"expected one of {', '.join(names)}.{did_you_mean(value, names)}")
+
+    return BeforeValidator(match)
+
+
+def _flag(value: object) -> object:
+    words = {"true": True, "yes": True, "on": True, "1": True}
+    words |= {"false": False, "no": False, "off": False, "0": False}
+    word = str(value).strip().lower()
+    if word not in words:
+        raise ValueError(f"expected true or false.{did_you_mean(value, ['true', 'false'])}")
+    return words[word]
+
+
+def flag_or(word: str) -> BeforeValidator:
+    def read(value: object) -> object:
+        if str(value).strip().lower() == word:
+            return word
+        try:
+            return _flag(value)
+        except ValueError:
+            hint = did_you_mean(value, ["true", "false", word])
+            raise ValueError(f'expected true, false or "{word}".{hint}') from None
+
+    return BeforeValidator(read)
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number.")
+    if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", value):
+        raise ValueError("expected a number with no separators.")
+    return value.strip() if isinstance(value, str) else value
+
+
+def _list(value: object) -> object:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int) else value
+
+
+def parse_ranks(value: object) -> object:
+    """Ranks as a list or a text, where `2-5` stands for a run of them."""
+    items = _list(value)
+    if not isinstance(items, list):
+        return items
+    ranks: list[object] = []
+    for item in items:
+        span = re.fullmatch(r"\s*(\d{1,9})\s*-\s*(\d{1,9})\s*", item) if type(item) is str else None
+        if span is None:
+            ranks.append(item)
+        elif int(span[1]) <= int(span[2]) <= MAX_RANK - len(ranks):
+            ranks.extend(range(int(span[1]), int(span[2]) + 1))
+        else:
+            raise ValueError(f"expected a rising range of ranks up to {MAX_RANK}, such as 2-5.")
+    return ranks
+
+
+Flag = Annotated[bool, BeforeValidator(_flag)]
+AS_NUMBER = BeforeValidator(_number)
+AS_LIST = BeforeValidator(_list)
+ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
+Count = Annotated[int, Field(ge=0, le=10**15), AS_NUMBER]
+PositiveCount = Annotated[int, Field(ge=1, le=10**15), AS_NUMBER]
+PositiveNumber = Annotated[float, Field(gt=0, allow_inf_nan=False), AS_NUMBER]
+
+
+class Section(BaseModel):
+    """An immutable JSON object that refuses unknown keys and reads null as "the default"."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if not cls._is_null(key, value)}
+
+    @classmethod
+    def _is_null(cls, key: str, value: object) -> bool:
+        if key not in cls.model_fields:
+            return False
+        if isinstance(value, str) and cls.model_fields[key].default is None:
+            return value.strip().lower() in ("none", "null")
+        return value is None
+
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=500)]
+
+
+class Accepted(Section):
+    """The `accept` section: findings that a team has decided to live with.
+
+    A finding that neither leads a report nor alerts.
+    """
+
+    kind: Text = Field(description="The finding's kind, as in the report's JSON.")
+    place: Text | None = Field(
+        None, description="A function, a file, a module or a rank. Default: anywhere."
+    )
+    why: Text | None = Field(None, description="Shown beside it.")
+
+
+Level = Literal["Level0", "Level1", "Level2", "Level_none"]
+Metric = Literal[
+    "AiCoreNone",
+    "PipeUtilization",
+    "ArithmeticUtilization",
+    "Memory",
+    "MemoryL0",
+    "MemoryUB",
+    "ResourceConflictRatio",
+    "L2Cache",
+    "MemoryAccess",
+]
+Export = Literal["text", "db"]
+HostSystem = Literal["cpu", "mem", "disk", "network", "osrt", "numa"]
+
+# torch_npu also takes the names that CANN has for the metrics.
+_CANN_METRICS = {
+    "ACL_AICORE_NONE": "AiCoreNone",
+    "ACL_AICORE_PIPE_UTILIZATION": "PipeUtilization",
+    "ACL_AICORE_ARITHMETIC_UTILIZATION": "ArithmeticUtilization",
+    "ACL_AICORE_MEMORY_BANDWIDTH": "Memory",
+    "ACL_AICORE_L0B_AND_WIDTH": "MemoryL0",
+    "ACL_AICORE_MEMORY_UB": "MemoryUB",
+    "ACL_AICORE_RESOURCE_CONFLICT_RATIO": "ResourceConflictRatio",
+    "ACL_AICORE_L2_CACHE": "L2Cache",
+    "ACL_AICORE_MEMORY_ACCESS": "MemoryAccess",
+}
+
+
+class ExperimentalConfig(Section):
+    """torch_npu's `experimental_config`.
+
+    Options of the Ascend profiler, with torch_npu's meanings. Ignored on other devices.
+    """
+
+    profiler_level: Annotated[Level, any_case(Level)] = "Level0"
+    aic_metrics: Annotated[Metric, any_case(Metric, _CANN_METRICS)] = "AiCoreNone"
+    l2_cache: Flag = False
+    op_attr: Flag = False
+    record_op_args: Flag = False
+    msprof_tx: Flag = False
+    mstx: Flag = False
+    sys_io: Flag = False
+    sys_interconnection: Flag = False
+    data_simplification: Flag = True
+    gc_detect_threshold: Annotated[float, Field(ge=0, allow_inf_nan=False), AS_NUMBER] | None = None
+    export_type: Annotated[tuple[Annotated[Export, any_case(Export)], ...], AS_LIST] = ("text",)
+    host_sys: Annotated[tuple[Annotated[HostSystem, any_case(HostSystem)], ...], AS_LIST] = ()
+    mstx_domain_include: Annotated[tuple[str, ...], AS_LIST] = ()
+    mstx_domain_exclude: Annotated[tuple[str, ...], AS_LIST] = ()
+
+
+Factor = Annotated[float, Field(ge=1.05, le=1000), AS_NUMBER]
+
+
+class Triggers(Section):
+    """The `triggers` section: when the watch asks for a window by itself.
+
+    Automatic captures. Each trigger is off until it is given a factor.
+    """
+
+    slowdown: Factor | None = Field(
+        None, description="Steps are this many times slower than usual."
+    )
+    drift: Factor | None = Field(None, description="Steps have slowly become this much slower.")
+    memory_growth: Factor | None = Field(None, description="Memory has grown by this factor.")
+    cooldown_s: Annotated[float, Field(ge=0, allow_inf_nan=False), AS_NUMBER] = Field(
+        600, description="Least time between two automatic captures."
+    )
+    max_captures: Count = Field(5, description="Most automatic captures in one run.")
+
 
 _TRACE_KEYS = {
     "baseTimeNanoseconds",

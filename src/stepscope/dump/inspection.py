@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from stepscope.dump import sources, workers
+from stepscope.dump import sources
 from stepscope.dump.header import open_dump
-from stepscope.dump.values import Values, values_of
+from stepscope.dump.layouts import Values, values_of
 from stepscope.errors import StepscopeError, describe
 
 
 @dataclass
-class TensorSummary:
+class DumpedTensor:
     """Minimum, maximum and mean are those of the finite values; of complex ones, the magnitude."""
 
     tensor: str
@@ -31,35 +31,35 @@ class TensorSummary:
 
 
 @dataclass
-class Operator:
+class DumpedOperator:
     name: str
     path: str
     time: int
-    tensors: list[TensorSummary]
+    tensors: list[DumpedTensor]
 
-    def non_finite(self, kind: str) -> list[TensorSummary]:
+    def non_finite(self, kind: str) -> list[DumpedTensor]:
         return [t for t in self.tensors if t.tensor.startswith(kind) and t.nan + t.inf]
 
 
 @dataclass
-class Inspection:
+class DumpInspection:
     # In the order in which they ran.
-    operators: list[Operator] = field(default_factory=list)
+    operators: list[DumpedOperator] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
-    def first_non_finite(self) -> Operator | None:
+    def first_non_finite(self) -> DumpedOperator | None:
         return next((op for op in self.operators if op.non_finite("output")), None)
 
 
 def inspect(
     paths: Iterable[Path], jobs: int | None, on_progress: Callable[[float, str], None]
-) -> Inspection:
-    result = Inspection()
+) -> DumpInspection:
+    result = DumpInspection()
     found = sources.find(paths, result.notes)
-    for done, (source, outcome) in enumerate(workers.each(_operator, found, jobs), 1):
-        if isinstance(outcome, Operator):
+    for done, (source, outcome) in enumerate(sources.map_files(_operator, found, jobs), 1):
+        if isinstance(outcome, DumpedOperator):
             result.operators.append(outcome)
         else:
             result.problems.append(f"{source.path}: {outcome or 'its process was killed'}")
@@ -68,7 +68,7 @@ def inspect(
     return result
 
 
-def _operator(source: sources.Source) -> Operator | str:
+def _operator(source: sources.DumpFile) -> DumpedOperator | str:
     try:
         with open_dump(source.path) as dump:
             tensors = list(map(_summary, values_of(dump, "auto")))
@@ -77,12 +77,12 @@ def _operator(source: sources.Source) -> Operator | str:
     # The time is the largest number in the name, wherever a release of CANN puts it.
     numbers = [int(part[:20]) for part in source.name.split(".")[2:] if part.isdecimal()]
     time = max(numbers, default=dump.time)
-    return Operator(source.name, str(source.path), time, tensors)
+    return DumpedOperator(source.name, str(source.path), time, tensors)
 
 
-def _summary(values: Values) -> TensorSummary:
+def _summary(values: Values) -> DumpedTensor:
     tensor, shape = values.tensor, values.arrangement.shape
-    summary = TensorSummary(tensor.label, shape, values.type.name, tensor.format, values.failure)
+    summary = DumpedTensor(tensor.label, shape, values.type.name, tensor.format, values.failure)
     least, most, share_of_sum = math.inf, -math.inf, 0.0
     with np.errstate(all="ignore"):
         for stored in values.blocks():

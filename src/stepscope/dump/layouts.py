@@ -1,15 +1,125 @@
 """From a device layout to the tensor that the model saw."""
 
 import math
-from collections.abc import Callable, Iterator
-from itertools import combinations
-from typing import NamedTuple
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations, product
+from typing import NamedTuple, Protocol
 
-from stepscope.dump.data_types import Array
-from stepscope.dump.formats import ORDERS
-from stepscope.dump.header import Tensor
-from stepscope.dump.views import Grouped, Strided, Tiled, Transposed, View
+import numpy as np
+
+from stepscope.dump.data_types import BYTES, DATA_TYPES, Array, DataType
+from stepscope.dump.header import ORDERS, Dump, Tensor
 from stepscope.errors import StepscopeError
+
+# Stored values seen in another order, and read a block at a time, so that no copy is whole.
+
+
+BLOCK = 1 << 19
+_PIECE = 1 << 17
+_TILE = 16
+# For each axis, the first index and the one after the last.
+Box = Sequence[tuple[int, int]]
+
+
+class View(Protocol):
+    def cut(self, box: Box) -> Array: ...
+
+
+class Strided:
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def cut(self, box: Box) -> Array:
+        return self._array[tuple(slice(*ends) for ends in box)]
+
+
+class Tiled:
+    """Each axis numbered in `split` is two of the array's: the tile, and the place in the tile."""
+
+    def __init__(self, array: Array, split: Sequence[int]) -> None:
+        self._array, self._split = array, split
+
+    def cut(self, box: Box) -> Array:
+        tiles: list[slice] = []
+        padded, wanted = [], []
+        for axis, (first, last) in enumerate(box):
+            skipped, length = 0, last - first
+            if axis not in self._split:
+                tiles.append(slice(first, last))
+            else:
+                size = self._array.shape[len(tiles) + 1]
+                (low, within), high = divmod(first, size), -(-last // size)
+                if high - low == 1:
+                    tiles += [slice(low, high), slice(within, within + length)]
+                else:
+                    tiles += [slice(low, high), slice(None)]
+                    skipped, length = within, (high - low) * size
+            padded.append(length)
+            wanted.append(slice(skipped, skipped + last - first))
+        return _gathered(self._array[tuple(tiles)]).reshape(padded)[tuple(wanted)]
+
+
+class Grouped:
+    """Convolution weights whose groups lie, `merged` at a time, along the diagonal of a bundle."""
+
+    def __init__(self, bundles: Array, merged: int, outputs: int, inputs: int) -> None:
+        self._bundles, self._merged, self._outputs, self._inputs = bundles, merged, outputs, inputs
+
+    def cut(self, box: Box) -> Array:
+        (first, last), (low, high), *rest = box
+        parts, size = [], self._outputs
+        for group in range(first // size, -(-last // size)):
+            bundle, place = divmod(group, self._merged)
+            row, column = (place - group) * size, place * self._inputs
+            rows = (max(first, group * size) + row, min(last, group * size + size) + row)
+            tiled = Tiled(self._bundles[bundle], (0, 1))
+            parts.append(tiled.cut([rows, (low + column, high + column), *rest]).copy())
+        return np.concatenate(parts)
+
+
+class Transposed:
+    def __init__(self, view: View, axes: Sequence[int]) -> None:
+        self._view, self._axes = view, list(axes)
+
+    def cut(self, box: Box) -> Array:
+        theirs = [box[self._axes.index(axis)] for axis in range(len(box))]
+        return self._view.cut(theirs).transpose(self._axes)
+
+
+def _gathered(array: Array) -> Array:
+    """A contiguous copy, made in pieces whose source stays in the cache while it is scattered."""
+    if array.flags.c_contiguous:
+        return array
+    copy = np.empty(array.shape, array.dtype)
+    if array.strides[-1] == array.itemsize and array.shape[-1] > 1:
+        copy[...] = array
+        return copy
+    stored_order = np.argsort(array.strides)[::-1]
+    source, target = array.transpose(stored_order), copy.transpose(stored_order)
+    for box in _boxes(source.shape, _PIECE, _PIECE):
+        piece = tuple(slice(*ends) for ends in box)
+        target[piece] = source[piece]
+    return copy
+
+
+def _boxes(shape: Sequence[int], size: int, most: int) -> Iterator[Box]:
+    """In order, of about `size` values, or up to `most` where that keeps a tile whole."""
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= size)
+    row = math.prod(shape[axis + 1 :])
+    step = size // row
+    if step > _TILE or _TILE * row <= most:
+        step = max(step - step % _TILE, _TILE)
+    whole = [(0, length) for length in shape[axis + 1 :]]
+    for *outer, first in product(*map(range, shape[:axis]), range(0, shape[axis], step)):
+        yield [*((i, i + 1) for i in outer), (first, min(first + step, shape[axis])), *whole]
+
+
+def blocks(view: View, shape: Sequence[int]) -> Iterator[Array]:
+    """All values, in order, as contiguous arrays."""
+    for box in _boxes(shape, BLOCK, math.prod(shape) // 8):
+        yield _gathered(view.cut(box))
+
 
 _PERMUTED = (*ORDERS[4], *ORDERS[5], "CHWN", "DHWNC")
 _UNTILED = (*_PERMUTED, "ND", "MD", "NC", "CN", "NCL", "RESERVED", "ALL", "NULL")
@@ -177,3 +287,107 @@ _READERS = {
     "FRACTAL_Z": _weights,
     "FRACTAL_Z_3D": _weights,
 }
+
+
+# A tensor's values, converted where that can be done, and otherwise as they are stored.
+
+
+# The device rounds a size up to 32 bytes, and adds 32.
+_PADDED_SCALAR_BYTES = 64
+
+
+class Values(NamedTuple):
+    descriptor: int
+    tensor: Tensor
+    type: DataType
+    arrangement: Arrangement
+    # Why it is left as it is stored.
+    failure: str | None = None
+
+    @property
+    def is_plain_copy(self) -> bool:
+        return not (self.arrangement.view or self.type.widen or self.type.unpack)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.arrangement.shape)
+
+    def blocks(self) -> Iterator[Array]:
+        if not self.count:
+            return
+        for block in self._in_stored_order() if self.arrangement.view is None else self._moved():
+            yield block if self.type.widen is None else self.type.widen(block)
+
+    def _in_stored_order(self) -> Iterator[Array]:
+        for first in range(0, self.count, BLOCK):
+            yield self._stored(first, min(BLOCK, self.count - first))
+
+    def _moved(self) -> Iterator[Array]:
+        assert self.arrangement.view is not None and self.arrangement.view_shape is not None
+        view = self.arrangement.view(self._stored(0, math.prod(self.tensor.shape)))
+        return blocks(view, self.arrangement.view_shape)
+
+    def _stored(self, first: int, count: int) -> Array:
+        """Mapped, and unmapped once the last array on it is gone."""
+        kind = self.type
+        start = self.tensor.offset + first * kind.stored.itemsize // kind.per_byte
+        skipped = start % mmap.ALLOCATIONGRANULARITY
+        size = skipped + _bytes_for(count, kind)
+        memory = mmap.mmap(self.descriptor, size, access=mmap.ACCESS_READ, offset=start - skipped)
+        stored = np.frombuffer(memory, kind.stored, offset=skipped)
+        return stored if kind.unpack is None else kind.unpack(stored)[:count]
+
+
+def values_of(dump: Dump, target: str) -> list[Values]:
+    found = [_values(dump.descriptor, tensor, target) for tensor in dump.tensors]
+    for values in found:
+        if dump.unclaimed_bytes and _is_too_small(values.tensor, values.type):
+            raise StepscopeError(f"its header has a wrong size for {values.tensor.label}")
+    return found
+
+
+def _values(descriptor: int, tensor: Tensor, target: str) -> Values:
+    kind = DATA_TYPES.get(tensor.data_type, BYTES)
+    flat = Arrangement(tensor.format, (tensor.size * kind.per_byte // kind.stored.itemsize,))
+
+    def left(arrangement: Arrangement, why: str | None = None) -> Values:
+        return Values(descriptor, tensor, kind, arrangement, why)
+
+    if not tensor.shape and not tensor.size:
+        return left(flat._replace(format="ND"))  # An optional input that was left out.
+    if kind is BYTES and tensor.size:
+        return left(flat, f"data type {tensor.data_type} is not one that NumPy can hold")
+    if not tensor.shape and tensor.size > _PADDED_SCALAR_BYTES:
+        return left(flat._replace(format="ND", note="it has no shape, so it is flat"))
+    if _is_too_small(tensor, kind) or not _can_exist(tensor.shape):
+        return left(flat, f"its {tensor.size} bytes do not hold the shape {list(tensor.shape)}")
+    if not _can_exist(tensor.original_shape):
+        tensor = tensor._replace(original_shape=())  # Such as -1 for an axis of a dynamic shape.
+    try:
+        if 0 in tensor.shape and target != "raw":
+            return left(_empty(tensor, target))
+        return left(arrange(tensor, target))
+    except StepscopeError as error:
+        return left(arrange(tensor, "raw"), str(error))
+
+
+def _empty(tensor: Tensor, target: str) -> Arrangement:
+    try:
+        return arrange(tensor, target)
+    except (StepscopeError, ZeroDivisionError):
+        original = tensor.original_shape
+        return Arrangement("ND", original) if 0 in original else arrange(tensor, "raw")
+
+
+def _bytes_for(count: int, kind: DataType) -> int:
+    return -(-count * kind.stored.itemsize // kind.per_byte)
+
+
+def _is_too_small(tensor: Tensor, kind: DataType) -> bool:
+    present = bool(tensor.shape or tensor.size) and not (kind is BYTES and tensor.size)
+    return present and _bytes_for(math.prod(tensor.shape), kind) > tensor.size
+
+
+def _can_exist(shape: tuple[int, ...]) -> bool:
+    """NumPy refuses even an empty array whose other axes are too long."""
+    return math.prod(filter(None, shape)) < 2**56

@@ -5,13 +5,15 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from stepscope.config.text import decode
 from stepscope.errors import StepscopeError, describe
 from stepscope.store.files import read_snapshot
+from stepscope.util.process_pool import map_in_pool, usable_cores
 
 MAPPING = "mapping.csv"
 _MAX_MAPPING_BYTES = 100 << 20
@@ -21,7 +23,7 @@ _NOT_DUMPS = (".npy", ".csv", ".txt", ".json", ".md", ".log", ".o", ".pb")
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]|^\.')
 
 
-class Source(NamedTuple):
+class DumpFile(NamedTuple):
     path: Path
     # From mapping.csv, where the file's own is a number.
     name: str
@@ -29,7 +31,7 @@ class Source(NamedTuple):
     size: int
 
 
-def find(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list[Source]:
+def find(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list[DumpFile]:
     files: dict[object, tuple[Path, int]] = {}
     for path in (file for given in paths for file in _files(Path(given).absolute())):
         try:
@@ -46,7 +48,7 @@ def find(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list[Sour
             if path.parent not in mappings:
                 mappings[path.parent] = _mapping(path.with_name(MAPPING), notes)
             name = mappings[path.parent].get(name) or name
-        sources.append(Source(path, name, _free_stem(name, taken), size))
+        sources.append(DumpFile(path, name, _free_stem(name, taken), size))
     return sources
 
 
@@ -97,3 +99,57 @@ def _short(stem: str) -> str:
         return stem
     digest = hashlib.sha256(text).hexdigest()[:12].encode()
     return b"~".join((text[:120], digest, text[-60:])).decode(errors="ignore")
+
+
+# Spreads dump files over processes, where that is faster.
+
+
+T = TypeVar("T")
+LARGE_BYTES = 256 << 20
+# Less work than this is done before a pool has started. A file costs as much as half a megabyte.
+_WORTH_A_POOL, _BYTES_A_FILE = 1 << 30, 1 << 19
+_BATCH_BYTES = 16 << 20
+
+
+def default_jobs() -> int:
+    return min(usable_cores(), 8)
+
+
+def map_files(
+    work: Callable[[DumpFile], T], sources: Sequence[DumpFile], jobs: int | None
+) -> Iterator[tuple[DumpFile, T | None]]:
+    """Each source with its result, which is None if its process was killed."""
+    small = [source for source in sources if source.size < LARGE_BYTES]
+    if jobs is None:
+        worth_it = sum(source.size + _BYTES_A_FILE for source in small) > _WORTH_A_POOL
+        jobs = default_jobs() if worth_it else 1
+    pooled = min(jobs, len(small)) > 1
+    if pooled:
+        yield from _in_pool(work, small, jobs)
+    yield from ((s, work(s)) for s in sources if not pooled or s.size >= LARGE_BYTES)
+
+
+def _batches(sources: list[DumpFile], jobs: int) -> Iterator[list[DumpFile]]:
+    batch, weight = [], 0
+    for source in sources:
+        batch.append(source)
+        weight += source.size + _BYTES_A_FILE
+        if weight >= _BATCH_BYTES or len(batch) * jobs >= len(sources):
+            yield batch
+            batch, weight = [], 0
+    if batch:
+        yield batch
+
+
+def _in_pool(
+    work: Callable[[DumpFile], T], sources: list[DumpFile], jobs: int
+) -> Iterator[tuple[DumpFile, T | None]]:
+    batches = list(_batches(sources, jobs))
+    for batch, results in zip(
+        batches, map_in_pool(partial(_each_of, work), batches, jobs), strict=True
+    ):
+        yield from zip(batch, results or map_in_pool(work, batch, 1), strict=True)
+
+
+def _each_of(work: Callable[[DumpFile], T], batch: list[DumpFile]) -> list[T]:
+    return list(map(work, batch))

@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from stepscope.manual.actions import BaseProfiler
+from stepscope.manual.profilers import BaseProfiler
 
 
 def _base_class() -> Any:

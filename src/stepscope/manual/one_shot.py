@@ -7,16 +7,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from stepscope.backends import user_profiler
-from stepscope.backends.registry import ACCELERATORS
-from stepscope.base.guard import guarded
-from stepscope.base.spelling import did_you_mean
-from stepscope.base.stderr import say
 from stepscope.errors import describe
+from stepscope.job.backends import user_profiler
+from stepscope.job.backends.registry import ACCELERATORS
 from stepscope.store.capture import check_writable
+from stepscope.util.guard import guarded
+from stepscope.util.stderr import say
+from stepscope.util.wording import did_you_mean
 
 if TYPE_CHECKING:
-    from stepscope.manual.one_shot_recorders import Shot
+    from stepscope.manual.one_shot_recorders import OneShotRecorder
 
 _SHARED = ("record_shapes", "profile_memory", "with_stack")
 _TORCH = ("enabled", "use_cuda", "with_flops", "use_kineto", "use_cpu", "use_npu_simple")
@@ -67,7 +67,7 @@ class Profile:
         self._options = {"record_shapes": record_shape} | kwargs
         self._count_from = self._step = count_from
         self._in_step = False
-        self._shot: Shot | None = None
+        self._shot: OneShotRecorder | None = None
         self._failure: str | None = None
         self._pid = os.getpid()
         atexit.register(self._at_exit)
@@ -84,9 +84,9 @@ class Profile:
                 say("another profiler is running, so Profile takes the first step after it")
             return
         with guarded(self._fail):
-            from stepscope.manual.one_shot_recorders import make_shot
+            from stepscope.manual.one_shot_recorders import make_recorder
 
-            self._shot = self._shot or make_shot(
+            self._shot = self._shot or make_recorder(
                 self._kind, self._folder, self._use_npu, self._ascend, self._options
             )
             self._shot.begin(self._step)

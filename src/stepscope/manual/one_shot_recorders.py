@@ -10,22 +10,21 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
-from stepscope.backends import marks, ranges
-from stepscope.backends.backend import Backend
-from stepscope.backends.registry import CPU, current_backend
-from stepscope.base.guard import guarded
-from stepscope.base.stderr import say
 from stepscope.config.loader import from_data
-from stepscope.config.model import Config
-from stepscope.config.switches import SWITCHES
+from stepscope.config.model import SWITCHES, Config
 from stepscope.errors import StepscopeError
-from stepscope.native.libtorch import gate_trust
-from stepscope.runtime.identity import distributed_info, identify
+from stepscope.job.backends import marks, ranges
+from stepscope.job.backends.backend import Backend
+from stepscope.job.backends.registry import CPU, current_backend
+from stepscope.job.native import gate_trust
+from stepscope.protocol.identity import distributed_info, identify
 from stepscope.store import capture
-from stepscope.store.local import local_root
+from stepscope.store.files import local_root
+from stepscope.util.guard import guarded
+from stepscope.util.stderr import say
 
 
-class Shot(Protocol):
+class OneShotRecorder(Protocol):
     def begin(self, step: int) -> None: ...
 
     def is_last_step(self) -> bool:
@@ -35,9 +34,11 @@ class Shot(Protocol):
         """Stop, from whatever state `begin` reached, and write the result."""
 
 
-def make_shot(kind: str, folder: Path, use_npu: bool, ascend: Any, options: dict[str, Any]) -> Shot:
+def make_recorder(
+    kind: str, folder: Path, use_npu: bool, ascend: Any, options: dict[str, Any]
+) -> OneShotRecorder:
     if kind == "ASCEND_PROFILER":
-        return _AscendShot(folder, ascend, options, as_json=False)
+        return _AscendOneShot(folder, ascend, options, as_json=False)
     switches = {name: bool(options.get(name)) for name in SWITCHES}
     backend = current_backend()
     wanted = {"CPU": options.get("use_cpu"), "CUDA": options.get("use_cuda"), "NPU": use_npu}
@@ -46,14 +47,14 @@ def make_shot(kind: str, folder: Path, use_npu: bool, ascend: Any, options: dict
     if "NPU" in activities:
         kinds = sys.modules["torch_npu"].profiler.ProfilerActivity
         chosen = {"activities": [getattr(kinds, name) for name in activities]}
-        return _AscendShot(folder, ascend, switches | chosen, as_json=True)
+        return _AscendOneShot(folder, ascend, switches | chosen, as_json=True)
     on_device = backend.device in activities
     config = from_data({"close": "stock", **switches})
     config = config.with_values(activities=activities or ["CPU"])
-    return _KinetoShot(folder, backend if on_device else CPU, config)
+    return _KinetoOneShot(folder, backend if on_device else CPU, config)
 
 
-class _KinetoShot:
+class _KinetoOneShot:
     def __init__(self, folder: Path, backend: Backend, config: Config) -> None:
         self._folder = folder
         self._staging = tempfile.TemporaryDirectory(prefix="stepscope-")
@@ -81,7 +82,7 @@ class _KinetoShot:
             return _publish(export.path, self._folder, self._header)
 
 
-class _AscendShot:
+class _AscendOneShot:
     """The job hands us torch_npu's own objects, so this calls torch_npu as the job would."""
 
     def __init__(

@@ -1,11 +1,145 @@
 """A group of named timers, as in Megatron-style trainers."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
+from time import perf_counter
 from typing import Any, Literal, Protocol, get_args, overload
 
-from stepscope.manual.timer import Mode, Timer
-from stepscope.runtime.identity import process_group
+from stepscope.job.backends import marks, registry
+from stepscope.job.backends.registry import current_backend
+from stepscope.protocol.identity import process_group
+
+# Makes a timer include the work that its span queued on the accelerator.
+
+
+def synchronize() -> None:
+    """Not while a graph is being captured, which it would ruin."""
+    if not (backend := current_backend()).capturing_a_graph():
+        backend.synchronize()
+
+
+def record_event() -> Any:
+    """On the current stream. None where the host's clock has to do."""
+    backend = current_backend()
+    if backend.runtime is None or backend.capturing_a_graph():
+        return None
+    event = backend.runtime.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+class EventSpans:
+    """Spans between device events, which the device may not have reached yet."""
+
+    def __init__(self) -> None:
+        self._pending: deque[tuple[Any, Any]] = deque()
+
+    def add(self, began: Any, ended: Any) -> None:
+        self._pending.append((began, ended))
+
+    def take_seconds(self, *, wait: bool) -> float:
+        seconds = 0.0
+        while self._pending and (wait or all(event.query() for event in self._pending[0])):
+            began, ended = self._pending.popleft()
+            began.synchronize()
+            ended.synchronize()
+            seconds += began.elapsed_time(ended) / 1000
+        return seconds
+
+    def clear(self) -> None:
+        self._pending.clear()
+
+
+Mode = Literal["sync", "events", "host"]
+
+
+class Timer:
+    """One named timer.
+
+    Adds up the spans between `start` and `stop`. Get one from `Timers`.
+    """
+
+    __slots__ = ("_began", "_count", "_event", "_mode", "_spans", "_total", "name")
+
+    def __init__(self, name: str, mode: Mode) -> None:
+        self.name = name
+        # None keeps a timer that has no device to wait for on its shortest path.
+        self._mode = mode if mode != "host" and registry.accelerator_possible() else None
+        self._began: float | None = None
+        self._total = 0.0
+        self._count = 0
+        self._event: Any = None
+        self._spans = EventSpans()
+
+    def start(self) -> None:
+        if self._began is not None:
+            raise RuntimeError(f"timer {self.name!r} is already started; stop it first")
+        if self._mode is not None:
+            self._begin_on_device()
+        if marks.current is not None:
+            marks.current.begin(self, self.name)
+        self._count += 1
+        self._began = perf_counter()
+
+    def stop(self) -> None:
+        began = self._began
+        if began is None:
+            raise RuntimeError(f"timer {self.name!r} is not started, so it cannot be stopped")
+        self._began = None
+        self._total += perf_counter() - began if self._mode is None else self._end_on_device(began)
+        if marks.current is not None:
+            marks.current.end(self)
+
+    def __enter__(self) -> "Timer":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._began is not None:
+            self.stop()
+
+    def reset(self) -> None:
+        """Forget all spans, and stop if running."""
+        self._began, self._event, self._total, self._count = None, None, 0.0, 0
+        self._spans.clear()
+        if marks.current is not None:
+            marks.current.end(self)
+
+    @overload
+    def elapsed(self, reset: bool = True, return_num: Literal[False] = False) -> float: ...
+    @overload
+    def elapsed(self, reset: bool = True, *, return_num: Literal[True]) -> tuple[float, int]: ...
+    @overload
+    def elapsed(self, reset: bool, return_num: bool) -> float | tuple[float, int]: ...
+    def elapsed(self, reset: bool = True, return_num: bool = False) -> float | tuple[float, int]:
+        """Seconds so far, and with `return_num` the number of spans. A running timer runs on."""
+        if self._began is not None:
+            self._total += self._end_on_device(self._began)
+            self._begin_on_device()
+            self._began = perf_counter()
+        self._total += self._spans.take_seconds(wait=True)
+        total, count = self._total, self._count
+        if reset:
+            self._total, self._count = 0.0, int(self._began is not None)
+        return (total, count) if return_num else total
+
+    def _begin_on_device(self) -> None:
+        if self._mode == "sync":
+            synchronize()
+        elif self._mode == "events":
+            self._event = record_event()
+
+    def _end_on_device(self, began: float) -> float:
+        """The seconds that are known by now."""
+        first, self._event = self._event, None
+        if first is not None and (last := record_event()) is not None:
+            self._spans.add(first, last)
+            return self._spans.take_seconds(wait=False)
+        if self._mode == "sync":
+            synchronize()
+        return perf_counter() - began
+
 
 Names = Iterable[str] | None
 _SECONDS_IN = {"min": 60.0, "s": 1.0, "ms": 1e-3}

@@ -7,9 +7,8 @@ import sys
 from dataclasses import dataclass, field
 from time import monotonic, time
 
-from stepscope.base.environment import ALERT_URL, why_not_a_web_address
-from stepscope.monitor.job_process import JobProcess
-from stepscope.monitor.watched import STANDS_STILL, Watched
+from stepscope.monitor.process import STANDS_STILL, JobProcess, Watched
+from stepscope.util.environment import ALERT_URL, why_not_a_web_address
 
 # A young job, or one whose pace or memory has lately changed, is judged this often.
 _OFTEN_S, _SELDOM_S, _LATELY_S = 8.0, 300.0, 180.0
@@ -23,7 +22,7 @@ _PROGRAM = """\
 import os, sys
 folder, at_trends, *sys.path = sys.argv[1:]
 os.nice(10 if at_trends else 0)
-from stepscope.client.alerts.once import main
+from stepscope.fleet.alert_once import main
 main(folder, at_trends=bool(at_trends))
 """
 

@@ -3,10 +3,9 @@
 import threading
 from collections.abc import Callable
 
-from stepscope.base.backoff import Backoff
-from stepscope.base.guard import guarded
 from stepscope.errors import describe
-from stepscope.runtime.event_log import EventLog
+from stepscope.protocol.context import EventLog
+from stepscope.util.guard import Backoff, guarded
 
 
 def start_thread(work: Callable[[], None], on_failure: Callable[[str], None]) -> threading.Thread:

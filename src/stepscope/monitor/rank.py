@@ -4,20 +4,17 @@ from dataclasses import replace
 from math import ceil
 from time import monotonic
 
-from stepscope.base.backoff import Backoff
-from stepscope.channel import messages
 from stepscope.config.loader import from_data
-from stepscope.config.model import Config
-from stepscope.config.request import Request
-from stepscope.monitor.daemon_source import DaemonSource
-from stepscope.monitor.job_process import JobProcess
-from stepscope.monitor.watch import cann_errors
-from stepscope.monitor.watch.stack_dumps import StackDumps
-from stepscope.monitor.watch.step_time import StepTimes
-from stepscope.monitor.watch.vitals import Vitals
-from stepscope.monitor.watch.watcher import Watcher
+from stepscope.config.model import Config, Request
+from stepscope.monitor.daemon import DaemonSource
+from stepscope.monitor.process import JobProcess
+from stepscope.monitor.watch import stall
+from stepscope.monitor.watch.steps import StepTimes
+from stepscope.monitor.watch.watcher import StackDumps, Vitals, Watcher
 from stepscope.monitor.writer import ControlWriter
-from stepscope.steps.shared_memory import Word
+from stepscope.protocol import messages
+from stepscope.protocol.shared_memory import Word
+from stepscope.util.guard import Backoff
 
 # Its pace and its health go by looks that are about this far apart, however much news there is.
 _LOOK_EVERY_S, _WITH_MANY_EVERY_S = 0.2, 0.9
@@ -99,7 +96,7 @@ class Rank:
         if self.watcher.config.watch and (
             self.vitals.crash or self.process.facts.state != "exited"
         ):
-            cann_errors.save(self.process, self.writer)
+            stall.save_cann_errors(self.process, self.writer)
 
     def _measure_the_pace(self) -> None:
         process, times, facts = self.process, self.step_times, self.process.facts

@@ -14,21 +14,20 @@ from time import monotonic, sleep
 import msgspec
 
 from stepscope._version import __version__
-from stepscope.base import processes
-from stepscope.channel import messages
-from stepscope.channel.connection import Connection, Descriptor, unpack
 from stepscope.errors import StepscopeError, describe
+from stepscope.job.native import gate_trust
 from stepscope.monitor.alerts import Alerts
 from stepscope.monitor.background import start_thread
-from stepscope.monitor.job_process import JobProcess
-from stepscope.monitor.outsiders.watch import Outsiders
+from stepscope.monitor.process import JobProcess, Watched
+from stepscope.monitor.roles.watch import AgentlessWatch
 from stepscope.monitor.runs import Runs
-from stepscope.monitor.stacks.sampler import Sampler
+from stepscope.monitor.stacks.sampler import SamplerThread
 from stepscope.monitor.uploads import Uploads
-from stepscope.monitor.watched import Watched
-from stepscope.native.libtorch import gate_trust
-from stepscope.steps.shared_memory import EXIT_WAITS_S
-from stepscope.store.status import process_start
+from stepscope.procfs import processes
+from stepscope.procfs.processes import process_start
+from stepscope.protocol import messages
+from stepscope.protocol.messages import Connection, Descriptor, unpack
+from stepscope.protocol.shared_memory import EXIT_WAITS_S
 
 _TURN_S, _EXIT_TURN_S, _LAST_TURN_S = 1.0, 0.005, 0.1
 # For the last files of a process that is gone, and for the ranks to end after our own SIGTERM.
@@ -52,10 +51,10 @@ class Server:
         self._connections: dict[Connection, JobProcess | None] = {}
         self._has_checked_the_gate = False
         self._processes: list[JobProcess] = []
-        self._sampler = Sampler()
+        self._sampler = SamplerThread()
         self._runs = Runs(name, self._sampler)
         self._alerts, self._uploads = Alerts(), Uploads()
-        self._outsiders = Outsiders(self._sampler, self._serve_too)
+        self._outsiders = AgentlessWatch(self._sampler, self._serve_too)
         # The starts of those that have asked to be watched, by their pids.
         self._asking: dict[int, str] = {}
         self._ends_at, self._lingers_until = inf, 0.0
@@ -152,7 +151,7 @@ class Server:
             elif document["type"] == "Exiting" and file is not None:
                 process.exit_gate = Descriptor(file)
             else:
-                process.take(msgspec.convert(document, messages.Answer))
+                process.take(msgspec.convert(document, messages.StoreAnswer))
         elif document.get("version") != __version__:
             raise StepscopeError(f"stepscope {__version__} has been installed since the job began")
         elif file is None:

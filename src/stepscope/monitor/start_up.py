@@ -12,25 +12,24 @@ from dataclasses import replace
 from time import monotonic
 
 from stepscope import classify
-from stepscope.base import processes
-from stepscope.base.backoff import Backoff
-from stepscope.base.guard import guarded
-from stepscope.channel import messages
 from stepscope.config import loader
 from stepscope.errors import StepscopeError
 from stepscope.monitor.background import attempt
-from stepscope.monitor.job_process import JobProcess
-from stepscope.monitor.requests_without_steps import RequestsWithoutSteps
+from stepscope.monitor.process import JobProcess
+from stepscope.monitor.requests import RequestsWithoutSteps
+from stepscope.monitor.stacks.requests import StackAnswers, StackRequests
 from stepscope.monitor.status_reporter import MIRRORED_WITHIN_S
-from stepscope.monitor.watch import cann_errors
-from stepscope.monitor.watch.stack_requests import StackAnswers, StackRequests
-from stepscope.monitor.watch.vitals import Vitals
+from stepscope.monitor.watch import stall
+from stepscope.monitor.watch.watcher import Vitals
 from stepscope.monitor.writer import ControlWriter
-from stepscope.runtime.event_log import EventLog
-from stepscope.steps.shared_memory import Word
-from stepscope.store import stacks, start_up
+from stepscope.procfs import processes
+from stepscope.protocol import messages
+from stepscope.protocol.context import EventLog
+from stepscope.protocol.shared_memory import Word
+from stepscope.store import job_facts, stacks
 from stepscope.store.files import encode_document
-from stepscope.store.samples import State
+from stepscope.store.samples import ThreadState
+from stepscope.util.guard import Backoff, guarded
 
 _FIRST_AFTER_S, _POLL_S, _HEARTBEAT_S = 1.5, 0.5, 2.0
 # By then, most jobs that train have made their optimizer.
@@ -39,7 +38,7 @@ _SETTLED_S = 10.0
 _LAST_POLL_FOR_THE_ROLE = 64
 
 
-class StartUp:
+class StartUpWatch:
     def __init__(self, process: JobProcess, vitals: Vitals) -> None:
         self._process, self._vitals, self._control = process, vitals, process.context.control
         # Its run tells of a folder's faults and of requests, once it has proved to be a job.
@@ -105,7 +104,7 @@ class StartUp:
         only_launched = self._process.starts_workers and not facts.will_train
         if has_news and self._is_wanted() and not (only_launched and self._mostly_launches):
             self._control.create()
-            cann_errors.save(self._process, self._writer)
+            stall.save_cann_errors(self._process, self._writer)
             self._publish()
             self._process.copy_to_the_mirror(MIRRORED_WITHIN_S)
         else:
@@ -152,12 +151,14 @@ class StartUp:
         if monotonic() >= self._note_at:
             self._note_at = monotonic() + max(_POLL_S, (monotonic() - self._began) / 20)
             taken = list(samples.unsummed)
-            seen = start_up.heaviest((s.stack, s.state == State.BLOCKED, s.us / 1e6) for s in taken)
+            seen = job_facts.heaviest(
+                (s.stack, s.state == ThreadState.BLOCKED, s.us / 1e6) for s in taken
+            )
             with suppress(OSError):
                 about = self._context.identity.rank, processes.started(process.pid), time.time()
                 facts = process.hello.before_the_model, samples.batches_before_a_step
-                document = start_up.StartUp(start_up.VERSION, *about, seen, *facts)
-                self._writer.publish_evidence(start_up.KIND, encode_document(document))
+                document = job_facts.StartUp(job_facts.VERSION, *about, seen, *facts)
+                self._writer.publish_evidence(job_facts.START_UP_KIND, encode_document(document))
 
     def _is_a_launcher(self) -> bool:
         """It only waits for the processes that it has started."""

@@ -2,11 +2,11 @@
 
 from time import monotonic
 
-from stepscope.monitor.cluster.coordinator import Coordinator
-from stepscope.monitor.local_run import LocalRun
+from stepscope.monitor.cluster import Coordinator
+from stepscope.monitor.process import LocalRun
 from stepscope.monitor.rank import Rank
 from stepscope.monitor.writer import ControlWriter
-from stepscope.steps.shared_memory import Word
+from stepscope.protocol.shared_memory import Word
 from stepscope.store.status import Status
 
 HEARTBEAT_S, HEARTBEAT_OF_MANY_S = 2.0, 3.9

@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
-from stepscope.base.backoff import Backoff
 from stepscope.errors import StepscopeError, describe
 from stepscope.monitor.background import start_thread
-from stepscope.monitor.watched import Watched
-from stepscope.runtime.event_log import Event
+from stepscope.monitor.process import Watched
+from stepscope.protocol.context import LogEvent
 from stepscope.store import remote, role_log
-from stepscope.store.access import Access
 from stepscope.store.control import CONFIG_NAME, ENDED
-from stepscope.store.remote import Entry
+from stepscope.store.files import Access
+from stepscope.store.remote import RemoteFile
 from stepscope.store.status import NODES
+from stepscope.util.guard import Backoff
 
 _EVERY_S, _CAPTURE_TRIES = 3.0, 3
 # A log that grows is sent whole, so a large one is sent less often.
@@ -35,8 +35,8 @@ class Uploads:
         self._wanted, self._is_idle = threading.Event(), threading.Event()
         self._is_idle.set()
         self._thread: threading.Thread | None = None
-        self._sent: dict[Path, tuple[Entry, float]] = {}
-        self._saved: deque[tuple[Watched, Event, int]] = deque()
+        self._sent: dict[Path, tuple[RemoteFile, float]] = {}
+        self._saved: deque[tuple[Watched, LogEvent, int]] = deque()
         self._withdrawn: deque[tuple[Watched, str]] = deque()
         self._captures: dict[Path, tuple[float, Access]] = {}
         self._mirroring, self._capturing = Backoff(), Backoff()
@@ -66,7 +66,7 @@ class Uploads:
         self._is_closing = self._is_urgent = True
         self._wanted.set()
 
-    def _take(self, process: Watched, event: Event) -> None:
+    def _take(self, process: Watched, event: LogEvent) -> None:
         self._saved.append((process, event, 1))
         self._start()
         self._wanted.set()
@@ -125,7 +125,7 @@ class Uploads:
             info = path.stat()
         except OSError:
             return
-        entry, (sent, at) = Entry(info.st_size, info.st_mtime), self._sent.get(path, (None, 0))
+        entry, (sent, at) = RemoteFile(info.st_size, info.st_mtime), self._sent.get(path, (None, 0))
         is_due = monotonic() - at > max(_LOGS_EVERY_S, entry.size / _BYTES_A_SECOND)
         if entry != sent and (is_prompt or is_due):
             try:
@@ -135,7 +135,7 @@ class Uploads:
                     raise
             self._sent[path] = entry, monotonic()
 
-    def _upload_a_capture(self, process: Watched, event: Event, tries: int) -> None:
+    def _upload_a_capture(self, process: Watched, event: LogEvent, tries: int) -> None:
         """The request's outcome is held back until now, so that it names where the trace is."""
         assert event.outcome is not None and event.outcome.trace is not None
         outcome, trace = event.outcome, event.outcome.trace

@@ -3,18 +3,29 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from stepscope.base.redaction import redacted
-from stepscope.base.signal_errors import ignoring
-from stepscope.base.stderr import printable
 from stepscope.errors import StepscopeError, describe
-from stepscope.runtime.context import Context
-from stepscope.runtime.event_log import Event
+from stepscope.protocol.context import Context, LogEvent
 from stepscope.store import stacks, step_log
-from stepscope.store.control import mark_served
+from stepscope.store.control import ControlFolder, mark_served
 from stepscope.store.files import append, encode_document, write_atomically
-from stepscope.store.status import NODES, Status, file_name
+from stepscope.store.status import NODES, Status, read_file
+from stepscope.util.redaction import redacted
+from stepscope.util.signal_errors import ignoring
+from stepscope.util.stderr import printable
+
+
+def _status_file_name(control: ControlFolder, process: str, run: str, *, is_starting: bool) -> str:
+    """A container gives each launch the same process name. A later one puts its run in front."""
+    name = f"{process}{'.starting' * is_starting}.json"
+    is_taken = any((home / f"status/{run}-{name}").exists() for home in control.homes)
+    for home in control.homes:
+        with suppress(OSError, StepscopeError, IndexError):
+            is_taken |= read_file(home / f"status/{name}")[0].files_run != run
+    return f"status/{run}-{name}" if is_taken else f"status/{name}"
+
 
 _LOG_BYTES = 4 << 20
 
@@ -36,7 +47,7 @@ class ControlWriter:
 
     def publish_status(self, status: Status) -> None:
         control, is_starting = self._context.control, status.start_up_run is not None
-        name = self.status_file = self.status_file or file_name(
+        name = self.status_file = self.status_file or _status_file_name(
             control, self._name, status.files_run, is_starting=is_starting
         )
         content = encode_document(status)
@@ -89,7 +100,7 @@ def _add(path: Path, content: bytes, limit: float) -> None:
         append(path, b"")
 
 
-def _format(event: Event) -> str:
+def _format(event: LogEvent) -> str:
     stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
     message = printable(redacted(event.message))
     return f"{stamp}.{int(event.time % 1 * 1000):03d} {event.level} {message}\n"

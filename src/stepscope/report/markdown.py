@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator
 from stepscope._version import __version__
 from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.report import Report
-from stepscope.base.stderr import printable
 from stepscope.report import sections
-from stepscope.report.finding_view import accepted_line, headline_of
-from stepscope.report.run_view import throughput_text
-from stepscope.report.sections import Table
-from stepscope.report.source_lines import Source, source_of
+from stepscope.report.sections import SectionTable
+from stepscope.report.source_lines import SourceExcerpt, source_of
 from stepscope.report.summary import cell_text
+from stepscope.report.verdicts import accepted_line, headline_of, throughput_text
+from stepscope.util.stderr import printable
 
 # What makes markup, what begins a list or a heading, and what a forge turns into a link.
 _MARKUP = re.compile(
@@ -34,7 +33,7 @@ def markdown(report: Report, top: int = 10) -> str:
     return "\n\n".join(filter(None, _parts(report, top))) + "\n"
 
 
-def finding_markdown(finding: Finding, source: Source | None = None) -> str:
+def finding_markdown(finding: Finding, source: SourceExcerpt | None = None) -> str:
     ranks = ", ".join(map(str, finding.ranks[:16]))
     facts = {
         "Kind": f"{finding.kind}, a {finding.claim}",
@@ -82,7 +81,7 @@ def _listed(items: Iterable[str]) -> str:
     return "\n".join(f"- {item}" for item in items)
 
 
-def _table(table: Table, top: int) -> Iterator[str]:
+def _table(table: SectionTable, top: int) -> Iterator[str]:
     formats = [how for _, how in table.columns]
     header = [escaped(title) for title, _ in table.columns]
     rule = ["---" if how == "text" else "---:" for how in formats]

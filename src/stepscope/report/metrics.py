@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.analysis.model.finding import Finding
-from stepscope.report.extras import require
-from stepscope.report.jobs_view import Job
+from stepscope.report.exports import require
+from stepscope.report.jobs import Job
 from stepscope.report.markdown import finding_markdown
-from stepscope.report.top_view import by_run, evidence_of
+from stepscope.report.top import by_run, evidence_of
 from stepscope.store import step_log
 from stepscope.store.control import ControlFolder
 from stepscope.store.numerics import SERIES
-from stepscope.store.status import GONE, TROUBLE, Status
-from stepscope.store.status_record import PAUSES
+from stepscope.store.status import GONE, PAUSES, TROUBLE, Status
 
 _GAUGES = {
     "up": ("Whether the rank is running, and is not stalled.", ()),
@@ -84,13 +83,13 @@ class TensorBoard:
         self._records = require("tensorboard.summary.writer.record_writer", "tensorboard")
         self._event = require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
         self._control, self._folder = control, folder
-        self._readers: dict[str, step_log.Reader] = {}
+        self._readers: dict[str, step_log.StepLogReader] = {}
         self._told: dict[str, object] = {}
         self._begun: set[Path] = set()
 
     def update(self, runs: list[str]) -> None:
         for run in runs:
-            reader = self._readers.setdefault(run, step_log.Reader(self._control, run))
+            reader = self._readers.setdefault(run, step_log.StepLogReader(self._control, run))
             for line in reader.new_lines():
                 if line["kind"] in ("steps", "values"):
                     self._write(self._folder / run / f"rank{line['rank']}", self._events(line))

@@ -10,17 +10,73 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stepscope.analysis.metrics import efficiency, flame, means
+from stepscope.analysis.metrics import flame, means
 from stepscope.analysis.metrics.means import MeanOperator
 from stepscope.analysis.model.digest import PHASES, Digest
+from stepscope.analysis.model.finding import Basis, Finding
 from stepscope.analysis.report import Report, at_fault
 from stepscope.report import sections
-from stepscope.report.efficiency_view import efficiency_text
-from stepscope.report.finding_view import accepted_line
-from stepscope.report.page_findings import OF_MEMORY, with_evidence
-from stepscope.report.run_view import headline, throughput_text
 from stepscope.report.source_lines import source_of
+from stepscope.report.verdicts import accepted_line, efficiency_text, headline, throughput_text
 from stepscope.store.files import encode_as_unicode
+
+OF_MEMORY = ("memory_leak", "out_of_memory")
+_OF_KERNELS = ("device_work", "slow_kernel", "ai_cpu", "format_conversion")
+# How the frames begin that stand for a finding with no place of the user's.
+_FRAMES = {
+    "unfused_optimizer": ["Optimizer.step"],
+    "data_loading": ["enumerate(DataLoader)"],
+    "host_sync": ["aten::item", "aten::_local_scalar_dense", "cudaStreamSynchronize"],
+}
+
+
+def with_evidence(finding: Finding, report: Report) -> dict[str, Any]:
+    """What the page adds to a finding: where its evidence is drawn, and what to mark there."""
+    changes = report.run.changes if report.run else []
+    change = next((each for each in changes if each.step == finding.step), None)
+    rows = report.ledger.rows if report.ledger else []
+    alike = [r for r in rows if (r.share, r.share_of) == (finding.share, finding.share_of)]
+    row = min(alike, key=lambda each: each.kind != finding.kind, default=None)
+    return finding.to_dict() | {
+        "shown_in": _section(finding, report) or ("ledger" if row else None),
+        "rank": finding.shown_rank,
+        "row": row and row.name,
+        "frames": _FRAMES.get(finding.kind, []),
+        "time": change and change.time,
+        "source": source_of(next(iter(finding.where), None), report),
+    }
+
+
+def _section(finding: Finding, report: Report) -> str | None:
+    """None leaves it to the finding's row in the ledger, which always has its figure."""
+    if finding.kind == "hang":
+        return "waits" if report.waiting else None
+    if finding.basis is Basis.VALUES:
+        has_curves = report.history and any(rank.curves for rank in report.history.ranks)
+        if has_curves and finding.kind == "not_finite":
+            return "values"
+        return "module-values" if report.module_values else None
+    if finding.kind in OF_MEMORY:
+        has_readings = report.history and any(len(rank.memory) > 1 for rank in report.history.ranks)
+        return "memory" if has_readings or report.snapshots else None
+    if finding.share_of is None:
+        return "history" if report.history else None
+    if finding.basis is Basis.ROLES:
+        return "roles"
+    if finding.basis in (Basis.RUN, Basis.RUN_SAMPLES, Basis.PAST):
+        if report.run_chart and (finding.where or finding.step is not None):
+            return "span"
+        return "history" if report.history and finding.step is not None else None
+    if finding.basis in (Basis.WINDOW_SAMPLES, Basis.CLOCK_SAMPLES):
+        return "samples" if finding.where else None
+    if finding.basis is Basis.TRACE and finding.kind in _OF_KERNELS and report.kernels:
+        return "kernels"
+    if report.lanes and (finding.basis is not Basis.TRACE or "communication" in finding.kind):
+        return "lanes"
+    if not report.ranks:
+        return "history" if report.history else None
+    return "flame" if finding.basis is Basis.TRACE else "samples" if report.processes else "heat"
+
 
 # These bound the page's size for any number of ranks and steps.
 _RANKS_IN_DETAIL = 8
@@ -178,7 +234,7 @@ def _view(label: str, digests: list[Digest]) -> dict[str, Any]:
         "flame": flame.mean([digest.flame for digest in digests]),
         "sampled_flame": flame.mean(sampled) if sampled else None,
         "tables": [
-            sections.modules("Modules, in a mean step", efficiency.mean_modules(digests)),
+            sections.modules("Modules, in a mean step", means.mean_modules(digests)),
             sections.operators(
                 "operators", "Operators and ranges, in a mean step", _largest(operators)
             ),

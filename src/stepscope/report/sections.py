@@ -13,22 +13,27 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from stepscope.analysis.caveats import about_the_cut, cut_hides_the_answer
+from stepscope.analysis.files import TraceFile
 from stepscope.analysis.ledger.table import COMPUTE, TableRow
-from stepscope.analysis.metrics.efficiency import MeanCollective, MeanModule
-from stepscope.analysis.metrics.means import MeanOperator
-from stepscope.analysis.metrics.module_values import ModuleValues
+from stepscope.analysis.metrics.means import MeanCollective, MeanModule, MeanOperator
 from stepscope.analysis.metrics.role_times import RoleTime
-from stepscope.analysis.model.device_step import DEVICE_PHASE_NAMES, DeviceStep
-from stepscope.analysis.model.digest import Digest, Memory
+from stepscope.analysis.model.digest import DEVICE_PHASE_NAMES, DeviceStep, Digest, Memory
 from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.processes import SampledProcess
-from stepscope.analysis.readers.snapshots import Snapshot
+from stepscope.analysis.read.numerics import ModuleValues
+from stepscope.analysis.read.torch_dumps import Snapshot
 from stepscope.analysis.report import Report, at_fault
-from stepscope.analysis.trace_files import TraceFile
-from stepscope.base.units import counted, cut_in_the_middle, duration, duration_us, shortened, size
-from stepscope.report.finding_view import headline_of
-from stepscope.report.run_view import headline
-from stepscope.store.ranks import named_ranks, rank_text
+from stepscope.report.verdicts import headline, headline_of
+from stepscope.util.wording import (
+    counted,
+    cut_in_the_middle,
+    duration,
+    duration_us,
+    named_ranks,
+    rank_text,
+    shortened,
+    size,
+)
 
 Format = Literal[
     "text", "duration", "percent", "size", "count", "flops", "bandwidth", "change", "value"
@@ -45,7 +50,7 @@ _WITH_NO_DEVICE_EVENTS = (
 )
 
 
-class Table(Struct):
+class SectionTable(Struct):
     id: str
     title: str
     # Each has a title, and the way in which its values are written.
@@ -83,7 +88,7 @@ def first_sentence(report: Report) -> str:
     return headline_of(report.findings[0]) if report.findings else str(said[-1])
 
 
-def main_tables(report: Report) -> list[Table]:
+def main_tables(report: Report) -> list[SectionTable]:
     """Gives the step's parts, or what stands for them where there are no steps."""
     if report.about == "values":
         found = [module_values(report.module_values)]
@@ -240,7 +245,7 @@ def ways_to_perfetto(report: Report) -> list[tuple[str, str]]:
     return [(named_ranks(ranks), shlex.join(command)), *ways]
 
 
-def ledger(report: Report) -> Table | None:
+def ledger(report: Report) -> SectionTable | None:
     """Gives the rows of a mean step."""
     if (found := report.ledger) is None or not found.step_us:
         return None
@@ -257,7 +262,7 @@ def ledger(report: Report) -> Table | None:
     ]
     title = f"Step time {duration_us(found.step_us)}{whose}"
     title += ", on the device" if found.clock == "device" else ""
-    return Table("ledger", title, [*columns, ("interval", "text")], list(rows))
+    return SectionTable("ledger", title, [*columns, ("interval", "text")], list(rows))
 
 
 def _interval(row: TableRow) -> str:
@@ -265,7 +270,7 @@ def _interval(row: TableRow) -> str:
     return f"{row.share_low:.0%} to {row.share_high:.0%}" if is_wide else ""
 
 
-def beyond_the_step(report: Report) -> Table:
+def beyond_the_step(report: Report) -> SectionTable:
     """Gives the ledger's rows that are a share of something else than a step."""
     rows = [
         (row.name, row.us, row.share, f"the {row.share_of}", _interval(row))
@@ -274,7 +279,7 @@ def beyond_the_step(report: Report) -> Table:
     ]
     columns: list[tuple[str, Format]] = [("row", "text"), ("time", "duration")]
     columns += [("share", "percent"), ("of", "text"), ("interval", "text")]
-    return Table("ledger-whole", "Where all of the time goes", columns, list(rows))
+    return SectionTable("ledger-whole", "Where all of the time goes", columns, list(rows))
 
 
 def _module_path(path: str) -> str:
@@ -286,7 +291,7 @@ def _module_path(path: str) -> str:
     return "/".join(parts)
 
 
-def operators(name: str, title: str, found: Sequence[MeanOperator]) -> Table:
+def operators(name: str, title: str, found: Sequence[MeanOperator]) -> SectionTable:
     columns: list[tuple[str, Format]] = [("name", "text"), ("self", "duration")]
     columns += [("total", "duration"), ("calls", "count"), ("shapes", "text"), ("source", "text")]
     rows = [
@@ -302,10 +307,10 @@ def operators(name: str, title: str, found: Sequence[MeanOperator]) -> Table:
         )
         for each in found
     ]
-    return Table(name, title, [*columns, ("rate", "flops"), ("busiest unit", "text")], rows)
+    return SectionTable(name, title, [*columns, ("rate", "flops"), ("busiest unit", "text")], rows)
 
 
-def modules(title: str, found: Sequence[MeanModule], *, indented: bool = False) -> Table:
+def modules(title: str, found: Sequence[MeanModule], *, indented: bool = False) -> SectionTable:
     columns: list[tuple[str, Format]] = [
         ("module", "text"),
         ("total", "duration"),
@@ -335,10 +340,10 @@ def modules(title: str, found: Sequence[MeanModule], *, indented: bool = False) 
         for each in found
         for path in [_module_path(each.name)]
     ]
-    return Table("modules", title, columns, rows, is_tree=True)
+    return SectionTable("modules", title, columns, rows, is_tree=True)
 
 
-def module_values(found: Sequence[ModuleValues]) -> Table:
+def module_values(found: Sequence[ModuleValues]) -> SectionTable:
     """The module that is nearest to a limit of its type comes first."""
     titles = ("activation", "largest", "gradient", "largest gradient", "weight gradient", "update")
     columns: list[tuple[str, Format]] = [("module", "text"), ("type", "text")]
@@ -363,10 +368,12 @@ def module_values(found: Sequence[ModuleValues]) -> Table:
         "the factor that is left to the nearest limit of a type."
     )
     columns += [("margin", "value"), ("until", "text")]
-    return Table("module-values", "Values, by module", columns, list(rows), lead if rows else "")
+    return SectionTable(
+        "module-values", "Values, by module", columns, list(rows), lead if rows else ""
+    )
 
 
-def collectives(found: Sequence[MeanCollective]) -> Table:
+def collectives(found: Sequence[MeanCollective]) -> SectionTable:
     columns: list[tuple[str, Format]] = [("name", "text"), ("calls", "count"), ("size", "size")]
     columns += [(title, "duration") for title in ("time", "waiting", "transfer")]
     rows = [
@@ -381,12 +388,12 @@ def collectives(found: Sequence[MeanCollective]) -> Table:
         )
         for each in found
     ]
-    return Table(
+    return SectionTable(
         "collectives", "Collectives, a step", [*columns, ("bus bandwidth", "bandwidth")], rows
     )
 
 
-def links(digests: Sequence[Digest]) -> Table:
+def links(digests: Sequence[Digest]) -> SectionTable:
     """Shows the slowest link of each group and transport, of those that have moved enough."""
     alike = defaultdict(list)
     for link in (link for digest in digests if digest.ascend for link in digest.ascend.links):
@@ -405,16 +412,18 @@ def links(digests: Sequence[Digest]) -> Table:
     ]
     columns: list[tuple[str, Format]] = [("name", "text"), ("count", "count")]
     columns += [("median", "bandwidth"), ("slowest", "bandwidth"), ("which is between", "text")]
-    return Table("links", "Links", columns, list(rows))
+    return SectionTable("links", "Links", columns, list(rows))
 
 
-def peak_memory(peak: Memory, rank: int, index: int = 0) -> Table:
+def peak_memory(peak: Memory, rank: int, index: int = 0) -> SectionTable:
     title = f"Peak memory, on {peak.device} of rank {rank}: {size(peak.peak_bytes)}"
     rows = [(holder.name, holder.bytes) for holder in peak.holders]
-    return Table(f"memory-{index}", title, [("held by", "text"), ("size", "size")], list(rows))
+    return SectionTable(
+        f"memory-{index}", title, [("held by", "text"), ("size", "size")], list(rows)
+    )
 
 
-def snapshot(found: Snapshot, index: int) -> Table:
+def snapshot(found: Snapshot, index: int) -> SectionTable:
     peak = "peaked at" if found.has_history else "has no history, and holds"
     rows = [
         (
@@ -424,7 +433,7 @@ def snapshot(found: Snapshot, index: int) -> Table:
         )
         for each in found.peak_by_stack
     ]
-    return Table(
+    return SectionTable(
         f"snapshot-{index}",
         "Memory at its peak",
         [("allocated by", "text"), ("size", "size"), ("share", "percent")],
@@ -435,7 +444,7 @@ def snapshot(found: Snapshot, index: int) -> Table:
     )
 
 
-def roles(found: Sequence[RoleTime]) -> Table:
+def roles(found: Sequence[RoleTime]) -> SectionTable:
     columns: list[tuple[str, Format]] = [("role", "text"), ("processes", "count")]
     columns += [(title, "duration") for title in ("each works", "each waits", "all devices idle")]
     rows = [
@@ -449,13 +458,13 @@ def roles(found: Sequence[RoleTime]) -> Table:
         )
         for each in found
     ]
-    return Table(
+    return SectionTable(
         "roles", "Roles, in the sampled steps", [*columns, ("works most in", "text")], list(rows)
     )
 
 
-def places(process: SampledProcess) -> Table:
-    return Table(
+def places(process: SampledProcess) -> SectionTable:
+    return SectionTable(
         "places",
         f"Rank {process.rank}, process {process.pid}: {process.count} samples in "
         f"{process.seconds:.3g} s",

@@ -6,22 +6,22 @@ from contextlib import suppress
 from msgspec import Struct
 
 from stepscope.analysis.report import Report
-from stepscope.base.redaction import redacted
-from stepscope.base.units import shortened
 from stepscope.classify import Place
 from stepscope.store.files import read_snapshot
+from stepscope.util.redaction import redacted
+from stepscope.util.wording import shortened
 
 _LINES_AROUND, _LONGEST_LINE, _MOST_BYTES = 2, 200, 2 << 20
 
 
-class Source(Struct):
+class SourceExcerpt(Struct):
     file: str
     first_line: int
     line: int
     lines: list[str]
 
 
-def source_of(place: Place | None, report: Report) -> Source | None:
+def source_of(place: Place | None, report: Report) -> SourceExcerpt | None:
     """Gives None unless the file is Python, and still defines that function above that line."""
     file = report.source_files.get(str(place), "")
     with suppress(OSError, ValueError):
@@ -33,5 +33,5 @@ def source_of(place: Place | None, report: Report) -> Source | None:
                 first = max(place.line - _LINES_AROUND, 1)
                 shown = lines[first - 1 : place.line + _LINES_AROUND]
                 shown = [shortened(redacted(line).rstrip(), _LONGEST_LINE) for line in shown]
-                return Source(place.file, first, place.line, shown)
+                return SourceExcerpt(place.file, first, place.line, shown)
     return None

@@ -7,18 +7,25 @@ from typing import Any
 
 from stepscope.analysis.model.digest import PHASES, Digest
 from stepscope.analysis.processes import SampledProcess
-from stepscope.analysis.readers.step_log import History
+from stepscope.analysis.read.step_log import History
 from stepscope.analysis.report import Report
-from stepscope.base.stderr import printable
-from stepscope.base.units import counted, cut_in_the_middle, duration_us, size
 from stepscope.report import sections
-from stepscope.report.efficiency_view import efficiency_text, flops
-from stepscope.report.finding_view import accepted_line, finding_text, headline_of
-from stepscope.report.roles_view import lanes_text
-from stepscope.report.run_view import headline, run_text, start_up_text, throughput_text
-from stepscope.report.sections import Format, Table
+from stepscope.report.sections import Format, SectionTable
 from stepscope.report.text import SHARES, left_out, shares, sparkline, table, value_text
-from stepscope.store.ranks import named_ranks
+from stepscope.report.verdicts import (
+    accepted_line,
+    efficiency_text,
+    finding_text,
+    flops,
+    headline,
+    headline_of,
+    lanes_text,
+    run_text,
+    start_up_text,
+    throughput_text,
+)
+from stepscope.util.stderr import printable
+from stepscope.util.wording import counted, cut_in_the_middle, duration_us, named_ranks, size
 
 _MOST_RANKS, _MOST_OF_A_START_UP = 8, 6
 _WHOLE_FINDINGS, _NAMED_FINDINGS, _BRIEF_ROWS, _BRIEF_NOTES = 2, 5, 5, 2
@@ -122,7 +129,7 @@ def cell_text(value: Any, how: Format, widest: int = 120) -> str:
     return cut_in_the_middle(value, widest) if how == "text" else _FORMATS[how](value)
 
 
-def _table_text(found: Table, top: int, widest: int = 80) -> str:
+def _table_text(found: SectionTable, top: int, widest: int = 80) -> str:
     """The title stands above the first column, and a column with nothing in it is left out."""
 
     rows = found.rows[:top]
@@ -156,9 +163,9 @@ def _words(key: str) -> str:
     return key.replace("_", " ")
 
 
-def _with_bars(found: Table) -> Table:
+def _with_bars(found: SectionTable) -> SectionTable:
     rows = [(*row, "#" * round(row[2] * _BAR_WIDTH)) for row in found.rows]
-    return Table(found.id, found.title, [*found.columns, ("", "text")], list(rows))
+    return SectionTable(found.id, found.title, [*found.columns, ("", "text")], list(rows))
 
 
 def _step(report: Report, top: int) -> str:

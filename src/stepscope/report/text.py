@@ -1,8 +1,10 @@
 """Plain text for terminals. Whatever comes from a file or a trace stays inert."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from stepscope.base.stderr import printable
+from stepscope.util.stderr import printable
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: Sequence[int]) -> str:
@@ -62,3 +64,23 @@ def sparkline(values: Sequence[float]) -> str:
     """Draws from zero, so that noise looks flat."""
     top = max(*values, 2 * sorted(values)[len(values) // 2], 1)
     return "".join("▁▂▃▄▅▆▇█"[round(7 * value / top)] for value in values)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[float, str], None]]:
+    """A progress bar on stderr, shown only on a terminal.
+
+    Yields a function that takes the share done and a label.
+    """
+    if not sys.stderr.isatty():
+        yield lambda share, label: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (BarColumn(24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("", total=1)
+        yield lambda share, label: progress.update(
+            task, completed=share, description=printable(label)
+        )

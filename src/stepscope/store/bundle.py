@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
 
-from stepscope.base.units import size
 from stepscope.errors import StepscopeError
 from stepscope.store.files import read_document
+from stepscope.util.wording import size
 
 VERSION = 1
 MANIFEST, PAGE, CONTROL, CAPTURES = "bundle.manifest", "report.html", "control", "captures"
@@ -20,7 +20,7 @@ MOST_BYTES, MOST_FILES = 8 << 30, 100_000
 _MOST_RATIO, _ANY_RATIO_UP_TO = 300, 64 << 20
 
 
-class Manifest(Struct):
+class BundleManifest(Struct):
     version: int
     created: float
     # The folder of the bundle that its report is about.
@@ -42,7 +42,7 @@ def unpack(path: Path) -> Path:
             archive.extractall(folder)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
         raise StepscopeError(f"{path} is damaged, or is no zip file ({error}).") from None
-    subject = read_document(folder / MANIFEST, VERSION, Manifest).subject
+    subject = read_document(folder / MANIFEST, VERSION, BundleManifest).subject
     if _leaves(subject) or not (folder / subject).is_dir():
         raise StepscopeError(f"{path} is damaged: it lacks what it is about.")
     return folder / subject

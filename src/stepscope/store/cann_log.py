@@ -20,7 +20,7 @@ _LINE = re.compile(
 _MOST_LINES, _LONGEST_LINE = 2000, 1000
 
 
-class Line(NamedTuple):
+class CannLogLine(NamedTuple):
     pid: int
     # The log gives no time zone, so this takes the reader's.
     time: float
@@ -30,7 +30,7 @@ class Line(NamedTuple):
 @dataclass
 class KeptLines:
     version: int
-    lines: list[Line]
+    lines: list[CannLogLine]
 
 
 def folder_of(environ: Mapping[str, str]) -> str:
@@ -39,7 +39,7 @@ def folder_of(environ: Mapping[str, str]) -> str:
     return os.path.join(environ.get("ASCEND_WORK_PATH") or os.path.expanduser("~/ascend"), "log")
 
 
-def telling_lines(path: Path) -> Iterator[Line]:
+def telling_lines(path: Path) -> Iterator[CannLogLine]:
     """Gives the first errors, and the lines in which the process joins a group."""
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         lines = (line for line in file if "[ERROR]" in line or "Entry-HcclCommInit" in line)
@@ -48,4 +48,6 @@ def telling_lines(path: Path) -> Iterator[Line]:
         ):
             with suppress(ValueError, OverflowError):
                 second = time.mktime(time.strptime(found[2], "%Y-%m-%d-%H:%M:%S"))
-                yield Line(int(found[1]), second + int(found[3]) / 1000, found[4][:_LONGEST_LINE])
+                yield CannLogLine(
+                    int(found[1]), second + int(found[3]) / 1000, found[4][:_LONGEST_LINE]
+                )

@@ -3,19 +3,27 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from stepscope.errors import StepscopeError
-from stepscope.store.access import Access, access_to
-from stepscope.store.files import encode_document, read_document, write_atomically
-from stepscope.store.local import local_root, make_private
+from stepscope.errors import StepscopeError, describe
+from stepscope.store import capture
+from stepscope.store.files import (
+    Access,
+    access_to,
+    encode_document,
+    local_root,
+    make_private,
+    read_document,
+    write_atomically,
+)
 
-if TYPE_CHECKING:  # The job loads this module, and must not load msgspec.
-    from stepscope.store.status_record import Status
+if TYPE_CHECKING:
+    from stepscope.store.status import Status
+
 
 CONFIG_NAME = "profiler_config.json"
 # After a run's name, in `status/nodes` and `roles`: the last workers that have ended.
@@ -123,3 +131,62 @@ def files_of_job(
 
 def mark_served(home: Path, request_id: str, run: str) -> None:
     write_atomically(home / _SERVED, encode_document(_Served(_SERVED_VERSION, request_id, run)))
+
+
+DEEPEST = 6
+
+
+def control_folders(root: Path, unreadable: list[tuple[Path, str]]) -> Iterator[Path]:
+    """Finds the control folders below a folder.
+
+    Links are followed only at the top, and captures are not entered.
+    """
+
+    def note(error: OSError) -> None:
+        unreadable.append((Path(error.filename), error.strerror or describe(error)))
+
+    for where, folders, files in os.walk(root, onerror=note):
+        is_ours = CONFIG_NAME in files or ("status" in folders and not _is_foreign(where))
+        yield from [Path(where)] * is_ours
+        is_deep = where.count(os.sep) - str(root).count(os.sep) >= DEEPEST
+        folders[:] = sorted(
+            name
+            for name in folders * (not is_deep)
+            if not (name[0] == "." or capture.CAPTURE_NAME.fullmatch(name))
+            and not (is_ours and name in OUR_FOLDERS)
+        )
+
+
+def _is_foreign(folder: str) -> bool:
+    """Another program may have a folder that is called `status`."""
+    with suppress(OSError):
+        names = os.listdir(f"{folder}/status")
+        return not any(name.rpartition("-")[2].partition(".")[0].isdecimal() for name in names)
+    return False
+
+
+# What has become of a request.
+
+
+WATCH_IS_SET = "the watch has its new settings"
+
+
+Kind = Literal[
+    "accepted", "delayed", "opened", "saved", "ignored", "refused", "dropped", "skipped", "failed"
+]
+FOR_ANOTHER_ROLE = "it asks for the role"
+FINAL_KINDS = ("saved", "ignored", "refused", "dropped", "failed")
+
+
+@dataclass
+class Outcome:
+    """One thing that happened to a request."""
+
+    time: float
+    request: str
+    kind: Kind
+    message: str
+    capture: str | None
+    trace: str | None
+    # Why a saved trace does not hold quite the steps that were asked for.
+    flaw: str | None

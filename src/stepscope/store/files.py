@@ -18,7 +18,7 @@ _MAX_DOCUMENT_BYTES = 64 << 20
 NO_WAIT = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
-class Snapshot(NamedTuple):
+class FileSnapshot(NamedTuple):
     """A file at one moment. Two snapshots differ whenever someone saved it in between."""
 
     inode: int
@@ -31,7 +31,7 @@ class Snapshot(NamedTuple):
         return hashlib.sha256(b"%d:" % self.mtime_ns + self.content).hexdigest()[:12]
 
 
-def read_snapshot(path: str | os.PathLike[str], limit: int) -> Snapshot:
+def read_snapshot(path: str | os.PathLike[str], limit: int) -> FileSnapshot:
     """Reads at most `limit` + 1 bytes. NFS checks its cache on open, but not on stat."""
     descriptor = os.open(path, os.O_RDONLY | NO_WAIT)
     try:
@@ -41,7 +41,7 @@ def read_snapshot(path: str | os.PathLike[str], limit: int) -> Snapshot:
         content = os.read(descriptor, min(info.st_size, limit + 1))
     finally:
         os.close(descriptor)
-    return Snapshot(info.st_ino, info.st_mtime_ns, content)
+    return FileSnapshot(info.st_ino, info.st_mtime_ns, content)
 
 
 def hidden_sibling(path: Path) -> Path:
@@ -148,3 +148,75 @@ def size_of(path: Path) -> int:
             with suppress(FileNotFoundError):
                 total += os.lstat(os.path.join(folder, name)).st_size
     return total
+
+
+# Gives what we create outside the control folder the permissions that that folder has.
+
+
+class Access(NamedTuple):
+    mode: int
+    group: int = -1
+
+
+PRIVATE, AS_THE_UMASK = Access(0o700), Access(0o777)
+
+
+def access_to(folder: Path) -> Access:
+    """A folder is no more open than the way to it."""
+    try:
+        info = folder.stat()
+        above = [parent.stat().st_mode for parent in folder.resolve().parents]
+    except OSError:
+        return PRIVATE
+    mode = info.st_mode & 0o777 | 0o700
+    if not all(each & stat.S_IXOTH for each in above):
+        mode &= 0o770
+    if not all(each & (stat.S_IXOTH | stat.S_IXGRP) for each in above):
+        mode &= 0o700
+    return Access(mode, info.st_gid)
+
+
+def make_folder(folder: Path, access: Access) -> None:
+    """With its parents. Those that exist keep their permissions."""
+    if not folder.parent.exists():
+        make_folder(folder.parent, access)
+    if not folder.is_dir():
+        folder.mkdir(access.mode, exist_ok=True)
+        restrict(folder, access)
+
+
+def restrict(path: Path, access: Access) -> None:
+    """Some file systems have no permissions."""
+    mode = access.mode
+    with suppress(OSError):
+        info = path.stat()
+        if access.group not in (-1, info.st_gid) and mode >> 3 & 7 != mode & 7:
+            try:
+                os.chown(path, -1, access.group)
+            except OSError:
+                mode &= 0o707
+        if info.st_mode & 0o777 & ~mode:
+            path.chmod(stat.S_IMODE(info.st_mode) & (mode | 0o7000))
+
+
+# Our private folder on this host's own disk.
+
+
+def local_root() -> Path:
+    parent = os.environ.get("STEPSCOPE_LOCAL_DIR") or os.environ.get("TMPDIR") or "/tmp"
+    return Path(os.path.abspath(parent), f"stepscope-{os.getuid()}")
+
+
+def daemon_folder() -> Path:
+    """The control folder of this host's jobs in daemon mode."""
+    return local_root() / "daemon"
+
+
+def make_private(folder: Path, root: Path) -> Path:
+    """Create `folder` under `root`, whose name anyone could have guessed and taken."""
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    info = root.lstat()
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o022:
+        raise StepscopeError(f"{root} is not private to this user. Set STEPSCOPE_LOCAL_DIR.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

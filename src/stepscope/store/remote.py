@@ -15,9 +15,17 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from stepscope.errors import StepscopeError
-from stepscope.store.access import AS_THE_UMASK, Access, make_folder, restrict
-from stepscope.store.files import atomic_file, hidden_sibling, write_atomically
-from stepscope.store.local import local_root, make_private
+from stepscope.store.files import (
+    AS_THE_UMASK,
+    Access,
+    atomic_file,
+    hidden_sibling,
+    local_root,
+    make_folder,
+    make_private,
+    restrict,
+    write_atomically,
+)
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 _STAGED, _COPIES, _LISTING = "uploads", "remote", ".listing"
@@ -26,7 +34,7 @@ _LONGEST_NAME, _SENT_AT_ONCE = 255, 64 << 20
 _urls: dict[Path, str] = {}
 
 
-class Entry(NamedTuple):
+class RemoteFile(NamedTuple):
     size: int
     time: float
 
@@ -80,14 +88,14 @@ def remove(url: str) -> None:
         store.rm_file(path)
 
 
-def listing(url: str) -> dict[str, Entry]:
+def listing(url: str) -> dict[str, RemoteFile]:
     """By the path below the URL, which is empty if the URL is that of a file."""
     with _opened(url, "read") as (store, root):
         if not (found := store.find(root, detail=True)):
             raise FileNotFoundError
         below = {name[len(root) :].lstrip("/"): info for name, info in found.items()}
         return {
-            name: Entry(info["size"], _time(info))
+            name: RemoteFile(info["size"], _time(info))
             for name, info in below.items()
             if ".." not in name.split("/") and not name.endswith("/") and info["type"] == "file"
         }
@@ -137,7 +145,7 @@ def outline_of(url: str) -> Path:
     return root
 
 
-def _download(store: Any, source: str, target: Path, entry: Entry) -> None:
+def _download(store: Any, source: str, target: Path, entry: RemoteFile) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):  # It has been removed since it was listed.
         store.get_file(source, str(part := hidden_sibling(target)))

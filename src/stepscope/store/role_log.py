@@ -25,7 +25,7 @@ IN_USE = f"{FOLDER}/in-use"
 MOST_BYTES = 512 << 10
 
 
-class Doing(IntEnum):
+class WorkState(IntEnum):
     WORKING = 0
     # For work, or for the result of another process.
     WAITING = 1
@@ -33,24 +33,24 @@ class Doing(IntEnum):
     CALLING = 2
 
 
-class Look(NamedTuple):
+class RoleSample(NamedTuple):
     time: float
-    doing: Doing
+    doing: WorkState
     stack: tuple[Frame, ...]
     # When the step began. None in a process that takes no steps.
     step_began: float | None = None
 
 
-class Line(Struct):
+class RoleLogLine(Struct):
     version: int
     time: float
     frames: dict[int, Frame]
     stacks: dict[int, list[int]]
     # Milliseconds since `time`, a Doing, a stack, and milliseconds into the step or -1.
-    looks: list[tuple[int, Doing, int, int]]
+    looks: list[tuple[int, WorkState, int, int]]
 
 
-class OfEnded(Struct):
+class EndedWorkerLogs(Struct):
     """The logs of the last workers that have ended, by each one's process."""
 
     version: int
@@ -61,33 +61,33 @@ def file_name(host: str, pid: int, process_start: str | None) -> str:
     return f"{FOLDER}/{host}-{pid}-{(process_start or '0').rpartition(':')[2]}.jsonl"
 
 
-def read(control: ControlFolder, name: str) -> list[Look]:
+def read(control: ControlFolder, name: str) -> list[RoleSample]:
     """Gives the oldest first. A damaged line is left out."""
     paths = [home / f"{name}{suffix}" for home in control.homes for suffix in (".1", "")]
     return sorted((look for path in paths for look in _read(path)), key=lambda look: look.time)
 
 
-def read_of_ended(control: ControlFolder, run: str) -> dict[str, list[Look]]:
+def read_of_ended(control: ControlFolder, run: str) -> dict[str, list[RoleSample]]:
     for path in (home / FOLDER / f"{run}{ENDED}" for home in control.homes):
         with suppress(OSError):
-            logs = read_document(path, VERSION, OfEnded).logs
+            logs = read_document(path, VERSION, EndedWorkerLogs).logs
             return {process: _looks_in(log.encode(), path) for process, log in logs.items()}
     return {}
 
 
-def _read(path: Path) -> list[Look]:
+def _read(path: Path) -> list[RoleSample]:
     with suppress(OSError):
         return _looks_in(read_snapshot(path, 8 * MOST_BYTES).content, path)
     return []
 
 
-def _looks_in(content: bytes, path: Path) -> list[Look]:
-    frames, stacks, looks = dict[int, Frame](), dict[int, tuple[Frame, ...]](), list[Look]()
+def _looks_in(content: bytes, path: Path) -> list[RoleSample]:
+    frames, stacks, looks = dict[int, Frame](), dict[int, tuple[Frame, ...]](), list[RoleSample]()
     for text in content.splitlines():
         with suppress(ValueError, TypeError, KeyError, RecursionError):
             if (document := json.loads(text))["version"] > VERSION:
                 raise StepscopeError(f"{path} has a newer format. Upgrade stepscope.")
-            line = msgspec.convert(document, Line, str_keys=True)
+            line = msgspec.convert(document, RoleLogLine, str_keys=True)
             frames |= line.frames
             stacks |= {
                 number: tuple(frames[index] for index in stack if index in frames)
@@ -96,5 +96,5 @@ def _looks_in(content: bytes, path: Path) -> list[Look]:
             for after_ms, doing, stack, into_ms in line.looks:
                 time = line.time + after_ms / 1000
                 began = None if into_ms < 0 else time - into_ms / 1000
-                looks.append(Look(time, doing, stacks.get(stack, ()), began))
+                looks.append(RoleSample(time, doing, stacks.get(stack, ()), began))
     return looks

@@ -19,12 +19,66 @@ import msgspec
 from msgspec import Struct
 
 from stepscope.errors import StepscopeError
-from stepscope.store.conditions import DeviceHealth, Gauge, Wait
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import encode_document, read_snapshot
-from stepscope.store.samples import CpuUse, Frame, Settings, State
-from stepscope.store.start_up import BeforeTheModel
-from stepscope.store.step_facts import Compiler, Work
+from stepscope.store.job_facts import BeforeTheModel, Compiler, Work
+from stepscope.store.samples import CpuUse, Frame, Settings, ThreadState
+
+# What a run log holds beside steps and stacks: the facts that tell why a job is slow.
+
+
+# NVML's reasons for a lowered clock.
+IDLE, POWER_CAP, HARDWARE_SLOWDOWN, THERMAL, POWER_BRAKE = 0x1, 0x4, 0x8, 0x60, 0x80
+# These gauges count a file's openings. They have its path as the holder, and its size as `free`.
+REOPENED, REOPENED_IN_WORKERS = "reopened_file", "reopened_in_workers"
+
+
+class Gauge(Struct, omit_defaults=True):
+    """Something of which a job can run out."""
+
+    used: int
+    free: int | None = None
+    # What the newest of it is, or who has it.
+    holder: str = ""
+    frames: list[Frame] = []
+
+
+class Wait(Struct, array_like=True):
+    """The samples of one stack that were blocked on one thing."""
+
+    node: int
+    # "file", "file_lock", "peer", "lock", "full_pipe", "empty_pipe", "child" or "workers".
+    kind: str
+    # Such as the mount or the address. `detail` is the last file, or the holder.
+    target: str
+    detail: str
+    us: int
+
+
+class DeviceHealth(Struct, omit_defaults=True):
+    """One reading by the driver's library. None is what it does not tell."""
+
+    # As the vendor's tools name it.
+    name: str
+    time: float
+    clock_mhz: int | None = None
+    most_mhz: int | None = None
+    reasons: int | None = None
+    celsius: int | None = None
+    watts: int | None = None
+    most_watts: int | None = None
+    # Uncorrected memory errors since the driver was loaded, and Ascend's active error codes.
+    memory_errors: int | None = None
+    error_codes: list[int] = []
+    # Processes on the device that are not this job's.
+    tenants: int | None = None
+    # All processes on it, and the percentage of the time for which any kernel ran.
+    processes: int | None = None
+    utilisation: int | None = None
+    # Ascend's own judgement of its error codes: 0 is none, and 1 to 3 are minor to critical.
+    alarm: int | None = None
+    driver: str | None = None
+
 
 VERSION = 1
 FOLDER = "samples"
@@ -35,7 +89,7 @@ _NAME = re.compile(r"(\d{8}-\d{6}-[0-9a-f]+)-rank(\d+)\.jsonl")
 _MOST_BYTES, _MOST_HEADER_BYTES = 256 << 20, 64 << 10
 
 
-class Kind(IntEnum):
+class SampleKind(IntEnum):
     """Whose sample it is. The first three are the training thread's, and add up to the period."""
 
     START_UP = 0
@@ -47,7 +101,7 @@ class Kind(IntEnum):
 
 
 # In place of a State, for a sample that the garbage collector held up.
-COLLECTING = len(State)
+COLLECTING = len(ThreadState)
 # Node, Kind and State.
 Key = tuple[int, int, int]
 Stack = tuple[Frame, ...]
@@ -230,5 +284,5 @@ def _decode(text: bytes, path: str | Path) -> Header | Period | None:
 
 
 def _is_whole(period: Period) -> bool:
-    known = all(0 <= k < len(Kind) and 0 <= s <= COLLECTING for _, k, s, _ in period.samples)
+    known = all(0 <= k < len(SampleKind) and 0 <= s <= COLLECTING for _, k, s, _ in period.samples)
     return known and 0 < period.start < period.end < 2**35

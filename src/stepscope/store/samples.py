@@ -1,9 +1,13 @@
 """`rank<R>.samples`: a window's stack samples, and the facts that explain them."""
 
+import json
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
 
 from stepscope.errors import StepscopeError
 from stepscope.store.files import read_document
@@ -16,7 +20,7 @@ MISSES_SHORT_CALLS = "the samples miss Python code that runs for less than 5 ms"
 _DEEPEST = 400
 
 
-class State(IntEnum):
+class ThreadState(IntEnum):
     UNKNOWN = 0
     # It holds the GIL.
     PYTHON = 1
@@ -35,7 +39,7 @@ class Frame(NamedTuple):
 
 
 @dataclass
-class Thread:
+class SampledThread:
     name: str
     # The training thread, or the one that fetches in a worker.
     main: bool
@@ -55,7 +59,7 @@ class Process:
     time_ns: list[int] = field(default_factory=list)
     weight_us: list[int] = field(default_factory=list)
     step: list[int] = field(default_factory=list)
-    threads: list[Thread] = field(default_factory=list)
+    threads: list[SampledThread] = field(default_factory=list)
 
 
 @dataclass
@@ -74,7 +78,7 @@ class CpuUse:
 
 
 @dataclass
-class Period:
+class SampledSteps:
     """The traced steps, or the plain ones that were sampled after the trace had closed."""
 
     traced: bool
@@ -119,7 +123,7 @@ class Settings:
 
 
 @dataclass
-class Outside:
+class AttachFacts:
     """Of samples that `attach` has taken. Their times are only evenly spread."""
 
     world_size: int
@@ -145,7 +149,7 @@ class Samples:
     job: Process
     # The stack from which the step was counted, and so the training loop.
     loop: list[Frame]
-    periods: list[Period]
+    periods: list[SampledSteps]
     collections_ns: list[tuple[int, int]]
     workers: list[Process]
     loaders: list[Loader]
@@ -153,7 +157,7 @@ class Samples:
     # True where they were taken by the clock, so that there is one period, and no step.
     without_steps: bool = False
     notes: list[str] = field(default_factory=list)
-    outside: Outside | None = None
+    outside: AttachFacts | None = None
     lines: Lines | None = None
     # On a device, the frames of `job` whose line only waits for values, such as `loss.item()`.
     syncs: list[int] = field(default_factory=list)
@@ -199,7 +203,56 @@ def _is_whole(process: Process) -> bool:
             len(thread.sample) == len(thread.stack) == len(thread.state)
             and _within(thread.sample, count)
             and _within(thread.stack, len(process.stacks))
-            and _within(thread.state, len(State))
+            and _within(thread.state, len(ThreadState))
             for thread in process.threads
         )
     )
+
+
+# The samples of one DataLoader worker, on their way to the window that has asked for them.
+#
+# The window may take the file at any moment, so what is new is appended ten times a second.
+
+
+JOURNAL_PERIOD_S = 0.02
+_WRITE_EVERY_S = 0.1
+_COLUMNS = ("frames", "stacks", "time_ns", "weight_us")
+_THREAD_COLUMNS = ("sample", "stack", "state")
+
+
+class Journal:
+    def __init__(self, folder: str, process: Process) -> None:
+        self._path = Path(folder, f"{process.pid}-{os.urandom(4).hex()}.jsonl")
+        self._path.touch()
+        self._process = process
+        self._written = dict.fromkeys(_COLUMNS + _THREAD_COLUMNS, 0)
+        self._write_at = monotonic() + _WRITE_EVERY_S
+
+    def write(self, *, last: bool = False) -> bool:
+        """Raises FileNotFoundError once the window has taken the file, even if it asks again."""
+        if (monotonic() < self._write_at and not last) or not self._process.threads:
+            return True
+        self._write_at, new = monotonic() + _WRITE_EVERY_S, {}
+        for name, written in self._written.items():
+            column = getattr(self._process if name in _COLUMNS else self._process.threads[0], name)
+            new[name], self._written[name] = column[written:], len(column)
+        with self._path.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(json.dumps(new).encode() + b"\n")
+        return True
+
+
+def read_journals(folder: Path) -> list[Process]:
+    return [_read(path) for path in sorted(folder.glob("*.jsonl"))]
+
+
+def _read(path: Path) -> Process:
+    whole: dict[str, list[Any]] = {name: [] for name in _COLUMNS + _THREAD_COLUMNS}
+    with suppress(ValueError):  # The last line may be torn.
+        for line in path.read_bytes().splitlines():
+            for name, values in json.loads(line).items():
+                whole[name] += values
+    thread = SampledThread("worker", True, **{name: whole.pop(name) for name in _THREAD_COLUMNS})
+    frames = [Frame(*frame) for frame in whole.pop("frames")]
+    pid = int(path.name.partition("-")[0])
+    return Process(pid, frames, threads=[thread], **whole)

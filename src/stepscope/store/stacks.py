@@ -35,7 +35,7 @@ class _LaterKeys(TypedDict, total=False):
     holds_the_gil: bool
 
 
-class Dump(_LaterKeys):
+class StackDump(_LaterKeys):
     version: int
     rank: int
     time: float
@@ -80,13 +80,13 @@ def frozen_text(threads: list[tuple[bool, list[Frame]]]) -> bytes:
     return "\n".join([*lines, "", ""]).encode(errors="replace")
 
 
-def read_dump(control: ControlFolder, run: str, rank: int, kind: str) -> Dump | None:
+def read_dump(control: ControlFolder, run: str, rank: int, kind: str) -> StackDump | None:
     for home in control.homes:
         path = home / file_name(run, rank, kind)
         with suppress(OSError):
             if kind == "frozen.txt":
                 return _read_frozen(path, rank)
-            return read_document(path, VERSION, Dump)
+            return read_document(path, VERSION, StackDump)
     return None
 
 
@@ -111,7 +111,7 @@ def frame_of(text: str) -> Frame:
     return Frame(function, file, int(line) if line.isdecimal() else 0, "")
 
 
-def _read_frozen(path: Path, rank: int) -> Dump | None:
+def _read_frozen(path: Path, rank: int) -> StackDump | None:
     """Our header, and then whatever faulthandler has written."""
     snapshot = read_snapshot(path, 16 << 20)
     text = snapshot.content.decode(errors="replace").partition(_FATAL)[0]
@@ -128,4 +128,6 @@ def _read_frozen(path: Path, rank: int) -> Dump | None:
         if not _OUR_THREAD.search(frames)
     ]
     time = snapshot.mtime_ns / 1e9
-    return Dump(version=VERSION, rank=rank, time=time, step=None, cause="frozen", threads=threads)
+    return StackDump(
+        version=VERSION, rank=rank, time=time, step=None, cause="frozen", threads=threads
+    )

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from stepscope.errors import StepscopeError
 from stepscope.store.control import ControlFolder
+from stepscope.store.job_facts import DEVICE_COLUMNS as DEVICE_COLUMNS
+from stepscope.store.job_facts import DEVICE_PHASES as DEVICE_PHASES
 from stepscope.store.numerics import SERIES
-from stepscope.store.step_sources import DEVICE_COLUMNS as DEVICE_COLUMNS
-from stepscope.store.step_sources import DEVICE_PHASES as DEVICE_PHASES
 
 VERSION = 1
 FOLDER = "steps"
@@ -50,7 +50,7 @@ _PIECE = 64 << 10
 LONG = 1.5
 
 
-class Place(TypedDict):
+class SampledStack(TypedDict):
     """A stack, and the share of a slow step's samples that found it."""
 
     share: float
@@ -146,7 +146,7 @@ def encode(line: Line) -> bytes:
     return b"\n" + json.dumps({"version": VERSION, **line}, separators=(",", ":")).encode()
 
 
-class Reader:
+class StepLogReader:
     """Each call of `new_lines` goes on where the last one ended, also across a rotation."""
 
     def __init__(self, control: ControlFolder, run: str) -> None:

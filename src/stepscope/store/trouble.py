@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from stepscope.base.redaction import redacted
 from stepscope.store.samples import Frame
+from stepscope.util.redaction import redacted
 
 VERSION = 1
 # The kinds of `stacks.file_name` that hold these.

@@ -6,16 +6,16 @@ and the figure, and no guess.
 
 from collections.abc import Callable
 
-from stepscope.analysis.advisers import beside_training, data, interruptions, machine, user_code
+from stepscope.analysis.advisers import beside_training, data, interruptions, user_code
 from stepscope.analysis.advisers.cost import Advice, Cost
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.table import RUN, WINDOW, Ledger, Row
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
-from stepscope.store.ranks import named_ranks
+from stepscope.util.wording import named_ranks
 
 # The first that has advice gives it.
 ADVISERS: list[Callable[[Cost], Advice | None]] = [
-    machine.cores,
+    interruptions.too_few_cores,
     data.worker_start_up,
     data.loader,
     interruptions.gil,

@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from stepscope.analysis.evidence import Evidence
-from stepscope.analysis.ledger.accounts import Accounts
-from stepscope.analysis.ledger.calls import Call
+from stepscope.analysis.ledger.accounts import Accounts, Call
 from stepscope.analysis.ledger.table import RUN, STEP, WINDOW, Ledger, Row
 from stepscope.analysis.metrics import owners
 from stepscope.analysis.metrics.owners import Owner
 from stepscope.analysis.model.finding import ITS_TIME
 from stepscope.analysis.model.profile import Profile, Sample, main_state, share_in, total_us
-from stepscope.base.units import counted, duration_us
 from stepscope.classify import Place, is_a_wait
-from stepscope.store.samples import State
+from stepscope.store.samples import ThreadState
+from stepscope.util.wording import counted, duration_us
 
 NO_KNOWN_CAUSE = (
     "Nothing on record says why. If training needs that work, this is the place to make faster."
@@ -24,9 +23,9 @@ FOR_THE_OTHER = (
     "every thread, and names what it does."
 )
 _DOING = {
-    State.PYTHON: "holding the GIL, in Python or a library",
-    State.NATIVE: "computing in native code",
-    State.BLOCKED: "blocked, on a file, a socket, a lock or a sleep",
+    ThreadState.PYTHON: "holding the GIL, in Python or a library",
+    ThreadState.NATIVE: "computing in native code",
+    ThreadState.BLOCKED: "blocked, on a file, a socket, a lock or a sleep",
 }
 
 
@@ -102,7 +101,7 @@ class Cost:
 
 
 def is_blocked(samples: Sequence[Sample]) -> bool:
-    return share_in(samples, State.BLOCKED) > 0.5
+    return share_in(samples, ThreadState.BLOCKED) > 0.5
 
 
 def waits_for_another(samples: Sequence[Sample]) -> bool:

@@ -4,12 +4,12 @@ import re
 from math import ceil
 
 from stepscope.analysis.advisers.cost import Advice, Cost, doing, is_blocked
-from stepscope.analysis.metrics import cores, owners, workers
+from stepscope.analysis.metrics import owners, workers
 from stepscope.analysis.metrics.owners import Owner
 from stepscope.analysis.model.profile import Sample, share_in, total_us
-from stepscope.base.units import counted
 from stepscope.classify import Activity
-from stepscope.store.samples import Loader, State
+from stepscope.store.samples import Loader, ThreadState
+from stepscope.util.wording import counted
 
 _BUSY = 0.6
 _PREPARE_ONCE = "Make it cheaper, or do what never changes once beforehand"
@@ -53,10 +53,12 @@ def _no_workers(cost: Cost, samples: list[Sample]) -> Advice:
         remedy = f"{_PREPARE_ONCE}. Workers would not help: a sampler runs on the training thread."
     elif is_blocked(samples):
         remedy = "Give the DataLoader workers (num_workers is 0), so that these waits overlap."
-    elif cores.free(profile) >= 0.8:
-        remedy = f"{_PREPARE_ONCE}. Or set num_workers, which is 0: {cores.told(profile)}."
+    elif workers.free_cores(profile) >= 0.8:
+        remedy = (
+            f"{_PREPARE_ONCE}. Or set num_workers, which is 0: {workers.describe_cores(profile)}."
+        )
     else:
-        remedy = f"{_PREPARE_ONCE}. Workers would not help: {cores.told(profile)}."
+        remedy = f"{_PREPARE_ONCE}. Workers would not help: {workers.describe_cores(profile)}."
     return Advice(
         "data_loading",
         f"{_who(cost)} waits for data from {owner.name}",
@@ -103,13 +105,12 @@ def _for_workers(cost: Cost, fetching: list[Sample], busy: float, count: int) ->
     if is_blocked(fetching):
         more = f"Raise num_workers from {count} to about {needed}"
         return f"{more}: they mostly wait, which takes no core."
-    free = cores.free(profile)
-    if free < 0.8 * (1 - share_in(fetching, State.BLOCKED)):
-        return f"{_PREPARE_ONCE}. More workers would not help: {cores.told(profile)}."
+    free = workers.free_cores(profile)
+    if free < 0.8 * (1 - share_in(fetching, ThreadState.BLOCKED)):
+        return f"{_PREPARE_ONCE}. More workers would not help: {workers.describe_cores(profile)}."
     possible = min(needed, count + max(round(free), 1))
-    return (
-        f"{_PREPARE_ONCE}. Or raise num_workers from {count} to {possible}: {cores.told(profile)}."
-    )
+    cores = workers.describe_cores(profile)
+    return f"{_PREPARE_ONCE}. Or raise num_workers from {count} to {possible}: {cores}."
 
 
 def _by_the_innermost_calls(samples: list[Sample]) -> str:

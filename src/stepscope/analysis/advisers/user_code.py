@@ -16,9 +16,9 @@ from stepscope.analysis.ledger.accounts import FOR_THE_DEVICE, SMALL_THINGS
 from stepscope.analysis.ledger.table import RUN
 from stepscope.analysis.metrics import owners
 from stepscope.analysis.model.profile import may_be_in_an_operator, total_us
-from stepscope.base.units import duration_us
 from stepscope.classify import Place
-from stepscope.store.samples import State
+from stepscope.store.samples import ThreadState
+from stepscope.util.wording import duration_us
 
 _BY_ITS_CALLS = {
     "checkpoint": (
@@ -126,7 +126,9 @@ def small_things(cost: Cost) -> Advice | None:
 
 def another_thread(cost: Cost) -> Advice | None:
     """Has advice if one function stands out among what the other threads did meanwhile."""
-    waits = [s for s in cost.samples if s.state is State.BLOCKED and classify.is_a_wait(s.stack)]
+    waits = [
+        s for s in cost.samples if s.state is ThreadState.BLOCKED and classify.is_a_wait(s.stack)
+    ]
     if 2 * total_us(waits) <= total_us(cost.samples) or not waits[0].time_ns:
         return None
     meanwhile = [s for wait in waits for s in cost.profile.others_by_time.get(wait.time_ns, ())]

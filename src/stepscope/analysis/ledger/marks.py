@@ -14,7 +14,7 @@ from stepscope.analysis.model.profile import (
     total_us,
 )
 from stepscope.classify import Activity, Stack
-from stepscope.store.samples import Frame, State
+from stepscope.store.samples import Frame, ThreadState
 
 # What the whole trace says of a phase counts as much as this many samples of one place in it.
 _PRIOR_SAMPLES = 2
@@ -40,7 +40,7 @@ def apply(
     may_wait = dict(_possible_waits(profile)) if profile.on_a_device else {}
     is_crowded = profile.has_too_many_threads and not has_peers and not profile.on_a_device
     for sample in profile.samples:
-        line, is_blocked = innermost_line(sample), sample.state is State.BLOCKED
+        line, is_blocked = innermost_line(sample), sample.state is ThreadState.BLOCKED
         marked = lines.get(line)
         # The few traced steps tell nothing of what only a long step does.
         if marked is None and (sample.is_long or not profile.traced_the_device):
@@ -57,7 +57,7 @@ def apply(
                 # It sleeps until the last of its helpers has had a core.
                 sample.activity = Activity.WAITING_FOR_A_CORE
         elif sample.activity is Activity.OTHER:
-            if marked is Activity.WAITING_FOR_THE_DEVICE and sample.state is not State.PYTHON:
+            if marked is Activity.WAITING_FOR_THE_DEVICE and sample.state is not ThreadState.PYTHON:
                 sample.activity = marked
             elif sample.stack and (marked is Activity.MODEL or sample.stack[-1] in calling):
                 sample.activity = Activity.MODEL
@@ -71,7 +71,7 @@ def share_at(samples: Sequence[Sample], times_ns: list[int], prior: float) -> fl
 
 
 def _own_line(stack: Stack) -> Frame | None:
-    return innermost_line(Sample(stack, State.UNKNOWN, Activity.OTHER, 0, 0, 0))
+    return innermost_line(Sample(stack, ThreadState.UNKNOWN, Activity.OTHER, 0, 0, 0))
 
 
 def _caller(stack: Stack) -> Stack:
@@ -95,7 +95,7 @@ def _losses(profile: Profile, trace: TraceAtSamples) -> Iterator[tuple[Frame | N
 def _possible_waits(profile: Profile) -> Iterator[tuple[Frame | None, Activity]]:
     """With no trace, a line that is in torch's operators may only wait for the device."""
     for line, samples in grouped(profile.doing(Activity.OTHER), innermost_line).items():
-        known = [sample for sample in samples if sample.state is not State.UNKNOWN] or samples
+        known = [sample for sample in samples if sample.state is not ThreadState.UNKNOWN] or samples
         if 5 * total_us(filter(may_be_in_an_operator, known)) >= total_us(known):
             yield line, Activity.WAITING_FOR_THE_DEVICE
 
@@ -104,7 +104,7 @@ def _device_waits(
     profile: Profile, trace: TraceAtSamples
 ) -> Iterator[tuple[Frame | None, Activity]]:
     """Such a wait would otherwise count for the function that it lies in."""
-    others = [s for s in profile.doing(Activity.OTHER) if s.state is not State.PYTHON]
+    others = [s for s in profile.doing(Activity.OTHER) if s.state is not ThreadState.PYTHON]
     native_us = total_us(filter(may_be_in_an_operator, others)) / (profile.steps or 1)
     syncs = {profile.stored.job.frames[number] for number in profile.stored.syncs}
     for line, samples in grouped(others, innermost_line).items():
@@ -122,7 +122,7 @@ def _waits_for_ranks(
     blocked = [
         sample
         for sample in profile.doing(Activity.OTHER, Activity.MODEL)
-        if sample.state is State.BLOCKED and not sample.is_long
+        if sample.state is ThreadState.BLOCKED and not sample.is_long
     ]
     for line, samples in grouped(blocked, innermost_line).items():
         fits = trace.other_us < total_us(samples) / profile.steps / 2 <= trace.communication_us

@@ -11,9 +11,9 @@ from stepscope.analysis import thresholds
 from stepscope.analysis.metrics.run_timeline import RunProfile
 from stepscope.classify import Activity, Origin, Place, Purpose, Stack
 from stepscope.classify.frames import interface_name
-from stepscope.store.run_log import Kind
-from stepscope.store.samples import State
-from stepscope.store.start_up import BeforeTheModel, Seen, StartUp
+from stepscope.store.job_facts import BeforeTheModel, Seen, StartUp
+from stepscope.store.run_log import SampleKind
+from stepscope.store.samples import ThreadState
 
 IMPORTS, DATA, BATCHES, COMPILATION = "imports", "data", "batches", "compilation"
 RENDEZVOUS, INITIAL_WEIGHTS, THE_MODEL = "the rendezvous", "initial weights", "the model's passes"
@@ -154,8 +154,8 @@ def so_far(found: StartUp) -> Start:
 
 def of_a_run(profile: RunProfile) -> Start:
     header = profile.timeline.header
-    early = profile.of_kind(Kind.START_UP)
-    samples = ((each.stack, each.state is State.BLOCKED, each.us / 1e6) for each in early)
+    early = profile.of_kind(SampleKind.START_UP)
+    samples = ((each.stack, each.state is ThreadState.BLOCKED, each.us / 1e6) for each in early)
     parts = divided(samples, header.before_the_model, header.started, header.first_step_at)
     age_s = header.first_step_at - header.started
     return Start(header.rank, parts, header.batches_before_a_step, age_s)

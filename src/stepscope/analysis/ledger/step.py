@@ -15,12 +15,10 @@ from stepscope.analysis.ledger.accounts import (
     Account,
     Accounts,
 )
-from stepscope.analysis.ledger.shares import HostStep
-from stepscope.analysis.ledger.starvation import Starvation
+from stepscope.analysis.ledger.shares import HostStep, Starvation
 from stepscope.analysis.ledger.table import COMPUTE, IDLE, Ledger, Row
 from stepscope.analysis.metrics import means
-from stepscope.analysis.model.device_step import DeviceStep
-from stepscope.analysis.model.digest import PHASES, Digest
+from stepscope.analysis.model.digest import PHASES, DeviceStep, Digest
 from stepscope.analysis.model.finding import Basis
 from stepscope.analysis.model.profile import (
     Profile,
@@ -32,7 +30,7 @@ from stepscope.analysis.model.profile import (
     total_us,
 )
 from stepscope.classify import Activity
-from stepscope.store.samples import State
+from stepscope.store.samples import ThreadState
 
 # A rank leads if it waits for the others at most this share of a step longer than any.
 _AS_LITTLE = 0.1
@@ -228,7 +226,7 @@ def _idle_share(profile: Profile, samples: Sequence[Sample]) -> float:
     if (trace := profile.trace) is None or not samples:
         return 0
     priors = trace.idle_shares.get(samples[0].activity.phase) or trace.idle_shares.get("other")
-    prior = (priors or (1, 1))[share_in(samples, State.NATIVE) < 0.5]
+    prior = (priors or (1, 1))[share_in(samples, ThreadState.NATIVE) < 0.5]
     return marks.share_at(samples, trace.device_idle_ns, prior)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.analysis.model.spans import Array
-from stepscope.base.units import size
+from stepscope.util.wording import size
 
 COPIED = "copied_pages"
 NAMES = {

@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 from stepscope import classify
 from stepscope.analysis.model.profile import Loop, Sample, share_in, total_us
 from stepscope.classify import Function, Origin, Place, Purpose, Stack
-from stepscope.store.samples import Frame, State
+from stepscope.store.samples import Frame, ThreadState
 
 K = TypeVar("K", bound=Hashable)
 LoopDepth = Callable[[Stack], int]
@@ -101,7 +101,7 @@ class Owner:
         return f", mostly inside {place.function} of {classify.package(self.callee)}"
 
 
-class Calls(Protocol):
+class CallIndex(Protocol):
     """Holds what is known of all the samples of a process, of which some are to be shared out."""
 
     loop: Loop
@@ -114,7 +114,9 @@ def nothing_is_the_loop(stack: Stack) -> int:
     return 0
 
 
-def owners(samples: Sequence[Sample], calls: Calls, depth: LoopDepth | None = None) -> list[Owner]:
+def owners(
+    samples: Sequence[Sample], calls: CallIndex, depth: LoopDepth | None = None
+) -> list[Owner]:
     """Shares out the samples, the largest first. `depth` takes the place of the training loop."""
     split = _splits(samples, calls, depth or calls.loop.depth, models=False)
     called = [sample for sample in samples if split[sample.stack].own]
@@ -124,7 +126,7 @@ def owners(samples: Sequence[Sample], calls: Calls, depth: LoopDepth | None = No
     return sorted(found, key=lambda owner: -owner.us)
 
 
-def outer_owners(samples: Sequence[Sample], calls: Calls) -> list[Owner]:
+def outer_owners(samples: Sequence[Sample], calls: CallIndex) -> list[Owner]:
     """Does not follow a call of the model into the model."""
     cut = [
         replace(each, stack=classify.outside_the_model(each.stack))
@@ -135,7 +137,7 @@ def outer_owners(samples: Sequence[Sample], calls: Calls) -> list[Owner]:
     return owners(cut, calls)
 
 
-def innermost_owners(samples: Sequence[Sample], calls: Calls) -> list[Owner]:
+def innermost_owners(samples: Sequence[Sample], calls: CallIndex) -> list[Owner]:
     """In a model each module answers for itself, even one of a library's."""
     split = _splits(samples, calls, calls.loop.depth, models=True)
     called = [sample for sample in samples if split[sample.stack].own]
@@ -194,7 +196,9 @@ def _is_its_callers_lambda(frame: Frame, caller: Frame) -> bool:
 Splits = dict[Stack, _Split]
 
 
-def _splits(samples: Sequence[Sample], calls: Calls, depth: LoopDepth, *, models: bool) -> Splits:
+def _splits(
+    samples: Sequence[Sample], calls: CallIndex, depth: LoopDepth, *, models: bool
+) -> Splits:
     found = {s: _Split(s, depth(s), models=models) for s in {sample.stack for sample in samples}}
     for split in found.values():
         while len(split.own) > 1 and classify.function_of(split.frame(-1)) in calls.helpers:
@@ -242,7 +246,7 @@ def _in_the_loop(samples: list[Sample], split: Splits) -> Iterator[Owner]:
     pieces: list[tuple[Frame | None, list[Sample]]] = []
     calls = grouped(samples, call_of).items()
     for (line, _), group in sorted(calls, key=lambda call: _position(call[0][0])):
-        plain = line is not None and share_in(group, State.PYTHON) > _DOMINANT
+        plain = line is not None and share_in(group, ThreadState.PYTHON) > _DOMINANT
         plain = plain and all(split[s.stack].loop_line == [split[s.stack].depth - 1] for s in group)
         last = pieces[-1][0] if pieces else None
         if plain and line and last and _are_neighbours(last, line):

@@ -11,9 +11,9 @@ from stepscope import classify
 from stepscope.analysis.metrics import owners
 from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.model.profile import Loop, Sample, helpers_in
-from stepscope.analysis.model.roles import Member, Roles
-from stepscope.store.role_log import Doing, Look
-from stepscope.store.samples import State
+from stepscope.analysis.model.roles import RoleMember, Roles
+from stepscope.store.role_log import RoleSample, WorkState
+from stepscope.store.samples import ThreadState
 
 _MOST_CELLS, _LOOKS_IN_A_CELL = 48, 3
 _FEWEST_ITERATIONS, _ALIKE = 2, 1.5
@@ -42,18 +42,18 @@ class RoleLanes(Struct):
     working: dict[str, list[float | None]]
 
 
-class Calls:
+class WorkerCalls:
     """The loop of a worker is whatever it waits in."""
 
-    def __init__(self, members: list[Member]) -> None:
+    def __init__(self, members: list[RoleMember]) -> None:
         looks = [look for member in members for look in member.looks if look.stack]
-        self.loop = Loop(look.stack for look in looks if look.doing is Doing.WAITING)
+        self.loop = Loop(look.stack for look in looks if look.doing is WorkState.WAITING)
         self.helpers = helpers_in((look.stack for look in looks), self.loop)
 
 
-def sample_of(look: Look, process: int = 0) -> Sample:
+def sample_of(look: RoleSample, process: int = 0) -> Sample:
     """Its `step` is the number of its process."""
-    return Sample(look.stack, State.UNKNOWN, classify.activity(look.stack), 0, process, 1)
+    return Sample(look.stack, ThreadState.UNKNOWN, classify.activity(look.stack), 0, process, 1)
 
 
 def times(roles: Roles) -> list[RoleTime]:
@@ -68,7 +68,7 @@ def times(roles: Roles) -> list[RoleTime]:
         devices = sum(each.status.on_a_device for each in members)
         looks = (each.at[n] for (each, _), its in zip(pairs, work, strict=True) for n in its)
         samples = [sample_of(look) for look in looks if look and look.stack]
-        places = owners.outer_owners(samples, Calls(members))
+        places = owners.outer_owners(samples, WorkerCalls(members))
         found.append(
             RoleTime(
                 name=name,
@@ -87,7 +87,7 @@ def iterations(roles: Roles) -> list[float]:
     return _starts([roles.moments[moment] for moment in roles.waits])
 
 
-def _starts(looks: list[Look]) -> list[float]:
+def _starts(looks: list[RoleSample]) -> list[float]:
     starts = sorted(look.step_began for look in looks if look.step_began)
     return starts[:1] + [later for start, later in pairwise(starts) if later - start > _SAME_STEP_S]
 
@@ -118,11 +118,11 @@ def lanes(roles: Roles, findings: Sequence[Finding] = ()) -> RoleLanes | None:
     for moment, place in places.items():
         cells[int(place * count)].append(moment)
 
-    def share(members: list[Member], moments: list[int]) -> float | None:
+    def share(members: list[RoleMember], moments: list[int]) -> float | None:
         seen = [roles.is_at_work(each, n) for each in members for n in moments if each.at[n]]
         return round(fmean(seen), 2) if seen else None
 
-    blamed, groups = {each.process: each for each in findings}, dict[str, list[Member]]()
+    blamed, groups = {each.process: each for each in findings}, dict[str, list[RoleMember]]()
     for name, members in roles.by_role.items():
         apart = [each for each in members if str(each) in blamed] if len(members) > 1 else []
         for member in apart:

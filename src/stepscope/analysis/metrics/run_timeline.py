@@ -10,17 +10,17 @@ from math import sqrt
 from msgspec import structs
 
 from stepscope import classify
-from stepscope.analysis.model.device_step import device_step
+from stepscope.analysis.model.digest import device_step
 from stepscope.analysis.model.finding import Basis
 from stepscope.analysis.model.profile import Block, Profile, Sample, no_core_share, total_us
 from stepscope.classify import Activity, Stack
 from stepscope.store import samples as stored
-from stepscope.store.run_log import COLLECTING, Header, Key, Kind, Period, RunLog
-from stepscope.store.samples import CpuUse, Frame, Loader, Process, Samples, Settings, State
+from stepscope.store.run_log import COLLECTING, Header, Key, Period, RunLog, SampleKind
+from stepscope.store.samples import CpuUse, Frame, Loader, Process, Samples, Settings, ThreadState
 from stepscope.store.step_log import LONG
 
 _UNKNOWN_SETTINGS = Settings("CPU", 1, 1, None, 1, {}, [], [])
-_IN_STEPS = (Kind.ORDINARY_STEP, Kind.LONG_STEP)
+_IN_STEPS = (SampleKind.ORDINARY_STEP, SampleKind.LONG_STEP)
 _CLOCKS = {Activity.LOADER: "data_us", Activity.BACKWARD: "backward_us"}
 # In standard errors. Beyond that, a clock has timed something else than the stacks show.
 _PLAUSIBLE = 3
@@ -93,21 +93,21 @@ class RunProfile(Profile):
             for key, times in by_block.items()
         }
         self._mark_waits_for_a_start()
-        ordinary, long = self.of_kind(Kind.ORDINARY_STEP), self.of_kind(Kind.LONG_STEP)
+        ordinary, long = self.of_kind(SampleKind.ORDINARY_STEP), self.of_kind(SampleKind.LONG_STEP)
         self.samples = ordinary + long
-        sampled_us = total_us(self.samples + self.of_kind(Kind.START_UP))
+        sampled_us = total_us(self.samples + self.of_kind(SampleKind.START_UP))
         each_us = sampled_us / (sum(period.sample_count for period in periods) or 1)
         self.count = round(total_us(self.samples) / (each_us or 1))
         self.long_share = sum(period.long_steps for period in periods) / (self.steps or 1)
         self._fit_to_the_clocks(ordinary, long, each_us)
-        self.workers = self.of_kind(Kind.WORKER)
+        self.workers = self.of_kind(SampleKind.WORKER)
         # The workers were sampled for only a part of the time, and stand for all of it.
         count = sum(each.num_workers for each in self.stored.loaders)
         _scale(self.workers, count * self.plain_period.end_ns / 1000)
-        self.other_threads = {"that holds it": self.of_kind(Kind.GIL_HOLDER)}
+        self.other_threads = {"that holds it": self.of_kind(SampleKind.GIL_HOLDER)}
         self._mark_waits_for_requests()
 
-    def of_kind(self, kind: Kind) -> list[Sample]:
+    def of_kind(self, kind: SampleKind) -> list[Sample]:
         return [sample for key, sample in self.by_key.items() if key[1] == kind]
 
     def _mark_waits_for_a_start(self) -> None:
@@ -115,22 +115,24 @@ class RunProfile(Profile):
         left_us = defaultdict[int, float](float)
         for wait in (wait for period in self.timeline.periods for wait in period.waits):
             left_us[wait.node] += wait.us if wait.kind == "workers" else 0
-        for kind in (Kind.START_UP, Kind.LONG_STEP, Kind.ORDINARY_STEP) * any(left_us.values()):
+        for kind in (SampleKind.START_UP, SampleKind.LONG_STEP, SampleKind.ORDINARY_STEP) * any(
+            left_us.values()
+        ):
             for (node, its_kind, state), sample in self.by_key.items():
-                if its_kind == kind and state == State.BLOCKED:
+                if its_kind == kind and state == ThreadState.BLOCKED:
                     sample.waits_for_a_start = 2 * left_us[node] > sample.us
                     left_us[node] -= sample.us
 
     def _sample(self, key: Key, stack: Stack, times: dict[int, float]) -> Sample:
         activity, state, us = classify.activity(stack), key[2], sum(times.values())
         if activity is Activity.COMPILATION:
-            state = State.PYTHON if state == COLLECTING else state
+            state = ThreadState.PYTHON if state == COLLECTING else state
         elif state == COLLECTING:
-            activity, state = Activity.GARBAGE_COLLECTION, State.PYTHON
-        elif state == State.WAITING_FOR_GIL:
+            activity, state = Activity.GARBAGE_COLLECTION, ThreadState.PYTHON
+        elif state == ThreadState.WAITING_FOR_GIL:
             activity = Activity.WAITING_FOR_GIL
-        sample = Sample(classify.without_ours(stack), State(state), activity, 0, 0, us)
-        sample.is_long, sample.rank = key[1] == Kind.LONG_STEP, self.rank
+        sample = Sample(classify.without_ours(stack), ThreadState(state), activity, 0, 0, us)
+        sample.is_long, sample.rank = key[1] == SampleKind.LONG_STEP, self.rank
         sample.blocks = {block: time / (us or 1) for block, time in times.items()}
         return sample
 
@@ -174,7 +176,7 @@ def _with_hindsight(periods: list[Period]) -> list[Period]:
 
 
 def _as_ordinary(period: Period) -> Period:
-    long, ordinary = int(Kind.LONG_STEP), int(Kind.ORDINARY_STEP)
+    long, ordinary = int(SampleKind.LONG_STEP), int(SampleKind.ORDINARY_STEP)
     wall_us = period.ordinary_us.get("wall_us", 0)
     factor = 1 + period.long_us / (wall_us or 1)
     return structs.replace(
@@ -237,7 +239,7 @@ def _facts(periods: Sequence[Period], header: Header) -> Samples:
         version=stored.VERSION,
         job=Process(0),
         loop=header.loop,
-        periods=[stored.Period(False, 0, length_ns, 0, None, cpu_use_in(periods))],
+        periods=[stored.SampledSteps(False, 0, length_ns, 0, None, cpu_use_in(periods))],
         collections_ns=[],
         workers=[],
         loaders=[Loader("", workers, None, True, False)] * bool(workers),
@@ -252,7 +254,7 @@ def _before_the_stall(log: RunLog) -> RunLog:
     end = max(last.last_step_at or log.header.first_step_at, last.start)
     left_us, samples = int(1e6 * (last.end - end)), []
     for node, kind, state, us in sorted(last.samples, key=lambda sample: -sample[3]):
-        taken_us = min(us, left_us) * (kind == Kind.LONG_STEP)
+        taken_us = min(us, left_us) * (kind == SampleKind.LONG_STEP)
         left_us -= taken_us
         samples += [(node, kind, state, us - taken_us)] * (us > taken_us)
     return replace(log, periods=[*earlier, structs.replace(last, end=end, samples=samples)])

@@ -1,12 +1,14 @@
 """Samples that were taken by the clock, and not by steps."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from statistics import median
 
 from stepscope import classify
 from stepscope.analysis.metrics.owners import grouped
 from stepscope.analysis.model.finding import Basis
+from stepscope.analysis.model.incidents import RankState, StalledRanks
 from stepscope.analysis.model.profile import (
     TRAINS,
     Block,
@@ -15,12 +17,14 @@ from stepscope.analysis.model.profile import (
     Sample,
     innermost_line,
     no_core_share,
+    share_in,
     threads_of,
     total_us,
 )
 from stepscope.analysis.thresholds import STRETCHES
 from stepscope.classify import Activity, Origin, Stack
-from stepscope.store.samples import Samples, State
+from stepscope.store.samples import Samples, ThreadState
+from stepscope.store.trouble import WorkerStack
 
 _SERVING = {"asyncio", "concurrent", "multiprocessing", "queue", "selectors", "socketserver"}
 _SERVING |= {"socket", "threading"}
@@ -80,14 +84,16 @@ class TimedProfile(Profile):
         """Seen from outside, a wait for the GIL or for a collective looks like any other."""
         assert self.stored.outside is not None
         waits = set(self.stored.outside.waits) if self.stored.outside.world_size > 1 else set()
-        holding = [s for its in self.other_threads.values() for s in its if s.state is State.PYTHON]
+        holding = [
+            s for its in self.other_threads.values() for s in its if s.state is ThreadState.PYTHON
+        ]
         contended = total_us(holding) / 1e6 / self.seconds > _CONTENDED
         for sample in self.samples:
             if sample.stack and (sample.stack[-1].file, sample.stack[-1].line) in waits:
                 sample.activity = Activity.COMMUNICATION
-            elif contended and sample.state is State.BLOCKED:
+            elif contended and sample.state is ThreadState.BLOCKED:
                 others = self.others_by_time.get(sample.time_ns, ())
-                held = any(other.state is State.PYTHON for other in others)
+                held = any(other.state is ThreadState.PYTHON for other in others)
                 if held and sample.activity in classify.COMPUTE:
                     sample.activity = Activity.WAITING_FOR_GIL
 
@@ -96,7 +102,11 @@ class TimedProfile(Profile):
         calling = {_caller(self, sample.stack) for sample in self.doing(Activity.MODEL)}
         idle = []
         for line in grouped(self.doing(Activity.OTHER), innermost_line).values():
-            waits = [sample for sample in line if sample.state in (State.BLOCKED, State.UNKNOWN)]
+            waits = [
+                sample
+                for sample in line
+                if sample.state in (ThreadState.BLOCKED, ThreadState.UNKNOWN)
+            ]
             if not calling:  # With no model in sight, there is no telling the loop from its work.
                 idle += [s for s in waits if s.stack and classify.package(s.stack[-1]) in _SERVING]
                 continue
@@ -141,3 +151,59 @@ def _working_threads(threads: Sequence[tuple[str, bool, list[Sample]]]) -> set[s
         for name, is_main, samples in threads
         if not is_main and any(_entry(sample) in entries - {None} for sample in samples)
     }
+
+
+# Whether a job that was sampled from outside stood still.
+
+
+_STILL = 0.95
+_AWAKE = 0.02
+
+
+def find_stalled_ranks(profiles: Mapping[int, TimedProfile]) -> StalledRanks | None:
+    ranks = {rank: found for rank, each in profiles.items() if (found := state_if_still(each))}
+    outside = next(iter(profiles.values())).stored.outside
+    if outside is None or len(ranks) < len(profiles):
+        return None
+    waits = len(ranks) > 1 and any(each.seems_to_wait for each in ranks.values())
+    waits |= all(each.waits_for_its_device for each in ranks.values())
+    if not waits and not all(map(_is_asleep, profiles.values())):
+        return None
+    seconds = max(profile.seconds for profile in profiles.values())
+    return StalledRanks(ranks, 0 if outside.world_size > len(ranks) else len(ranks), seconds)
+
+
+def state_if_still(profile: TimedProfile) -> RankState | None:
+    """Gives None unless the process stayed in one function of the user's, doing one thing."""
+    samples, outside = [*profile.samples, *profile.idle], profile.stored.outside
+    if not samples or outside is None:
+        return None
+    stack = Counter(sample.stack for sample in samples).most_common(1)[0][0]
+    here = [sample for sample in samples if _own_calls(sample.stack) == _own_calls(stack)]
+    doing = {classify.activity(sample.stack) for sample in samples} - {Activity.OTHER}
+    if len(here) < _STILL * len(samples) or doing - {classify.activity(stack)}:
+        return None
+    place = (stack[-1].file, stack[-1].line) if stack else None
+    # The line's text is not stored, so one of its kind stands for it.
+    line = ".wait()" if place in outside.waits else ".item()" if place in outside.syncs else ""
+    workers = [
+        WorkerStack(worker.pid, list(Counter(s.stack for s in its).most_common(1)[0][0]))
+        for worker in profile.stored.workers
+        for *_, its in threads_of(worker)
+        if its and classify.activity(stack) is Activity.LOADER
+    ]
+    return RankState(
+        list(stack), line=line, workers=workers, on_a_device=profile.settings.device != "CPU"
+    )
+
+
+def _own_calls(stack: Stack) -> list[tuple[str, str]]:
+    return [classify.function_of(frame) for frame in stack if classify.origin(frame) is Origin.USER]
+
+
+def _is_asleep(profile: TimedProfile) -> bool:
+    """A server that listens is not asleep, and nor is a main thread that waits for a busy one."""
+    samples = [*profile.samples, *profile.idle]
+    is_quiet = profile.plain_period.cpu.process / profile.seconds < _AWAKE
+    runs = share_in(samples, ThreadState.PYTHON, ThreadState.NATIVE) >= 1 - _STILL
+    return is_quiet and not runs and not classify.listens(samples[0].stack)

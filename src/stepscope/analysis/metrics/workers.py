@@ -6,8 +6,17 @@ from itertools import dropwhile
 from stepscope import classify
 from stepscope.analysis.metrics import owners
 from stepscope.analysis.metrics.owners import Owner
-from stepscope.analysis.model.profile import Profile, Sample, threads_of, total_us
+from stepscope.analysis.model.profile import (
+    Profile,
+    Sample,
+    no_core_share,
+    share_in,
+    threads_of,
+    total_us,
+)
 from stepscope.classify import Origin, Stack
+from stepscope.store.samples import ThreadState
+from stepscope.util.wording import counted
 
 _TORCHS = "torch.utils.data.dataloader"
 _STARTS_OR_STOPS = ("_get_iterator", "_shutdown_workers")
@@ -108,3 +117,58 @@ def _as_the_workers(owner: Owner) -> Owner:
     inherited = set(map(classify.function_of, stack[: classify.worker_depth(stack)]))
     owner.path = [frame for frame in owner.path if classify.function_of(frame) not in inherited]
     return owner
+
+
+# How many cores the job may use, and how many of them are taken.
+
+
+def sampled_seconds(profile: Profile) -> float:
+    return (profile.plain_period.end_ns - profile.plain_period.start_ns) / 1e9
+
+
+def busy_cores(profile: Profile) -> float:
+    """Counts the cores that anyone uses. Under a quota, the host's other cores do not count."""
+    cpu = profile.plain_period.cpu
+    ours = cpu.process / sampled_seconds(profile) + cores_of_the_workers(profile)
+    everyone = ours if cpu.cores_busy is None else cpu.cores_busy / sampled_seconds(profile)
+    return min(
+        max(ours, everyone - (profile.settings.cores - profile.usable_cores)), profile.usable_cores
+    )
+
+
+def cores_of_the_workers(profile: Profile) -> float:
+    """Counts the cores that the workers use or wait for."""
+    period = profile.plain_period
+    at_work = (
+        s for s in profile.workers if s.runs and period.start_ns <= s.time_ns < period.end_ns
+    )
+    return sum(sample.us for sample in at_work) / 1e6 / sampled_seconds(profile)
+
+
+def free_cores(profile: Profile) -> float:
+    """Counts the cores that are free for this rank, once its training thread no longer waits."""
+    running = profile.plain_period.cpu.running
+    to_come = 0 if running is None else max(1 - running / sampled_seconds(profile), 0)
+    return max(
+        (profile.usable_cores - busy_cores(profile)) / profile.settings.local_ranks - to_come, 0
+    )
+
+
+def states_us(profile: Profile) -> dict[str, float]:
+    waiting = no_core_share(profile.plain_period.cpu)
+    ready = share_in(profile.samples, ThreadState.PYTHON, ThreadState.NATIVE)
+    shares = {
+        "running": ready * (1 - waiting),
+        "waiting_for_a_core": ready * waiting,
+        "waiting_for_the_gil": share_in(profile.samples, ThreadState.WAITING_FOR_GIL),
+        "blocked": share_in(profile.samples, ThreadState.BLOCKED),
+        "unknown": share_in(profile.samples, ThreadState.UNKNOWN),
+    }
+    return {name: round(share * profile.us / profile.steps, 1) for name, share in shares.items()}
+
+
+def describe_cores(profile: Profile) -> str:
+    return (
+        f"the load is {busy_cores(profile):.1f} on {counted(profile.usable_cores, 'core')}, and "
+        "training needs one"
+    )

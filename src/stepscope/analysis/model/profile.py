@@ -1,17 +1,22 @@
 """One process's stack samples, in the one form that a window, a run and `attach` all fill."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import ceil
+from statistics import median
+
+import numpy as np
 
 from stepscope import classify
 from stepscope.analysis.model.digest import TraceAtSamples
 from stepscope.analysis.model.finding import Basis
+from stepscope.analysis.thresholds import STRETCHES
 from stepscope.classify import Activity, Function, Origin, Purpose, Stack
-from stepscope.store.samples import CpuUse, Frame, Period, Process, Samples, State
+from stepscope.store.samples import CpuUse, Frame, Process, SampledSteps, Samples, ThreadState
+from stepscope.store.step_log import LONG
 
 Path = tuple[Function, ...]
 TRAINS = (Activity.BACKWARD, Activity.OPTIMIZER)
@@ -22,7 +27,7 @@ class Sample:
     """In a run, one stands for all that have its stack and its state."""
 
     stack: Stack
-    state: State
+    state: ThreadState
     activity: Activity
     time_ns: int
     step: int
@@ -39,7 +44,7 @@ class Sample:
 
     @property
     def runs(self) -> bool:
-        return self.state in (State.PYTHON, State.NATIVE)
+        return self.state in (ThreadState.PYTHON, ThreadState.NATIVE)
 
     def share_within(self, blocks: Iterable[int]) -> float:
         return sum(self.blocks.get(block, 0) for block in blocks)
@@ -76,18 +81,18 @@ def total_us(samples: Iterable[Sample]) -> float:
     return sum(sample.us for sample in samples)
 
 
-def share_in(samples: Sequence[Sample], *states: State) -> float:
+def share_in(samples: Sequence[Sample], *states: ThreadState) -> float:
     return total_us(s for s in samples if s.state in states) / (total_us(samples) or 1)
 
 
-def main_state(samples: Sequence[Sample]) -> State:
+def main_state(samples: Sequence[Sample]) -> ThreadState:
     """Gives the state that has at least half of their time, or else UNKNOWN."""
-    state = max(State, key=lambda state: share_in(samples, state))
-    return state if share_in(samples, state) >= 0.5 else State.UNKNOWN
+    state = max(ThreadState, key=lambda state: share_in(samples, state))
+    return state if share_in(samples, state) >= 0.5 else ThreadState.UNKNOWN
 
 
 def may_be_in_an_operator(sample: Sample) -> bool:
-    if sample.state not in (State.NATIVE, State.UNKNOWN) or not sample.stack:
+    if sample.state not in (ThreadState.NATIVE, ThreadState.UNKNOWN) or not sample.stack:
         return False
     leaf = sample.stack[-1]
     own = (
@@ -111,7 +116,7 @@ def threads_of(process: Process) -> Iterator[tuple[str, bool, list[Sample]]]:
     stacks = list(map(classify.without_ours, whole))
     steps = process.step or [0] * len(process.time_ns)
     for thread in process.threads:
-        rows = zip(thread.sample, thread.stack, map(State, thread.state), strict=True)
+        rows = zip(thread.sample, thread.stack, map(ThreadState, thread.state), strict=True)
         samples = [
             Sample(
                 stacks[n], state, activities[n], process.time_ns[i], steps[i], process.weight_us[i]
@@ -211,7 +216,7 @@ class Profile:
         return self.count * total_us(samples) / (self.us or 1)
 
     @property
-    def plain_period(self) -> Period:
+    def plain_period(self) -> SampledSteps:
         """Gives the longest period that was sampled."""
         return max(self.stored.periods, key=lambda period: period.end_ns - period.start_ns)
 
@@ -237,7 +242,114 @@ class Profile:
             index = bisect_right(starts, sample.time_ns) - 1
             # Another thread's collection does not stop an operator.
             collects = index >= 0 and sample.time_ns < collections[index][1]
-            if collects and sample.state is not State.NATIVE:
+            if collects and sample.state is not ThreadState.NATIVE:
                 sample.activity = Activity.GARBAGE_COLLECTION
-            elif sample.state is State.WAITING_FOR_GIL:
+            elif sample.state is ThreadState.WAITING_FOR_GIL:
                 sample.activity = Activity.WAITING_FOR_GIL
+
+
+# A long step also outlasts the usual ones by this many samples.
+_SEVERAL = 3
+
+
+class WindowProfile(Profile):
+    """The stack samples of one rank's window, in blocks of whole steps."""
+
+    basis = Basis.WINDOW_SAMPLES
+
+    def __init__(self, stored: Samples, rank: int = 0) -> None:
+        super().__init__(stored, rank)
+        threads = list(threads_of(stored.job))
+        self.other_threads = {name: samples for name, main, samples in threads if not main}
+        everything = [sample for _, main, samples in threads if main for sample in samples]
+        for period in stored.periods:
+            self._take_whole_steps(period, everything)
+        self.samples = [s for s in self.samples if s.activity is not Activity.PROFILER]
+        self.lone_collection_ns = self._leave_out_a_lone_collection()
+        self._remove_the_profilers_cost()
+        self._time_the_blocks(self._find_long_steps())
+        self._mark_interruptions()
+        self._mark_waits_for_requests()
+
+    def _take_whole_steps(self, period: SampledSteps, everything: list[Sample]) -> None:
+        samples = [s for s in everything if period.start_ns <= s.time_ns <= period.end_ns]
+        if not samples:
+            return
+        # The traced period begins and ends with a step. The other begins and ends in one.
+        first, last = period.first_step + (not period.traced), samples[-1].step
+        lengths = Counter(sample.step for sample in samples)
+        usual = median(lengths.values())
+        if lengths[first - 1] > 2 * usual + _SEVERAL:
+            first -= 1
+        if not period.traced and lengths[last] <= 2 * usual + _SEVERAL:
+            last -= 1
+        elif period.traced and last > first and period.steps is not None:
+            cut_short = lengths[first + period.steps] <= 2 * usual + _SEVERAL
+            last = first + period.steps - cut_short
+        if last >= first and (kept := [s for s in samples if first <= s.step <= last]):
+            for sample in kept:
+                sample.traced, sample.rank = period.traced, self.rank
+            self.samples += kept
+            for steps in np.array_split(np.arange(first, last + 1), STRETCHES)[: last - first + 1]:
+                for sample in (each for each in kept if steps[0] <= each.step <= steps[-1]):
+                    sample.blocks = {len(self.blocks): 1}
+                no_core = no_core_share(period.cpu)
+                self.blocks.append(Block(int(steps[0]), len(steps), 0, no_core, period.traced))
+
+    def _leave_out_a_lone_collection(self) -> int:
+        """A window can itself set off a rare full collection. Returns that one's length."""
+        lengths = {(start, end): end - start for start, end in self.stored.collections_ns}
+        start, end = max(lengths, key=lengths.__getitem__, default=(0, 0))
+        rest = [sample for sample in self.samples if not start <= sample.time_ns < end]
+        alike = sum(3 * length > end - start for length in lengths.values())
+        if alike > 1 or len(self.samples) - len(rest) <= _SEVERAL:
+            return 0
+        self.samples = rest
+        return end - start
+
+    def _remove_the_profilers_cost(self) -> None:
+        """It slows operators and little else. The plain steps show by how much."""
+        means = []
+        for traced in (True, False):
+            ours = [s for s in self.samples if s.traced is traced]
+            by_step = _by_step(s for s in ours if s.activity in classify.COMPUTE)
+            steps = [by_step[n] for n in range(ours[0].step, ours[-1].step + 1)] if ours else [0]
+            means.append(median(steps) or sum(steps) / len(steps))
+        if 0 < means[1] < means[0]:
+            for sample in self.samples:
+                if sample.traced and sample.activity in classify.COMPUTE:
+                    sample.us *= means[1] / means[0]
+
+    def _time_the_blocks(self, long_steps: set[int]) -> None:
+        lengths = _by_step(self.samples)
+        for block in self.blocks:
+            steps = range(block.first_step, block.first_step + int(block.steps))
+            ordinary = [lengths[step] for step in steps if step not in long_steps]
+            block.step_us = sum(ordinary) / (len(ordinary) or 1)
+        for sample in self.samples:
+            sample.is_long = sample.step in long_steps
+        self.count, self.long_share = len(self.samples), len(long_steps) / (self.steps or 1)
+
+    def _find_long_steps(self) -> set[int]:
+        """Leaves out those that merely train more, as a longer batch or a second network does."""
+        if not self.samples:
+            return set()
+        lengths, backward = _by_step(self.samples), _by_step(self.doing(Activity.BACKWARD))
+        slack = _SEVERAL * median(sample.us for sample in self.samples)
+        # Steps that are shorter than the period have no sample.
+        empty = [0.0] * (int(self.steps) - len(lengths))
+        usual = median([*lengths.values(), *empty])
+        usual_backward = median([*(backward[step] for step in lengths), *empty])
+        return {
+            step
+            for step, length in lengths.items()
+            if length > LONG * usual + slack
+            and backward[step] - usual_backward < (length - usual) / 5
+        }
+
+
+def _by_step(samples: Iterable[Sample]) -> defaultdict[int, float]:
+    lengths: defaultdict[int, float] = defaultdict(float)
+    for sample in samples:
+        lengths[sample.step] += sample.us
+    return lengths

@@ -5,44 +5,44 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from stepscope.classify import Stack
-from stepscope.store.ranks import named_ranks
-from stepscope.store.role_log import Doing, Look
+from stepscope.store.role_log import RoleSample, WorkState
 from stepscope.store.samples import Frame
 from stepscope.store.status import Status
+from stepscope.util.wording import named_ranks
 
 
 @dataclass(eq=False)
-class Member:
+class RoleMember:
     status: Status
     role: str
-    looks: list[Look] = field(default_factory=list)
+    looks: list[RoleSample] = field(default_factory=list)
     # faulthandler's name for the signal that it died of, and the stack of the thread that got it.
     fatal: tuple[str, list[Frame]] | None = None
     # By the job's moments. None where it was not looked at, or was not running.
-    at: list[Look | None] = field(default_factory=list)
+    at: list[RoleSample | None] = field(default_factory=list)
 
     def __str__(self) -> str:
         status = self.status
         rank = f"{named_ranks([status.rank])}, " * (status.world_size > 1)
         return f"{self.role} ({rank}process {status.pid} on {status.host})"
 
-    def is_doing(self, moment: int, doing: Doing) -> bool:
+    def is_doing(self, moment: int, doing: WorkState) -> bool:
         return (look := self.at[moment]) is not None and look.doing is doing
 
 
 @dataclass
 class Roles:
-    members: list[Member]
+    members: list[RoleMember]
     # Those of the run that is asked about. The step is theirs, and so is the wait that matters.
-    trainers: list[Member]
+    trainers: list[RoleMember]
     # The looks of the first trainer, from its first step to its last.
-    moments: list[Look]
+    moments: list[RoleSample]
     seconds: float
     step_us: float | None
 
     @cached_property
-    def by_role(self) -> dict[str, list[Member]]:
-        found: dict[str, list[Member]] = {}
+    def by_role(self) -> dict[str, list[RoleMember]]:
+        found: dict[str, list[RoleMember]] = {}
         for member in sorted(self.members, key=lambda each: (each not in self.trainers, each.role)):
             found.setdefault(member.role, []).append(member)
         return found
@@ -53,7 +53,7 @@ class Roles:
         return [
             moment
             for moment in range(len(self.moments))
-            if not any(each.is_doing(moment, Doing.WORKING) for each in self.trainers)
+            if not any(each.is_doing(moment, WorkState.WORKING) for each in self.trainers)
         ]
 
     @cached_property
@@ -67,21 +67,21 @@ class Roles:
                 balance[look.stack] += 1 if is_for_a_role else -1
         return frozenset(+balance)
 
-    def is_at_work(self, member: Member, moment: int) -> bool:
+    def is_at_work(self, member: RoleMember, moment: int) -> bool:
         """The call of a server counts as work where no process of the job is seen to answer it."""
-        if member.is_doing(moment, Doing.CALLING):
+        if member.is_doing(moment, WorkState.CALLING):
             return moment not in self._answered
-        return member.is_doing(moment, Doing.WORKING)
+        return member.is_doing(moment, WorkState.WORKING)
 
     @cached_property
     def _answered(self) -> set[int]:
-        def calls(members: list[Member], moment: int) -> bool:
-            return any(each.is_doing(moment, Doing.CALLING) for each in members)
+        def calls(members: list[RoleMember], moment: int) -> bool:
+            return any(each.is_doing(moment, WorkState.CALLING) for each in members)
 
         return {
             moment
             for moment in range(len(self.moments))
             for members in self.by_role.values()
             if not calls(members, moment) and members[0] not in self.trainers
-            if any(each.is_doing(moment, Doing.WORKING) for each in members)
+            if any(each.is_doing(moment, WorkState.WORKING) for each in members)
         }

@@ -2,13 +2,89 @@
 
 import re
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
-from stepscope.analysis.model import nesting, vocabulary
+from stepscope.analysis.model import vocabulary
 from stepscope.analysis.model.digest import UnfinishedStep, micro
 from stepscope.analysis.model.spans import Array, Spans
-from stepscope.analysis.model.trace import UNKNOWN, DeviceEvents, Kind, Trace
+from stepscope.analysis.model.trace import UNKNOWN, DeviceEvents, Events, Kind, Trace
+
+# Which event was called from which, worked out on whole arrays.
+
+
+NOBODY = -1
+# Starts and lengths are rounded apart, so a child may seem to outlast its parent by this much.
+_ROUNDING_NS = 1000
+
+
+def in_call_order(track: Array, start: Array, end: Array) -> Array:
+    """Orders events by thread and then by time, with a caller before what it calls."""
+    order = np.lexsort((start, track))
+    ties = np.flatnonzero(np.diff(start[order]) == 0)
+    if len(ties):
+        places = np.union1d(ties, ties + 1)
+        tied = order[places]
+        order[places] = tied[np.lexsort((-end[tied], start[tied], track[tied]))]
+    return order
+
+
+def track_numbers(events: Events) -> list[slice]:
+    edges = [0, *(np.flatnonzero(np.diff(events.track)) + 1).tolist(), len(events)]
+    return [slice(first, last) for first, last in pairwise(edges) if last > first]
+
+
+def find_parents(events: Events) -> Array:
+    """Finds each event's caller: the nearest earlier one of its thread that lasts to its end."""
+    parent = np.arange(-1, len(events) - 1, dtype=np.int32)
+    for track in track_numbers(events):
+        parent[track.start] = NOBODY
+    # In blocks, which keeps the work in the cache and the memory small.
+    for first in range(0, len(events), 1 << 16):
+        block = slice(first, first + (1 << 16))
+        length = events.end[block] - events.start[block]
+        needed = events.end[block] - np.minimum(length // 2, _ROUNDING_NS) + (length == 0)
+        searching = np.arange(first, first + len(needed))
+        while len(searching):
+            candidate = parent[searching]
+            too_short = (events.end[candidate] < needed) & (candidate != NOBODY)
+            searching, needed = searching[too_short], needed[too_short]
+            parent[searching] = parent[candidate[too_short]]
+    return parent
+
+
+def nearest_ancestor(parent: Array, wanted: Array) -> Array:
+    """Gives each event itself if it is wanted, or else its nearest ancestor that is."""
+    if not wanted.any():
+        return np.full(len(parent), NOBODY, np.int32)
+    found = np.where(wanted, np.arange(len(parent), dtype=np.int32), parent)
+    searching = np.flatnonzero((found != NOBODY) & ~wanted[found])
+    while len(searching):
+        above = found[searching] = found[found[searching]]
+        searching = searching[(above != NOBODY) & ~wanted[above]]
+    return found
+
+
+def outermost(parent: Array, wanted: Array) -> Array:
+    """Marks the events that are wanted and have no wanted ancestor."""
+    return np.asarray(
+        wanted & ((parent == NOBODY) | (nearest_ancestor(parent, wanted)[parent] == NOBODY))
+    )
+
+
+def running_at(events: Events, parent: Array, track: int, moments: Array) -> Array:
+    """Finds the innermost event of the thread at each moment."""
+    first, last = np.searchsorted(events.track, [track, track + 1])
+    found: Array = np.searchsorted(events.start[first:last], moments, "right") + first - 1
+    found[found < first] = NOBODY
+    searching = np.flatnonzero(found != NOBODY)
+    while len(searching):
+        searching = searching[events.end[found[searching]] < moments[searching]]
+        found[searching] = parent[found[searching]]
+        searching = searching[found[searching] != NOBODY]
+    return found
+
 
 # An idle device begins a kernel, and answers a sync, far sooner than this.
 _QUEUED_NS = 1_000_000
@@ -39,7 +115,7 @@ class Timeline:
     def __init__(self, trace: Trace) -> None:
         self.unfinished = _take_unfinished_step(trace)
         self.trace, self.host, self.device = trace, trace.host, trace.device
-        self.parent = nesting.parents(trace.host)
+        self.parent = find_parents(trace.host)
         self.is_operator = trace.of_kind(trace.host, Kind.OPERATOR)
         self.is_step = trace.named(trace.host, vocabulary.STEP, Kind.RANGE)
         numbers, start, end = zip(*self._find_steps(), strict=True)
@@ -127,10 +203,10 @@ class Timeline:
 
     def event_at(self, tracks: Array, moments: Array) -> Array:
         """Finds the innermost host event on each of these threads at that moment."""
-        found = np.full(len(moments), nesting.NOBODY, np.int32)
+        found = np.full(len(moments), NOBODY, np.int32)
         for track in np.unique(tracks[tracks != UNKNOWN]):
             ours = tracks == track
-            found[ours] = nesting.running_at(self.host, self.parent, track, moments[ours])
+            found[ours] = running_at(self.host, self.parent, track, moments[ours])
         return found
 
     @cached_property
@@ -163,8 +239,8 @@ class Timeline:
     def is_outer_call(self) -> Array:
         """Marks the operators that the program, or autograd, called itself."""
         is_call = self.is_operator & ~self.trace.named(self.host, vocabulary.AUTOGRAD)
-        return nesting.outermost(self.parent, is_call)
+        return outermost(self.parent, is_call)
 
     @cached_property
     def outer_call(self) -> Array:
-        return nesting.nearest(self.parent, self.is_outer_call)
+        return nearest_ancestor(self.parent, self.is_outer_call)

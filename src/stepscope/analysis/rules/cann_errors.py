@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.table import Ledger
-from stepscope.analysis.model.cann_errors import Failure, ProcessLog
+from stepscope.analysis.model.ascend import Failure, ProcessLog
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import clock, shortened
-from stepscope.store.ranks import named_ranks
+from stepscope.util.wording import clock, named_ranks, shortened
 
 _ANOTHER_NODE = "Until that is mended, run the job without that node."
 _OWN_FAULTS = {

@@ -15,11 +15,10 @@ from stepscope.analysis.metrics.owners import grouped
 from stepscope.analysis.metrics.run_timeline import RunTimeline
 from stepscope.analysis.model.finding import ITS_TIME, Finding, Urgency
 from stepscope.analysis.model.profile import Sample, total_us
-from stepscope.analysis.rules.rule import Rule, split_off, with_no_figure
-from stepscope.analysis.rules.trace_rule import OF_AN_IDLE_DEVICE
+from stepscope.analysis.rules.rule import OF_AN_IDLE_DEVICE, Rule, split_off, with_no_figure
 from stepscope.classify import Activity
-from stepscope.store.samples import Frame, State
-from stepscope.store.step_facts import CompiledFunction, GraphBreak
+from stepscope.store.job_facts import CompiledFunction, GraphBreak
+from stepscope.store.samples import Frame, ThreadState
 
 _RESUMES = "torch_dynamo_resume_in_"
 _RUNS_GRAPHS = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch.fx")
@@ -27,7 +26,7 @@ _FEWEST_SAMPLES, _MOST_NAMED = 4, 3
 _OFTEN = 3
 
 
-class Compiler(Rule):
+class CompilerRule(Rule):
     kinds = ("recompilation", "graph_break")
     needs = ("run",)
 
@@ -194,7 +193,7 @@ def _breaks(
     between = (
         sample
         for sample in samples
-        if sample.state is State.PYTHON and sample.stack
+        if sample.state is ThreadState.PYTHON and sample.stack
         if sample.stack[-1].module.startswith(_RUNS_GRAPHS[:2])
     )
     share = total_us(between) / total_us(samples) * len(hot) / (len(hot) + 1)

@@ -5,18 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from stepscope import classify
-from stepscope.analysis.across import wait_graph
-from stepscope.analysis.across.wait_graph import Culprit, Waits
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.table import Ledger
-from stepscope.analysis.model import awaited as targets
+from stepscope.analysis.model import incidents
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
-from stepscope.analysis.model.standstill import Operation, RankRecord, RankState, Standstill
+from stepscope.analysis.model.incidents import Operation, RankRecord, RankState, StalledRanks
+from stepscope.analysis.ranks import wait_graph
+from stepscope.analysis.ranks.wait_graph import Culprit, Waits
 from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import duration
-from stepscope.store.ranks import named_ranks
 from stepscope.store.samples import Frame
 from stepscope.store.trouble import Awaited, WorkerStack
+from stepscope.util.wording import duration, named_ranks
 
 MOST_GROUPS = 4
 _IN_NATIVE_CODE = (
@@ -58,7 +57,7 @@ class Hang(Rule):
         return filter(None, map(_about, evidence.standstills))
 
 
-def _about(standstill: Standstill) -> Finding | None:
+def _about(standstill: StalledRanks) -> Finding | None:
     ranks, heading = standstill.ranks, _heading(standstill)
     is_unsure = standstill.seconds is not None and standstill.after_step is None
     world = range(max(standstill.world_size, max(ranks, default=0) + 1))
@@ -99,7 +98,7 @@ def _about(standstill: Standstill) -> Finding | None:
             or ("It is the job's only rank." if len(world) == 1 else "No rank waits for another.")
         )
         + " A wait that is only long would look the same." * is_unsure,
-        remedy=_REMEDIES.get(key) or targets.remedy((key, "", "")),
+        remedy=_REMEDIES.get(key) or incidents.awaited_remedy((key, "", "")),
         basis=Basis.ENDING,
         urgency=Urgency.HAS_STOPPED_THE_JOB,
         share_of=None,
@@ -122,7 +121,7 @@ def _with_no_culprit(ranks: Mapping[int, RankState]) -> str:
     return "differs" if len(places) > 1 else "together"
 
 
-def _heading(standstill: Standstill) -> str:
+def _heading(standstill: StalledRanks) -> str:
     if standstill.seconds is None:
         return ""
     if standstill.after_step is None:
@@ -297,7 +296,7 @@ def _remedy_for(target: Awaited | None, otherwise: str) -> str:
 
 
 def _blocked_on(target: Awaited | None) -> str:
-    return "" if target is None else f", waiting for {targets.words(target)}"
+    return "" if target is None else f", waiting for {incidents.describe_awaited(target)}"
 
 
 def _has_inherited_a_lock(worker: WorkerStack) -> bool:

@@ -12,9 +12,8 @@ from stepscope.analysis import thresholds
 from stepscope.analysis.evidence import Evidence, Part
 from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.finding import Finding, Urgency
-from stepscope.analysis.readers.numerics import present_name
+from stepscope.analysis.read.numerics import present_name
 from stepscope.analysis.rules.rule import Rule, about_values
-from stepscope.base.units import counted
 from stepscope.store.numerics import (
     GRADIENT_STAYS,
     LOSS_STAYS,
@@ -23,8 +22,8 @@ from stepscope.store.numerics import (
     Streak,
     TensorSummary,
 )
-from stepscope.store.ranks import named_ranks
 from stepscope.store.status import Status
+from stepscope.util.wording import counted, named_ranks
 
 _WATCH = '{"start_step": -1, "numerics": "watch"}'
 _RESUME = (

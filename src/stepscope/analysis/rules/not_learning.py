@@ -12,9 +12,8 @@ from stepscope.analysis.evidence import Evidence, Part
 from stepscope.analysis.ledger.table import Ledger
 from stepscope.analysis.model.finding import Finding
 from stepscope.analysis.rules.rule import Rule, about_values
-from stepscope.base.units import counted
 from stepscope.store.numerics import Inspection, ParameterSummary
-from stepscope.store.ranks import named_ranks
+from stepscope.util.wording import counted, named_ranks
 
 _MOST_NAMED = 4
 

@@ -1,12 +1,7 @@
-"""Finds the rules in this package, and applies them."""
+"""Lists the rules, and applies them."""
 
-import inspect
-import pkgutil
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
-from importlib import import_module
-from pathlib import Path
 
 from msgspec.structs import asdict
 
@@ -14,20 +9,87 @@ from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.table import COMPUTE, IDLE, Ledger
 from stepscope.analysis.model.digest import Digest, Symptom
 from stepscope.analysis.model.finding import Basis, Finding
-from stepscope.analysis.rules.rule import Rule, of_all_ranks
-from stepscope.analysis.rules.trace_rule import Measurements, TraceRule
+from stepscope.analysis.rules import (
+    ascend,
+    ascend_links,
+    cann_errors,
+    compiler,
+    device_health,
+    endings,
+    hang,
+    host,
+    leaks,
+    not_finite,
+    not_learning,
+    operators,
+    role_trouble,
+    role_waits,
+    settings,
+    slowdown,
+    straggler,
+    waiting,
+)
+from stepscope.analysis.rules.rule import Measurements, Rule, TraceRule, of_all_ranks
 
-
-@cache
-def rules() -> list[Rule]:
-    found = []
-    for file in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        module = import_module(f"{__package__}.{file.name}")
-        for name, kind in inspect.getmembers(module, inspect.isclass):
-            is_its_own = kind.__module__ == module.__name__ and not name.startswith("_")
-            if is_its_own and issubclass(kind, Rule) and not inspect.isabstract(kind):
-                found.append(kind())
-    return found
+# Explanations are added to a finding in this order.
+RULES: list[Rule] = [
+    ascend.AiCpu(),
+    ascend.AscendClock(),
+    ascend.LaunchBlocking(),
+    ascend.OperatorCompilation(),
+    ascend_links.AscendLinks(),
+    role_waits.Blocked(),
+    cann_errors.CannErrors(),
+    compiler.CompilerRule(),
+    settings.CostlySettings(),
+    settings.SuspectSettings(),
+    host.DataLoading(),
+    device_health.DeviceHealthRule(),
+    operators.DeviceWork(),
+    operators.LongOnTheDevice(),
+    operators.WatchedDeviceWork(),
+    host.DriverCalls(),
+    endings.CrashOrKill(),
+    straggler.ExposedCommunication(),
+    ascend.FormatConversion(),
+    operators.DenseEmbedding(),
+    operators.IndexingGradients(),
+    ascend.FusableOperators(),
+    host.GarbageCollection(),
+    hang.Hang(),
+    straggler.HeavyStage(),
+    host.HostSync(),
+    host.LaunchBound(),
+    host.LongGap(),
+    leaks.MemoryLeak(),
+    operators.TinyOperators(),
+    not_finite.NotFinite(),
+    not_learning.NotLearning(),
+    not_learning.ReplicasDiffer(),
+    endings.OutOfMemoryRule(),
+    ascend_links.BandwidthContention(),
+    ascend_links.MisalignedPackets(),
+    ascend_links.Retransmission(),
+    ascend_links.SmallPackets(),
+    host.Recompilation(),
+    operators.Repeats(),
+    leaks.ResourceLeak(),
+    role_trouble.RoleTrouble(),
+    role_waits.RoleWaits(),
+    operators.Float32Products(),
+    operators.MisalignedShapes(),
+    operators.SlowOperator(),
+    ascend.SlowKernel(),
+    slowdown.SlowStart(),
+    slowdown.SlowdownRule(),
+    straggler.LessWaiting(),
+    straggler.SlowSteps(),
+    settings.Network(),
+    settings.OddRank(),
+    host.SyncBatchNorm(),
+    operators.UnfusedOptimizer(),
+    waiting.WaitingForRanks(),
+]
 
 
 def apply(evidence: Evidence, ledger: Ledger) -> list[Finding]:
@@ -48,12 +110,12 @@ def explain(ranked: list[Finding], evidence: Evidence) -> tuple[list[Finding], l
 
 
 def _able(evidence: Evidence) -> list[Rule]:
-    return [rule for rule in rules() if any(map(evidence.has, rule.needs))]
+    return [rule for rule in RULES if any(map(evidence.has, rule.needs))]
 
 
 def kinds(evidence: Evidence | None = None) -> set[str]:
     """Gives those of all rules, or of the rules that have the evidence they need."""
-    return {kind for rule in (_able(evidence) if evidence else rules()) for kind in rule.kinds}
+    return {kind for rule in (_able(evidence) if evidence else RULES) for kind in rule.kinds}
 
 
 def _stored_causes(evidence: Evidence) -> Iterator[Finding]:
@@ -75,7 +137,7 @@ def _stored_causes(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _trace_rules(on_ascend: bool) -> list[TraceRule]:
-    found = [rule for rule in rules() if isinstance(rule, TraceRule)]
+    found = [rule for rule in RULES if isinstance(rule, TraceRule)]
     return [rule for rule in found if on_ascend or not rule.only_on_ascend]
 
 

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from stepscope import classify
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.table import Ledger
-from stepscope.analysis.model.endings import Ending
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
-from stepscope.analysis.model.roles import Member, Roles
+from stepscope.analysis.model.incidents import Ending
+from stepscope.analysis.model.roles import RoleMember, Roles
 from stepscope.analysis.rules import endings, hang
 from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import clock, duration
 from stepscope.classify import Origin, Stack
-from stepscope.store.role_log import Doing
+from stepscope.classify.whole_job import went_on_after
+from stepscope.store.role_log import WorkState
 from stepscope.store.status import GONE
-from stepscope.store.whole_job import went_on_after
+from stepscope.util.wording import clock, duration
 
 # What a process raises when another has gone.
 _LOST_ANOTHER = re.compile(
@@ -76,10 +76,10 @@ class RoleTrouble(Rule):
             )
 
 
-def _first_to_fail(failed: list[Member]) -> Member | None:
+def _first_to_fail(failed: list[RoleMember]) -> RoleMember | None:
     """Gives None where all were ended together, as by a scheduler."""
 
-    def order(member: Member) -> float:
+    def order(member: RoleMember) -> float:
         ending, crash = Ending(member.status), member.status.crash
         follows = (crash and _LOST_ANOTHER.search(crash.kind)) or ending.only_followed
         follows = follows or member.status.signal == signal.SIGTERM
@@ -95,7 +95,7 @@ def _first_to_fail(failed: list[Member]) -> Member | None:
     return None if is_with_them else first
 
 
-def _about_an_ending(member: Member) -> Finding:
+def _about_an_ending(member: RoleMember) -> Finding:
     ending = Ending(member.status, member.fatal)
     if member.looks:
         ending.status = replace(ending.status, stack=list(member.looks[-1].stack))
@@ -104,7 +104,7 @@ def _about_an_ending(member: Member) -> Finding:
     return replace(found, ranks=ranks, basis=Basis.ANOTHER_ROLE)
 
 
-def _what_followed(roles: Roles, first: Member) -> str:
+def _what_followed(roles: Roles, first: RoleMember) -> str:
     fates = {"stalled": "stands still", "crashed": "crashed", "killed": "was ended"}
     said = dict.fromkeys(
         f"{member.role} {fates[member.status.health]}"
@@ -123,7 +123,7 @@ def _what_followed(roles: Roles, first: Member) -> str:
     return f"All else only followed from that: {', '.join(said)}." * bool(said)
 
 
-def _about_a_hang(roles: Roles, evidence: Evidence, failed: Member | None) -> Finding | None:
+def _about_a_hang(roles: Roles, evidence: Evidence, failed: RoleMember | None) -> Finding | None:
     """Applies where the trainers only wait, and stood still before anything ended."""
     if not roles.trainers or not any(each.looks for each in roles.trainers):
         return None
@@ -132,7 +132,7 @@ def _about_a_hang(roles: Roles, evidence: Evidence, failed: Member | None) -> Fi
     until = failed.status.last_seen if failed else max(m.status.updated for m in roles.members)
     has_hung = until - since > (lead.stalled_after_s or 0) if failed else evidence.standstills
     places = {member: _standing(member, since, until) for member in roles.members}
-    if not has_hung or any(places[each][0] is Doing.WORKING for each in roles.trainers):
+    if not has_hung or any(places[each][0] is WorkState.WORKING for each in roles.trainers):
         return None
     others = [each for each in roles.members if each not in roles.trainers and places[each][1]]
     suspects = sorted(others, key=lambda member: _suspicion(member, *places[member], since))
@@ -150,7 +150,7 @@ def _about_a_hang(roles: Roles, evidence: Evidence, failed: Member | None) -> Fi
     waiting = Counter(
         f"{member.role} waits{classify.at(place)}"
         for member, (doing, place) in places.items()
-        if member is not culprit and doing is not Doing.WORKING and place
+        if member is not culprit and doing is not WorkState.WORKING and place
     )
     is_over = all(member.status.state in GONE for member in roles.trainers)
     after = f"after step {lead.step}" if lead.step else "before its first step"
@@ -186,16 +186,16 @@ def _own_calls(stack: Stack) -> Stack:
     return own or stack
 
 
-def _standing(member: Member, since: float, until: float) -> tuple[Doing, Stack]:
+def _standing(member: RoleMember, since: float, until: float) -> tuple[WorkState, Stack]:
     """Gives what it mostly did in the later half of the stall."""
     before_the_end = list(takewhile(lambda look: look.time <= until, member.looks))
     looks = [look for look in before_the_end if look.time > (since + until) / 2]
     looks = [look for look in looks if look.stack] or looks
     counts = Counter((look.doing, look.stack) for look in looks)
-    return counts.most_common(1)[0][0] if counts else (Doing.WAITING, ())
+    return counts.most_common(1)[0][0] if counts else (WorkState.WAITING, ())
 
 
-def _suspicion(member: Member, doing: Doing, stack: Stack, since: float) -> int:
+def _suspicion(member: RoleMember, doing: WorkState, stack: Stack, since: float) -> int:
     """Gives 0 for a process that waits for work as it always has, or that goes on as before."""
     earlier = [look for look in member.looks if look.time < since and look.stack]
     later = [look for look in member.looks if look.time > since and look.stack]
@@ -206,14 +206,14 @@ def _suspicion(member: Member, doing: Doing, stack: Stack, since: float) -> int:
     stays = sum([*map(classify.function_of, _own_calls(each.stack))] == functions for each in later)
     if stays < 0.8 * len(later):
         return 0
-    if doing is Doing.WORKING:
+    if doing is WorkState.WORKING:
         return 4 if share_before < 0.9 else 0
-    if doing is Doing.CALLING:
+    if doing is WorkState.CALLING:
         return 3 if share_before < _USUAL else 2
     if share_before >= _USUAL or len(earlier) < _FEWEST_LOOKS:
         return 0
     # It may wait for another process in a place that is rare, but hardly in the midst of its work.
-    work = [_own_calls(each.stack) for each in earlier if each.doing is Doing.WORKING]
+    work = [_own_calls(each.stack) for each in earlier if each.doing is WorkState.WORKING]
     is_within_its_work = len(place) > 1 and any(each[:1] == place[:1] for each in work)
     waits_for_a_message = classify.package(stack[-1]) in _MESSAGES
     is_a_worker = not member.status.kin.starts_workers

@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as copy
-from math import comb
+from math import comb, inf
 from statistics import fmean
 
 from msgspec.structs import replace
 
+from stepscope import classify
 from stepscope.analysis import thresholds
 from stepscope.analysis.advisers.beside_training import FOR_TEXT, FOR_THE_MODEL, generates_text
 from stepscope.analysis.evidence import Evidence
@@ -17,12 +18,16 @@ from stepscope.analysis.ledger.accounts import FOR_ROLES, UNKNOWN
 from stepscope.analysis.ledger.table import PASSES, Ledger
 from stepscope.analysis.metrics import owners, role_times
 from stepscope.analysis.metrics.owners import Owner
+from stepscope.analysis.metrics.run_timeline import RunTimeline
+from stepscope.analysis.model import incidents
 from stepscope.analysis.model.finding import Basis, Finding, Urgency
 from stepscope.analysis.model.profile import runs_the_model
-from stepscope.analysis.model.roles import Member, Roles
-from stepscope.analysis.rules.rule import Rule
-from stepscope.base.units import duration, duration_us
-from stepscope.store.role_log import Doing
+from stepscope.analysis.model.roles import RoleMember, Roles
+from stepscope.analysis.rules.rule import Explanation, Rule
+from stepscope.classify import Place
+from stepscope.store.role_log import WorkState
+from stepscope.store.run_log import Wait
+from stepscope.util.wording import duration, duration_us
 
 FEWEST_MOMENTS = 20
 # Its work ends this many times later than if it were spread evenly.
@@ -52,8 +57,8 @@ class _Source:
     """One role's part of the wait: who of it worked, at each of those moments."""
 
     name: str
-    members: list[Member]
-    working: dict[int, list[Member]]
+    members: list[RoleMember]
+    working: dict[int, list[RoleMember]]
     # It works whether the trainers wait or not.
     is_always_at_work: bool
 
@@ -123,10 +128,10 @@ def _about(roles: Roles, source: _Source) -> Iterator[Finding]:
 
 
 def _about_uneven_work(
-    roles: Roles, source: _Source, members: list[Member], even: float
+    roles: Roles, source: _Source, members: list[RoleMember], even: float
 ) -> Finding | None:
     starts, total = role_times.iterations(roles), len(roles.moments)
-    by_iteration: defaultdict[int, Counter[Member]] = defaultdict(Counter)
+    by_iteration: defaultdict[int, Counter[RoleMember]] = defaultdict(Counter)
     for moment, busy in source.working.items():
         by_iteration[bisect_right(starts, roles.moments[moment].time)].update(busy)
     leading = (counts.most_common(2) for counts in by_iteration.values())
@@ -172,14 +177,16 @@ def _about_uneven_work(
     )
 
 
-def _about_the_role(roles: Roles, source: _Source, members: list[Member], share: float) -> Finding:
+def _about_the_role(
+    roles: Roles, source: _Source, members: list[RoleMember], share: float
+) -> Finding:
     owner = _owner(source, members, None)
     who = str(members[0]) if len(members) == 1 else f"the {len(members)} processes of {source.name}"
     runs_a_model = runs_the_model(owner.samples)
     looks = (each.at[moment] for moment, busy in source.working.items() for each in busy)
     with_a_stack = sum(bool(look and look.stack) for look in looks)
     there = f", {owner.us / with_a_stack:.0%} of it there" if with_a_stack else ""
-    calls = any(each.is_doing(n, Doing.CALLING) for n in source.working for each in members)
+    calls = any(each.is_doing(n, WorkState.CALLING) for n in source.working for each in members)
     return _finding(
         roles,
         "user_code",
@@ -199,7 +206,7 @@ def _about_the_role(roles: Roles, source: _Source, members: list[Member], share:
     )
 
 
-def _owner(source: _Source, members: list[Member], slow: Member | None) -> Owner:
+def _owner(source: _Source, members: list[RoleMember], slow: RoleMember | None) -> Owner:
     """Finds the function with the most time, or in which the slow worker exceeds the others."""
     samples = [
         role_times.sample_of(look, member is slow)
@@ -212,7 +219,7 @@ def _owner(source: _Source, members: list[Member], slow: Member | None) -> Owner
         own = sum(sample.step for sample in owner.samples)
         return own - (owner.us - own) / (len(members) - 1) if slow else owner.us
 
-    calls = role_times.Calls(members)
+    calls = role_times.WorkerCalls(members)
     found = owners.outer_owners(samples, calls)
     is_read = slow is None or any(sample.step for sample in samples)
     return max(found, key=excess) if found and is_read else Owner([], [], [])
@@ -275,3 +282,51 @@ def _at_least(times: int, count: int, chance: float) -> float:
     times, count = (times * 100 // count, 100) if count > 100 else (times, count)
     hits = range(times, count + 1)
     return sum(comb(count, n) * chance**n * (1 - chance) ** (count - n) for n in hits)
+
+
+# Of the function's time.
+_SMALLEST_SHARE = 0.35
+
+
+class Blocked(Explanation):
+    """What a function that is slow because it waits is waiting for: storage, a peer or a lock."""
+
+    def explain(self, finding: Finding, evidence: Evidence) -> Finding:
+        if not finding.where or finding.share_of is None or evidence.run is None:
+            return finding
+        if finding.kind in ("worker_startup", "start_up"):
+            return finding
+        changes, is_past = evidence.run.summary.changes, finding.basis is Basis.PAST
+        since = changes[-1].step if changes and finding.share_of == "step" and not is_past else 0
+        for timeline in evidence.timelines:
+            if timeline.header.rank in finding.ranks and (
+                found := _longest_wait(timeline, since, finding.where[0])
+            ):
+                wait, share = found
+                target = wait.kind, wait.target, wait.detail
+                return finding.with_more(
+                    f"For {share:.0%} of its time, it waits for "
+                    f"{incidents.describe_awaited(target)}.",
+                    f"{incidents.awaited_remedy(target)} {finding.remedy}",
+                    because=incidents.awaited_in_brief(target),
+                )
+        return finding
+
+
+def _longest_wait(timeline: RunTimeline, since: int, place: Place) -> tuple[Wait, float] | None:
+    periods, stacks = timeline.periods_of(since, inf), timeline.log.stacks
+    if not any(period.waits for period in periods):
+        return None
+    frames = {frame for stack in stacks.values() for frame in stack}
+    function = place.file, place.function
+    its = {f for f in frames if ((p := classify.place(f)).file, p.function) == function}
+    nodes = {node for node, stack in stacks.items() if not its.isdisjoint(stack)}
+    alike = defaultdict(list)
+    for wait in (wait for period in periods for wait in period.waits if wait.node in nodes):
+        alike[wait.kind, wait.target].append(wait)
+    waits = max(alike.values(), key=lambda same: sum(wait.us for wait in same), default=[])
+    whole_us = sum(us for period in periods for node, _, _, us in period.samples if node in nodes)
+    share = min(sum(wait.us for wait in waits) / (whole_us or inf), 1)
+    if share < _SMALLEST_SHARE:
+        return None
+    return next((wait for wait in reversed(waits) if wait.detail), waits[-1]), share

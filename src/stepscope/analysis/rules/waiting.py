@@ -8,23 +8,25 @@ import numpy as np
 from msgspec.structs import replace
 
 from stepscope.analysis import thresholds
-from stepscope.analysis.across import totals
-from stepscope.analysis.across.balance import Balance
-from stepscope.analysis.across.job_calls import JobCalls, groups_of
-from stepscope.analysis.across.matching import Matches
-from stepscope.analysis.across.replay import Replay, Work
 from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.table import IDLE, Ledger
 from stepscope.analysis.model.calls import RECEIVE, SEND, Column
 from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding, Urgency
 from stepscope.analysis.model.spans import Array
-from stepscope.analysis.rules import exposed_communication, slow_rank
-from stepscope.analysis.rules.exposed_communication import ExposedCommunication
-from stepscope.analysis.rules.heavy_stage import MOVE_LAYERS
+from stepscope.analysis.ranks import totals
+from stepscope.analysis.ranks.matching import JobCalls, Matches, groups_of
+from stepscope.analysis.ranks.replay import Balance, OwnWork, Replay
+from stepscope.analysis.rules import straggler
 from stepscope.analysis.rules.rule import Rule
-from stepscope.analysis.rules.straggler import EVEN_OUT, TAKING_TURNS, holding_up, own_cause
-from stepscope.base.units import counted, duration_us, size
-from stepscope.store.ranks import named_ranks
+from stepscope.analysis.rules.straggler import (
+    EVEN_OUT,
+    MOVE_LAYERS,
+    TAKING_TURNS,
+    ExposedCommunication,
+    holding_up,
+    own_cause,
+)
+from stepscope.util.wording import counted, duration_us, named_ranks, size
 
 _MANY_CALLS, _SMALL_BYTES, _SMALL_NS = 30, 1 << 20, 1_000_000
 # The most that a message between hosts is believed to take.
@@ -182,7 +184,9 @@ class _Waits:
         if share < (thresholds.IMBALANCE if is_confirmed or is_plain else self._least):
             return None
         cause = self.cause_on(calls.ranks[worst], excess_us)
-        why = slow_rank.explain(calls.digests[worst], calls.digests[peer], excess_us, cause)
+        why = straggler.explain_slow_rank(
+            calls.digests[worst], calls.digests[peer], excess_us, cause
+        )
         if is_confirmed and self.past:
             sure = f"The step log confirms this over {self.past.count:,} steps."
         elif steps >= thresholds.MANY_STEPS and 2 * often > steps:
@@ -235,7 +239,7 @@ class _Waits:
 
     # Pipelines.
 
-    def _about_a_stage(self, even: Work, share: float) -> Iterator[Finding]:
+    def _about_a_stage(self, even: OwnWork, share: float) -> Iterator[Finding]:
         if share < thresholds.IMBALANCE:
             return
         roles, loads = self.balance.roles, self.balance.role_loads(even)
@@ -256,7 +260,7 @@ class _Waits:
         cause = self.cause_on(ranks[0], (loads[heavy] - others) / each_us)
         yield from holding_up(finding, cause, self.ledger)
 
-    def _about_the_bubble(self, ideal: Work, *, is_alone: bool) -> Iterator[Finding]:
+    def _about_the_bubble(self, ideal: OwnWork, *, is_alone: bool) -> Iterator[Finding]:
         working_ns = float(ideal.before.sum() + ideal.after.sum()) / len(self.calls.ranks)
         share = self._share(self.replay.length_ns(ideal, 0 * self.replay.transfer), working_ns)
         if share >= thresholds.BUBBLE:
@@ -273,7 +277,7 @@ class _Waits:
 
     # Transfer.
 
-    def _about_transfer(self, even: Work, even_ns: float) -> Iterator[Finding]:
+    def _about_transfer(self, even: OwnWork, even_ns: float) -> Iterator[Finding]:
         calls, replay = self.calls, self.replay
 
         # No more can be saved than the table of the step shows for communication.
@@ -322,16 +326,16 @@ class _Waits:
     def _about_exposed_calls(self, share: float, longest: str) -> Finding:
         """What the traced ranks spend in a call together may be a wait for ranks with no trace."""
         calls, lost = self.calls, ITS_TIME
-        waiting = exposed_communication.waiting_by_the_vendor(calls.digests) or 0
-        if waiting > exposed_communication.MOSTLY_WAITING:
+        waiting = straggler.waiting_by_the_vendor(calls.digests) or 0
+        if waiting > straggler.MOSTLY_WAITING:
             return self._finding(
                 ExposedCommunication.kind,
                 share,
                 calls.ranks,
-                exposed_communication.WAITING_SUMMARY,
+                straggler.WAITING_SUMMARY,
                 f"{lost} a step goes to collectives that all these ranks have entered, mostly "
                 f"{longest}. By the vendor's analysis, {waiting:.0%} of it is waiting.",
-                exposed_communication.WAITING_REMEDY,
+                straggler.WAITING_REMEDY,
             )
         unseen = max((group.size for group in calls.groups), default=0) > len(calls.ranks)
         return self._finding(

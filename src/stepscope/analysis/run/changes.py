@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from math import sqrt
+from statistics import fmean, median, stdev
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from numpy.lib.stride_tricks import sliding_window_view
 
-from stepscope.analysis import significance
+from stepscope.analysis import significance, thresholds
 from stepscope.analysis.model.spans import Array
-from stepscope.analysis.readers.step_log import StepTable
+from stepscope.analysis.read.step_log import StepTable
 from stepscope.analysis.thresholds import (
     CAUSE,
     MISSES,
@@ -21,8 +24,102 @@ from stepscope.analysis.thresholds import (
     UNEVEN_SWING,
 )
 from stepscope.classify import Place
-from stepscope.store.run_log import Period, quantile_us
+from stepscope.store.job_facts import Work
+from stepscope.store.run_log import Period, RunLog, quantile_us
 from stepscope.store.step_log import are_long
+
+# How much a step does, and whether a slower step does more.
+
+
+Verdict = Literal["more_calls", "larger_shapes", "same"]
+# In standard errors. The second is wide because it rests on a handful of counts.
+_CLEAR_ORDER, _ERRORS = 1.95, 3
+_FEWEST_IN_A_DRIFT = 4
+
+
+class Throughput(Struct):
+    """Of one rank. Tokens are None where the batch does not show them."""
+
+    samples_per_step: float
+    tokens_per_step: float | None
+    samples_per_s: float
+    tokens_per_s: float | None
+    # Only some steps are counted. Where batches vary, the figures may be off by this much.
+    noise_pct: float = 0
+    # The time for one step that the rates rest on. It includes rollouts and other pauses.
+    step_us: float = 0
+
+
+class WorkChange(NamedTuple):
+    quick: list[Work]
+    slow: list[Work]
+
+    def counts(self, name: str) -> tuple[list[int], list[int]]:
+        quick, slow = ([getattr(work, name) for work in side] for side in self)
+        return quick, slow
+
+    def medians(self, name: str) -> tuple[float, float]:
+        quick, slow = self.counts(name)
+        return median(quick), median(slow)
+
+    def has_grown(self, name: str) -> bool:
+        """Where steps differ from one another anyway, the slow ones must exceed nearly all."""
+        quick, slow = self.counts(name)
+        usual, high = median(quick), sorted(quick)[int(0.9 * len(quick))]
+        return (
+            usual > 0
+            and median(slow) > max(thresholds.MORE_WORK * usual, high)
+            and _is_no_chance(quick, slow)
+        )
+
+    @property
+    def verdict(self) -> Verdict | None:
+        if self.has_grown("nodes"):
+            return "more_calls"
+        if any(map(self.has_grown, ("elements", "samples", "tokens"))):
+            return "larger_shapes"
+        sizes = [work.elements for work in (*self.quick, *self.slow)]
+        return "same" if 0 < max(sizes) <= thresholds.SAME_WORK * min(sizes) else None
+
+
+def _is_no_chance(quick: list[int], slow: list[int]) -> bool:
+    """Counts that vary must rise throughout, or pass Mann and Whitney's test."""
+    both, pairs = quick + slow, len(quick) * len(slow)
+    if not _varies(quick) and not _varies(slow):
+        return True
+    if len(both) >= _FEWEST_IN_A_DRIFT and both == sorted(both):
+        return True
+    larger = sum((new > old) + (new == old) / 2 for old in quick for new in slow)
+    return larger - pairs / 2 >= _CLEAR_ORDER * sqrt(pairs * (len(both) + 1) / 12)
+
+
+def _varies(counts: list[int]) -> bool:
+    middle = median(counts)
+    return median(abs(count - middle) for count in counts) > (thresholds.SAME_WORK - 1) * middle
+
+
+def counted_work(log: RunLog, first_step: float, end_step: float) -> list[Work]:
+    works = dict.fromkeys([log.header.first_work, *(period.work for period in log.periods)])
+    return [work for work in works if work and first_step <= work.step < end_step]
+
+
+def throughput(works: list[Work], step_us: float | None) -> Throughput | None:
+    if not (works := [work for work in works if work.samples]) or not step_us:
+        return None
+    # A step that also draws an evaluation's batches, or those of later steps, is no usual one.
+    usual = [w for w in works if w.samples <= 3 * median(each.samples for each in works)]
+    samples, tokens = fmean(w.samples for w in usual), fmean(w.tokens for w in usual)
+    sizes = [work.tokens if tokens else work.samples for work in usual]
+    error = stdev(sizes) / sqrt(len(sizes)) / fmean(sizes) if len(sizes) > 1 else 0
+    return Throughput(
+        round(samples, 1),
+        round(tokens, 1) or None,
+        round(samples / step_us * 1e6, 2),
+        round(tokens / step_us * 1e6, 2) or None,
+        round(100 * _ERRORS * error, 1),
+        round(step_us, 1),
+    )
+
 
 PHASES = ("data_loading", "backward", "optimizer", "forward", "other")
 # The split between the last two is only an estimate, so both count as forward.
@@ -36,7 +133,7 @@ _GRADUAL, _CLEAR_ERRORS = 0.6, 5
 _LEAST_REST = 0.01
 
 
-class Change(Struct):
+class StepTimeChange(Struct):
     step: int
     time: float
     before_us: float
@@ -119,12 +216,12 @@ def changes_in(
     new_optimizers: Sequence[int] = (),
     *,
     lacks_the_device: bool = False,
-) -> list[Change]:
+) -> list[StepTimeChange]:
     bounds = _lasting(blocks, _segments(np.log(blocks.wall_us), blocks.steps))
     first_pace_s = (blocks.steps * blocks.wall_us)[: bounds[1]].sum() / 1e6
     if lacks_the_device and len(bounds) > 2 and first_pace_s < PACE_S:
         del bounds[0]  # The host is quick only until the device's queue has filled.
-    found: list[Change] = []
+    found: list[StepTimeChange] = []
     inner = zip(bounds, bounds[1:], bounds[2:], _drifts(blocks, bounds), strict=False)
     for start, middle, end, is_gradual in inner:
         before, after = _median_us(blocks, start, middle), _median_us(blocks, middle, end)
@@ -137,7 +234,7 @@ def changes_in(
         early, late = (
             ((start + middle + 1) // 2, (middle + end) // 2) if is_gradual else (middle, middle)
         )
-        change = Change(
+        change = StepTimeChange(
             step=int(blocks.step[middle]),
             time=round(float(blocks.time[middle]), 3),
             before_us=round(before, 1),
@@ -276,7 +373,7 @@ def _median_us(blocks: Blocks, start: int, end: int) -> float:
     return float(blocks.wall_us[order[np.searchsorted(steps, steps[-1] / 2)]])
 
 
-def _refine(change: Change, table: StepTable, first_step: float, last_step: float) -> None:
+def _refine(change: StepTimeChange, table: StepTable, first_step: float, last_step: float) -> None:
     """Moves a change to the step that best parts those of the old pace from those of the new."""
     near = np.flatnonzero((table.step >= first_step) & (table.step <= last_step))
     old, new = np.log(change.before_us), np.log(change.after_us)

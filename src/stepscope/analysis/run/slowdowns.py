@@ -1,8 +1,9 @@
 """Traces each change of the step time to the row and the rank whose time changed with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
+from typing import Literal, NamedTuple
 
 from stepscope import classify
 from stepscope.analysis import thresholds
@@ -12,13 +13,74 @@ from stepscope.analysis.ledger.step import only_waits
 from stepscope.analysis.metrics import owners, workers
 from stepscope.analysis.metrics.owners import Owner
 from stepscope.analysis.metrics.run_timeline import RunTimeline
-from stepscope.analysis.model.device_step import device_step
+from stepscope.analysis.model.digest import DeviceStep, device_step
 from stepscope.analysis.model.profile import Profile
-from stepscope.analysis.run import device_changes, work
-from stepscope.analysis.run.changes import Change, stands_out
-from stepscope.analysis.run.device_changes import DeviceChange
-from stepscope.analysis.run.work import WorkChange
+from stepscope.analysis.run.changes import StepTimeChange, WorkChange, counted_work, stands_out
 from stepscope.classify import Activity
+from stepscope.store.job_facts import DEVICE_PHASES
+
+# What a change of the step time did on the device: more work, or the same work taking longer.
+
+
+Cause = Literal["host", "device_work", "device_speed", "communication"]
+_BEFORE_BACKWARD = ("other", "data", "forward")
+_MOSTLY_BUSY = 0.7
+
+
+class DeviceChange(NamedTuple):
+    rank: int
+    quick: DeviceStep
+    slow: DeviceStep
+    # The ranks whose own phases grew. The others only wait for them, in backward.
+    ranks: list[int]
+
+    def more_us(self, *phases: str) -> float:
+        return self.slow.us(*phases) - self.quick.us(*phases)
+
+    @property
+    def more_idle_us(self) -> float:
+        return self.slow.most_idle_us() - self.quick.most_idle_us()
+
+    @property
+    def phase(self) -> str:
+        return max(DEVICE_PHASES, key=self.more_us)
+
+    def grew_with_the_step(self, *phases: str) -> bool:
+        """Tells whether they grew by at least half as large a share as the whole step did."""
+        whole = self.more_us(*DEVICE_PHASES) / self.quick.step_us
+        return self.more_us(*phases) > whole / 2 * self.quick.us(*phases) > 0
+
+    @property
+    def both_passes_grew(self) -> bool:
+        """A backward pass that the host holds back says nothing of the device."""
+        is_busy = self.slow.busy_us["backward"] > _MOSTLY_BUSY * self.slow.us("backward")
+        grew = self.grew_with_the_step("backward") and self.grew_with_the_step(*_BEFORE_BACKWARD)
+        return is_busy and grew
+
+    def cause(self, *, has_several_ranks: bool) -> Cause | None:
+        """Gives None where the device may also have idled for that time."""
+        if self.both_passes_grew:
+            # The update's work does not depend on the batch.
+            return "device_speed" if self.grew_with_the_step("optimizer") else "device_work"
+        if self.more_idle_us > self.more_us(*DEVICE_PHASES) / 2:
+            return None
+        return "communication" if self.phase == "backward" and has_several_ranks else "device_work"
+
+
+def device_changes(steps: Mapping[int, Sequence[DeviceStep | None]]) -> DeviceChange | None:
+    """Takes each rank's quick and slow steps, and picks the rank whose own phases grew most."""
+    changes = [
+        DeviceChange(rank, quick, slow, [])
+        for rank, (quick, slow) in steps.items()
+        if quick and slow
+    ]
+    own_us = {each.rank: each.more_us(*_BEFORE_BACKWARD, "optimizer") for each in changes}
+    if (most := max(changes, key=lambda each: own_us[each.rank], default=None)) is None:
+        return None
+    stands_out = own_us[most.rank] > most.more_us(*DEVICE_PHASES) / 8
+    ranks = [rank for rank, us in own_us.items() if not stands_out or us > own_us[most.rank] / 2]
+    return most._replace(ranks=ranks)
+
 
 Steps = tuple[float, float]
 
@@ -51,7 +113,7 @@ class Growth:
 
 @dataclass
 class TracedChange:
-    change: Change
+    change: StepTimeChange
     ranks: list[int]
     grown: Growth | None = None
     # The training thread waits for a core for most of the difference.
@@ -80,7 +142,7 @@ class TracedChange:
 
 
 def trace(
-    changes: Sequence[Change],
+    changes: Sequence[StepTimeChange],
     timelines: Sequence[RunTimeline],
     accounts: Accounts | None,
     ranks: list[int],
@@ -99,9 +161,9 @@ def trace(
         if accounts is not None:
             _judge(traced, timelines, hosts, paces[::order])
         for each in [t for t in timelines if change.rank in (t.header.rank, None)][:1]:
-            earlier, end = work.counted(each.log, start, change.step), change.until_step or inf
+            earlier, end = counted_work(each.log, start, change.step), change.until_step or inf
             # Within a drift, any later count will do.
-            later = work.counted(each.log, middle, end) or work.counted(each.log, change.step, end)
+            later = counted_work(each.log, middle, end) or counted_work(each.log, change.step, end)
             if earlier and later:
                 _add_the_work(traced, WorkChange(*[earlier, later][::order]))
         yield traced
@@ -184,7 +246,7 @@ def _on_a_device(
     """A line is at fault only if it does more than wait, and the device may idle for longer."""
     change = traced.change
     steps = {t.header.rank: [device_step(t.periods_of(*pace)) for pace in paces] for t in timelines}
-    device, by_us = device_changes.of_ranks(steps), abs(change.after_us - change.before_us)
+    device, by_us = device_changes(steps), abs(change.after_us - change.before_us)
     grown = [each for each in grown if device is None or each.rank in device.ranks]
     working = [each for each in grown if not only_waits(each.owner.samples)]
     if working and (device is None or device.more_idle_us > by_us / 2):

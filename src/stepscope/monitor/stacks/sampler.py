@@ -1,15 +1,24 @@
 """The thread that samples the training thread of every rank, all through the run, at a low rate."""
 
+import os
+import random
 import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic, perf_counter, sleep, thread_time
 
-from stepscope.base.guard import guarded
-from stepscope.host.frames import Frames
+from stepscope.errors import StepscopeError
 from stepscope.monitor.background import start_thread
-from stepscope.monitor.job_process import EARLY_S, JobProcess
-from stepscope.monitor.stacks.samples import PERIOD_S, Samples
+from stepscope.monitor.process import EARLY_S, JobProcess
+from stepscope.monitor.stacks.readers import StackReader
+from stepscope.monitor.stacks.samples import PERIOD_S, ProcessSampler, Workers
+from stepscope.monitor.stacks.source import Frames
+from stepscope.protocol.notes import FROM_INSIDE
+from stepscope.store.run_log import Stack
+from stepscope.store.samples import JOURNAL_PERIOD_S, Frame, Journal, Process, SampledThread
+from stepscope.util.guard import guarded
 
 # The period grows so that all ranks together take at most this share of a core.
 _MOST_CPU, _MORE_WHEN_ALONE, _MOST_CPU_OF_FEW = 0.0017, 0.019, 0.008
@@ -21,9 +30,9 @@ WITH_AUSTIN = 2.5
 _USUAL_COST_S = 0.0004
 
 
-class Sampler:
+class SamplerThread:
     def __init__(self) -> None:
-        self._all: list[Samples] = []
+        self._all: list[ProcessSampler] = []
         self._frames: dict[str, Frames] = {}
         self._changed = threading.Event()
         self._cost_s, self._first_step_at = _USUAL_COST_S, 0.0
@@ -32,7 +41,7 @@ class Sampler:
         self.cost_of_outsiders_s = 0.0
         start_thread(self._run, lambda why: None)
 
-    def add(self, process: JobProcess) -> Samples:
+    def add(self, process: JobProcess) -> ProcessSampler:
         """On any thread. Ranks run the same code, so they share its frames."""
         cwd, has_class_names = process.hello.launch.cwd, sys.version_info >= (3, 11)
         self._frames = {c: f for c, f in self._frames.items() if self._is_in_use(f)}
@@ -41,7 +50,7 @@ class Sampler:
         )
         if process.hello.script is not None:
             frames.modules[process.hello.script] = "__main__"
-        self._all.append(samples := Samples(process, frames, self._changed.set))
+        self._all.append(samples := ProcessSampler(process, frames, self._changed.set))
         return samples
 
     def wait_for_its_readers(self, seconds: float) -> None:
@@ -74,7 +83,7 @@ class Sampler:
         most_cpu = _MOST_CPU if any(each.is_one_of_many for each in active) else _MOST_CPU_OF_FEW
         return max(PERIOD_S, cost_s / (_MOST_CPU_EARLY if is_early else most_cpu))
 
-    def _sample(self, samples: Samples, ranks: int) -> None:
+    def _sample(self, samples: ProcessSampler, ranks: int) -> None:
         began = thread_time()
         self._first_step_at = self._first_step_at or samples.ticked_at
         # A rank that is alone may take as much as the whole monitor may with many.
@@ -88,3 +97,127 @@ class Sampler:
         cost_s = WITH_AUSTIN * (thread_time() - began)
         cost_s = min(cost_s, max(2 * self._cost_s, 4 * _USUAL_COST_S * samples.has_roles))
         self._cost_s += (cost_s - self._cost_s) / 20
+
+
+class SampledProcessBuilder:
+    """Builds the record of a process that a window samples from outside."""
+
+    def __init__(self, pid: int, main_name: str) -> None:
+        self._threads = {pid: SampledThread(main_name, main=True)}
+        self.record = Process(pid, threads=[*self._threads.values()])
+        self._frames: dict[Frame, int] = {}
+        self._stacks: dict[Stack, int] = {}
+
+    def add(self, threads: dict[int, tuple[Stack, int]], period_s: float) -> None:
+        """Takes the stack and the state of each thread, by the kernel's number for it."""
+        for number, (stack, state) in threads.items():
+            if number not in self._threads:
+                self._threads[number] = SampledThread(f"thread {number}", main=False)
+                self.record.threads.append(self._threads[number])
+            thread = self._threads[number]
+            thread.sample.append(len(self.record.time_ns))
+            thread.stack.append(self._number(stack))
+            thread.state.append(int(state))
+        self.record.time_ns.append(time.time_ns())
+        self.record.weight_us.append(int(period_s * 1e6))
+
+    def _number(self, stack: Stack) -> int:
+        record, frames = self.record, self._frames
+        if stack not in self._stacks:
+            self._stacks[stack] = len(record.stacks)
+            for frame in stack:
+                if frames.setdefault(frame, len(frames)) == len(record.frames):
+                    record.frames.append(frame)
+            record.stacks.append([frames[frame] for frame in stack])
+        return self._stacks[stack]
+
+
+_BUSY = ("warm-up", "recording", "writing", "exiting")
+# The period grows so that all ranks' workers take a tenth of a core, and a long window stays small.
+_COST_S, _MOST_CPU_FOR_WORKERS, _SAMPLES_AT_FULL_RATE = 0.0004, 0.1, 2000
+# Workers that cannot be read for this long sample themselves. Yama's leave takes them a batch.
+_PATIENCE_S = 0.5
+
+
+class WindowWorkers:
+    """Samples every DataLoader worker of a process, for as long as one of its windows asks for
+    that.
+    """
+
+    def __init__(self, process: JobProcess, workers: Workers) -> None:
+        self._process, self._workers = process, workers
+        self._thread: threading.Thread | None = None
+        self._pruned_at = 0.0
+
+    def poll(self) -> None:
+        if self._is_busy() and not (self._thread and self._thread.is_alive()):
+            self._thread = start_thread(self._run, self._warn)
+        elif monotonic() - self._pruned_at > 10:
+            self._pruned_at = monotonic()
+            self._workers.living()
+
+    def _is_busy(self) -> bool:
+        return self._process.gone_at is None and self._process.facts.state in _BUSY
+
+    def _warn(self, why: str) -> None:
+        self._process.event_log.warn(f"no samples of DataLoader workers: {why}", loud=False)
+
+    def _run(self) -> None:
+        folder = self._process.request_folder
+        while self._is_busy():
+            if os.access(folder, os.W_OK) and not os.access(f"{folder}/{FROM_INSIDE}", os.F_OK):
+                sampled: dict[int, _Worker] = {}
+                try:
+                    with suppress(FileNotFoundError):  # The window has taken its samples.
+                        self._sample_into(folder, sampled)
+                finally:
+                    for worker in sampled.values():
+                        worker.close()
+            sleep(JOURNAL_PERIOD_S)
+
+    def _sample_into(self, folder: str, sampled: "dict[int, _Worker]") -> None:
+        """One sample in each slot of time, at a random moment of it."""
+        began = slot = monotonic()
+        inode, ranks = os.stat(folder).st_ino, self._process.context.identity.local_size
+        while self._is_busy() and os.stat(folder).st_ino == inode:
+            pids = self._workers.living()
+            for pid in sampled.keys() - pids:
+                sampled.pop(pid).close()
+            cost_s, long_s = len(pids) * ranks * _COST_S, (slot - began) / _SAMPLES_AT_FULL_RATE
+            period_s = max(JOURNAL_PERIOD_S, cost_s / _MOST_CPU_FOR_WORKERS, long_s)
+            sleep(max(slot + random.random() * period_s - monotonic(), 0))
+            period_s = max(period_s, monotonic() - slot)
+            slot += period_s
+            for pid in pids:
+                if pid not in sampled:
+                    sampled[pid] = _Worker(pid, self._workers, folder)
+                sampled[pid].sample(period_s)
+            if any(worker.unread_s > _PATIENCE_S for worker in sampled.values()):
+                Path(folder, FROM_INSIDE).touch()
+                return
+
+
+class _Worker:
+    def __init__(self, pid: int, workers: Workers, folder: str) -> None:
+        self._workers = workers
+        self._process = SampledProcessBuilder(pid, "worker")
+        self._journal = Journal(folder, self._process.record)
+        self._outside: StackReader | None = None
+        self.unread_s = 0.0
+
+    def sample(self, period_s: float) -> None:
+        pid = self._process.record.pid
+        self.unread_s += period_s
+        with suppress(OSError, StepscopeError):
+            self._outside = outside = self._outside or self._workers.reader(pid)
+            if (calls := outside.calls(pid)) is not None:
+                found = outside.stack(calls[pid]), outside.activity(pid).state
+                self._process.add({pid: found}, period_s)
+                self.unread_s = 0
+        self._journal.write()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._journal.write(last=True)
+        if self._outside is not None:
+            self._outside.close()

@@ -1,36 +1,88 @@
 """The samples of one process: from outside where that works, and otherwise from its own thread."""
 
+import json
 import os
 import random
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 import msgspec
 
 from stepscope import classify
-from stepscope.base import processes
-from stepscope.base.backoff import Backoff
-from stepscope.channel import messages
 from stepscope.classify import Purpose
 from stepscope.errors import StepscopeError, describe
-from stepscope.host import blocking, resources
-from stepscope.host.blocking import Target
-from stepscope.host.frames import Frames
-from stepscope.host.reopened_files import ReopenedFiles
-from stepscope.monitor.job_process import JobProcess
-from stepscope.monitor.stacks import looks
-from stepscope.monitor.stacks.outside import Outside
-from stepscope.monitor.stacks.workers import Workers
-from stepscope.steps.shared_memory import Word
-from stepscope.store.role_log import Look
+from stepscope.monitor.process import JobProcess
+from stepscope.monitor.stacks import role_samples
+from stepscope.monitor.stacks.readers import StackReader
+from stepscope.monitor.stacks.source import CallSite, Frames
+from stepscope.procfs import blocking, processes, resources
+from stepscope.procfs.blocking import OWN_LOCK, Target
+from stepscope.procfs.processes import process_start
+from stepscope.procfs.resources import ReopenedFiles
+from stepscope.protocol import messages, notes
+from stepscope.protocol.shared_memory import GilLayout, Word
+from stepscope.store.role_log import RoleSample
 from stepscope.store.run_log import COLLECTING, Stack
-from stepscope.store.samples import MISSES_SHORT_CALLS, State
+from stepscope.store.samples import MISSES_SHORT_CALLS, ThreadState
+from stepscope.store.trouble import WorkerStack, shortened_stack
+from stepscope.util.guard import Backoff
+
+
+class Workers:
+    """The DataLoader workers of one process, as they have made themselves known."""
+
+    def __init__(self, folder: str, frames: Frames) -> None:
+        self._folder, self._frames = folder, frames
+
+    def living(self) -> list[int]:
+        """It clears away the files of those that have ended."""
+        pids = []
+        with suppress(OSError):
+            for pid in map(int, filter(str.isdecimal, os.listdir(self._folder))):
+                if process_start(pid) is None:
+                    Path(self._folder, str(pid)).unlink(missing_ok=True)
+                else:
+                    pids.append(pid)
+        return sorted(pids)
+
+    def ask_for_leave(self) -> None:
+        """Yama has turned us away from their parent, so each of them must let us in too."""
+        link = Path(self._folder, notes.MONITOR)
+        with suppress(OSError):
+            link.unlink(missing_ok=True)
+            link.symlink_to(str(os.getpid()))
+
+    def reader(self, pid: int) -> StackReader:
+        gil = None
+        with suppress(ValueError, TypeError):  # It has none, or is just writing it.
+            gil = GilLayout(*json.loads(Path(self._folder, str(pid)).read_text()))
+        return StackReader(pid, gil, self._frames)
+
+    def stacks(self, pids: list[int]) -> list[WorkerStack]:
+        """Of those that can be read. They may also be other children."""
+        found = []
+        for pid in pids:
+            with suppress(OSError, StepscopeError), closing(self.reader(pid)) as outside:
+                if (calls := outside.calls(pid)) is not None:
+                    target, stack = outside.activity(pid).target, outside.stack(calls[pid])
+                    # The thread that hands batches over frees no lock of the user's.
+                    others = [c for t, c in calls.items() if t != pid and c and not _feeds(c)]
+                    is_alone = target == OWN_LOCK and not others and processes.is_a_fork(pid)
+                    awaited = blocking.follow_wait(pid, outside.awaited(target, pid, calls))
+                    found.append(WorkerStack(pid, shortened_stack(stack), awaited, is_alone))
+        return found
+
+
+def _feeds(calls: list[CallSite]) -> bool:
+    return any(call.file.endswith("multiprocessing/queues.py") for call in calls)
+
 
 PERIOD_S = 0.1
 # As a step overruns, it is sampled this often at first, and less as it drags on.
@@ -69,7 +121,7 @@ class _Asked:
 
 class _Asleep(NamedTuple):
     sample: StackSample
-    look: Look
+    look: RoleSample
     threads: tuple[int, ...]
     time_on_a_core: bytes
     until: float
@@ -88,14 +140,14 @@ def _read(path: str) -> bytes:
         return file.read(100)
 
 
-class Samples:
+class ProcessSampler:
     def __init__(self, process: JobProcess, frames: Frames, on_change: Callable[[], None]) -> None:
         self._process, self.frames, self._on_change = process, frames, on_change
         self.workers = Workers(process.workers_folder, frames)
         self.unsummed: deque[StackSample] = deque(maxlen=_MOST_WAITING)
         self.of_workers: deque[StackSample] = deque(maxlen=_MOST_WAITING)
-        self.looks: deque[Look] = deque(maxlen=_MOST_LOOKS)
-        self.last_look: Look | None = None
+        self.looks: deque[RoleSample] = deque(maxlen=_MOST_LOOKS)
+        self.last_look: RoleSample | None = None
         self.last_stack: Stack = ()
         self.lately: deque[StackSample] = deque(maxlen=16)
         self.last_target: Target | None = None
@@ -112,8 +164,8 @@ class Samples:
         self.wants_workers = self.has_roles = False
         self.is_on = self.is_closed = False
         self.due_at = self._slot_began = self._slot_ends = 0.0
-        self._outside: Outside | None = None
-        self._worker: Outside | None = None
+        self._outside: StackReader | None = None
+        self._worker: StackReader | None = None
         self._renew_at, self._worker_samples, self._unsampled_us = 0.0, 0, 0
         self._has_stepped = self._has_asked_for_leave = False
         self._backoff = Backoff()
@@ -151,9 +203,9 @@ class Samples:
         self.caveat = f"sampling has stopped: {why}"
         self.close()
 
-    def new_reader(self) -> Outside:
+    def new_reader(self) -> StackReader:
         try:
-            return Outside(self._process.pid, self._process.hello.gil, self.frames)
+            return StackReader(self._process.pid, self._process.hello.gil, self.frames)
         except PermissionError:
             # Only now, since a process has one such grant, and MPI libraries use it too.
             if not self._has_asked_for_leave:
@@ -171,10 +223,14 @@ class Samples:
         began, self._slot_began = self._slot_began, max(self._slot_began, self._slot_ends, now)
         if process.connection is not None and not process.has_ended:
             step = process.step if process.ticked_at else None
-            self._sample(StackSample(int(1e6 * (self._slot_began - began)), step, State.UNKNOWN))
+            self._sample(
+                StackSample(int(1e6 * (self._slot_began - began)), step, ThreadState.UNKNOWN)
+            )
             self._sample_a_worker(int(1e6 * (self._slot_began - began)))
         if self.has_roles:
-            self.due_at = self._slot_ends = monotonic() + looks.until_the_next_moment_s(period_s)
+            self.due_at = self._slot_ends = monotonic() + role_samples.until_the_next_moment_s(
+                period_s
+            )
             return
         if (overrun_s := perf_counter() - process.ticked_at - self.overrun_after_s) > 0:
             period_s = min(period_s, max(_OVERRUN_PERIOD_S * ranks, overrun_s / 20))
@@ -263,7 +319,7 @@ class Samples:
         before = _time_on_a_core(process.pid, threads) if self.has_roles else None
         try:
             state, holder, target = outside.activity(thread)
-            collects = process.words[Word.COLLECTING] and state is not State.NATIVE
+            collects = process.words[Word.COLLECTING] and state is not ThreadState.NATIVE
             sample = sample._replace(state=COLLECTING if collects else int(state))
             # In a pool of native threads, one that is idle has no Python stack.
             calls = outside.calls(process.pid if self.has_roles else thread)
@@ -282,7 +338,7 @@ class Samples:
         else:
             self._look_for_a_model([call.name for its in calls.values() for call in its])
         held_by = None
-        if state is State.WAITING_FOR_GIL and holder is not None and calls.get(holder):
+        if state is ThreadState.WAITING_FOR_GIL and holder is not None and calls.get(holder):
             held_by = outside.stack(calls[holder])
         is_ours = held_by is not None and held_by[0].module.startswith("stepscope.")
         thread = thread if calls.get(thread) or process.pid not in calls else process.pid
@@ -290,19 +346,24 @@ class Samples:
         sample = sample._replace(stack=stack, target=outside.awaited(target, thread, calls))
         if sample.step is not None:
             self.reopened.look(process.pid, stack)
-        if state is State.BLOCKED and sample.target is None and self._workers_are_starting(stack):
+        if (
+            state is ThreadState.BLOCKED
+            and sample.target is None
+            and self._workers_are_starting(stack)
+        ):
             sample = sample._replace(target=blocking.STARTING_WORKERS)
-        if state is State.BLOCKED and self._sleeps_for_the_device(stack, target):
-            sample = sample._replace(state=int(State.NATIVE))
+        if state is ThreadState.BLOCKED and self._sleeps_for_the_device(stack, target):
+            sample = sample._replace(state=int(ThreadState.NATIVE))
         if self.has_roles or sample.step is None:
             self._threads = tuple(calls)
             others = (
-                looks.Thread(its, outside.activity(other).state)
+                role_samples.ThreadSnapshot(its, outside.activity(other).state)
                 for other in calls
-                if other != thread and looks.may_serve_the_job(its := outside.stack(calls[other]))
+                if other != thread
+                and role_samples.may_serve_the_job(its := outside.stack(calls[other]))
             )
-            look = self._look(looks.Thread(stack, state), others)
-            if before and state is State.BLOCKED and threads == self._threads:
+            look = self._look(role_samples.ThreadSnapshot(stack, state), others)
+            if before and state is ThreadState.BLOCKED and threads == self._threads:
                 self._asleep = _Asleep(sample, look, threads, before, monotonic() + _REPEATS_FOR_S)
         if Purpose.CHECKPOINT in classify.purposes(stack):
             with suppress(OSError):
@@ -341,14 +402,22 @@ class Samples:
             self._keep(asked.sample._replace(stack=tuple(found.training)))
             if self.has_roles:
                 others = (each.frames for each in found.threads if not each.training)
-                main = looks.Thread(tuple(found.training), asked.sample.state)
-                self._look(main, (looks.Thread(tuple(its), State.UNKNOWN) for its in others))
+                main = role_samples.ThreadSnapshot(tuple(found.training), asked.sample.state)
+                self._look(
+                    main,
+                    (
+                        role_samples.ThreadSnapshot(tuple(its), ThreadState.UNKNOWN)
+                        for its in others
+                    ),
+                )
 
-    def _look(self, main: looks.Thread, others: Iterable[looks.Thread]) -> Look:
+    def _look(
+        self, main: role_samples.ThreadSnapshot, others: Iterable[role_samples.ThreadSnapshot]
+    ) -> RoleSample:
         now, ticked_at = time.time(), self._process.ticked_at
         began = now - max(perf_counter() - ticked_at, 0) if ticked_at else None
-        found = looks.at_work(main, others, self.frames, takes_steps=began is not None)
-        self.looks.append(look := Look(now, *found, began))
+        found = role_samples.at_work(main, others, self.frames, takes_steps=began is not None)
+        self.looks.append(look := RoleSample(now, *found, began))
         self.last_look = look
         return look
 

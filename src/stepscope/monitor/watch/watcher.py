@@ -1,31 +1,143 @@
 """Reads one rank's steps from its ring, and feeds the step log, the run log and the detectors."""
 
+import os
+import time
 from collections import deque
+from contextlib import suppress
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
+from msgspec.structs import replace
 
 from stepscope import classify
-from stepscope.base.units import duration_us
 from stepscope.config.loader import from_data
 from stepscope.config.model import Config
-from stepscope.host.memory import resident_bytes
-from stepscope.monitor.job_process import JobProcess
+from stepscope.monitor.background import start_thread
+from stepscope.monitor.process import JobProcess
+from stepscope.monitor.stacks import requests
+from stepscope.monitor.stacks.requests import StackAnswers
+from stepscope.monitor.stacks.sampler import SamplerThread, WindowWorkers
 from stepscope.monitor.stacks.samples import StackSample
-from stepscope.monitor.watch.memory_trend import MemoryTrend
-from stepscope.monitor.watch.model_share import ModelShare
-from stepscope.monitor.watch.overrun import Overrun
-from stepscope.monitor.watch.profiled_steps import ProfiledSteps
-from stepscope.monitor.watch.ring import RingReader, Steps
-from stepscope.monitor.watch.run_recorder import RunRecorder
-from stepscope.monitor.watch.step_buffer import StepBuffer
-from stepscope.monitor.watch.step_values import ValueReader
-from stepscope.monitor.watch.triggers import Alarm, Alarms
-from stepscope.monitor.watch.vitals import Vitals
+from stepscope.monitor.watch.role_log import RoleRecorder
+from stepscope.monitor.watch.run_log import RunRecorder
+from stepscope.monitor.watch.stall import Health, StallEvidence
+from stepscope.monitor.watch.steps import ProfiledSteps, RingReader, StepBuffer, Steps, ValueReader
+from stepscope.monitor.watch.triggers import Alarm, Alarms, MemoryTrend, ModelShare, Overrun
 from stepscope.monitor.writer import ControlWriter
-from stepscope.steps.shared_memory import SLOTS, VALUE_SLOTS, Word
+from stepscope.procfs.memory import resident_bytes
+from stepscope.protocol import messages
+from stepscope.protocol.shared_memory import SLOTS, VALUE_SLOTS, Word
+from stepscope.store import stacks, status, trouble
+from stepscope.store.files import append, encode_document, write_atomically
+from stepscope.store.job_facts import BACKWARD_PASSES, DEVICE_COLUMNS
+from stepscope.store.run_log import Stack
+from stepscope.store.status import DEBUGGING, IDLE, SUSPENDED, WAITING_FOR_INPUT
 from stepscope.store.step_log import PROFILED, RECENT, with_device_times
-from stepscope.store.step_sources import DEVICE_COLUMNS
+from stepscope.store.trouble import Crash, exit_with, shortened_stack
+from stepscope.util.wording import duration, duration_us
+
+_ROLE_LOG_EVERY_S, _ASK_FOR_A_CELLS_ERROR_S = 1.5, 2.0
+
+
+class Vitals:
+    """What is watched from a process's start-up to its end, and the status that tells of it."""
+
+    def __init__(self, process: JobProcess, sampler: SamplerThread) -> None:
+        self._process = process
+        self.samples = sampler.add(process)
+        self.health = Health(process, self.samples)
+        self._writer = ControlWriter(process.context)
+        self.evidence = StallEvidence(process, self.samples, self._writer, self.health)
+        self.roles = RoleRecorder(process, self._writer)
+        self._window_workers = WindowWorkers(process, self.samples.workers)
+        self._flushed_at = 0.0
+        self._ended_at: float | None = None
+        self._idle_at = 0.0
+
+    def poll_the_health(self, longest_step_s: float | None, hang_s: float) -> None:
+        self.health.poll(longest_step_s, hang_s)
+        if self._process.facts.will_train:
+            self.evidence.poll()
+        else:  # A server may stand still for days.
+            self.health.stalled = False
+        if self.health.pause == IDLE and perf_counter() - self._idle_at > _ASK_FOR_A_CELLS_ERROR_S:
+            self._idle_at = perf_counter()
+            self._process.send(messages.BetweenCells())
+
+    def poll(self) -> None:
+        self._window_workers.poll()
+        if self._process.has_ended or time.time() - self._flushed_at >= _ROLE_LOG_EVERY_S:
+            self._flush_the_role_log()
+        while self._process.refusals:
+            refusal = self._process.refusals.popleft()
+            # Autograd's own threads have no Python stack.
+            refusal.event.frames = refusal.event.frames or shortened_stack(self.samples.last_stack)
+            self._writer.publish_evidence(trouble.OUT_OF_MEMORY, encode_document(refusal.event))
+            if refusal.snapshot:
+                self._writer.publish_evidence(trouble.SNAPSHOT, refusal.snapshot)
+
+    def _flush_the_role_log(self) -> None:
+        self._flushed_at, facts, samples = time.time(), self._process.facts, self.samples
+        takes_no_steps = self._process.first_step is None and not facts.has_an_optimizer
+        takes_no_steps |= facts.driver == BACKWARD_PASSES and facts.identity.is_a_worker
+        is_its_own = samples.is_on and (takes_no_steps or facts.identity.names_a_role)
+        if is_its_own:
+            self.roles.have_the_others_keep_one()
+        samples.has_roles = is_its_own or self.roles.is_in_use()
+        if samples.has_roles:
+            self.roles.add([samples.looks.popleft() for _ in range(len(samples.looks))])
+
+    def close(self) -> None:
+        self._ended_at = self._ended_at or time.time()
+        self.samples.close()
+
+    @property
+    def is_stalled(self) -> bool:
+        """Not before the evidence is saved, or a report would have to guess."""
+        return self.health.stalled and self.evidence.is_saved
+
+    @property
+    def crash(self) -> Crash | None:
+        process = self._process
+        if process.facts.crash is None and process.exit_code and not process.facts.signal:
+            return exit_with(process.exit_code, self._ended_at or time.time())
+        return process.facts.crash and process.facts.crash.without_secrets()
+
+    def _stack(self) -> Stack:
+        """A server may do its work on any thread."""
+        look, is_a_server = self.samples.last_look, not self._process.facts.will_train
+        return look.stack if look and is_a_server else self.samples.last_stack
+
+    def status(self, state: str) -> status.Status:
+        process, facts, ticked_at = self._process, self._process.facts, self._process.ticked_at
+        is_dead = process.gone_at is not None and facts.state != "exited"
+        stepping = "training" if ticked_at else "starting"
+        found = process.status("dead" if is_dead else state)
+        found = replace(
+            self.roles.added_to(found),
+            global_step=process.global_step(found.step),
+            driver=facts.driver,
+            backend=facts.backend,
+            close=facts.close,
+            device=facts.device,
+            health="stalled" if self.is_stalled else self.health.pause or stepping,
+            pause=self.health.pause,
+            progress_at=round(time.time() - self.health.still_s, 3),
+            signal=process.signal,
+            last_step_at=round(time.time() - perf_counter() + ticked_at, 3) if ticked_at else None,
+            stalled_after_s=round(self.health.limit_s, 1),
+            runs_the_model=self.health.runs_the_model,
+            stack=shortened_stack(self._stack()),
+            crash=self.crash,
+            sampling=self.samples.caveat,
+            ended_at=process.ended_at,
+            counted_since=process.counted_since,
+            is_suspended=process.is_stopped,
+        )
+        found.kin.has_an_optimizer = facts.has_an_optimizer
+        return found
+
 
 # A shorter overrun would get too few samples to tell where it was.
 _SHORTEST_OVERRUN_S = 0.25
@@ -157,3 +269,96 @@ class Watcher:
             if not self._overruns or self._overruns[-1].step != sample.step:
                 self._overruns.append(Overrun(process.step))
             self._overruns[-1].add(sample.stack, min(sample.us, int(over_us)))
+
+
+_MOST_FROZEN_BYTES = 1 << 20
+_UNCOUNTED_S, _UNCOUNTED_STEPS = 60.0, 50
+_UNCOUNTED = (
+    "after step {}, the job went on with backward passes or graphs, but no step was counted. If "
+    "those are its steps, name the function that takes one in STEPSCOPE_STEP"
+)
+
+
+class StackDumps:
+    """Writes a rank's stacks when it hangs, and gives it the file for a fatal signal's stack."""
+
+    def __init__(self, process: JobProcess, watcher: Watcher, writer: ControlWriter) -> None:
+        self._process, self._watcher, self._writer = process, watcher, writer
+        self._answers = StackAnswers(process, watcher.vitals.samples, writer)
+        self.answer = self._answers.answer
+        watcher.vitals.evidence.also_save = self._write_hang
+        self._hung_at: int | None = None
+        self._froze_at: int | None = None
+        self._frozen: Path | None = None
+        self._tried_frozen = False
+        self._work, self._worked_at = 0.0, 0.0
+        self._said_uncounted = False
+
+    def poll(self) -> None:
+        config, vitals = self._watcher.config, self._watcher.vitals
+        if not config.watch:
+            vitals.health.stalled, vitals.health.pause = False, None
+            return
+        if not self._tried_frozen:
+            self._tried_frozen = True
+            self._writer.write(stacks.FOLDER, self._open_frozen)
+        vitals.poll_the_health(self._watcher.steps.longest_s, config.hang_s)
+        self._look_for_a_hang(config.hang_s)
+
+    def close(self) -> None:
+        if self._frozen is not None:
+            with suppress(OSError):
+                if self._frozen.read_bytes().count(b"\n") == 1:
+                    self._frozen.unlink()
+
+    def _look_for_a_hang(self, hang_s: float) -> None:
+        """A job that runs backward or replays graphs is not hung."""
+        process, steps, now = self._process, self._watcher.steps, perf_counter()
+        quiet_s = now - process.ticked_at if process.ticked_at else 0
+        limit_s = max(hang_s, 2 * steps.recurring_us / 1e6)
+        if (work := process.words[Word.WORK_AT]) != self._work:
+            self._work, self._worked_at = work, now
+            overdue_s = max(_UNCOUNTED_S, _UNCOUNTED_STEPS * (steps.usual_us or 0) / 1e6)
+            if quiet_s > min(limit_s, overdue_s) and not self._said_uncounted:
+                self._said_uncounted = True
+                process.event_log.warn(_UNCOUNTED.format(process.step), loud=False)
+        if self._watcher.vitals.health.pause in (IDLE, WAITING_FOR_INPUT, DEBUGGING, SUSPENDED):
+            self._worked_at = now
+        if min(quiet_s, now - self._worked_at) > limit_s and self._hung_at != process.step:
+            self._report_hang(quiet_s)
+
+    def _report_hang(self, quiet_s: float) -> None:
+        process, samples = self._process, self._watcher.vitals.samples
+        first, self._hung_at = self._hung_at is None, process.step
+        start_thread(
+            lambda: self._write_hang(requests.read_thread_stacks(process, samples)),
+            lambda why: None,
+        )
+        self._watcher.steps.note("hang", process.step, f"no step for {duration(quiet_s)}")
+        process.event_log.warn(
+            f"no step for {duration(quiet_s)}, at step {process.step}. To see who waits for whom, "
+            f"run: stepscope report {process.context.control.path}",
+            loud=first,
+        )
+
+    def _write_hang(self, now: requests.ThreadStacks) -> None:
+        process, path = self._process, self._frozen
+        self._answers.write("hang.json", "hang", now)
+        if not now.holds_the_gil or self._froze_at == process.step:
+            return
+        self._froze_at, message = process.step, "native code held the GIL for seconds"
+        if path is not None and now.found.threads and path.stat().st_size < _MOST_FROZEN_BYTES:
+            append(path, stacks.frozen_text([(t.training, t.frames) for t in now.found.threads]))
+            message += f"; the stacks are in {path}"
+        self._watcher.steps.note("hang", process.step, message)
+        process.event_log.warn(message, loud=False)
+
+    def _open_frozen(self, home: Path) -> None:
+        context = self._process.context
+        path = home / stacks.file_name(context.run, context.identity.rank, "frozen.txt")
+        with suppress(FileExistsError):  # The job holds the one that an earlier monitor has made.
+            write_atomically(path, stacks.FROZEN_HEADER, replace=False)
+        # Nothing will close or flush it when it matters.
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_DSYNC | os.O_NONBLOCK)
+        self._frozen = path
+        self._process.send(messages.FatalFile(), descriptor)

@@ -1,1 +1,0 @@
-"""The hooks that count a job's steps."""

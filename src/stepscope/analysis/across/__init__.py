@@ -1,1 +1,0 @@
-"""Who waits for whom across ranks, why, and what it costs."""

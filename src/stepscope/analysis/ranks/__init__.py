@@ -1,0 +1,1 @@
+"""Matches collectives across ranks, and finds who waits for whom."""

@@ -1,0 +1,1 @@
+"""Readers: from files of any origin to the types of `model`."""

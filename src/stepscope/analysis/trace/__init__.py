@@ -1,0 +1,1 @@
+"""Measures one rank's trace, for its digest."""

@@ -1,0 +1,1 @@
+"""Looks at a job that was not armed, or arms it."""

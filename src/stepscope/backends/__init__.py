@@ -1,1 +1,0 @@
-"""The profilers that we drive, behind one small protocol."""

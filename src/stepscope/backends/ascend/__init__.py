@@ -1,1 +1,0 @@
-"""Ascend NPU, through torch_npu."""

@@ -1,1 +1,0 @@
-"""Recording through Kineto, the profiler that lies under `torch.profiler`."""

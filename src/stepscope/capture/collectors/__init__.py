@@ -1,1 +1,0 @@
-"""What a window records beside the trace."""

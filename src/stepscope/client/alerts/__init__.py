@@ -1,1 +1,0 @@
-"""Tells someone about a job's incidents, once each."""

@@ -1,1 +1,0 @@
-"""`stepscope attach`: a job that nobody armed, from outside."""

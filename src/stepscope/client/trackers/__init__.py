@@ -1,1 +1,0 @@
-"""Sends a job's figures and findings to its own run in an experiment tracker, from outside it."""

@@ -1,0 +1,1 @@
+"""What people do to one job through its control folder: launch, capture, ask and pack."""

@@ -1,1 +1,0 @@
-"""A client for the host's monitoring daemon: msMonitor or dynolog."""

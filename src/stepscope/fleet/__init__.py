@@ -1,0 +1,1 @@
+"""What people do to many jobs: list, alert, export and clean."""

@@ -1,1 +1,0 @@
-"""What /proc and the control groups tell of this host and its processes."""

@@ -1,0 +1,1 @@
+"""The hooks that notice a job's start-up and its steps."""

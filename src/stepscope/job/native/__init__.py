@@ -1,0 +1,1 @@
+"""Calls into libtorch, Python's insides and the C library, through ctypes."""

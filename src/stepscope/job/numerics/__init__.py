@@ -1,0 +1,1 @@
+"""A window that looks at a job's values."""

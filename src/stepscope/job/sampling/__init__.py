@@ -1,0 +1,1 @@
+"""Stack samples and heap scans that a process takes of itself."""

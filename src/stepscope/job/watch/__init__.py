@@ -1,0 +1,1 @@
+"""The job's side of the always-on watch: what only the process itself can measure."""

@@ -1,1 +1,0 @@
-"""How the nodes of a run agree on requests, and share their status."""

@@ -1,1 +1,0 @@
-"""The devices' health, read in a helper, so that a sick driver hangs nothing else."""

@@ -1,0 +1,1 @@
+"""Watches a job's processes that have no agent, from outside."""

@@ -1,1 +1,0 @@
-"""Every use of ctypes and machine code. `proved.py` says where the risky ones may run."""

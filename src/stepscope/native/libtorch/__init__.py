@@ -1,1 +1,0 @@
-"""Calls into libtorch through ctypes, for what its Python bindings cannot do safely."""

@@ -1,1 +1,0 @@
-"""Samples Python stacks, in the job and in its DataLoader workers."""

@@ -1,0 +1,1 @@
+"""Proves stepscope on this machine's own device."""

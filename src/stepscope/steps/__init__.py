@@ -1,1 +1,0 @@
-"""The step count, which optimizer it follows, and how long steps take."""
