@@ -15,7 +15,7 @@ class ConfigError(StepscopeError):
 
 
 def describe(error: BaseException) -> str:
-    """One line that names the cause."""
+    """Returns one line that names the cause."""
     if isinstance(error, StepscopeError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:

@@ -18,7 +18,10 @@ _LINE = re.compile(r":\d+\b")
 
 
 def entries_in(control: ControlFolder, notes: list[str]) -> list[Entry]:
-    """They hold even while another key of the file is invalid."""
+    """Reads the `accept` entries of the job's config.
+
+    They hold even while another key of the file is invalid.
+    """
     try:
         content = read_snapshot(control.config, text.MAX_BYTES + 1).content
     except OSError:
@@ -70,7 +73,7 @@ def split(
 
 
 def _covers(entry: Entry, finding: Finding) -> bool:
-    """Line numbers count for nothing, since every edit moves them."""
+    # Line numbers count for nothing, since every edit moves them.
     if entry["kind"].lower() != finding.kind:
         return False
     if (wanted := entry["place"]) is None:

@@ -43,11 +43,11 @@ def caveats(
             said.append("Compiled code hides its operators and modules. Its results are checked.")
         return list(dict.fromkeys(said))
     if evidence.about == "samples":
-        return ["In the trace's figures, the whole of it counts as one step."] * bool(digests)
+        return ["In the trace's figures, the whole of it counts as one step."] if digests else []
     hangs = any(finding.kind == "hang" for finding in findings)
     return [
         f"The dumps of {counted(len(each.ranks), 'rank')} show no unfinished collective."
-        for each in evidence.standstills * (not hangs)
+        for each in ([] if hangs else evidence.standstills)
     ] + (_about_traces(digests, ledger) if digests else [])
 
 
@@ -97,7 +97,9 @@ def cut_hides_the_answer(digest: Digest) -> bool:
 
 def _overhead(digests: list[Digest], ledger: Ledger) -> list[str]:
     step_us = median(step.duration_us for digest in digests for step in digest.steps)
-    advice = "; `stepscope capture DIR --light` shows true times" * digests[0].has_operators
+    advice = (
+        "; `stepscope capture DIR --light` shows true times" if digests[0].has_operators else ""
+    )
     before = [digest.usual_step_us for digest in digests if digest.usual_step_us]
     if usual_us := ledger.step_us if ledger.accounts else median(before or [0]):
         if step_us < (1 + _NOTABLE) * usual_us:

@@ -61,7 +61,10 @@ def collect(
     workers: int,
     on_progress: Callable[[float, str], None],
 ) -> Collected:
-    """With a `record` the evidence is about that run. A capture finds the record of its own."""
+    """Reads what was found, and makes evidence of it.
+
+    With a `record` the evidence is about that run. A capture finds the record of its own.
+    """
     dumps = torch_dumps.Dumps() if record or found.glimpse else torch_dumps.read(found.folder)
     paths, problems = [path for path in found.sources if path not in dumps.paths], dumps.problems
     paths = [path for path in paths if not cann_log.FILE_NAME.match(path.name)]
@@ -111,7 +114,8 @@ def collect(
     if about == "run" and record:
         saved = (Path(o.trace).parent for s in record.statuses for o in s.outcomes if o.trace)
         inspections = numerics.most_telling(sorted({*captures, *saved}), problems)
-    captures += [found.folder] * (about != "run")
+    if about != "run":
+        captures.append(found.folder)
     values = [status for status in record.statuses if status.values] if record else []
     control = record.control if record else run_record.control_of_a_capture(found.folder)
     if about == "values":
@@ -160,7 +164,7 @@ def collect(
 def _start(
     found: sources.Sources, record: RunRecord | None, run: MeasuredRun | None
 ) -> Start | None:
-    """Of several ranks, it is that of the one which waits least for the others."""
+    """Picks the start-up of the rank that waits least for the others."""
     if run is not None:
         starts = [start_up.of_a_run(timeline.profile) for timeline in run.timelines]
     else:
@@ -172,7 +176,7 @@ def _start(
 def _environments(
     record: RunRecord | None, samples: Sequence[Profile], traces: list[Digest]
 ) -> dict[int, dict[str, str]]:
-    """A window has what the job knew then, and the run log adds what the monitor knows."""
+    # A window has what the job knew then, and the run log adds what the monitor knows.
     found = dict(record.environments) if record else {}
     for each in samples:
         if own := each.settings.environment:
@@ -181,7 +185,10 @@ def _environments(
 
 
 def _of_windows(traces: list[Digest], notes: list[str]) -> Iterator[Profile]:
-    """Of very many ranks, those that wait least for the others are the ones to look at."""
+    """Unpacks the profiles of the ranks' windows.
+
+    Of very many ranks, those that wait least for the others are the ones to look at.
+    """
     sampled = [(d, d.sampled) for d in traces if d.sampled and d.sampled.stacks]
     if len(sampled) > _MOST_SAMPLED_RANKS:
         notes.append(
@@ -193,7 +200,8 @@ def _of_windows(traces: list[Digest], notes: list[str]) -> Iterator[Profile]:
         try:
             profile = stack_samples.unpacked(samples.stacks, digest.rank)
             profile.trace = samples.trace
-            yield from [profile] * bool(profile.samples)
+            if profile.samples:
+                yield profile
         except StepscopeError as error:
             notes.append(f"The digest of rank {digest.rank} is used in part: {describe(error)}.")
 
@@ -205,7 +213,7 @@ def _about_devices(traces: list[Digest]) -> list[str]:
         f"{source} holds {count} devices. Each has figures of its own, and the step is their mean."
         for source, count in counts.items()
         if count > 1
-    ] + ["Several traces have the same rank, so ranks are not compared."] * mixed
+    ] + (["Several traces have the same rank, so ranks are not compared."] if mixed else [])
 
 
 def _about_processes(profiles: Mapping[int, TimedProfile], *, hangs: bool) -> list[str]:

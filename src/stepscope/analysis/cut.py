@@ -111,10 +111,7 @@ MOST_RANKS = 64
 def join(
     traces: Sequence[TraceFile], step: int, target: Path, on_progress: Callable[[float], None]
 ) -> int:
-    """One step of several ranks, as one trace.
-
-    Returns the number of events written.
-    """
+    """Writes one step of several ranks as one trace. Returns the number of events written."""
     if len(traces) > MOST_RANKS:
         raise StepscopeError(f"a viewer cannot show {len(traces)} ranks. Choose some with --ranks")
     return write({"displayTimeUnit": "ms"}, _events(traces, step, on_progress), target)
@@ -123,7 +120,7 @@ def join(
 def _events(
     traces: Sequence[TraceFile], step: int, on_progress: Callable[[float], None]
 ) -> Iterator[bytes]:
-    """Ranks on different hosts have the same pids, and all ranks have the same ids for flows."""
+    # Ranks on different hosts have the same pids, and all ranks have the same ids for flows.
     processes, flows, origin_ns = Numbering(), Numbering(), None
     for index, trace in enumerate(traces):
         on_progress(index / len(traces))

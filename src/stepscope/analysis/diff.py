@@ -99,7 +99,10 @@ class Diff(Struct):
         return by.least > percent and (by.low is None or by.low > 0)
 
     def verdict(self, percent: float) -> Literal["slower", "within", "inconclusive"]:
-        """It is "within" only if work is no more than this slower, even with all the noise."""
+        """Judges the change against a limit in percent.
+
+        It is "within" only if work is no more than this slower, even with all the noise.
+        """
         if self.slower_than(percent):
             return "slower"
         high = self.slower_pct.high

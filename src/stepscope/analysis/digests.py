@@ -167,7 +167,10 @@ def read_all(
     on_progress: Callable[[float, str], None],
     problems: list[str],
 ) -> dict[Path, list[Digest]]:
-    """JSON that is no trace is passed over, unless the user has `named` it or it is called one."""
+    """Digests each trace.
+
+    JSON that is no trace is passed over, unless the user has `named` it or it is called one.
+    """
     found = {}
     for source, outcome in zip(paths, _digest_all(paths, processes, on_progress), strict=True):
         if isinstance(outcome, list):

@@ -77,7 +77,9 @@ class Evidence:
 
     @property
     def samples(self) -> list[Profile]:
-        of_the_run = [timeline.profile for timeline in self.timelines] * (self.about == "run")
+        of_the_run = (
+            [timeline.profile for timeline in self.timelines] if self.about == "run" else []
+        )
         return [*(self.accounts.profiles.values() if self.accounts else ()), *of_the_run]
 
     @cached_property
@@ -89,7 +91,10 @@ class Evidence:
 
     @cached_property
     def least_waiting(self) -> Digest | None:
-        """With a device only a straggler counts, since ranks also differ in what they hide."""
+        """Picks the trace of the rank that the others wait for.
+
+        With a device only a straggler counts, since ranks also differ in what they hide.
+        """
         slowest = [d for d in self.traces if self.straggler and d.rank == self.straggler.rank]
         on_hosts = [digest for digest in self.traces if digest.device is None]
         return min(slowest or on_hosts, key=lambda d: d.mean_us("communication"), default=None)

@@ -40,7 +40,7 @@ def trace_files(by_source: Mapping[Path, list[Digest]], chosen: list[Digest]) ->
 def on_one_step(
     files: list[TraceFile], digests: list[Digest], step: int | None, offsets_ns: Mapping[int, int]
 ) -> list[TraceFile]:
-    """With no `step`, it is the first rank's typical one."""
+    """Points every rank's trace at one step. With no `step`, it is the first rank's typical one."""
     step = files[0].typical_step if files and step is None else step
     have_it = {d.rank for d in digests if any(each.step == step for each in d.steps)}
     return [
@@ -58,7 +58,7 @@ _MOST_RANKS, _MOST_FUNCTIONS = 8, 60
 
 
 def source_files(evidence: Evidence, wanted: Sequence[Place]) -> dict[str, str]:
-    """By the place, as text."""
+    """Finds the file of each place, keyed by the place as text."""
     frames = classify.with_modules(set(_frames(evidence)) if wanted else ())
     places = ((classify.place(frame), frame.file) for frame in frames)
     files = {(place.file, place.function): file for place, file in places}

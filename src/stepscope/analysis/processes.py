@@ -79,7 +79,8 @@ def summed_up(profile: TimedProfile, accounts: Accounts, *, hangs: bool) -> Samp
             words = ", ".join(filter(None, [kind, _DOING.get(main_state(owner.samples))]))
             unclear = not kind and may_wait_for_the_device(owner.samples)
             share = round(owner.us / profile.us, 4)
-            found += [SampledPlace(owner.name, share, words, unclear)] * (share >= 0.01)
+            if share >= 0.01:
+                found.append(SampledPlace(owner.name, share, words, unclear))
     return SampledProcess(
         rank=profile.rank,
         pid=profile.stored.job.pid,
@@ -108,7 +109,7 @@ class WaitingGroup(Struct):
 
 
 def waiting_groups(evidence: Evidence, findings: Sequence[Finding]) -> list[WaitingGroup]:
-    """Those at fault come first."""
+    """Groups the processes of a job that hangs by where they stand. Those at fault come first."""
     if not findings or (hang := findings[0]).kind != "hang":
         return []
     if hang.basis is Basis.ANOTHER_ROLE and evidence.roles:

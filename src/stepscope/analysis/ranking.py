@@ -127,7 +127,7 @@ def judge(evidence: Evidence) -> Verdict:
 
 
 def _between_steps(ledger: Ledger, found: list[Finding]) -> Iterator[str]:
-    """A capture shows only its step's table, which leaves out what comes now and then."""
+    # A capture shows only its step's table, which leaves out what comes now and then.
     told = {finding.row for finding in found}
     told.update(row.key for row in ledger.rows if row.share_of == RUN)
     for row in ledger.rows:
@@ -142,7 +142,7 @@ def _between_steps(ledger: Ledger, found: list[Finding]) -> Iterator[str]:
 
 
 def _general_first(splits: list[Finding]) -> Iterator[Finding]:
-    """Small packets are a part of exposed communication, so that row must be there first."""
+    # Small packets are a part of exposed communication, so that row must be there first.
     while splits:
         kinds = {each.kind for each in splits}
         first = next((f for f in splits if not (kinds - {f.kind}) & set(f.part_of)), splits[0])
@@ -187,7 +187,7 @@ def _of_the_rows(ledger: Ledger, evidence: Evidence) -> Iterator[Finding]:
 
 
 def _what_is_left(row: Row, finding: Finding, ledger: Ledger) -> Finding | None:
-    """What a more specific row has taken its time from must still be large enough by itself."""
+    # What a more specific row has taken its time from must still be large enough by itself.
     share = row.us / (ledger.step_us or 1)
     has_shrunk = row.us < 0.99 * (finding.saving_us or 0)
     if has_shrunk and share < thresholds.FROM_A_TRACE.get(row.kind, thresholds.COST):
@@ -199,7 +199,7 @@ def _what_is_left(row: Row, finding: Finding, ledger: Ledger) -> Finding | None:
 
 
 def _is_a_cost(row: Row, ledger: Ledger) -> bool:
-    """The machine's part is left out of the whole, so that it hides none of the job's costs."""
+    # The machine's part is left out of the whole, so that it hides none of the job's costs.
     whole_us, account = ledger.totals[row.share_of][0], row.account
     if account is None:
         return row.kind == NO_CORE and row.us >= thresholds.NO_CORE * whole_us > 0
@@ -227,7 +227,7 @@ def _is_a_cost(row: Row, ledger: Ledger) -> bool:
 
 
 def _order(finding: Finding, ledger: Ledger) -> tuple[int, bool, float]:
-    """What is wrong comes before what only costs, and then the largest first."""
+    # What is wrong comes before what only costs, and then the largest first.
     whole_us, steps = ledger.totals.get(finding.share_of or "", (0, 1))
     us = (
         finding.share * whole_us / max(steps, 1) if finding.saving_us is None else finding.saving_us
@@ -236,7 +236,7 @@ def _order(finding: Finding, ledger: Ledger) -> tuple[int, bool, float]:
 
 
 def _without_what_follows(found: list[Finding]) -> list[Finding]:
-    """A job ends once. Its first cause stays, and the endings that came of it go."""
+    # A job ends once. Its first cause stays, and the endings that came of it go.
     if (Basis.ANOTHER_ROLE, Urgency.HAS_STOPPED_THE_JOB) in {(f.basis, f.urgency) for f in found}:
         found = [each for each in found if each.basis is not Basis.ENDING]
     if any(each.kind == "out_of_memory" and each.basis is Basis.ENDING for each in found):
@@ -251,7 +251,7 @@ def _without_what_follows(found: list[Finding]) -> list[Finding]:
 
 
 def _one_for_each_row(found: Sequence[Finding]) -> list[Finding]:
-    """A slowdown tells the news of the row that grew, and takes what is known of that row."""
+    # A slowdown tells the news of the row that grew, and takes what is known of that row.
     covering = {key: each for each in found[::-1] for key in each.covers}
     kept: dict[object, Finding] = {}
     for finding in found:

@@ -152,19 +152,19 @@ def analyse(
     peak_tflops: float | None = None,
     run: str | None = None,
 ) -> Report:
-    """Report on a control folder, a capture, a bundle, or any Kineto traces or Ascend results."""
+    """Reports on a control folder, a capture, a bundle, or any Kineto traces or Ascend results."""
     path = remote.copy_of(os.fspath(path)) if remote.is_url(path) else Path(path)
     path = bundle.unpack(path) if bundle.is_one(path) else path
     found = sources.find(path)
     recorded = run_record.in_control_folder(path, run)
     if recorded is not None:
         ours = [source for source in found.sources if source.parent.name.startswith(recorded.run)]
-        found = sources.Sources(path, ours, found.notes * bool(ours))
+        found = sources.Sources(path, ours, found.notes if ours else [])
     return analyse_found(found, processes, on_progress, peak_tflops, recorded)
 
 
 def of_a_run(control: ControlFolder, run: str, statuses: Sequence[Status]) -> Report:
-    """For one who has read the statuses already. It leaves the run's captures out."""
+    """Reports on a run whose statuses are read already. It leaves the run's captures out."""
     record = run_record.read(control, run, statuses)
     return analyse_found(sources.Sources(control.path), 1, lambda share, name: None, None, record)
 
@@ -176,7 +176,7 @@ def analyse_found(
     peak_tflops: float | None = None,
     recorded: RunRecord | None = None,
 ) -> Report:
-    """With `recorded`, it is about that run."""
+    """Analyses the sources that were found. With `recorded`, it is about that run."""
     collected = collect(found, recorded, processes, on_progress)
     evidence, digests, calls = collected.evidence, collected.traces, collected.calls
     verdict, run = ranking.judge(evidence), evidence.run
@@ -298,12 +298,12 @@ def at_fault(findings: Sequence[Finding]) -> list[int]:
 
 
 def _valid(text: str) -> str:
-    """A file's name need not be Unicode."""
+    # A file's name need not be Unicode.
     return text.encode(errors="replace").decode()
 
 
 def json_schema() -> dict[str, Any]:
-    """The schema of what `stepscope report --json` prints."""
+    """Returns the schema of what `stepscope report --json` prints."""
     found = msgspec.json.schema(Report)
     definitions = found["$defs"]
     for kind, names in NOT_PRINTED.items():

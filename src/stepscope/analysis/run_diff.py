@@ -157,7 +157,7 @@ def compare_runs(before: Sequence[RunSteps], after: Sequence[RunSteps]) -> Diff:
     whole = started(names, [[run.whole_launch for run in each] for each in sides], *about)
 
     def times(launches: Sequence[RunSteps], columns: Sequence[str]) -> Array:
-        """The wait for a core is taken out of each phase alike."""
+        # The wait for a core is taken out of each phase alike.
         own = [
             np.sum([e.series[c] for c in columns], axis=0) * e.launch.own_us / e.series["wall_us"]
             for e in launches
@@ -179,7 +179,7 @@ def compare_runs(before: Sequence[RunSteps], after: Sequence[RunSteps]) -> Diff:
 
 
 def _add_the_long_steps(found: Diff, whole: Diff) -> None:
-    """They are noisier than the others, so they decide only where they show more of a slowdown."""
+    # They are noisier than the others, so they decide only where they show more of a slowdown.
     ordinary, with_them = found.slower_pct, whole.slower_pct
     added = [
         max(getattr(whole.step, side) / (getattr(found.step, side) or 1) - 1, 0)

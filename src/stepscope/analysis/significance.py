@@ -1,6 +1,6 @@
 """The one statistical test, and the interval of a share.
 
-Real noise comes in spells, so both work on the means of a few long stretches, and allow for what
+Real noise comes in bursts, so both work on the means of a few long stretches, and allow for what
 neighbouring stretches still have in common.
 """
 
@@ -53,7 +53,7 @@ def difference(
 
 
 def in_turns(before: Array, after: Array) -> Difference:
-    """For several values a side that were taken in turns, so that both have the same spells."""
+    """Compares values that were taken in turns, so that both sides met the same machine."""
     squares = sum(float(len(side) * side.var()) for side in (before, after))
     freedom = len(before) + len(after) - 2
     error = sqrt(squares / freedom * (1 / len(before) + 1 / len(after)))
@@ -63,18 +63,21 @@ def in_turns(before: Array, after: Array) -> Difference:
 
 
 def sampled_noise(before: Values, after: Values, variance: float, tries: int) -> float:
-    """For shares of samples, whose change has this `variance` by chance alone."""
+    """Returns the noise of a share of samples, whose change has this `variance` by chance alone."""
     variance = max(variance, _variance(before, after)[0])
     return student(FALSE_ALARMS / tries, _MOST_FREEDOM) * sqrt(variance)
 
 
 def listed_noise(variance: float) -> float:
-    """For a line of a table, which claims nothing."""
+    """Returns the noise for a line of a table, which claims nothing."""
     return student(MISSES, _MOST_FREEDOM) * sqrt(variance)
 
 
 def _variance(before: Values, after: Values) -> tuple[float, int]:
-    """Of the change, with its degrees of freedom. It is pooled, so a side may have one value."""
+    """Returns the variance of the change, with its degrees of freedom.
+
+    It is pooled, so a side may have one value.
+    """
     sides = [stretches(before), stretches(after)]
     if len(sides[0]) + len(sides[1]) < 3 or not all(map(len, sides)):
         return 0, 0
@@ -97,7 +100,7 @@ def share_interval(share: float, count: float, by_block: Values = ()) -> tuple[f
     share, means = min(max(share, 0), 1), stretches(by_block)
     by_chance = share * (1 - share) / count
     if len(means) > 2 and (plain := means.var(ddof=1) / len(means)) > by_chance:
-        # Only what is beyond chance can come in spells.
+        # Only what is beyond chance can come in bursts.
         beyond = (1 - by_chance / plain) * _spread([means])[0] / len(means)
         count *= max(float(by_chance / (by_chance + beyond)), _LEAST_WORTH)
     square = listed_noise(1) ** 2 / count
@@ -193,7 +196,10 @@ def slower_by(
     more_work: float,
     is_the_same_graph: bool,
 ) -> SlowdownEstimate:
-    """`more_work` is the factor by which a step of `after` does more."""
+    """Estimates how much slower `after` is.
+
+    `more_work` is the factor by which a step of `after` does more.
+    """
     old, new = (_series(side, "own_us") for side in (before, after))
     take_turns = _take_turns(before, after)
     raw = (in_turns if take_turns else difference)(old, new / more_work)
@@ -245,7 +251,7 @@ def by_launch(values: Sequence[Array]) -> Array:
 
 
 def _take_turns(before: Sequence[LaunchTimes], after: Sequence[LaunchTimes]) -> bool:
-    """Only then does a machine whose speed drifts slow both sides alike."""
+    # Only then does a machine whose speed drifts slow both sides alike.
     old, new = ([launch.started for launch in side] for side in (before, after))
     return min(len(old), len(new)) > 1 and max(old) > min(new) and max(new) > min(old)
 

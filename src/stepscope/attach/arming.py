@@ -82,7 +82,7 @@ def arm(root: int, control: ControlFolder, timeout: float) -> list[Armed]:
 
 
 def _send(pid: int, control: ControlFolder, version: tuple[int, int] | None) -> Path:
-    """The script stays, since a process that is blocked reads it only later."""
+    # The script stays, since a process that is blocked reads it only later.
     owner, folder = processes.owner(pid), control.path / FOLDER
     made = [path for path in (control.path, folder) if not path.exists()]
     control.create()

@@ -77,7 +77,7 @@ class _Speedscope(Struct):
 def _record_with_py_spy(
     pid: int, seconds: int, rate: int, meanwhile: Callable[[], None]
 ) -> list[SpiedThread]:
-    """Of the process and all below it. `meanwhile` is called a few times a second."""
+    """Samples the process and all below it. `meanwhile` is called a few times a second."""
     places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if (program := shutil.which("py-spy", path=places)) is None:
         raise StepscopeError("attach needs py-spy, the extra named attach: pip install py-spy")
@@ -110,7 +110,7 @@ def _record_with_py_spy(
 
 
 def _shares_our_pids(pid: int) -> bool:
-    """Otherwise py-spy looks for a thread under the wrong id, and takes it to run."""
+    # Otherwise py-spy looks for a thread under the wrong id, and takes it to run.
     with suppress(OSError):
         return os.readlink(f"/proc/{pid}/ns/pid") == os.readlink("/proc/self/ns/pid")
     return True
@@ -137,7 +137,7 @@ def _read(pid: int, path: Path) -> dict[tuple[int, str, str], list[Stack]]:
 def _states(
     stacks: list[Stack], active: list[Stack] | None, holding: list[Stack]
 ) -> list[ThreadState]:
-    """Each line's samples get its states in turn, in the shares that the three counts give."""
+    # Each line's samples get its states in turn, in the shares that the three counts give.
     ran, held = (Counter(stack[-1:] for stack in each) for each in (active or [], holding))
     by_line = defaultdict(list)
     for index, stack in enumerate(stacks):
@@ -155,7 +155,7 @@ def _states(
 
 
 def _share(part: int, whole: int) -> float:
-    """The two were counted at different moments, so a small difference is chance."""
+    # The two were counted at different moments, so a small difference is chance.
     is_all = 2 * part >= whole and whole - part <= 2 * math.sqrt(whole + part)
     return 1 if is_all else part / whole
 
@@ -235,7 +235,7 @@ def _by_rank(
             loaders=[Loader("", max(len(workers & s) for s in tree.alive), None, True, False)],
             settings=replace(facts.settings, local_ranks=len(ranks)),
             without_steps=True,
-            notes=notes + [missed] * (count < _TOO_FEW * seconds * rate),
+            notes=notes + ([missed] if count < _TOO_FEW * seconds * rate else []),
             outside=AttachFacts(size or len(ranks), waits, syncs),
         )
     return found

@@ -97,7 +97,10 @@ def ancestors(pid: int, parents: Mapping[int, int]) -> list[int]:
 
 
 def ranks_among(seen: Mapping[int, ProcessTraits], parents: Mapping[int, int]) -> list[int]:
-    """Their pids. What a rank has started is its helper, unless that trains or has another rank."""
+    """Finds the pids of the ranks.
+
+    What a rank has started is its helper, unless that trains or has another rank.
+    """
     possible = [pid for pid, it in seen.items() if not it.is_a_worker and it.runs_the_users_code]
     possible = [pid for pid in possible if seen[pid].has_torch] or possible
     above = {
@@ -116,7 +119,10 @@ def ranks_among(seen: Mapping[int, ProcessTraits], parents: Mapping[int, int]) -
 def number_ranks(
     ranks: list[int], seen: Mapping[int, ProcessTraits]
 ) -> tuple[dict[int, int], int | None]:
-    """Each rank's pid, and the job's size. That is None if the launcher's variables do not tell."""
+    """Returns each rank's pid, and the job's size.
+
+    That is None if the launcher's variables do not tell.
+    """
     identities = [identify(seen[pid].environ) for pid in ranks]
     if len({identity.rank for identity in identities}) < len(ranks):
         return dict(enumerate(ranks)), None
@@ -145,7 +151,7 @@ class TreeFacts:
     last: tuple[int, CpuUse]
 
     def period(self, our_cpu_s: float) -> SampledSteps:
-        """Less the load that we have added ourselves."""
+        """Returns what the samples cover, less the load that we have added ourselves."""
         cpu = cpu_use.difference(self.first[1], self.last[1])
         waiting = cpu.waiting and max(cpu.waiting - our_cpu_s, 0)
         busy = cpu.cores_busy and max(cpu.cores_busy - our_cpu_s, 0)
@@ -182,7 +188,7 @@ class Tree:
 
 
 def _runs_backward_on_a_device(pid: int) -> bool:
-    """Any kind of device has a thread of autograd's, which wakes only for work on that device."""
+    # Any kind of device has a thread of autograd's, which wakes only for work on that device.
     for task in Path(f"/proc/{pid}/task").iterdir():
         with suppress(OSError):
             status = (task / "status").read_text(errors="replace")

@@ -178,7 +178,10 @@ def listens(stack: Stack) -> bool:
 
 
 def is_in_a_collective(stack: Stack, line: str = "") -> bool:
-    """`line` is the innermost line's text, since `work.wait()` has no frame of its own."""
+    """Tells whether a stack is inside a collective.
+
+    `line` is the innermost line's text, since `work.wait()` has no frame of its own.
+    """
     if not stack:
         return False
     awaits = ".wait(" in line and origin(stack[-1]) is not Origin.RUNTIME
@@ -186,14 +189,19 @@ def is_in_a_collective(stack: Stack, line: str = "") -> bool:
 
 
 def may_wait_for_ranks(stack: Stack, line: str = "") -> bool:
-    """Also counts backward and torch's parallel wrappers, which call collectives in C++."""
+    """Tells whether a stack is in a collective, or in backward or a parallel wrapper, which call
+    them.
+    """
     inner = next((f.module for f in reversed(stack) if package(f) != "threading"), "")
     writes = inner.startswith("torch.distributed.checkpoint")
     return is_in_a_collective(stack, line) or (inner.startswith(_COMMUNICATES) and not writes)
 
 
 def may_wait_for_the_device(stack: Stack, line: str = "") -> bool:
-    """A collective on a device returns at once, and its rank waits where it next needs a result."""
+    """Tells whether a stack may wait for the device.
+
+    A collective on a device returns at once, and its rank waits where it next needs a result.
+    """
     if not stack:
         return False
     is_users_sync = origin(stack[-1]) is not Origin.RUNTIME and bool(SYNCS.search(line))
@@ -208,7 +216,10 @@ def reads_values(stack: Stack, line: str) -> bool:
 
 
 def may_poll_the_device(stack: Stack, line: str) -> bool:
-    """For a thread that sleeps by a timer. Python's own sleeps have that word on their line."""
+    """Tells whether a thread that sleeps by a timer may be polling the device.
+
+    Python's own sleeps have that word on their line.
+    """
     is_own = origin(stack[-1]) is Origin.USER or may_wait_for_the_device(stack, line)
     return is_own and "sleep" not in line
 
@@ -282,7 +293,10 @@ def is_in_a_debugger(stack: Stack) -> bool:
 
 
 def prompts(stack: Stack, line: str) -> bool:
-    """`line` is the innermost line's text, since `input` has no frame of its own."""
+    """Tells whether a stack waits for a person's input.
+
+    `line` is the innermost line's text, since `input` has no frame of its own.
+    """
     names = (f"{frame.module}:{frame.function}" for frame in stack)
     return bool(_CALLS_INPUT.search(line)) or any(map(_PROMPTS.match, names))
 
@@ -309,7 +323,10 @@ _RECEIVES = re.compile(
 
 
 def doing(stack: Stack, state: int, line: str, *, polls: bool) -> WorkState:
-    """`line` is the innermost line's text, and `polls` says that it sleeps between two looks."""
+    """Tells whether a thread works or waits.
+
+    `line` is the innermost line's text, and `polls` says that it sleeps between two looks.
+    """
     if not stack or polls:
         return WorkState.WAITING
     if activity(stack) in (*COMPUTE, Activity.LOADER) or any(map(is_a_layer, stack)):
@@ -334,7 +351,10 @@ def wakes_as_it_waits(stack: Stack) -> bool:
 
 
 def in_its_own_process(stack: Stack) -> Stack:
-    """A forked child keeps its parent's frames."""
+    """Strips the frames that a forked child keeps of its parent.
+
+    A forked child keeps its parent's frames.
+    """
     begins = (
         n
         for n, frame in enumerate(stack)

@@ -120,7 +120,7 @@ def with_modules(frames: Iterable[Frame]) -> Stack:
 
 
 def place(frame: Frame) -> Place:
-    """The file is given from its package on."""
+    """Names a frame as a report does. The file is given from its package on."""
     parts = _INSTALLED.sub("", frame.file).split("/")
     depth = frame.module.count(".") + 1 + (parts[-1] == "__init__.py")
     name = frame.function.rpartition("<locals>.")[2]
@@ -148,7 +148,9 @@ def at(frames: Sequence[Frame]) -> str:
     if not (places := where(frames)):
         return ""
     inner = place(with_modules(frames[-1:])[0])
-    return f" in {places[0]}" + f", inside {inner.function}" * (inner.file != places[0].file)
+    return f" in {places[0]}" + (
+        f", inside {inner.function}" if inner.file != places[0].file else ""
+    )
 
 
 # What code beside training is for, going by the libraries that it calls.

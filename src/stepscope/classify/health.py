@@ -31,7 +31,9 @@ _FAILURES_SHOWN_FOR_S = 3 * 86400.0
 
 
 def read_statuses(control: ControlFolder, *patterns: str) -> tuple[list[Status], list[str]]:
-    """The newest status of every process, and what is wrong with the files that we cannot read."""
+    """Returns the newest status of every process, and what is wrong with the files that we cannot
+    read.
+    """
     patterns = patterns or (f"{NODES}/*.json", "status/*.json")
     deadline = time.time() + _LAST_WRITE_S
     newest, problems = _read_newest(control, patterns)
@@ -42,7 +44,9 @@ def read_statuses(control: ControlFolder, *patterns: str) -> tuple[list[Status],
 
 
 def _is_about_to_be_told(status: Status) -> bool:
-    """The process has just ended, and its monitor has yet to write how, and with what code."""
+    """Tells whether the process has just ended, and its monitor has yet to write how, and with what
+    code.
+    """
     is_recent = time.time() - status.updated < _FROZEN_AFTER_S
     return is_recent and status.monitor != os.getpid() and _ending_is_untold(status)
 
@@ -91,7 +95,7 @@ def _judged(newest: list[Status]) -> list[Status]:
 
 
 def _judge_together(ranks: list[Status]) -> None:
-    """A rank that stands still may only wait for one that has a reason to take no step."""
+    # A rank that stands still may only wait for one that has a reason to take no step.
     writing = list(filter(_is_writing, ranks))
     healths = {status.health for status in writing}
     stopped = [status for status in ranks if status.health == SUSPENDED]
@@ -113,7 +117,7 @@ def _give(statuses: list[Status], health: str) -> None:
 
 
 def _with_start_ups_in_their_runs(statuses: list[Status]) -> list[Status]:
-    """A process joins a run of its job that lacks its rank, and that was alive with it."""
+    # A process joins a run of its job that lacks its rank, and that was alive with it.
     joined = [status for status in statuses if status.start_up_run is None]
     stepped = {(status.host, status.pid, status.process_start) for status in joined}
     ranks = {(status.run, status.rank) for status in joined}
@@ -181,7 +185,7 @@ def _true_health(status: Status, *, others_live: bool) -> str:
 
 
 def _is_suspended(status: Status) -> bool:
-    """Its monitor may have been stopped with it, before or after it could write that."""
+    # Its monitor may have been stopped with it, before or after it could write that.
     age_s = time.time() - status.updated
     if age_s > _FROZEN_AFTER_S and is_on_this_host(status):
         return processes.is_stopped(status.pid) and status.health != "stalled"
@@ -189,7 +193,7 @@ def _is_suspended(status: Status) -> bool:
 
 
 def _has_lost_its_monitor(status: Status) -> bool:
-    """Nothing is then known of the process, except whether it lives."""
+    # Nothing is then known of the process, except whether it lives.
     if status.state == "dead":
         is_untold = status.monitor != os.getpid() and _ending_is_untold(status)
         return is_untold and processes.is_stopped(status.monitor or 0)
@@ -215,7 +219,10 @@ def _recency(status: Status) -> tuple[bool, float, bool]:
 
 
 def true_state(status: Status) -> str:
-    """Its monitor may have died with it, or have stopped writing."""
+    """Returns the state that a process is really in.
+
+    Its monitor may have died with it, or have stopped writing.
+    """
     if status.state in GONE:
         return status.state
     if is_on_this_host(status) and process_start(status.pid) != status.process_start:
@@ -228,7 +235,7 @@ def _lives_unwatched(status: Status) -> bool:
 
 
 def current(statuses: list[Status]) -> list[Status]:
-    """The jobs that still have a living process, or else the job that ended last."""
+    """Returns the jobs that still have a living process, or else the job that ended last."""
     jobs = {
         s.whole_job
         for s in statuses
@@ -240,7 +247,9 @@ def current(statuses: list[Status]) -> list[Status]:
 
 
 def listed(statuses: list[Status]) -> list[Status]:
-    """The current jobs, and those that have ended badly and have not been launched again."""
+    """Returns the current jobs, and those that have ended badly and have not been
+    launched again.
+    """
     jobs, shown = whole_job.by_job(statuses), {status.whole_job for status in current(statuses)}
     relaunches = whole_job.Relaunches(jobs.values())
     for name, job in jobs.items():

@@ -24,7 +24,10 @@ def by_job(statuses: Iterable[Status]) -> dict[str, list[Status]]:
 
 
 def has_roles(job: Sequence[Status]) -> bool:
-    """The ranks of one run do not count, even while some start, but Hogwild's trainers do."""
+    """Tells whether a job has more than one role.
+
+    The ranks of one run do not count, even while some start, but Hogwild's trainers do.
+    """
     apart = {s.run for s in job if s.step or (s.state in GONE and s.world_size == 1)}
     if len({status.role for status in job}) > 1 or len(apart) > 1:
         return True
@@ -32,10 +35,13 @@ def has_roles(job: Sequence[Status]) -> bool:
 
 
 def role_names(job: Sequence[Status]) -> list[str]:
-    """Where one function starts both trainers and others, the others get a name of their own."""
+    """Names the role of each process.
+
+    Where one function starts both trainers and others, the others get a name of their own.
+    """
     trainers = {status.role for status in job if not status.takes_no_steps}
     return [
-        (s.role or "unnamed") + " (no steps)" * (s.takes_no_steps and s.role in trainers)
+        (s.role or "unnamed") + (" (no steps)" if s.takes_no_steps and s.role in trainers else "")
         for s in job
     ]
 
@@ -139,7 +145,7 @@ def _tied_together(statuses: Sequence[Status]) -> list[list[Status]]:
 
 
 def _may_join(group: Sequence[Status], other: Sequence[Status]) -> bool:
-    """They were launched apart, with one control folder. In daemon mode, all jobs have that."""
+    # They were launched apart, with one control folder. In daemon mode, all jobs have that.
     if not group or not other or group[0].mode == "daemon":
         return False
     ours, theirs = ({s.kin.alerts_to for s in each} - {None} for each in (group, other))
@@ -163,7 +169,7 @@ def _span(group: Sequence[Status]) -> tuple[float, float]:
 
 
 def _excuse_the_dismissed(job: Sequence[Status]) -> None:
-    """Workers are also ended in that way when their job fails, or when Ray does."""
+    # Workers are also ended in that way when their job fails, or when Ray does.
     failed = [status for status in job if status.health in ("crashed", "killed")]
     causes = [status.last_seen for status in failed if not status.was_dismissed]
     has_a_driver = any(status.kin.starts_workers for status in job)
@@ -194,7 +200,7 @@ def _judge(job: Sequence[Status]) -> None:
 
 
 def _excuse_those_that_were_ended(job: Sequence[Status]) -> None:
-    """Ray and multiprocessing end a worker with a signal, once its work is done."""
+    # Ray and multiprocessing end a worker with a signal, once its work is done.
     failed = [status for status in job if status.health in ("crashed", "killed")]
     ended, did_without = list(filter(_was_ended, failed)), went_on_after(job)
     fatal = [status for status in failed if not _was_ended(status) and not did_without(status)]

@@ -137,7 +137,10 @@ def show(answer: CaptureResult, *, as_json: bool, most_paths: int | None = None)
 
 
 def show_summary(answer: CaptureResult, arguments: argparse.Namespace) -> Report | None:
-    """Of several roles it takes the first, whose report follows its waits to the others."""
+    """Prints the report on a capture.
+
+    Of several roles it takes the first, whose report follows its waits to the others.
+    """
     saved = next(iter(answer.roles.values()), answer.traces)
     folders = {os.path.dirname(trace) for trace in saved if remote.is_url(trace)}
     copies = {folder: remote.copy_of(folder) for folder in folders}

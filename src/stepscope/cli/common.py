@@ -33,7 +33,7 @@ def add_roots(parser: argparse.ArgumentParser, *, needed: bool = True) -> None:
 
 
 def named_folder(arguments: argparse.Namespace) -> str | None:
-    """With no folder named, that of this host's jobs in daemon mode, if there are any."""
+    """Returns the folder that was named, or else that of this host's jobs in daemon mode."""
     mode = read_mode(os.environ)[0]
     if folder := arguments.folder or (mode and mode.folder):
         return str(folder)
@@ -52,7 +52,7 @@ def future_control_folder(arguments: argparse.Namespace) -> ControlFolder:
 
 
 def control_folder(arguments: argparse.Namespace) -> ControlFolder:
-    """For reading. Each call brings the copy of a mirror up to date."""
+    """Opens the control folder for reading. Each call brings the copy of a mirror up to date."""
     if remote.is_url(named := named_folder(arguments) or "") or named.endswith(".zip"):
         return ControlFolder(locations.without_captures(named))
     control = future_control_folder(arguments)
@@ -82,7 +82,7 @@ def seconds(text: str) -> float:
 
 @contextmanager
 def screen(*, live: bool) -> Iterator[Callable[[Callable[[], str]], None]]:
-    """A screen that is drawn again and again.
+    """Opens a screen that is drawn again and again.
 
     Gives a function that takes the way to make the text, which is not called unless `live`.
     """

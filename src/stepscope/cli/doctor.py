@@ -14,7 +14,7 @@ _WIDTH = 94
 
 
 def patches_text() -> str:
-    """The table of what stepscope replaces in a job."""
+    """Returns the table of what stepscope replaces in a job."""
     lines = ["What stepscope patches in an armed job, of the modules that it imports:"]
     for when, rows in groupby(PATCHES, lambda row: row.when):
         lines.append(f"  {when.capitalize()}")

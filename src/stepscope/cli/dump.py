@@ -102,7 +102,7 @@ def _convert(arguments: argparse.Namespace) -> int:
         failed = (
             f" {counted(len(result.failed), 'file')} failed, wholly or in part; see {FAILED_LIST}."
         )
-        print(printable(line + failed * bool(result.failed)))
+        print(printable(line + (failed if result.failed else "")))
     return int(bool(result.failed))
 
 

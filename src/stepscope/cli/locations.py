@@ -21,7 +21,7 @@ def source(text: str) -> Path:
 
 
 def without_captures(text: str) -> Path:
-    """For a command that reads only control folders."""
+    """Resolves a path for a command that reads only control folders."""
     if remote.is_url(text):
         return remote.copy_of(text, lambda name: not CAPTURE_NAME.search(name))
     return source(text)
@@ -38,7 +38,10 @@ def each_root(texts: list[str], on_failure: Callable[[str, str], None]) -> list[
 
 
 def target(text: str) -> Path:
-    """For a URL, the command writes to this path, and `deliver` sends that on."""
+    """Returns the local path for an output.
+
+    For a URL, the command writes to this path, and `deliver` sends that on.
+    """
     if not remote.is_url(text):
         return Path(text)
     folder = tempfile.TemporaryDirectory(prefix="stepscope-")
@@ -53,5 +56,5 @@ def deliver() -> None:
 
 
 def shown(path: Path) -> str:
-    """As the user has given it."""
+    """Returns a path as the user has given it."""
     return _outputs[path][0] if path in _outputs else _bundles.get(path) or remote.shown(path)

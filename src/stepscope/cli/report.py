@@ -101,7 +101,10 @@ def read(path: Path, jobs: int, peak_tflops: float | None = None, run: str | Non
 
 
 def of_a_job_with_no_model(path: Path) -> Report | None:
-    """Such a job has stored nothing. What earlier runs have stored is still reported as it is."""
+    """Reports on a job that has built no model yet.
+
+    Such a job has stored nothing. What earlier runs have stored is still reported as it is.
+    """
     control = ControlFolder(path)
     if path.is_file() or any(each != control.config and each.is_file() for each in path.rglob("*")):
         return None

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _say_row(check: Check) -> None:
-    """So that the rows are not lost if the self-test is ended before its JSON is whole."""
+    # Otherwise the rows are lost if the self-test is ended before its JSON is whole.
     say(f"{check.name}: {check.result}: {check.detail}")
 
 

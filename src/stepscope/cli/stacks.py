@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json({"runs": [asdict(each) for each in runs]})
     for each in () if arguments.json else runs:
-        process = f", process {each.pid}" * bool(each.pid)
+        process = f", process {each.pid}" if each.pid else ""
         print(printable(f"{each.role}{process}" if each.role else f"Run {each.run}"))
         print(
             stacks_text(each.groups, each.silent_ranks, all_threads=arguments.all_threads),

@@ -18,7 +18,7 @@ from stepscope.util.stderr import printable
 
 
 def captures_of(statuses: Sequence[Status]) -> list[str]:
-    """The captures that a job has saved.
+    """Returns the captures that a job has saved.
 
     The oldest first. A status keeps only its last outcomes, so their folders are searched.
     """

@@ -130,7 +130,7 @@ _SHOWN = (
 
 
 def template(*, on_ascend: bool = False) -> bytes:
-    """Plain JSON with no comments, so that any script can load it, edit it and save it."""
+    """Renders the template as plain JSON, so that any script can load it, edit it and save it."""
     defaults = ConfigSchema.model_validate({}).model_dump(mode="json")
     if not on_ascend:
         defaults["experimental_config"] = {}

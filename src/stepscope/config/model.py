@@ -79,7 +79,7 @@ class Config:
     changed: dict[str, Any]
 
     def with_values(self, **values: Any) -> "Config":
-        """They are not validated."""
+        """Returns a copy with those values, which are not validated."""
         return replace(self, given=self.given | values, **values)
 
     @property
@@ -92,7 +92,7 @@ class Config:
 
     @property
     def trigger_factors(self) -> dict[str, float]:
-        """Of those that are on."""
+        """Returns the factors of the triggers that are on."""
         return {name: factor for name in _TRIGGERS if (factor := self.triggers[name])}
 
     @property
@@ -117,14 +117,19 @@ class Config:
 
     @property
     def switches(self) -> dict[str, bool]:
-        """As the profiler gets them. A light window has no operators for them to describe."""
+        """Returns the switches as the profiler gets them.
+
+        A light window has no operators for them to describe.
+        """
         return {name: self.detail == "full" and getattr(self, name) for name in SWITCHES}
 
     @property
     def ignored_switches(self) -> list[str]:
-        """A sentence, if there are any."""
+        """Says which switches a light window ignores, if any."""
         names = [name for name, on in self.switches.items() if getattr(self, name) and not on]
-        return [f"a light window has no operators, so it ignores {', '.join(names)}"] * bool(names)
+        return (
+            [f"a light window has no operators, so it ignores {', '.join(names)}"] if names else []
+        )
 
     @property
     def length(self) -> int:
@@ -140,14 +145,17 @@ class Config:
 
     @property
     def window_count(self) -> int | None:
-        """None when the windows go on until the file changes."""
+        """Returns the number of windows, or None if they go on until the file changes."""
         if self.repeat is None:
             return None if self.every else 1
         return self.repeat or None
 
     @property
     def disk_cap_mb(self) -> float | None:
-        """An endless series must not fill the disk that the job saves its checkpoints on."""
+        """Returns the most that the captures may take.
+
+        An endless series must not fill the disk that the job saves its checkpoints on.
+        """
         return self.max_disk_mb or (ENDLESS_DISK_CAP_MB if self.window_count is None else None)
 
     def selects(self, rank: int) -> bool:

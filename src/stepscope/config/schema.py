@@ -75,7 +75,7 @@ def _list(value: object) -> object:
 
 
 def parse_ranks(value: object) -> object:
-    """Ranks as a list or a text, where `2-5` stands for a run of them."""
+    """Parses ranks as a list or a text, where `2-5` stands for a run of them."""
     items = _list(value)
     if not isinstance(items, list):
         return items

@@ -50,7 +50,7 @@ def decode(raw: bytes) -> str:
 
 
 def _clean(match: re.Match[str]) -> str:
-    """Every replacement keeps its length, so errors point at the user's own line and column."""
+    # Every replacement keeps its length, so errors point at the user's own line and column.
     if match["word"]:
         return match[0].lower().replace("none", "null")
     if match["comment"] or match["space"]:
@@ -88,6 +88,6 @@ def _syntax_error(text: str, error: json.JSONDecodeError) -> ConfigError:
 
 
 def quote(value: object) -> str:
-    """A user's value for a message: as JSON, on one line, and short."""
+    """Returns a user's value for a message: as JSON, on one line, and short."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -59,7 +59,10 @@ def pack(path: Path, target: Path, read: Callable[[Path], Report], *, traces: bo
 
 
 def files_of_a_run(record: RunRecord) -> Iterator[tuple[str, Content]]:
-    """The statuses are fixed as they are now. Later, a job that trains would look silent."""
+    """Lists what a bundle needs of a run.
+
+    The statuses are fixed as they are now. Later, a job that trains would look silent.
+    """
     job = [member.status for member in record.roles.members] if record.roles else record.statuses
     yield from files_of_job(record.control, {record.run}, job).items()
     fixed = [msgspec.structs.replace(each, as_of=each.as_of or time.time()) for each in job]
@@ -69,7 +72,7 @@ def files_of_a_run(record: RunRecord) -> Iterator[tuple[str, Content]]:
 
 
 def _of_traces(path: Path, report: Report, *, traces: bool) -> tuple[str, dict[str, Content]]:
-    """A digest holds all that a report needs of a trace."""
+    # A digest holds all that a report needs of a trace.
     found = sources.find(path)
     top = found.folder if found.folder.is_dir() else found.folder.parent
     subject = f"{bundle.CAPTURES}/{printable(top.absolute().name)}"
@@ -77,7 +80,8 @@ def _of_traces(path: Path, report: Report, *, traces: bool) -> tuple[str, dict[s
     paths = [*dumps, *found.samples, *([] if report.ranks else cann_logs.files(path))]
     for each in top.iterdir() if found.folder.is_dir() else ():
         is_a_trace = each in found.sources or each.suffix == ".digest" or each.is_dir()
-        paths += [each] * bool(capture.OUR_FILE.fullmatch(each.name) and not is_a_trace)
+        if capture.OUR_FILE.fullmatch(each.name) and not is_a_trace:
+            paths.append(each)
     paths += [each / numerics.FILE_NAME for each in found.inspections]
     named = {digest.source for digest in report.ranks}
     whole = [each for each in found.sources if traces and each.name in named]

@@ -48,7 +48,7 @@ class CaptureResult:
 def wait_for_folder(
     control: ControlFolder, timeout: float | None, tell: Callable[[str], None]
 ) -> None:
-    """So that a mistyped name makes no folder."""
+    """Waits for the job to make its folder, so that a mistyped name makes none."""
     began = time.monotonic()
     if os.path.lexists(control.path) or control.fallback.is_dir():
         return
@@ -63,7 +63,7 @@ def wait_for_folder(
 
 
 def ask(control: ControlFolder, window: dict[str, Any], tell: Callable[[str], None]) -> str:
-    """Write `window` over the config's other keys, such as prof_dir. Returns the request's id."""
+    """Writes `window` over the config's other keys, such as prof_dir. Returns the request's id."""
     control.create()
     _check_the_role(control, window.get("role"))
     old, path = _old_settings(control, tell)
@@ -86,7 +86,7 @@ def withdraw(control: ControlFolder, request: str) -> None:
 
 
 def _check_the_role(control: ControlFolder, role: str | None) -> None:
-    """While nothing steps, the role may be yet to start."""
+    # While nothing steps, the role may be yet to start.
     living = [status for status in read_statuses(control)[0] if status.state not in GONE]
     known = sorted({status.role for status in living if status.role})
     if role not in (None, *known) and any(status.step for status in living):
@@ -96,7 +96,7 @@ def _check_the_role(control: ControlFolder, role: str | None) -> None:
 
 
 def _is_on_ascend(control: ControlFolder) -> bool:
-    """Of a job that has not stepped yet, we know only what is installed beside us."""
+    # Of a job that has not stepped yet, we know only what is installed beside us.
     devices = {s.device for s in read_statuses(control)[0] if s.state not in GONE} - {None}
     return "NPU" in devices if devices else find_spec("torch_npu") is not None
 
@@ -110,7 +110,10 @@ def _as_bytes(settings: dict[str, Any]) -> bytes:
 def _old_settings(
     control: ControlFolder, tell: Callable[[str], None]
 ) -> tuple[dict[str, Any], Path]:
-    """Also gives the file for the new ones. A config that asks for a series is left alone."""
+    """Returns the config's settings, and the file for the new ones.
+
+    A config that asks for a series is left alone.
+    """
     try:
         old = read_snapshot(control.config, text.MAX_BYTES).content
     except FileNotFoundError:

@@ -27,7 +27,7 @@ from stepscope.util.wording import counted, rank_text
 
 
 def explain(config: Config) -> list[str]:
-    """A config in plain words."""
+    """Describes a config in plain words."""
     accepted = [
         f"It accepts {each['kind']} " + (f"in {each['place']}." if each["place"] else "anywhere.")
         for each in config.accept
@@ -56,7 +56,11 @@ def _windows(config: Config) -> list[str]:
     ranks = f"ranks {rank_text(config.rank_list)}" if config.is_rank else "every rank"
     length = f"for {config.seconds:g} s" if config.seconds else f"{counted(config.active, 'step')}"
     length = "until a step goes wrong" if config.watches_numerics and not config.seconds else length
-    what = "looks at the values" + " of" * length[0].isdigit() if config.numerics else "records"
+    what = (
+        "looks at the values" + (" of" if length[0].isdigit() else "")
+        if config.numerics
+        else "records"
+    )
     lines = [f"A window opens {when}, {warmup}{what} {length} on {ranks}."]
     lines += [f"{text.capitalize()}." for text in config.ignored_switches]
     if config.window_count != 1:
@@ -136,7 +140,7 @@ def _torch(*, has_a_job: bool) -> Iterator[Diagnosis]:
 
 
 def _flight_recorder(variables: Mapping[str, str]) -> Iterator[Diagnosis]:
-    """Unlike NCCL's, HCCL's is off unless it is given a size."""
+    # Unlike NCCL's, HCCL's is off unless it is given a size.
     if not variables.get(_RECORDER_SIZE, "").strip().lstrip("0"):
         yield Diagnosis(
             "note",
@@ -226,8 +230,7 @@ def _job(control: ControlFolder) -> Iterator[Diagnosis]:
             "job",
             f"{counted(len(living), 'process')}; rank {first.rank} is {first.health} at "
             f"step {first.step}"
-            + f" ({ago(first)}), counted by {first.driver}"
-            * bool(first.driver),
+            + (f" ({ago(first)}), counted by {first.driver}" if first.driver else ""),
         )
     elif statuses:
         last = statuses[0]

@@ -19,7 +19,7 @@ _DEMO_START_S = 300
 
 
 def armed_environment(control: ControlFolder | None) -> dict[str, str]:
-    """Also for an interpreter that does not read our .pth file."""
+    """Returns an environment that arms a job, also where Python does not read our .pth file."""
     environ = dict(os.environ)
     if control is not None:
         environ[CONFIG_PATH] = str(control.path)

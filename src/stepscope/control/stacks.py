@@ -94,7 +94,7 @@ def _answer(
 
 
 def _group(dumps: list[StackDump]) -> list[StackGroup]:
-    """By the training thread's stack. The rarest comes first."""
+    """Groups the dumps by the training thread's stack. The rarest comes first."""
     by_stack = defaultdict(list)
     for dump in dumps:
         frames = next((thread["frames"] for thread in dump["threads"] if thread["training"]), [])
@@ -116,6 +116,6 @@ def _group(dumps: list[StackDump]) -> list[StackGroup]:
 
 
 def _in_a_collective(group: StackGroup) -> bool:
-    """Of two groups of one size, this one is more likely waiting for the other."""
+    # Of two groups of one size, this one is more likely waiting for the other.
     stack = classify.with_modules(map(stacks.frame_of, group["frames"]))
     return classify.may_wait_for_ranks(stack)

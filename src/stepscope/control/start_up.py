@@ -37,7 +37,10 @@ _SAMPLED_S, _PERIOD_S, _MOST_PROCESSES = 2.0, 0.02, 3
 
 
 def age_s(control: ControlFolder) -> float:
-    """Of a job on this host that has taken no step, and may yet. Otherwise 0."""
+    """Returns the age of a job on this host that has yet to take a step, and otherwise 0.
+
+    Otherwise 0.
+    """
     living = [status for status in read_statuses(control)[0] if status.state not in GONE]
     if any(status.step or status.health == "serving" for status in living):
         return 0
@@ -47,7 +50,7 @@ def age_s(control: ControlFolder) -> float:
 
 
 def glimpse(control: ControlFolder) -> StartUp | None:
-    """Of the oldest process that is no launcher, unless the job has a status of its own."""
+    """Samples the oldest process that is no launcher, unless the job has a status of its own."""
     if any(status.state not in GONE for status in read_statuses(control)[0]):
         return None
     for pid in sorted(launched_with(control))[:_MOST_PROCESSES]:

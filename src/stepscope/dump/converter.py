@@ -79,7 +79,7 @@ def read_only_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def _copy_in_kernel(values: Values, file: BinaryIO) -> bool:
-    """False where the system or the file system cannot."""
+    """Copies the values inside the kernel. Returns False where the system or file system cannot."""
     if sys.platform != "linux":
         return False
     file.flush()
@@ -207,7 +207,10 @@ class AsyncDumpConverter:
     def convert_files(
         self, on_progress: Callable[[float, str], None] = lambda share, name: None
     ) -> Conversion:
-        """A bad file raises nothing: it is in the result, in the list, and on stderr."""
+        """Converts the dumps.
+
+        A bad file raises nothing: it is in the result, in the list, and on stderr.
+        """
         work, jobs = partial(convert_file, self._folder, self._target), self._jobs
         if self._engine == "cann":
             work = partial(_convert_with_cann, _find_cann_converter(), self._folder, self._target)

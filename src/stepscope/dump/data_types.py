@@ -50,7 +50,7 @@ def _e4m3fn(byte: int) -> float:
 
 
 def _hifloat8(byte: int) -> float:
-    """A prefix tells how many of the seven bits are exponent."""
+    # A prefix tells how many of the seven bits are exponent.
     sign, bits = -1 if byte > 127 else 1, byte & 127
     if bits == 0x6F:
         return sign * math.inf

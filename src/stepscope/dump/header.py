@@ -59,13 +59,14 @@ class WireReader:
             fields.setdefault(key >> 3, []).append(
                 slice(at, at + value) if kind == _BYTES else value
             )
-            at += value * (kind == _BYTES)
+            if kind == _BYTES:
+                at += value
         if at > end:
             raise damaged("a field is longer than its header")
         return fields
 
     def numbers(self, message: Message, field: int) -> tuple[int, ...]:
-        """A repeated field, packed or not."""
+        """Reads a repeated field, packed or not."""
         found = []
         for value in message.get(field, ()):
             if isinstance(value, int):
@@ -194,7 +195,8 @@ def _read(descriptor: int) -> Dump:
     for kind, places in (("input", inputs), ("output", outputs)):
         for number, place in enumerate(places):
             tensors.append(_tensor(reader, reader.message(place), kind, number, end))
-            end += tensors[-1].size * (tensors[-1].offset == end)
+            if tensors[-1].offset == end:
+                end += tensors[-1].size
     for place in (*_byte_ranges(header, _BUFFERS), *_byte_ranges(header, _WORKSPACES)):
         buffer = reader.message(place)
         end += 0 if _inline(buffer, 2) else _number_field(buffer, 3)

@@ -88,7 +88,9 @@ class Transposed:
 
 
 def _gathered(array: Array) -> Array:
-    """A contiguous copy, made in pieces whose source stays in the cache while it is scattered."""
+    """Returns a contiguous copy, made in pieces whose source stays in the cache while it is
+    scattered.
+    """
     if array.flags.c_contiguous:
         return array
     copy = np.empty(array.shape, array.dtype)
@@ -104,7 +106,9 @@ def _gathered(array: Array) -> Array:
 
 
 def _boxes(shape: Sequence[int], size: int, most: int) -> Iterator[Box]:
-    """In order, of about `size` values, or up to `most` where that keeps a tile whole."""
+    """Yields boxes in order, of about `size` values, or up to `most` where that keeps a
+    tile whole.
+    """
     axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= size)
     row = math.prod(shape[axis + 1 :])
     step = size // row
@@ -116,7 +120,7 @@ def _boxes(shape: Sequence[int], size: int, most: int) -> Iterator[Box]:
 
 
 def blocks(view: View, shape: Sequence[int]) -> Iterator[Array]:
-    """All values, in order, as contiguous arrays."""
+    """Yields all values, in order, as contiguous arrays."""
     for box in _boxes(shape, BLOCK, math.prod(shape) // 8):
         yield _gathered(view.cut(box))
 
@@ -206,7 +210,7 @@ def _matrices(tensor: Tensor) -> Arrangement:
 
 
 def _channel_tiles(tensor: Tensor) -> _Named:
-    """NC1HWC0, NDC1HWC0 and C1HWNCoC0."""
+    """Reads the layouts NC1HWC0, NDC1HWC0 and C1HWNCoC0."""
     stored = {"NC1HWC0": "NCHWc", "NDC1HWC0": "NDCHWc", "C1HWNCoC0": "CHWNoc"}[tensor.format]
     if len(tensor.shape) != len(stored):
         raise _misfit(tensor)
@@ -233,7 +237,7 @@ def _channel_tiles(tensor: Tensor) -> _Named:
 
 
 def _weights(tensor: Tensor) -> _Named:
-    """FRACTAL_Z and FRACTAL_Z_3D."""
+    """Reads the layouts FRACTAL_Z and FRACTAL_Z_3D."""
     rank = 4 + tensor.format.endswith("3D")
     if len(tensor.shape) >= 4 and len(tensor.original_shape) == rank:
         for order, sizes in _readings(tensor, rank):
@@ -243,7 +247,7 @@ def _weights(tensor: Tensor) -> _Named:
 
 
 def _weights_view(tensor: Tensor, sizes: Sizes) -> Callable[[Array], View] | None:
-    """The stored axes are bundle, depth, C1, height and width, all in one, then N1, N0 and C0."""
+    # The stored axes are bundle, depth, C1, height and width, all in one, then N1, N0 and C0.
     *leading, n1, n0, c0 = tensor.shape
     groups, inputs = tensor.groups, sizes["C"]
     outputs, left_over = divmod(sizes["N"], groups)
@@ -265,7 +269,7 @@ def _weights_view(tensor: Tensor, sizes: Sizes) -> Callable[[Array], View] | Non
 
 
 def _readings(tensor: Tensor, rank: int) -> Iterator[tuple[str, Sizes]]:
-    """What the axes of the original shape may mean, likeliest first. A dump seldom says."""
+    """Returns what the axes of the original shape may mean, likeliest first. A dump seldom says."""
     for order in sorted(ORDERS[rank], key=lambda order: order != tensor.original_format):
         for axes in combinations(order, len(tensor.original_shape)):
             given = dict(zip(axes, tensor.original_shape, strict=True))
@@ -328,7 +332,7 @@ class Values(NamedTuple):
         return blocks(view, self.arrangement.view_shape)
 
     def _stored(self, first: int, count: int) -> Array:
-        """Mapped, and unmapped once the last array on it is gone."""
+        """Maps the stored values, which are unmapped once the last array on them is gone."""
         kind = self.type
         start = self.tensor.offset + first * kind.stored.itemsize // kind.per_byte
         skipped = start % mmap.ALLOCATIONGRANULARITY
@@ -389,5 +393,5 @@ def _is_too_small(tensor: Tensor, kind: DataType) -> bool:
 
 
 def _can_exist(shape: tuple[int, ...]) -> bool:
-    """NumPy refuses even an empty array whose other axes are too long."""
+    # NumPy refuses even an empty array whose other axes are too long.
     return math.prod(filter(None, shape)) < 2**56

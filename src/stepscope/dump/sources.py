@@ -81,7 +81,7 @@ def _mapping(path: Path, notes: list[str]) -> dict[str, str]:
 
 
 def _free_stem(name: str, taken: dict[str, int]) -> str:
-    """Letter case does not count, since it does not on every file system."""
+    # Letter case does not count, since it does not on every file system.
     op_type, dot, rest = _UNSAFE.sub("_", name).partition(".")
     op_name, second_dot, fields = rest.partition(".")
     head, tail = op_type + dot + op_name.rpartition("_")[2], second_dot + fields
@@ -118,7 +118,7 @@ def default_jobs() -> int:
 def map_files(
     work: Callable[[DumpFile], T], sources: Sequence[DumpFile], jobs: int | None
 ) -> Iterator[tuple[DumpFile, T | None]]:
-    """Each source with its result, which is None if its process was killed."""
+    """Yields each source with its result, which is None if its process was killed."""
     small = [source for source in sources if source.size < LARGE_BYTES]
     if jobs is None:
         worth_it = sum(source.size + _BYTES_A_FILE for source in small) > _WORTH_A_POOL

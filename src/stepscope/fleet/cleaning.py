@@ -32,7 +32,10 @@ class Item:
 
 
 def plan(roots: Sequence[Path], older_than_s: float | None, most_bytes: float | None) -> list[Item]:
-    """The oldest go first. What a live job has counts towards the size, and stays."""
+    """Chooses what to remove.
+
+    The oldest go first. What a live job has counts towards the size, and stays.
+    """
     items = sorted(_items(roots), key=lambda item: item.time)
     chosen, left = [], sum(item.bytes for item in items)
     for item in items:
@@ -61,7 +64,7 @@ def _items(roots: Sequence[Path]) -> Iterator[Item]:
     known: dict[Path, list[Status] | None] = {}
 
     def statuses_in(path: Path) -> list[Status] | None:
-        """None where one cannot be read, since that one's job may be alive."""
+        """Returns None where one cannot be read, since that one's job may be alive."""
         if path not in known:
             statuses, problems = read_statuses(ControlFolder(path))
             is_closed = (path / "status").exists() and not os.access(
@@ -84,7 +87,7 @@ def _items(roots: Sequence[Path]) -> Iterator[Item]:
 
 
 def _may_live(status: Status) -> bool:
-    """From another host, a job that is suspended looks like one whose node has died."""
+    # From another host, a job that is suspended looks like one whose node has died.
     is_recent = time.time() - status.updated < LONGEST_SUSPENSION_S
     return status.state not in GONE or (
         status.state == "silent" and (is_recent or is_on_this_host(status))
@@ -131,7 +134,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
         if capture.OUR_FILE.fullmatch(path.name) and not path.is_symlink():
             inside = (Path(where, name) for where, _, names in os.walk(path) for name in names)
             yield from (each for each in inside if _is_torch_npus(each, path))
-            yield from [path] * path.is_file()
+            if path.is_file():
+                yield path
 
 
 def _is_torch_npus(path: Path, result: Path) -> bool:

@@ -67,7 +67,7 @@ class Confirmation:
 
 
 def _is_a_cause(status: Status) -> bool:
-    """No later ending can then explain it better, and its container may be about to end."""
+    # No later ending can then explain it better, and its container may be about to end.
     has_raised = status.crash is not None and status.crash.kind != "SystemExit"
     was_killed = status.signal not in (None, signal.SIGTERM, signal.SIGABRT)
     return was_killed or (has_raised and not Ending(status).only_followed)
@@ -100,7 +100,7 @@ class IncidentWatcher:
     def __init__(
         self, receivers: Sequence[Receiver], tell: Callable[[str], None], patience_s: float
     ) -> None:
-        """It tries to deliver each message for that long."""
+        """Prepares to deliver each message, for at most `patience_s`."""
         self.outboxes = {each.id: Outbox(each, tell, patience_s) for each in receivers}
         self._ledgers: dict[tuple[Path, str], AlertLog] = {}
         self._confirmation, self._began = Confirmation(), time.time()
@@ -129,7 +129,7 @@ class IncidentWatcher:
         return any(outbox.waiting_in(self._ledger(control, each)) for each, outbox in pairs)
 
     def deliver(self, control: ControlFolder) -> None:
-        """Also what another sender has left undelivered."""
+        """Sends the folder's messages, also those that another sender has left."""
         for receiver, outbox in self.outboxes.items():
             outbox.send(self._ledger(control, receiver))
 
@@ -154,7 +154,7 @@ class IncidentWatcher:
 
 
 def _open(job: FoundJob, row: Job, ledger: AlertLog, own: Incident | None) -> None:
-    """Each hang is told, since people requeue on it."""
+    # Each hang is told, since people requeue on it.
     finding = row.finding if row.finding is not None and row.finding.share_of is None else None
     finding = finding or plain_finding(row.health, f"The job is {row.health}", row.problem or "")
     entry, crashes = _entry(job, finding), (s.crash for s in job.failing if s.crash)
@@ -189,7 +189,7 @@ def _follow(job: FoundJob, ledger: AlertLog, incident: Incident) -> bool:
 
 
 def _recover(job: FoundJob, ledger: AlertLog) -> bool:
-    """A crash is over once the same command has been launched again, and has got further."""
+    # A crash is over once the same command has been launched again, and has got further.
     stepped_at = max(status.last_step_at or 0 for status in job.members)
     summary = _FINISHED if job.health == "finished" else "The job is training again"
     if (own := _about(job, ledger, _STOPPED)) is not None and own.last.is_open:
@@ -230,7 +230,7 @@ def _judge_the_trends(job: FoundJob, ledgers: list[AlertLog]) -> None:
 
 
 def _judge_the_values(job: FoundJob, ledgers: list[AlertLog]) -> None:
-    """The statuses alone tell, so this needs no rest between two looks."""
+    # The statuses alone tell, so this needs no rest between two looks.
     finding = job.not_finite
     for ledger in ledgers:
         incident = _about(job, ledger, _NOT_FINITE)
@@ -278,7 +278,8 @@ def _add(
     last, now = incident.last, time.time()
     verb = "ends" if not changes.get("is_open", True) else "follows"
     evidence = f"This {verb} the alert of {clock(last.opened_at)}: {last.summary}."
-    evidence += f" It happened {last.count} times." * (event != "repeated" and last.count > 1)
+    if event != "repeated" and last.count > 1:
+        evidence += f" It happened {last.count} times."
     kind = last.failure.partition(" ")[0] if event == "repeated" else event
     row, finding = jobs.row(job, analyses=False), plain_finding(kind, summary, evidence)
     entry = replace(last, version=VERSION, time=now, told_at=now, told_count=last.count, **changes)
@@ -287,7 +288,7 @@ def _add(
 
 
 def _about(job: FoundJob, ledger: AlertLog, topic: str) -> Incident | None:
-    """It goes by the processes, since a run gets another name at its first step."""
+    # It goes by the processes, since a run gets another name at its first step.
     processes = {status.process for status in job.members}
     runs = {run for status in job.members for run in (status.run, status.files_run)}
     for incident in ledger.incidents(topic)[::-1]:
@@ -326,5 +327,5 @@ def _is_counted(job: FoundJob, ledger: AlertLog) -> bool:
 
 
 def _is_ours_to_tell(job: FoundJob) -> bool:
-    """Where each node has a folder of its own, the first rank's speaks for all."""
+    # Where each node has a folder of its own, the first rank's speaks for all.
     return job.lead.rank == 0 or not job.lead.step

@@ -69,7 +69,10 @@ class FoundJob:
         return [s for s in bad if not (did_without(s) if s.takes_no_steps else self._is_outrun(s))]
 
     def _is_outrun(self, status: Status) -> bool:
-        """As one of Hogwild's may be. The job hangs only once the others stand still too."""
+        """Tells a stalled trainer whose peers go on, as one of Hogwild's may be.
+
+        The job hangs only once the others stand still too.
+        """
         stalled_at = (status.last_step_at or status.began) + (status.stalled_after_s or inf)
         alike = (each for each in self.members if each.kin.command == status.kin.command)
         return (status.health == "stalled" and status.state not in GONE) and any(
@@ -102,8 +105,9 @@ class FoundJob:
 def in_folder(control: ControlFolder, since: float = inf) -> tuple[list[FoundJob], list[str]]:
     """Gives those that `status` lists, and all that have lived since then. The oldest is first."""
     statuses, problems = read_statuses(control)
-    if not os.access(control.path / "status", os.R_OK | os.X_OK):
-        problems += ["Permission denied"] * os.path.exists(control.path / "status")
+    folder = control.path / "status"
+    if os.path.exists(folder) and not os.access(folder, os.R_OK | os.X_OK):
+        problems.append("Permission denied")
     shown = {status.whole_job for status in listed(statuses)}
     recent = shown | {status.whole_job for status in statuses if status.updated >= since}
     found = [
@@ -115,7 +119,7 @@ def in_folder(control: ControlFolder, since: float = inf) -> tuple[list[FoundJob
 
 
 def find(roots: Sequence[Path], since: float = inf) -> tuple[list[FoundJob], list[Job]]:
-    """Also gives a row for each folder that cannot be read."""
+    """Finds the jobs below the roots, and gives a row for each folder that cannot be read."""
     found, unreadable = [], list[tuple[Path, str]]()
     paths = (path for root in roots for path in control_folders(root.absolute(), unreadable))
     for control in map(ControlFolder, dict.fromkeys(paths)):
@@ -200,7 +204,10 @@ def incidents(job: FoundJob, report: Report) -> dict[str, Finding]:
 
 
 def is_slowed(finding: Finding) -> bool:
-    """A cost alleges no fault, so it never alerts."""
+    """Tells whether a finding is a slowdown of the run.
+
+    A cost alleges no fault, so it never alerts.
+    """
     return (finding.kind, finding.claim, finding.basis) == ("slowdown", "regression", Basis.RUN)
 
 

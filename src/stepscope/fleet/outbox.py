@@ -76,7 +76,7 @@ class AlertLog:
         return sorted(found, key=lambda incident: incident.last.time)
 
     def add(self, run: str, topic: str, after: Incident | None, entry: AlertRecord) -> bool:
-        """False if someone else has just added to that incident."""
+        """Adds an entry to an incident. Returns False if someone else has just done so."""
         name = self._stem(run, topic, after.number + 1 if after else 1)
         if entry.message is not None:
             entry.message["id"] = name
@@ -95,7 +95,7 @@ class AlertLog:
         return list(found.values())
 
     def create(self, name: str, document: object) -> Path | None:
-        """None if the file exists."""
+        """Writes a new file. Returns None if it exists."""
         content = encode_document(document)
         with suppress(FileExistsError):
             try:
@@ -177,7 +177,10 @@ class Outbox:
         return not self._untried
 
     def waiting_in(self, ledger: AlertLog) -> list[tuple[str, Message]]:
-        """An incident's messages keep their order, and wait for no other incident's."""
+        """Lists the messages to send next.
+
+        An incident's messages keep their order, and wait for no other incident's.
+        """
         waiting = (
             [each for each in messages if (ledger.control.path, each[0]) not in self._done_with]
             for messages in ledger.undelivered()
@@ -243,7 +246,7 @@ class Outbox:
         return None
 
     def _holds(self, ledger: AlertLog, name: str, ours: Path) -> bool:
-        """Others may have come and gone since we looked, and have removed a claim of that name."""
+        # Others may have come and gone since we looked, and have removed a claim of that name.
         claims = _claims(ledger, name)
         holds = claims.get(max(claims, default=0)) == ours and not ledger.paths(name + DELIVERED)
         for path in set(claims.values()) - {ours} if holds else [ours]:

@@ -38,9 +38,13 @@ _NO_EMBEDS = 1 << 2
 
 
 def message_about(job: Job, finding: Finding, event: str, count: int = 1) -> Message:
-    """`event` is "incident", "repeated", "ended", "recovered" or "test"."""
+    """Builds the message about an incident.
+
+    `event` is "incident", "repeated", "ended", "recovered" or "test".
+    """
     parts = [f"{job.name}: {finding.summary}.", finding.evidence, finding.remedy]
-    parts += [f"For the whole report: stepscope report {job.path}"] * (event == "incident")
+    if event == "incident":
+        parts.append(f"For the whole report: stepscope report {job.path}")
     text = "\n".join(shortened(printable(part), _LONGEST_PART) for part in parts if part)
     known = {name: getattr(job, name) for name in ("path", "run", "owner", "health", "command")}
     ours = {"version": VERSION, "event": event, "text": text, "job": job.name, "job_id": job.id}
@@ -48,7 +52,10 @@ def message_about(job: Job, finding: Finding, event: str, count: int = 1) -> Mes
 
 
 def for_address(message: Message, url: str) -> Message:
-    """A chat goes by the path, since companies have hosts of their own for some."""
+    """Shapes a message for the chat at that address.
+
+    A chat goes by the path, since companies have hosts of their own for some.
+    """
     path, text = urlsplit(url).path.rstrip("/"), message["text"].replace("@", f"@{_JOINER}")
     without_tags = text.replace("<", f"<{_JOINER}")
     if "/open-apis/bot/" in path:
@@ -71,7 +78,7 @@ def for_address(message: Message, url: str) -> Message:
 
 
 def _card_for_teams(text: str) -> Message:
-    """A TextRun, unlike a TextBlock, knows no Markdown."""
+    # A TextRun, unlike a TextBlock, knows no Markdown.
     body = [
         {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": line}]}
         for line in text.split("\n")
@@ -82,7 +89,7 @@ def _card_for_teams(text: str) -> Message:
 
 
 def _cut(text: str, most: int, size: Callable[[str], int]) -> str:
-    """The longest lines give way, so that each part keeps its beginning."""
+    # The longest lines give way, so that each part keeps its beginning.
     lines, width = text.split("\n"), len(text)
     while size(text) > most:
         width = int(0.95 * width)
@@ -105,7 +112,7 @@ class DeliveryError(StepscopeError):
         is_final: bool = False,
         has_arrived: bool = False,
     ) -> None:
-        """It is final if this sender need not try again, and has arrived if nobody may."""
+        # It is final if this sender need not try again, and has arrived if nobody may.
         super().__init__(why)
         self.retry_after_s, self.is_final, self.has_arrived = retry_after_s, is_final, has_arrived
 
@@ -113,7 +120,7 @@ class DeliveryError(StepscopeError):
 class Receiver(Protocol):
     @property
     def id(self) -> str:
-        """Those that tell one receiver do so once between them."""
+        """Names the receiver. Those that tell one receiver do so once between them."""
 
     def send(self, message: Message, on_its_way: Callable[[], None]) -> None:
         """Tries once, and raises a Failure. It calls back before it waits for the answer."""
@@ -185,7 +192,7 @@ class Webhook:
 
 
 def _seconds(retry_after: str | None) -> float:
-    """The header has either seconds or a date."""
+    # The header has either seconds or a date.
     seconds = 0.0
     with suppress(TypeError, ValueError):
         seconds = parsedate_to_datetime(retry_after or "").timestamp() - time.time()

@@ -72,7 +72,7 @@ class TrackerExport:
         return not self._unsent
 
     def update(self, job: FoundJob, *, is_last: bool) -> None:
-        """The figures are those of the job's first rank."""
+        """Sends what is new. The figures are those of the job's first rank."""
         lead, self.tracker.job_is_alive = job.lead, job.is_alive
         offset = 0 if lead.global_step is None else lead.global_step - lead.step
         reader = self._readers.setdefault(lead.run, step_log.StepLogReader(job.control, lead.run))
@@ -162,7 +162,10 @@ class MlflowRun:
         return dict(json.loads(self._tags.get(_PROGRESS, "{}")))
 
     def send_points(self, points: list[Point], progress: Progress) -> bool:
-        """MLflow keeps one of two equal rows, so a send that is cut off may be repeated."""
+        """Sends the points, and notes how far the export has come.
+
+        MLflow keeps one of two equal rows, so a send that is cut off may be repeated.
+        """
         metric = self._mlflow.entities.Metric
         metrics = [
             metric(name, value, int(1000 * point.time), point.step)

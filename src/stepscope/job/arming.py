@@ -18,7 +18,9 @@ _tried = False
 
 
 def arm(*, again: bool = False) -> None:
-    """Wait for torch to be imported, if the environment asks for it. A second call does nothing.
+    """Waits for torch to be imported, if the environment asks for it.
+
+    A second call does nothing.
 
     `again` is for a process in which it did not ask before.
     """
@@ -70,7 +72,9 @@ def _complain_once(complaints: list[str]) -> None:
 
 
 def _watch_a_named_role(mode: environment.Mode) -> None:
-    """Not in the programs that it starts in turn, which may be many and brief."""
+    """Has a named role watched, but not the programs that it starts, which may be many
+    and brief.
+    """
     is_a_tool = program() != "-c" and runs_a_tool(program())
     if role.given not in ("", os.environ.get(_ROLE_IS_TAKEN)) and not is_a_tool:
         os.environ[_ROLE_IS_TAKEN] = role.given
@@ -136,5 +140,5 @@ def _take_over_npu_api(module: "ModuleType") -> None:
 
 
 def _stand_down_npu(module: "ModuleType") -> None:
-    """torch_npu arms itself from the same variables, which our children must still inherit."""
+    # torch_npu arms itself from the same variables, which our children must still inherit.
     module._NonIntrusiveProfile.init = staticmethod(lambda: None)

@@ -40,7 +40,10 @@ def arm(folder: str) -> str:
 
 
 def _instances(torch: Any) -> tuple[list[Any], bool]:
-    """By their references to their classes. `gc.get_objects` would expose half-made tuples."""
+    """Finds optimizers and parameters by their references to their classes.
+
+    `gc.get_objects` would expose half-made tuples.
+    """
     kinds = [torch.optim.Optimizer]
     for kind in kinds:
         kinds += type.__subclasses__(kind)

@@ -18,20 +18,20 @@ T = TypeVar("T")
 
 
 def never_compiled(function: F) -> F:
-    """The function's own frame always runs as plain Python."""
+    """Marks a function so that its own frame always runs as plain Python."""
     when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(function.__code__))
     return function
 
 
 def opaque(function: F) -> F:
-    """Also, a compiled caller breaks its graph there rather than looking inside."""
+    """Marks a function as never compiled, and so that a compiled caller breaks its graph there."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return never_compiled(function)
 
 
 @opaque
 def outside_compiler(function: Callable[..., T], *args: Any) -> T:
-    """Call `function` with compilation off for everything that it calls."""
+    """Calls `function` with compilation off for everything that it calls."""
     if "torch._dynamo" not in sys.modules:
         return function(*args)
     switch = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
@@ -57,7 +57,7 @@ when_imported("torch._dynamo", _use_torchs_test)
 
 
 def must_stay_one_graph() -> bool:
-    """While tracing: whether a graph break would be an error, as with `fullgraph=True`."""
+    """Tells, while tracing, whether a graph break would be an error, as with `fullgraph=True`."""
     frame = sys._getframe().f_back
     while frame is not None:
         if frame.f_globals.get("__name__") == "torch._dynamo.symbolic_convert":
@@ -100,7 +100,7 @@ FOR_GOOD = ExitStack()
 
 
 def patch(undo: ExitStack, owner: object, name: str, wrap: Callable[[Patch], Any]) -> None:
-    """Until `undo`. Patches may be undone in any order."""
+    """Replaces an attribute until `undo`. Patches may be undone in any order."""
     applied = Patch(getattr(owner, name), vars(owner).get(name, _INHERITED))
     applied.replacement = wrap(applied)
     is_a_builtin = callable(applied.original) and not hasattr(applied.original, "__get__")
@@ -114,7 +114,10 @@ def patch(undo: ExitStack, owner: object, name: str, wrap: Callable[[Patch], Any
 
 
 def around(wrapper: Callable[..., Any]) -> Callable[[Patch], Callable[..., Any]]:
-    """For a patch that stays. `wrapper` gets the original, and then the call's own arguments."""
+    """Makes a wrapper for a patch that stays.
+
+    `wrapper` gets the original, and then the call's own arguments.
+    """
 
     def wrap(applied: Patch) -> Callable[..., Any]:
         @never_compiled
@@ -128,7 +131,7 @@ def around(wrapper: Callable[..., Any]) -> Callable[[Patch], Callable[..., Any]]
 
 
 def _like_a_builtin(call: Any, original: Any, module: ModuleType, name: str) -> Any:
-    """A function would become a method in a class that keeps it, and cloudpickle would copy it."""
+    # A function would become a method in a class that keeps it, and cloudpickle would copy it.
     members = {
         "__call__": staticmethod(call),
         "__reduce__": lambda self: name,

@@ -71,7 +71,7 @@ class Meter:
         self.stop_sharing()
 
     def stop_sharing(self) -> None:
-        """Until there is a monitor, and in the child of a fork, the words are for nobody."""
+        """Keeps the words private: until there is a monitor, and in the child of a fork."""
         self.on = self.is_traced = False
         self.device: DeviceMarks | None = None
         # Only during a step whose work is counted.

@@ -115,7 +115,7 @@ class StepSelection:
 
     @never_compiled
     def should_take_over(self, candidate: Candidate) -> bool:
-        """Called for each step of an optimizer that does not drive."""
+        """Tells, at a step of an optimizer that does not drive, whether it should."""
         driver = self.driver
         if driver is None or driver.reference() is None or candidate.priority > driver.priority:
             return True
@@ -124,7 +124,7 @@ class StepSelection:
         return candidate.streak > max(PATIENCE, 2 * driver.longest_rest)
 
     def adopt(self, candidate: Candidate, optimizer: Any) -> bool:
-        """Make it the driver and correct the count. Returns whether this step is a new one."""
+        """Makes it the driver and corrects the count. Returns whether this step is a new one."""
         self._stop_counting_backward(0)
         previous, is_new = self.driver, True
         if previous is not None and previous.reference() is not None:
@@ -143,14 +143,14 @@ class StepSelection:
         return is_new
 
     def pin(self, name: str, born_at: int) -> bool:
-        """From now on only `name` counts. Returns whether this step is a new one."""
+        """Lets only `name` count from now on. Returns whether this step is a new one."""
         self._stop_counting_backward(born_at)
         is_new = self.driver is None or not self._settle_first_round(born_at)
         self.pinned, self.driver_id, self.global_offset = name, 0, None
         return is_new
 
     def _stop_counting_backward(self, count: int) -> None:
-        """Those passes have proved to be no steps, so the job's own numbers hold again."""
+        # Those passes have proved to be no steps, so the job's own numbers hold again.
         if self.counts_backward:
             self.counts_backward = False
             self.renumber(count)
@@ -158,7 +158,7 @@ class StepSelection:
 
     @staticmethod
     def _settle_first_round(born_at: int) -> bool:
-        """Others that stepped just before the rightful driver's first step were part of it."""
+        # Others that stepped just before the rightful driver's first step were part of it.
         if 0 < counter.count - born_at <= PATIENCE:
             counter.count = born_at + 1
             return True
@@ -177,7 +177,7 @@ _FRAMEWORKS: dict[str, Callable[[Any], Any]] = {
 
 
 def steps_taken(optimizer: Any) -> int | None:
-    """The step number that a resumed job itself goes by.
+    """Finds the step number that a resumed job itself goes by.
 
     How many steps the job has taken, with the one that `optimizer` has just finished.
     """

@@ -9,7 +9,7 @@ from stepscope.manual.profilers import BaseProfiler
 
 
 def _base_class() -> Any:
-    """Lightning comes under two names. The job's own goes first."""
+    # Lightning comes under two names. The job's own goes first.
     names = sorted(("lightning", "pytorch_lightning"), key=lambda name: name not in sys.modules)
     for name in filter(find_spec, names):
         package = "lightning.pytorch" if name == "lightning" else name

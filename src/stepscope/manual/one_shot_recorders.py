@@ -28,10 +28,10 @@ class OneShotRecorder(Protocol):
     def begin(self, step: int) -> None: ...
 
     def is_last_step(self) -> bool:
-        """Called as a step ends."""
+        """Tells, as a step ends, whether it was the last."""
 
     def save(self) -> Path:
-        """Stop, from whatever state `begin` reached, and write the result."""
+        """Stops, from whatever state `begin` reached, and writes the result."""
 
 
 def make_recorder(
@@ -113,7 +113,10 @@ class _AscendOneShot:
         return saves or not self._scheduled
 
     def save(self) -> Path:
-        """torch_npu's parser makes fork the start method of the whole process."""
+        """Stops and parses, and keeps the job's start method.
+
+        torch_npu's parser makes fork the start method of the whole process.
+        """
         start_method = multiprocessing.get_start_method(allow_none=True)
         try:
             return self._stop_and_parse()
@@ -139,7 +142,7 @@ class _AscendOneShot:
 
 
 def _publish(trace: Path, folder: Path, header: dict[str, Any]) -> Path:
-    """Ranks that finish in the same second take the following seconds for their names."""
+    # Ranks that finish in the same second take the following seconds for their names.
     for moment in count(int(time.time())):
         target = folder / time.strftime("torch_prof_%Y%m%d%H%M%S.json", time.localtime(moment))
         if os.path.lexists(target):

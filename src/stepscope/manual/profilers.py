@@ -31,11 +31,11 @@ class BaseProfiler(ABC):
 
     @abstractmethod
     def start(self, action_name: str) -> None:
-        """Begin an action."""
+        """Begins an action."""
 
     @abstractmethod
     def stop(self, action_name: str) -> None:
-        """End an action."""
+        """Ends an action."""
 
     @contextmanager
     def profile(self, action_name: str) -> Iterator[str]:
@@ -61,15 +61,15 @@ class BaseProfiler(ABC):
             yield item
 
     def _cancel(self, action_name: str) -> None:
-        """End an action that turned out to be none."""
+        """Ends an action that turned out to be none."""
         self.stop(action_name)
 
     def summary(self) -> str:
-        """The results so far, as text."""
+        """Returns the results so far, as text."""
         return ""
 
     def describe(self) -> str:
-        """Print the summary, and return it."""
+        """Prints the summary, and returns it."""
         if text := self.summary():
             print(text, flush=True)
         return text
@@ -192,7 +192,7 @@ class Profiler(BaseProfiler):
             marks.current.end(action)
 
     def stats(self) -> dict[str, ActionStats]:
-        """Of the actions that have ended at least once, by falling total."""
+        """Returns the figures of the actions that have ended at least once, by falling total."""
         known = [
             (n, stats) for n, action in list(self._actions.items()) if (stats := action.stats())
         ]
@@ -235,7 +235,7 @@ class AdvancedProfiler(BaseProfiler):
         self._warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker starts afresh, since cProfile cannot be pickled."""
+        # A spawned worker starts afresh, since cProfile cannot be pickled.
         return type(self), (self._path, self._limit)
 
     def start(self, action_name: str) -> None:
@@ -270,7 +270,7 @@ class AdvancedProfiler(BaseProfiler):
         return text.getvalue()
 
     def describe(self) -> str:
-        """Write the summary to `output_filename`, or else print it, and return it."""
+        """Writes the summary to `output_filename`, or else prints it, and returns it."""
         if self._path is None:
             return super().describe()
         path, rank, text = self._path, identify(os.environ).rank, self.summary()
@@ -285,7 +285,7 @@ class AdvancedProfiler(BaseProfiler):
 
 
 def _usable(name: str | os.PathLike[str]) -> Path:
-    """Checked now, rather than after days of training."""
+    """Checks the file now, rather than after days of training."""
     try:
         path = Path(name).expanduser().absolute()
         path.parent.mkdir(parents=True, exist_ok=True)

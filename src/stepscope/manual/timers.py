@@ -14,13 +14,13 @@ from stepscope.protocol.identity import process_group
 
 
 def synchronize() -> None:
-    """Not while a graph is being captured, which it would ruin."""
+    """Waits for the device, except while a graph is being captured, which that would ruin."""
     if not (backend := current_backend()).capturing_a_graph():
         backend.synchronize()
 
 
 def record_event() -> Any:
-    """On the current stream. None where the host's clock has to do."""
+    """Records an event on the current stream. None where the host's clock has to do."""
     backend = current_backend()
     if backend.runtime is None or backend.capturing_a_graph():
         return None
@@ -100,7 +100,7 @@ class Timer:
             self.stop()
 
     def reset(self) -> None:
-        """Forget all spans, and stop if running."""
+        """Forgets all spans, and stops if running."""
         self._began, self._event, self._total, self._count = None, None, 0.0, 0
         self._spans.clear()
         if marks.current is not None:
@@ -131,7 +131,7 @@ class Timer:
             self._event = record_event()
 
     def _end_on_device(self, began: float) -> float:
-        """The seconds that are known by now."""
+        """Returns the seconds that are known by now."""
         first, self._event = self._event, None
         if first is not None and (last := record_event()) is not None:
             self._spans.add(first, last)
@@ -202,7 +202,8 @@ class Timers:
         unit: str = "min",
         across_ranks: bool = False,
     ) -> str | tuple[str, dict[str, float]]:
-        """A line with each timer's total, count, average and share of `e2e_cost`, all in `unit`.
+        """Returns a line with each timer's total, count, average and share of `e2e_cost`, all in
+        `unit`.
 
         `across_ranks` adds minimum and maximum. It is a collective, so every rank must call it.
         """
@@ -239,7 +240,7 @@ class Timers:
         normalizer: float = 1.0,
         reset: bool = False,
     ) -> None:
-        """Write each timer's seconds as the scalar `<name>-time`."""
+        """Writes each timer's seconds as the scalar `<name>-time`."""
         _above_zero("normalizer", normalizer)
         for timer in self._named(names):
             writer.add_scalar(f"{timer.name}-time", timer.elapsed(reset) / normalizer, iteration)
@@ -247,11 +248,14 @@ class Timers:
     def min_max(
         self, names: Names = None, reset: bool = False, group: Any = None
     ) -> dict[str, tuple[float, float]]:
-        """Each timer's least and most seconds among the ranks that have it. A collective."""
+        """Returns each timer's least and most seconds among the ranks that have it.
+
+        A collective.
+        """
         return _spreads({timer.name: timer.elapsed(reset) for timer in self._named(names)}, group)
 
     def _named(self, names: Names) -> list[Timer]:
-        """A timer that has not been used yet, such as one for evaluation, is left out."""
+        # A timer that has not been used yet, such as one for evaluation, is left out.
         if names is None:
             return list(self._timers.values())
         wanted = dict.fromkeys([names] if isinstance(names, str) else names)

@@ -61,7 +61,10 @@ class Alerts:
             self._folders.setdefault(_key(process), _Folder()).news[process] = None
 
     def holds_up(self, process: JobProcess) -> bool:
-        """One that has failed waits for its alert, since its container may end with it."""
+        """Tells whether a process must wait before it exits.
+
+        One that has failed waits for its alert, since its container may end with it.
+        """
         folder = self._folders.get(_key(process))
         has_failed = process.has_ended and process.trouble not in (None, STANDS_STILL)
         return bool(folder and has_failed and (folder.has_news or folder.judging))
@@ -122,7 +125,7 @@ def _follow_the_senders(folder: _Folder) -> None:
 
 
 def _is_due(folder: _Folder) -> bool:
-    """The trends of a job on many nodes are for the node of its first rank."""
+    # The trends of a job on many nodes are for the node of its first rank.
     firsts = [each for each in list(folder.news) if each.step and not each.context.identity.rank]
     is_young = any(time() - process.since < _LATELY_S for process in firsts)
     is_lively = is_young or monotonic() - folder.changed_at < _LATELY_S
@@ -134,7 +137,7 @@ def _is_due(folder: _Folder) -> bool:
 
 
 def _judge(folder: _Folder, path: str, url: str) -> None:
-    """It outlives the monitor if it must. Any user could read the address in its arguments."""
+    # It outlives the monitor if it must. Any user could read the address in its arguments.
     at_trends = "" if folder.has_news else "trends"
     folder.has_news, folder.judged_at = False, monotonic()
     try:

@@ -19,7 +19,10 @@ def start_thread(work: Callable[[], None], on_failure: Callable[[str], None]) ->
 
 
 def attempt(work: Callable[[], object], backoff: Backoff, event_log: EventLog) -> bool:
-    """Most errors pass: a folder comes back, or a disk gets room again."""
+    """Does the work unless it is resting after an error, and returns whether it succeeded.
+
+    Most errors pass: a folder comes back, or a disk gets room again.
+    """
     if not backoff.due:
         return False
     try:

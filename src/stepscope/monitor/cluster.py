@@ -45,10 +45,10 @@ class KeyValueStore(Protocol):
     def put(self, key: str, text: str) -> None: ...
 
     def claim(self, key: str, text: str) -> str:
-        """Set the key unless another rank has. Returns the text that holds."""
+        """Sets the key unless another rank has. Returns the text that holds."""
 
     def take_number(self, key: str) -> int:
-        """1 for the first caller, 2 for the next."""
+        """Returns 1 for the first caller, 2 for the next."""
 
     def numbers_taken(self, key: str) -> int: ...
 
@@ -110,7 +110,7 @@ class DistributedStore:
         return int(self._call("add", key, 0))
 
     def _call(self, method: str, key: str, *arguments: object) -> Any:
-        """After a failure it asks another rank, since that one may be frozen."""
+        # After a failure it asks another rank, since that one may be frozen.
         if not (there := [each for each in self._processes if each.connection is not None]):
             raise StepscopeError("the job has ended")
         process, named = there[self._failures % len(there)], [f"stepscope/{key}", *arguments]
@@ -122,7 +122,7 @@ class DistributedStore:
 
 
 def shared_store(processes: list[JobProcess], first: JobProcess) -> KeyValueStore:
-    """Where the nodes meet. The list may grow later."""
+    """Picks the store in which the nodes meet. The list may grow later."""
     if first.first_step is not None and first.first_step.store is not None:
         return DistributedStore(processes)
     job = hashlib.sha256(os.fsencode(first.context.identity.peers)).hexdigest()[:12]
@@ -143,7 +143,7 @@ class StoreAccess:
         self.backoff = Backoff()
 
     def call(self, action: Callable[[KeyValueStore], Any]) -> Any:
-        """None if the store fails, and for a while after that."""
+        """Calls the store. Returns None if that fails, and for a while after."""
         if not self.backoff.due:
             return None
         try:
@@ -164,11 +164,17 @@ class Node:
         self._outbox: list[Message] = []
 
     def send(self, message: Message) -> None:
-        """It comes back from `receive`. Of messages with the same id, only the first goes out."""
+        """Queues a message for all nodes.
+
+        It comes back from `receive`. Of messages with the same id, only the first goes out.
+        """
         self._outbox.append(message | {"node": self.name})
 
     def receive(self, *, listen: bool, is_the_only_node: bool) -> list[Message]:
-        """With nothing to send, it calls the store only if it is to `listen`."""
+        """Sends what is queued, and returns the new messages.
+
+        With nothing to send, it calls the store only if it is to `listen`.
+        """
         messages: list[Message] = []
         while not is_the_only_node and (self._outbox or listen) and (text := self._fetch()):
             self._next += 1
@@ -193,7 +199,7 @@ class NodeStatus:
     """The status of a node's ranks in one file, which is also carried to a folder that lacks it."""
 
     def __init__(self, node: Node, local: LocalRun, write: Callable[[str, bytes], None]) -> None:
-        """`write` stores a file of the given name among the control folder's node files."""
+        # `write` stores a file of the given name among the control folder's node files.
         self._node, self._local, self._write = node, local, write
         self._control = local.context.control
         # A file store keeps every value that was ever set, so it is spared our heartbeats.
@@ -206,11 +212,17 @@ class NodeStatus:
 
     @property
     def all_share_our_folder(self) -> bool:
-        """Then each node sees every request and every status there, and leaves the store alone."""
+        """Tells whether all nodes see this control folder.
+
+        Then each node sees every request and every status there, and leaves the store alone.
+        """
         return self._folder_is_shared or self._local.has_every_rank
 
     def publish(self, local: list[Status], *, collects: bool) -> None:
-        """The node that `collects` also fetches those with other folders."""
+        """Writes the node's status.
+
+        The node that `collects` also fetches those with other folders.
+        """
         node, run = self._node, self._node.run
         relays = self._relays and not self.all_share_our_folder
         if relays and self._number is None:
@@ -255,7 +267,7 @@ LEAD_S = 1.0
 
 
 def reachable_step(step: int, fastest_step_s: float) -> int:
-    """Picking a step that every rank can still reach.
+    """Picks a step that every rank can still reach.
 
     The job is somewhere inside the step after `step`, and another rank may be one ahead.
     """
@@ -266,7 +278,7 @@ def reachable_step(step: int, fastest_step_s: float) -> int:
 
 
 def latest_capture(statuses: list[Status], request: str) -> str | None:
-    """The newest capture of the request that any rank has saved."""
+    """Returns the newest capture of the request that any rank has saved."""
     outcomes = (outcome for status in statuses for outcome in status.outcomes)
     saved = [o.capture for o in outcomes if o.request == request and o.trace]
     return max(filter(None, saved), default=None)
@@ -335,7 +347,10 @@ class Coordinator:
         self._held = request, monotonic()
 
     def propose_at_launch(self, request: Request) -> Request:
-        """Every node with the file comes to this answer by itself, in time for the first step."""
+        """Picks the start of a request that was there at launch.
+
+        Every node with the file comes to this answer by itself, in time for the first step.
+        """
         first_step, soon = self._local.first.first_step, request.start_step == AS_SOON_AS_POSSIBLE
         request = request.at(first_step.step + 1) if soon and first_step else request
         self._known.append(request.id)
@@ -369,7 +384,9 @@ class Coordinator:
         return True
 
     def _same_edit_on_another_node(self, request: Request, read_at: float) -> bool:
-        """Such as one file copied to every node's own folder."""
+        """Tells the same edit on another node, such as one file copied to every node's
+        own folder.
+        """
         if self._last is None:
             return False
         last, node, received_at = self._last
@@ -406,7 +423,7 @@ class Coordinator:
         return arrived
 
     def align(self, text: str) -> int:
-        """A start step for a request that each rank gets from the daemon by itself."""
+        """Picks a start step for a request that each rank gets from the daemon by itself."""
         key = f"{self._node.run}/daemon-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
         ours = self._reachable_step()
 
@@ -420,7 +437,10 @@ class Coordinator:
         return (ours and self._node.store.call(agree)) or AS_SOON_AS_POSSIBLE
 
     def heartbeat(self, statuses: list[Status], *, wait: bool) -> None:
-        """With `wait`, a rank is leaving, and may be the last."""
+        """Publishes the statuses and the capture's manifest.
+
+        With `wait`, a rank is leaving, and may be the last.
+        """
         identity = self._context.identity
         first_node = identity.rank < identity.local_size
         collects = first_node if self._last is None else self._last[1] == self._node.name

@@ -31,7 +31,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def lineage(pid: int) -> list[int]:
-    """It and its ancestors, so that the operator may name the launcher's instead."""
+    """Lists a pid and its ancestors, so that the operator may name the launcher's instead."""
     pids = [pid]
     with suppress(OSError):
         while len(pids) < _MOST_PIDS:
@@ -74,7 +74,10 @@ class DaemonLink:
         return "reached" if self.reached else f"{NOT_REACHED}: {self._trouble}"
 
     def send(self, status: daemon.TraceStatus, *, runs_npu_monitor: bool) -> None:
-        """msMonitor hands out nothing until it knows both states."""
+        """Tells the daemon our states, and asks it for a config.
+
+        msMonitor hands out nothing until it knows both states.
+        """
         states = {
             b"npuTraceStatus": status,
             b"npuMonitorStatus": daemon.TraceStatus(runs_npu_monitor, -1),
@@ -100,7 +103,7 @@ class DaemonLink:
         self._asked = True
 
     def receive(self) -> list[str]:
-        """The configs that have come in."""
+        """Returns the configs that have come in."""
         texts: list[str] = []
         if self._socket is None or not self._asked:
             return texts
@@ -270,7 +273,7 @@ class DaemonSource:
     def __init__(
         self, process: JobProcess, align: Callable[[str], int], asked_since: Callable[[float], int]
     ) -> None:
-        """`asked_since` counts the ranks on this node that have had a request since that time."""
+        # `asked_since` counts the ranks on this node that have had a request since that time.
         context, variables = process.context, process.hello.daemon_variables
         self._process, self._event_log = process, context.event_log
         self._align, self._asked_since = align, asked_since

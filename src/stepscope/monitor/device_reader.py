@@ -68,7 +68,7 @@ class Npu:
         return tenths and tenths // 10
 
     def memory_errors(self) -> int | None:
-        """The third word of `dcmi_ecc_info`, whose length differs between releases."""
+        """Reads the third word of `dcmi_ecc_info`, whose length differs between releases."""
         words = (ctypes.c_uint * 32)()
         return words[2] if self._call("ecc_info", _HBM, words) else None
 
@@ -115,7 +115,7 @@ def _of_a_gpu(uuid: str) -> dict[str, Any]:
             return None
 
     def ask_by_any(names: tuple[str, ...], *arguments: int) -> Any:
-        """A newer name replaces an older one, in the library and in the driver."""
+        # A newer name replaces an older one, in the library and in the driver.
         answers = (ask(getattr(nvml, f"nvmlDeviceGet{name}", None), *arguments) for name in names)
         return next((answer for answer in answers if answer is not None), None)
 

@@ -61,7 +61,7 @@ class AutoCapture:
         )
 
     def count(self) -> None:
-        """A triggered request has arrived, from this rank or another."""
+        """Counts a triggered request, from this rank or another."""
         self._taken, self._taken_at = self._taken + 1, monotonic()
 
     def _why_not(self, triggers: dict[str, Any]) -> str | None:
@@ -149,7 +149,7 @@ class Dispatcher:
                 rank.stacks.answer(request)
 
     def _poll_the_daemon(self, rank: Rank) -> None:
-        """It hands a request to each process that its operator has named, and to no other."""
+        # It hands a request to each process that its operator has named, and to no other.
         if rank.daemon is None:
             coordinator = self._coordinator
             align = (lambda _: AS_SOON_AS_POSSIBLE) if coordinator is None else coordinator.align
@@ -181,6 +181,6 @@ class Dispatcher:
 
 
 def _asked_since(local: LocalRun, moment: float) -> int:
-    """How many ranks on this node have had a request since that time."""
+    """Returns how many ranks on this node have had a request since that time."""
     outcomes = (list(process.event_log.outcomes) for process in local.processes)
     return sum(any(outcome.time >= moment for outcome in its) for its in outcomes)

@@ -52,7 +52,7 @@ class Watched:
     """What the monitor knows of any process that it watches, whether or not that has an agent."""
 
     def __init__(self, launch: Launch, context: Context, since: float, kin: list[int]) -> None:
-        """`kin` has its own pid, and then those of its ancestors in the job."""
+        # `kin` has its own pid, and then those of its ancestors in the job.
         self.launch, self.context, self.since = launch, context, since
         self.pid, self.event_log = context.identity.pid, context.event_log
         self.started = processes.process_start(self.pid)
@@ -103,7 +103,10 @@ class Watched:
             self.trouble = STANDS_STILL if written.health in ("stalled", WAITING) else None
 
     def note_whether_dismissed(self, code: int | None) -> None:
-        """`code` is the kernel's. `terminate` sends SIGTERM, and `ray.kill` gives code 1."""
+        """Notes whether the worker's parent has ended it on purpose.
+
+        `code` is the kernel's. `terminate` sends SIGTERM, and `ray.kill` gives code 1.
+        """
         identity = self.context.identity
         if identity.is_a_worker and identity.ray_job:
             self.was_dismissed = code == 1
@@ -111,7 +114,9 @@ class Watched:
             self.was_dismissed = not any(map(processes.is_ending, self.kin[1:2]))
 
     def remove_files(self, *more: str) -> None:
-        """Its status from before any step, which an earlier monitor may have written, and those."""
+        """Removes its status from before any step, which an earlier monitor may have written, and
+        those files.
+        """
         control, identity = self.context.control, self.context.identity
         name = writer._status_file_name(control, identity.name, self.start_up_run, is_starting=True)
         self.last_status = self.status_file = None
@@ -130,7 +135,7 @@ class Watched:
         return f"{zlib.crc32(ascii(alike).encode()):08x}"
 
     def status(self, state: str) -> status.Status:
-        """As far as it is the same for all."""
+        """Builds the part of the status that all processes have."""
         identity = self.context.identity
         found = status.Status(
             version=status.VERSION,
@@ -183,7 +188,7 @@ class Watched:
 
 
 def _brief(command: list[str]) -> list[str]:
-    """Every heartbeat has it."""
+    # Every heartbeat has it.
     half = _MOST_WORDS // 2
     words = command if len(command) <= _MOST_WORDS else [*command[:half], "...", *command[-half:]]
     return [shortened(word, _LONGEST_WORD) for word in words]
@@ -191,7 +196,7 @@ def _brief(command: list[str]) -> list[str]:
 
 @cache
 def _owner() -> str:
-    """A container's user may have no name."""
+    # A container's user may have no name.
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
@@ -252,7 +257,10 @@ class JobProcess(Watched):
 
     @property
     def is_one_of_many(self) -> bool:
-        """After its first minute. The monitor then does all for it less often, to stay cheap."""
+        """Tells whether it is one of many processes, after its first minute.
+
+        The monitor then does all for it less often, to stay cheap.
+        """
         is_settled = self.first_step is not None and time.time() - self.first_step.time > EARLY_S
         return is_settled and (
             self.has_many_workers or self.context.identity.local_size >= _MANY_RANKS
@@ -268,7 +276,7 @@ class JobProcess(Watched):
 
     @property
     def ticked_at(self) -> float:
-        """0 before the first step has ended."""
+        """Returns when the last step ended, or 0 before the first."""
         return self.words[Word.STEP_ENDED_AT]
 
     @property
@@ -281,7 +289,10 @@ class JobProcess(Watched):
 
     @property
     def ended_at(self) -> float | None:
-        """Since the epoch. Its socket closes at the very moment of a kill."""
+        """Returns when it ended, since the epoch.
+
+        Its socket closes at the very moment of a kill.
+        """
         if self.gone_at is None:
             return None
         closed_s = perf_counter() - self._disconnected_at if self.connection is None else inf
@@ -289,7 +300,7 @@ class JobProcess(Watched):
 
     @property
     def signal(self) -> int | None:
-        """The one that has ended it, where that is known."""
+        """Returns the signal that has ended it, where that is known."""
         return self.facts.signal or self._killed_by or None
 
     @property
@@ -309,7 +320,10 @@ class JobProcess(Watched):
         return raw + os.pread(file, (count - to_the_end) * size, start)
 
     def send(self, message: messages.Message, file: int | None = None) -> None:
-        """It keeps its place in line while the process is frozen. The file is closed afterwards."""
+        """Sends a message.
+
+        It keeps its place in line while the process is frozen. The file is closed afterwards.
+        """
         with self._sending:
             self._outbox.append((message, None if file is None else Descriptor(file)))
         self._flush()
@@ -323,7 +337,7 @@ class JobProcess(Watched):
         return future
 
     def call(self, answer: Any, timeout: float, kind: Any, *arguments: Any) -> Any:
-        """`answer` is the type of the result."""
+        """Asks the job a question, and waits for the answer. `answer` is the type of the result."""
         try:
             return msgspec.convert(self.ask(kind, *arguments).result(timeout), answer)
         except TimeoutError:
@@ -440,16 +454,16 @@ class JobProcess(Watched):
         self._was_gone = not is_alive
 
     def _note_the_end(self, code: int | None, had_sigterm: bool) -> None:
-        """A scheduler's SIGTERM reaches the monitor too, which tells where the kernel does not."""
+        # A scheduler's SIGTERM reaches the monitor too, which tells where the kernel does not.
         if code is not None and code >= 0:
             self.exit_code, self.facts.state = code, "exited"
         elif self.facts.state != "exited":
-            self._killed_by = SIGTERM * had_sigterm if code is None else -code
+            self._killed_by = (SIGTERM if had_sigterm else 0) if code is None else -code
         self.gone_at = monotonic()
         self.on_news()
 
     def _has_execed(self) -> bool:
-        """Its map of memory tells at once. If that cannot be read, only time does."""
+        # Its map of memory tells at once. If that cannot be read, only time does.
         if (has_our_memory := processes.has_mapped(self.pid, "memfd:stepscope")) is not None:
             return not has_our_memory
         return perf_counter() - max(self._disconnected_at, self.ticked_at) > _COMES_BACK_WITHIN_S
@@ -465,7 +479,7 @@ class JobProcess(Watched):
 
 
 def _without_secrets(compiler: Compiler) -> Compiler:
-    """torch's reasons quote the job's source and its values."""
+    # torch's reasons quote the job's source and its values.
     return Compiler(
         tuple(replace(each, guard=redacted(each.guard)) for each in compiler.functions),
         tuple(replace(each, reason=redacted(each.reason)) for each in compiler.breaks),

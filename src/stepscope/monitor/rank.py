@@ -87,7 +87,7 @@ class Rank:
             self.stacks.poll()
 
     def stop(self) -> None:
-        """Once the process has ended."""
+        """Reads what is left, once the process has ended."""
         self.vitals.close()
         self.watcher.read_steps(last=True)
         if self.daemon is not None:

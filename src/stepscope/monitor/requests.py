@@ -117,7 +117,7 @@ class ConfigFile:
         return Request(snapshot.id, config, CONFIG_NAME, config.start_step)
 
     def _is_untouched(self) -> bool:
-        """On a local disk, one call can tell, once the clock has moved on from the last edit."""
+        # On a local disk, one call can tell, once the clock has moved on from the last edit.
         try:
             info = os.stat(self._file)
         except OSError:
@@ -248,7 +248,11 @@ def job_of(control: ControlFolder, start_up_run: str) -> list[Status]:
 
 
 def beside_trainers(request: Request, job: list[Status]) -> Request | None:
-    """A process that will never step is sampled for as long as their window lasts."""
+    """Adapts a request for a process that will never step, which is sampled while the trainers'
+    window lasts.
+
+    A process that will never step is sampled for as long as their window lasts.
+    """
     config = request.config
     if not (trainers := [each for each in job if each.step and each.state not in GONE]):
         return None
@@ -258,7 +262,10 @@ def beside_trainers(request: Request, job: list[Status]) -> Request | None:
 
 
 def name_of_the_run(context: Context, request: Request) -> str:
-    """For the capture's folder. Each group has one of its own, since each has a rank 0."""
+    """Names the run for the capture's folder.
+
+    Each group has one of its own, since each has a rank 0.
+    """
     saved_at = time.gmtime(context.control.config.stat().st_mtime)
     group = zlib.crc32(os.fsencode(context.identity.peers))
     return f"{time.strftime('%Y%m%d-%H%M%S', saved_at)}-{request.id[:6]}{group:08x}"

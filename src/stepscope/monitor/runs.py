@@ -47,7 +47,7 @@ class RunThread:
         start_thread(self._serve, self._fail)
 
     def admit(self, process: JobProcess, vitals: Vitals) -> bool:
-        """On any thread. False if all the others have left already."""
+        """Adds a process to the run, on any thread. False if all the others have left already."""
         with self._admitting:
             if not self.is_over:
                 self._arriving.append((process, vitals))
@@ -104,7 +104,7 @@ class Runs:
         self._joining = threading.Lock()
 
     def serve(self, process: JobProcess) -> None:
-        """On a thread of the process's own, until it has joined a run or has ended."""
+        """Watches a process on a thread of its own, until it has joined a run or has ended."""
         vitals = Vitals(process, self._sampler)
         start_up = StartUpWatch(process, vitals)
         start_up.watch()
@@ -130,7 +130,7 @@ class Runs:
 
 
 def _agree_on_run(process: JobProcess) -> str:
-    """A store may outlive its workers. A rank that has been there before is in a new run."""
+    # A store may outlive its workers. A rank that has been there before is in a new run.
     assert process.first_step is not None
     identity, ours = process.context.identity, process.first_step.run
     if identity.world_size == 1:

@@ -102,7 +102,7 @@ class Server:
             self._alerts.give_up()
 
     def _is_needed(self) -> bool:
-        """After the last agent, it waits a moment to see how the job's other processes end."""
+        # After the last agent, it waits a moment to see how the job's other processes end.
         self._asking = {p: start for p, start in self._asking.items() if process_start(p) == start}
         if self._connections or self._processes or self._asking.keys() - {os.getppid()}:
             self._lingers_until = 0
@@ -118,7 +118,7 @@ class Server:
         self._uploads.add(process)
 
     def _on_sigterm(self, *_: object) -> None:
-        """A scheduler sends it to every process of the job, and we are to tell how those end."""
+        # A scheduler sends it to every process of the job, and we are to tell how those end.
         self._ends_at = min(self._ends_at, monotonic() + _AFTER_SIGTERM_S)
 
     def _accept(self) -> None:
@@ -181,7 +181,7 @@ class Server:
         self._connections[connection] = process
 
     def _check_the_gate(self, process: JobProcess) -> None:
-        """Once for all ranks, which have the same torch."""
+        """Checks the gate once for all ranks, which have the same torch."""
 
         def warn(why: str) -> None:
             process.event_log.warn(f"this build of torch could not be checked: {why}")
@@ -204,7 +204,7 @@ class Server:
 
 
 def _may_be_waited_for() -> bool:
-    """Whoever has adopted us may end only after all its children, and have none but ours left."""
+    # Whoever has adopted us may end only after all its children, and have none but ours left.
     with suppress(OSError):
         name = os.fsdecode(processes.read(f"/proc/{os.getppid()}/comm")).strip()
         if name in _WAIT_FOR_NOBODY:
@@ -215,7 +215,7 @@ def _may_be_waited_for() -> bool:
 
 
 def _take_own_settings() -> None:
-    """A rank may be pinned to the core that it trains on. Each worker takes us a few files."""
+    # A rank may be pinned to the core that it trains on. Each worker takes us a few files.
     with suppress(OSError):
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
     with suppress(OSError, ValueError):

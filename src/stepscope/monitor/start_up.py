@@ -75,7 +75,10 @@ class StartUpWatch:
             self._news.clear()
 
     def finish(self) -> None:
-        """For a process that has ended with no step. Its exit code comes last of all."""
+        """Writes the last status of a process that has ended with no step.
+
+        Its exit code comes last of all.
+        """
         process = self._process
         self._vitals.close()
         while True:
@@ -142,7 +145,7 @@ class StartUpWatch:
         self._requests.poll(has_settled=self._has_settled)
 
     def _note_the_work(self) -> None:
-        """The job is asked only while it draws batches. The file is written ever more seldom."""
+        # The job is asked only while it draws batches. The file is written ever more seldom.
         process, samples = self._process, self._vitals.samples
         if classify.activity(samples.last_stack) is classify.Activity.LOADER:
             with suppress(StepscopeError):
@@ -161,13 +164,13 @@ class StartUpWatch:
                 self._writer.publish_evidence(job_facts.START_UP_KIND, encode_document(document))
 
     def _is_a_launcher(self) -> bool:
-        """It only waits for the processes that it has started."""
+        """Tells whether it only waits for the processes that it has started."""
         waits = classify.waits_for_children(self._vitals.samples.last_stack)
         return waits and (self._mostly_launches or self._process.facts.has_an_optimizer)
 
     @property
     def _mostly_launches(self) -> bool:
-        """A worker may run programs as its work, and a driver waits for its workers at the end."""
+        # A worker may run programs as its work, and a driver waits for its workers at the end.
         identity = self._process.facts.identity
         return not identity.is_a_worker and 2 * self._polls_as_a_launcher >= self._polls
 

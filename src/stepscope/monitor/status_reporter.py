@@ -36,7 +36,7 @@ class StatusReporter:
         leaving = [rank for rank in ended if rank not in self._stopped]
         now, are_many = monotonic(), self._local.first.is_one_of_many
         beats = now - self._beat_at >= (HEARTBEAT_OF_MANY_S if are_many else HEARTBEAT_S)
-        logs = beats and now - self._logged_at >= _LOGS_OF_MANY_S * are_many
+        logs = beats and now - self._logged_at >= (_LOGS_OF_MANY_S if are_many else 0.0)
         self._beat_at = now if beats else self._beat_at
         self._logged_at = now if logs else self._logged_at
         for rank in leaving:
@@ -56,14 +56,14 @@ class StatusReporter:
         for rank in [*leaving, *changed][:1]:
             # The end of its container would take the monitor along.
             is_last = any(each in ended for each in [*leaving, *changed])
-            rank.process.copy_to_the_mirror(MIRRORED_WITHIN_S * is_last)
+            rank.process.copy_to_the_mirror(MIRRORED_WITHIN_S if is_last else 0.0)
         for rank in ended:
             rank.process.words[Word.MAY_EXIT] = 1
         for rank in gone:
             rank.process.finish()
 
     def _report(self, rank: Rank, *, beats: bool) -> None:
-        """With several ranks, one file has the heartbeat for all on the node."""
+        # With several ranks, one file has the heartbeat for all on the node.
         process, vitals, facts = rank.process, rank.vitals, rank.process.facts
         vitals.poll()
         news = (

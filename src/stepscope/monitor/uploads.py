@@ -55,14 +55,14 @@ class Uploads:
         self._is_urgent = True
         self._is_idle.clear()
         self._wanted.set()
-        self._is_idle.wait(within_s * (not self._mirroring.failures))
+        self._is_idle.wait(0.0 if self._mirroring.failures else within_s)
 
     @property
     def are_sending(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
     def close(self) -> None:
-        """Its thread ends after one more round."""
+        """Ends the uploads after one more round."""
         self._is_closing = self._is_urgent = True
         self._wanted.set()
 
@@ -136,7 +136,7 @@ class Uploads:
             self._sent[path] = entry, monotonic()
 
     def _upload_a_capture(self, process: Watched, event: LogEvent, tries: int) -> None:
-        """The request's outcome is held back until now, so that it names where the trace is."""
+        # The request's outcome is held back until now, so that it names where the trace is.
         assert event.outcome is not None and event.outcome.trace is not None
         outcome, trace = event.outcome, event.outcome.trace
         try:
@@ -180,7 +180,7 @@ class Uploads:
 
 
 def _url_of(process: Watched, name: str) -> str:
-    """A container that starts again has the same process name, and may have an empty folder."""
+    # A container that starts again has the same process name, and may have an empty folder.
     folder, _, base = name.rpartition("/")
     if folder in ("log", "status") and base.startswith(f"{process.context.identity.name}."):
         is_starting = base.endswith(".starting.json")
@@ -193,8 +193,10 @@ def _files_of(process: Watched, home: Path) -> Iterator[str]:
     identity, runs = process.context.identity, (process.context.run, process.start_up_run)
     marks = [f"{run}-{own}." for run in runs for own in (f"rank{identity.rank}", identity.name)]
     marks.append(os.path.basename(role_log.file_name(identity.host, process.pid, process.started)))
-    marks += [f"{process.ended_workers}{ENDED}"] * bool(process.ended_workers)
-    yield from [CONFIG_NAME] * (identity.rank == 0)
+    if process.ended_workers:
+        marks.append(f"{process.ended_workers}{ENDED}")
+    if identity.rank == 0:
+        yield CONFIG_NAME
     for folder in _MIRRORED:
         with suppress(OSError):
             for name in sorted(os.listdir(home / folder)):

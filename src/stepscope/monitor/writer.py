@@ -18,8 +18,8 @@ from stepscope.util.stderr import printable
 
 
 def _status_file_name(control: ControlFolder, process: str, run: str, *, is_starting: bool) -> str:
-    """A container gives each launch the same process name. A later one puts its run in front."""
-    name = f"{process}{'.starting' * is_starting}.json"
+    # A container gives each launch the same process name. A later one puts its run in front.
+    name = f"{process}{'.starting' if is_starting else ''}.json"
     is_taken = any((home / f"status/{run}-{name}").exists() for home in control.homes)
     for home in control.homes:
         with suppress(OSError, StepscopeError, IndexError):
@@ -59,7 +59,7 @@ class ControlWriter:
             self.write("status", lambda home: mark_served(home, request, self._context.run))
 
     def publish_evidence(self, kind: str, content: bytes) -> None:
-        """`kind` is one of `stacks.file_name`."""
+        """Writes one of the rank's files of evidence. `kind` is one of `stacks.file_name`."""
         name = stacks.file_name(self._context.run, self._context.identity.rank, kind)
         self.write(stacks.FOLDER, lambda home: write_atomically(home / name, content))
 
@@ -94,7 +94,7 @@ class ControlWriter:
 
 
 def _add(path: Path, content: bytes, limit: float) -> None:
-    """A file that has passed the limit takes the place of the one before it."""
+    # A file that has passed the limit takes the place of the one before it.
     if append(path, content) > limit:
         os.replace(path, f"{path}.1")
         append(path, b"")

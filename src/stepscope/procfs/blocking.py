@@ -14,7 +14,8 @@ from stepscope.procfs import processes
 
 
 def _describe_mount(pid: int, path: str) -> str:
-    """Which file system a path of another process lies on, with no call to that file system.
+    """Names the file system that a path of another process lies on, with no call to that file
+    system.
 
     Gives words such as "nfs4 at /data".
     """
@@ -25,7 +26,7 @@ def _describe_mount(pid: int, path: str) -> str:
 
 @lru_cache(64)
 def _mounts(pid: int) -> list[tuple[str, str]]:
-    """A mount's source is left out, since it may hold a password."""
+    # A mount's source is left out, since it may hold a password.
     found = []
     for line in Path(f"/proc/{pid}/mountinfo").read_text(errors="replace").splitlines():
         own, _, of_the_system = line.partition(" - ")
@@ -71,7 +72,7 @@ class Target(NamedTuple):
     detail: str = ""
 
     def unfollowed(self) -> "Target":
-        """For a run log, to which the number of a pipe or of a child says nothing."""
+        """Drops the number of a pipe or of a child, which says nothing in a run log."""
         return self._replace(detail="") if self.kind in (FULL_PIPE, EMPTY_PIPE, CHILD) else self
 
 
@@ -86,7 +87,10 @@ _DRIVERS = ("/dev/nvidia", "/dev/davinci", "/dev/hisi_hdc", "/dev/devmm", "/dev/
 
 
 def target_of(pid: int, memory: int, call: list[bytes]) -> Target | None:
-    """`call` has the fields of the thread's `syscall` file, and `memory` is the process's `mem`."""
+    """Tells what a sleeping thread waits for.
+
+    `call` has the fields of the thread's `syscall` file, and `memory` is the process's `mem`.
+    """
     with suppress(OSError, ValueError, IndexError, OverflowError, struct.error):
         number, first, second = int(call[0]), int(call[1], 16), int(call[2], 16)
         match "page" if number == _NO_CALL else _ARGUMENT.get(number):
@@ -166,7 +170,9 @@ _MOST_NAMED = 2
 
 
 def follow_wait(pid: int, target: Target | None) -> Target | None:
-    """Who is at the other end of a pipe, or what holds up a child. It reads every process's files.
+    """Finds who is at the other end of a pipe, or what holds up a child.
+
+    It reads every process's files.
 
     Names the other party. One that waits for this process in turn is the news itself.
     """
@@ -185,7 +191,7 @@ def follow_wait(pid: int, target: Target | None) -> Target | None:
 
 
 def _holders(pipe: str, permission: int) -> list[int]:
-    """A descriptor's link has the permissions of the end that it is."""
+    # A descriptor's link has the permissions of the end that it is.
     found = []
     for pid in processes.every_pid():
         with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:

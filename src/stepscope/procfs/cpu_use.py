@@ -22,7 +22,7 @@ _PROCESSOR_FLAGS = {
 
 
 def so_far(native_id: int, pid: int | None = None) -> CpuUse:
-    """Of this process, unless another is named."""
+    """Reads the CPU time of this process, unless another is named."""
     process, used = str(pid or "self"), 0.0 if pid else time.process_time()
     running = waiting = busy = stolen = None
     with ignoring(OSError, ValueError):
@@ -60,7 +60,7 @@ def difference(earlier: CpuUse, later: CpuUse) -> CpuUse:
 
 
 def add_to(settings: Settings, process: str = "self") -> None:
-    """What the host tells of the process's cores."""
+    """Adds what the host tells of the process's cores."""
     settings.quota_cores = limit(process=process)[0]
     with ignoring(OSError), (_PROC / "cpuinfo").open() as file:
         flags = set(file.read(8192).split())
@@ -72,7 +72,9 @@ def add_to(settings: Settings, process: str = "self") -> None:
 def limit(
     proc: Path = _PROC, cgroups: Path = _CGROUPS, process: str = "self"
 ) -> tuple[float | None, float | None]:
-    """The tightest quota of our control groups in cores, and the seconds it has throttled them."""
+    """Returns the tightest quota of our control groups in cores, and the seconds it has throttled
+    them.
+    """
     limits = []
     for folder in _groups(proc / process, cgroups):
         with ignoring(OSError, ValueError, KeyError):
@@ -90,7 +92,7 @@ def limit(
 
 @lru_cache(64)
 def _groups(process: Path, cgroups: Path) -> list[Path]:
-    """Those that can have a quota. A process stays in its groups."""
+    """Lists the control groups that can have a quota. A process stays in its groups."""
     folders: list[Path] = []
     with ignoring(OSError):
         for line in (process / "cgroup").read_text().splitlines():

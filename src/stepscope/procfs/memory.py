@@ -10,7 +10,10 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def worker_pids() -> list[int]:
-    """Of multiprocessing's children. Its own `active_children` would also reap them."""
+    """Lists the pids of multiprocessing's children.
+
+    Its own `active_children` would also reap them.
+    """
     children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
     return [pid for child in children if (pid := getattr(child._popen, "pid", None))]
 
@@ -18,7 +21,7 @@ def worker_pids() -> list[int]:
 def kill_count_files(
     proc: Path = Path("/proc"), cgroups: Path = _CGROUPS, process: str = "self"
 ) -> list[str]:
-    """Where the kernel may count the kills for memory in the process's control group."""
+    """Returns where the kernel may count the kills for memory in the process's control group."""
     files = []
     with ignoring(OSError):
         for line in (proc / process / "cgroup").read_text().splitlines():
@@ -40,7 +43,7 @@ def resident_bytes(pid: int | str = "self") -> int:
 
 
 def free_bytes(proc: Path = Path("/proc"), cgroups: Path = _CGROUPS) -> int | None:
-    """The least that the host, or any control group we are in, has left."""
+    """Returns the least that the host, or any control group we are in, has left."""
     amounts = []
     with ignoring(OSError, KeyError):
         amounts.append(_table(proc / "meminfo")["MemAvailable:"] * 1024)
@@ -72,7 +75,7 @@ def _table(path: Path) -> dict[str, int]:
 
 
 def headroom_bytes() -> int:
-    """How much more than now the process has ever had in memory."""
+    """Returns how much more than now the process has ever had in memory."""
     with ignoring(OSError, KeyError):
         lines = Path("/proc/self/status").read_bytes().splitlines()
         sizes = {row[0]: int(row[1]) for row in map(bytes.split, lines) if row[0][:2] == b"Vm"}

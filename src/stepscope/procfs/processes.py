@@ -15,7 +15,10 @@ from stepscope.util.signal_errors import ignoring
 
 
 def process_start(pid: int) -> str | None:
-    """What tells a living process from a later one with its pid. None if it is not running."""
+    """Returns what tells a living process from a later one with its pid.
+
+    None if it is not running.
+    """
     try:
         fields = stat(pid)
         return None if fields[0] in "ZX" else f"{pid_namespace()}:{fields[19]}"
@@ -37,7 +40,7 @@ def every_pid() -> list[int]:
 
 
 def stat(pid: int) -> list[str]:
-    """From the state on, which is the third field in proc(5)."""
+    """Reads the fields of `stat` from the state on, which is the third in proc(5)."""
     return read(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
 
 
@@ -51,24 +54,35 @@ def read(path: str) -> bytes:
 
 
 def name(pid: int) -> str:
-    """Its command line may hold a secret of someone else's, and this cannot."""
+    """Reads a process's short name.
+
+    Its command line may hold a secret of someone else's, and this cannot.
+    """
     return read(f"/proc/{pid}/comm").decode(errors="replace").strip()
 
 
 def unique_name(pid: int) -> str:
-    """A container gives every launch the same host name and the same pids."""
+    """Names a process by its host, its pid and its start.
+
+    A container gives every launch the same host name and the same pids.
+    """
     return f"{os.uname().nodename}-{pid}-{stat(pid)[19]}"
 
 
 def is_in_a_container() -> bool:
-    """The kernel gives its first pid namespace a fixed number."""
+    """Tells whether we have a pid namespace of our own.
+
+    The kernel gives its first pid namespace a fixed number.
+    """
     with ignoring(OSError):
         return os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC
     return False
 
 
 def is_ending(pid: int) -> bool:
-    """By the kernel's PF_EXITING, which is set long before a process has freed its memory."""
+    """Tells a process that is ending by PF_EXITING, which is set long before its memory
+    is freed.
+    """
     with ignoring(OSError, IndexError):
         return bool(int(stat(pid)[6]) & 0x4)
     return True
@@ -97,7 +111,7 @@ def state(pid: int) -> str:
 
 
 def is_stopped(pid: int) -> bool:
-    """By a signal, or by a debugger."""
+    """Tells whether a signal or a debugger has stopped the process."""
     return state(pid) in ("T", "t")
 
 
@@ -107,18 +121,19 @@ def is_a_fork(pid: int) -> bool:
 
 
 def started(pid: int) -> float:
-    """Since the epoch."""
+    """Returns when the process started, since the epoch."""
     age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - int(stat(pid)[19]) / os.sysconf("SC_CLK_TCK")
     return time.time() - age_s
 
 
 def tree(root: int) -> dict[int, int]:
-    """It and all that descend from it, each with its parent, but not this process."""
+    """Maps a process and all that descend from it to their parents, without this process."""
     children: dict[int, list[int]] = defaultdict(list)
     for pid in every_pid():
         with suppress(OSError, IndexError):
             state, parent = stat(pid)[:2]
-            children[int(parent)] += [pid] * (state != "Z" and pid != os.getpid())
+            if state != "Z" and pid != os.getpid():
+                children[int(parent)].append(pid)
     found, queue = {root: 0}, [root]
     for parent_pid in queue:
         found |= dict.fromkeys(children[parent_pid], parent_pid)
@@ -127,7 +142,7 @@ def tree(root: int) -> dict[int, int]:
 
 
 def children(pid: int) -> list[int]:
-    """Unlike `tree`, it looks at no other process."""
+    """Lists a process's children, with no look at any other process."""
     found = list[int]()
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -145,13 +160,13 @@ def descendants(root: int) -> list[int]:
 
 
 def environ(pid: int) -> dict[str, str]:
-    """As it was at launch."""
+    """Reads the environment as it was at launch."""
     entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 
 def command(pid: int) -> list[str]:
-    """Or the title that it has given itself."""
+    """Reads the command line, or the title that the process has given itself."""
     return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).rstrip("\0 ").split("\0")
 
 
@@ -160,7 +175,7 @@ def has_torch(pid: int) -> bool:
 
 
 def has_mapped(pid: int, name: str) -> bool | None:
-    """None for a process that is ending, or that may not be read."""
+    """Tells whether it has mapped that file, or gives None if it is ending or may not be read."""
     with ignoring(OSError):
         return name in mapped if (mapped := _mapped(pid)) else None
     return None
@@ -176,7 +191,10 @@ def is_free_threaded(pid: int) -> bool:
 
 
 def cpu_ns(pid: int) -> int:
-    """Of all its threads. The clock's number is made as `clock_getcpuclockid` makes it."""
+    """Reads the CPU time of all its threads.
+
+    The clock's number is made as `clock_getcpuclockid` makes it.
+    """
     return time.clock_gettime_ns(~pid << 3 | 2)
 
 
@@ -205,7 +223,10 @@ class ExitCode:
             self.handle = os.pidfd_open(pid)
 
     def read(self) -> int | None:
-        """Once it has ended. It is negative for a signal, and None if the kernel has forgotten."""
+        """Reads the code, once the process has ended.
+
+        It is negative for a signal, and None if the kernel has forgotten.
+        """
         with suppress(OSError, IndexError):
             if (fields := stat(self._pid))[0] in "ZX":
                 return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS_IN_STAT]))
@@ -243,7 +264,10 @@ class Counters(NamedTuple):
     resident_bytes: int = 0
 
     def runs(self, seconds: float) -> bool:
-        """A thread that only wakes to look at something does not, even on a crowded machine."""
+        """Tells whether the thread really runs.
+
+        A thread that only wakes to look at something does not, even on a crowded machine.
+        """
         return self.cpu_ns > _ON_A_CORE * seconds * 1e9 or self.waited_ns > _IN_LINE * seconds * 1e9
 
     def since(self, earlier: "Counters") -> "Counters":

@@ -18,7 +18,7 @@ _INFINIBAND = Path("/sys/class/infiniband")
 
 
 def descriptors(pid: int, earlier: int) -> Gauge:
-    """The holder is looked up only where there are more than `earlier`."""
+    """Counts the open files. The holder is looked up only where there are more than `earlier`."""
     numbers = sorted(map(int, os.listdir(f"/proc/{pid}/fd")))
     limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
     names = _links(pid, numbers[-_NEWEST:]) if len(numbers) > earlier else []
@@ -31,14 +31,16 @@ def threads(pid: int) -> Gauge:
 
 
 def children(pid: int, of_threads: Iterable[int], earlier: int) -> Gauge:
-    """A thread that ends leaves its children to the main one."""
+    """Counts the children. A thread that ends leaves its children to the main one."""
     files = (Path(f"/proc/{pid}/task/{thread}/children") for thread in set(of_threads))
     pids = [int(child) for file in files for child in file.read_text().split()]
     names = []
     for child in pids[-_NEWEST:] if len(pids) > earlier else ():
         with suppress(OSError):
             name = Path(f"/proc/{child}/comm").read_text(errors="replace").strip()
-            names.append(name + ", ended but never waited for" * (processes.stat(child)[0] == "Z"))
+            names.append(
+                name + (", ended but never waited for" if processes.stat(child)[0] == "Z" else "")
+            )
     return Gauge(len(pids), _tasks_left(pid, len(pids)), _commonest(names))
 
 
@@ -65,7 +67,9 @@ def private_bytes(pid: int) -> tuple[int, int]:
 
 
 def folder_being_written(pid: int) -> str | None:
-    """Of the newest regular file that it has open for writing, beyond its standard output."""
+    """Finds the folder of the newest regular file that it has open for writing, beyond
+    its output.
+    """
     for number in sorted(map(int, os.listdir(f"/proc/{pid}/fd")), reverse=True)[:_NEWEST]:
         link = f"/proc/{pid}/fd/{number}"
         with suppress(OSError):
@@ -112,7 +116,7 @@ def _commonest(names: Iterable[str]) -> str:
 
 
 def _tasks_left(pid: int, own: int) -> int | None:
-    """Threads and processes count against the same limits."""
+    # Threads and processes count against the same limits.
     limit = resource.prlimit(pid, resource.RLIMIT_NPROC)[0]
     left = [] if limit == resource.RLIM_INFINITY else [limit - own]
     for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
@@ -154,7 +158,10 @@ class ReopenedFiles:
             self._pid, self._open = pid, now
 
     def commonest(self) -> Gauge | None:
-        """A dataset of many files opens each of them again too, but none of them mostly."""
+        """Returns the file that is opened again most often.
+
+        A dataset of many files opens each of them again too, but none of them mostly.
+        """
         openings = Counter(dict(self._openings))
         for path, count in openings.most_common(1):
             if count >= _AGAIN_AND_AGAIN and 2 * count > openings.total():
@@ -163,7 +170,7 @@ class ReopenedFiles:
 
 
 def _path_being_read(link: str) -> str | None:
-    """It asks the file system nothing, since that may hang."""
+    # It asks the file system nothing, since that may hang.
     with suppress(OSError):
         path, is_written = os.readlink(link), os.lstat(link).st_mode & stat.S_IWUSR
         is_a_file = path.startswith("/") and not path.startswith(("/dev/", "/proc/", "/sys/"))

@@ -57,7 +57,7 @@ class EventLog:
         say: Callable[[str], None] = lambda _: None,
         on_news: Callable[[], None] = lambda: None,
     ) -> None:
-        """`say` puts a message on the job's stderr."""
+        # `say` puts a message on the job's stderr.
         self.say, self.on_news = say, on_news
         # Until they are passed on to the monitor, or written by it.
         self.pending: deque[LogEvent] = deque(maxlen=2000)
@@ -66,7 +66,10 @@ class EventLog:
         self.revision = 0
 
     def add(self, event: LogEvent) -> None:
-        """A new monitor may have been told of it already, among the last warnings or outcomes."""
+        """Records an event.
+
+        A new monitor may have been told of it already, among the last warnings or outcomes.
+        """
         if event.is_warning and event.message not in list(self.warnings):
             self.warnings.append(event.message)
         if event.outcome is not None and event.outcome not in list(self.outcomes):
@@ -79,7 +82,7 @@ class EventLog:
         self.add(LogEvent(time.time(), level, message))
 
     def warn(self, message: str, *, loud: bool = True) -> None:
-        """Say it once: a repeat of a recent warning is dropped."""
+        """Warns once: a repeat of a recent warning is dropped."""
         if message not in list(self.warnings):
             if loud:
                 self.say(message)
@@ -168,7 +171,7 @@ def why_unwritable(context: Context, config: Config) -> str | None:
 
 
 def can_write(request: Request, context: Context) -> bool:
-    """A request whose trace could not be saved is refused."""
+    """Tells whether the trace could be saved, and refuses the request if not."""
     if request.start_step == 0:
         return True
     if why := why_unwritable(context, request.config):

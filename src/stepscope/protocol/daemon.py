@@ -114,7 +114,7 @@ def status_report(kind: bytes, status: TraceStatus, pid: int, job: int) -> bytes
 
 
 def config_text(datagram: bytes) -> str:
-    """The config in one of the daemon's answers; empty when it has none for us."""
+    """Returns the config in one of the daemon's answers; empty when it has none for us."""
     if len(datagram) > MAX_DATAGRAM:
         raise BadDatagram("it is larger than 64 KiB")
     if len(datagram) < _HEADER.size:

@@ -31,7 +31,7 @@ _OPTIONS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 
 
 def own_lineage() -> list[int]:
-    """This process, and then its ancestors up to the first of its job.
+    """Returns this process, and then its ancestors up to the first of its job.
 
     A shell, a launcher or a notebook's server ends it, since those start unrelated jobs too.
     """
@@ -87,7 +87,7 @@ def command_in(words: list[str]) -> list[str]:
 
 
 def title_in(words: list[str]) -> str:
-    """Of a process that has given itself one, such as `VLLM::EngineCore_DP0`."""
+    """Returns the title that a process has given itself, such as `VLLM::EngineCore_DP0`."""
     return words[0] if len(words) == 1 and "python" not in words[0].rpartition("/")[2] else ""
 
 
@@ -127,7 +127,7 @@ class Identity:
 
 
 def process_group() -> Any:
-    """torch.distributed, if the job has set it up."""
+    """Returns torch.distributed, if the job has set it up."""
     distributed = sys.modules.get("torch.distributed")
     # It lacks the function in a build without it, and while another thread is importing it.
     return distributed if getattr(distributed, "is_initialized", lambda: False)() else None
@@ -202,7 +202,10 @@ def without_its_number(name: str) -> str:
 
 
 def known_as(script: str, environ: Mapping[str, str], host: str) -> str:
-    """A pod's host name is its own, which is its job's with a number or a random ending."""
+    """Names a job as its scheduler does.
+
+    A pod's host name is its own, which is its job's with a number or a random ending.
+    """
     if known := list(filter(None, map(environ.get, ("SLURM_JOB_ID", "SLURM_JOB_NAME")))):
         return f"{script} (Slurm {', '.join(known)})"
     if "KUBERNETES_SERVICE_HOST" in environ:
@@ -259,7 +262,7 @@ def _job_name(environ: Mapping[str, str], world_size: int) -> str | None:
 
 
 def _leading_number(text: str | None) -> int | None:
-    """Slurm writes eight tasks on each of two nodes as `8(x2)`."""
+    # Slurm writes eight tasks on each of two nodes as `8(x2)`.
     digits = (text or "").strip().replace(",", "(").partition("(")[0]
     return int(digits) if digits.isdecimal() else None
 
@@ -269,7 +272,7 @@ def new_run_name() -> str:
 
 
 def distributed_info(identity: Identity) -> dict[str, Any]:
-    """The trace's `distributedInfo`, without which multi-rank tools cannot read it."""
+    """Returns the trace's `distributedInfo`, without which multi-rank tools cannot read it."""
     info: dict[str, Any] = {"rank": identity.rank, "world_size": identity.world_size}
     if distributed := process_group():
         info["backend"] = str(distributed.get_backend())

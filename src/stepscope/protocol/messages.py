@@ -301,7 +301,7 @@ class CallStore(Question):
 
 
 def from_the_monitor(document: dict[str, Any]) -> Message:
-    """The monitor has validated all that it sends."""
+    """Decodes a message. The monitor has validated all that it sends."""
     kind: type[Message] = globals()[document.pop("type")]
     if isinstance(request := document.get("request"), dict):
         document["request"] = Request(config=Config(**request.pop("config")), **request)
@@ -361,7 +361,7 @@ class Connection:
         self.is_trusted = uid == os.geteuid() and self.peer_pid > 0
 
     def send(self, message: Message, descriptor: int | None = None) -> bool:
-        """False if the other side is gone, or too far behind."""
+        """Sends a message. Returns False if the other side is gone, or too far behind."""
         document = {"type": type(message).__name__, **vars(message)}
         content, files = encode_document(document, compact=True), [descriptor]
         try:
@@ -372,7 +372,7 @@ class Connection:
                         writer.write(content)
                     content = _IN_A_FILE
                 numbers = b"".join(_DESCRIPTOR.pack(n) for n in files if n is not None)
-                extras = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers)] * bool(numbers)
+                extras = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers)] if numbers else []
                 if self.descriptor.is_ours:
                     return bool(self._socket.sendmsg([content], extras, _AT_ONCE))
             return False
@@ -381,7 +381,10 @@ class Connection:
                 os.close(made)
 
     def receive(self, *, wait: bool = True) -> Packet | None:
-        """None once the other side has gone. Without `wait`, it may raise BlockingIOError."""
+        """Receives a packet, or None once the other side has gone.
+
+        Without `wait`, it may raise BlockingIOError.
+        """
         flags = _socket.MSG_CMSG_CLOEXEC | (0 if wait else _socket.MSG_DONTWAIT)
         try:
             packet = self._socket.recvmsg(_MOST_BYTES, _ROOM, flags)
@@ -395,7 +398,7 @@ class Connection:
         return packet if packet[0] else None
 
     def hang_up(self) -> None:
-        """Also wakes a thread that waits in `receive`."""
+        """Closes the connection, and wakes a thread that waits in `receive`."""
         if self.descriptor.is_ours:
             with ignoring(OSError):
                 self._socket.shutdown(_socket.SHUT_RDWR)
@@ -406,7 +409,7 @@ class Connection:
 
 
 def unpack(packet: Packet) -> tuple[dict[str, Any], int | None]:
-    """The message as plain data, and the file that came with it."""
+    """Returns the message as plain data, and the file that came with it."""
     content, extras, _, _ = packet
     files = [n for _, _, numbers in extras for (n,) in _DESCRIPTOR.iter_unpack(numbers)]
     if content == _IN_A_FILE:

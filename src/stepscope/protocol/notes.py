@@ -26,12 +26,15 @@ _has_noted_a_crash = False
 
 
 def folder() -> str:
-    """It is in memory, which cannot hang."""
+    """Returns the folder of the notes. It is in memory, which cannot hang."""
     return f"/dev/shm/stepscope-{getuid()}"
 
 
 def path_of(pid: int) -> str:
-    """It is named also by the process's start time, so that one left by a kill misleads nobody."""
+    """Returns the stem of a process's notes.
+
+    It is named also by the process's start time, so that one left by a kill misleads nobody.
+    """
     file = open(f"/proc/{pid}/stat", 0)
     try:
         return f"{folder()}/{pid}-{int(read(file, 4096).rpartition(b')')[2].split()[19])}"
@@ -54,7 +57,7 @@ def note(suffix: str, value: object, flags: int = 0) -> None:
 
 
 def _at_exit() -> None:
-    """A sandbox may be killed for opening a file, so only a driver notes that it has ended well."""
+    # A sandbox may be killed for opening a file, so only a driver notes that it has ended well.
     with ignoring(Exception):
         is_a_driver = role.ray_job or role.given or "multiprocessing.util" in sys.modules
         if not _after_the_script() and is_a_driver and parent_in_multiprocessing() is None:
@@ -73,7 +76,7 @@ def _after_the_script() -> bool:
 
 
 def _at_a_childs_exit(util: "ModuleType") -> None:
-    """A child of multiprocessing runs its finalisers while its exception is still in flight."""
+    # A child of multiprocessing runs its finalisers while its exception is still in flight.
 
     def finalise() -> None:
         if isinstance(error := sys.exc_info()[1], Exception):
@@ -88,7 +91,10 @@ def _at_a_childs_exit(util: "ModuleType") -> None:
 
 
 def has_ended_the_script(error: BaseException) -> bool:
-    """A prompt and pytest also set `sys.last_value`, and go on."""
+    """Tells whether an error has ended the script.
+
+    A prompt and pytest also set `sys.last_value`, and go on.
+    """
     entry = error.__traceback__
     if entry is None or hasattr(sys, "ps1"):
         return False
@@ -127,7 +133,10 @@ FROM_INSIDE = "inside"
 
 
 def request_folder(pid: int) -> str:
-    """It exists while a window wants samples of the workers, and takes those samples."""
+    """Returns the folder that asks the workers for samples.
+
+    It exists while a window wants samples of the workers, and takes those samples.
+    """
     return path_of(pid)
 
 
@@ -136,12 +145,18 @@ def heap_scan_folder(pid: int) -> str:
 
 
 def workers_folder(pid: int) -> str:
-    """Each worker leaves a file there that is named by its pid, and holds its GIL's layout."""
+    """Returns the folder in which a process's workers make themselves known.
+
+    Each worker leaves a file there that is named by its pid, and holds its GIL's layout.
+    """
     return f"{request_folder(pid)}.workers"
 
 
 def is_watched(pid: int) -> bool:
-    """Every process with an agent has made its folder of workers."""
+    """Tells whether a process has an agent.
+
+    Every process with an agent has made its folder of workers.
+    """
     try:
         return os.path.isdir(workers_folder(pid))
     except OSError:

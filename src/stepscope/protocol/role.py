@@ -50,7 +50,10 @@ def parent_in_multiprocessing() -> int | None:
 
 
 def program() -> str:
-    """The script's path, or the module's name. Python's own start-up does not have it in argv."""
+    """Returns the script's path, or the module's name.
+
+    Python's own start-up does not have it in argv.
+    """
     arguments = getattr(sys, "argv", None) or [""]
     if arguments[0] == "-m":
         return sys.orig_argv[-len(arguments)].removeprefix("-m")

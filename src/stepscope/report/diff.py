@@ -18,7 +18,8 @@ from stepscope.util.wording import duration_us, shortened
 def diff_text(diff: Diff, top: int = 10) -> str:
     parts = [verdict(diff)]
     for title, differences in (("Environment", diff.environment), ("Work (per step)", diff.work)):
-        parts += [_differences(title, differences, top)] * bool(differences)
+        if differences:
+            parts.append(_differences(title, differences, top))
     for kind in dict.fromkeys(sorted((c.kind for c in diff.changes), key=ORDER.index)):
         rows = [_row(change) for change in diff.changes if change.kind == kind]
         header = (f"{kind.capitalize()} (per step)", "before", "after", "change", "", "noise")
@@ -41,7 +42,7 @@ def _same_work(diff: Diff) -> str:
     by, (before, after) = diff.slower_pct, diff.launches
     if by.low is None or by.high is None:
         return ""
-    launches = f", by {before} launches against {after}" * (max(before, after) > 1)
+    launches = f", by {before} launches against {after}" if max(before, after) > 1 else ""
     return (
         f" The time for the same work changed by {by.measured:+.1f}% "
         f"({by.low:+.1f}% to {by.high:+.1f}%){launches}."
@@ -60,7 +61,7 @@ def _about_the_step(step: Change, most_pct: float) -> str:
 
 
 def _throughput(diff: Diff) -> str:
-    """It is news only where a step does more or less than before."""
+    # It is news only where a step does more or less than before.
     by_the_step = 100 * (diff.step.before_us / (diff.step.after_us or 1) - 1)
     return "".join(
         f" But a step has {'more' if rate.change_pct > by_the_step else 'fewer'} {rate.name}: "
@@ -82,7 +83,7 @@ def _row(change: Change) -> tuple[str, ...]:
         shortened(change.name, 60),
         duration_us(change.before_us),
         duration_us(change.after_us),
-        "+" * (change.change_us > 0) + duration_us(change.change_us),
+        ("+" if change.change_us > 0 else "") + duration_us(change.change_us),
         "new" if change.change_pct is None else f"{change.change_pct:+.0f}%",
         duration_us(change.noise_us),
     )
@@ -95,7 +96,7 @@ _TITLES = {
 
 
 def diff_page(diff: Diff) -> bytes:
-    """`stepscope diff --html`."""
+    """Renders a diff as a page."""
     return filled(
         {
             "title": f"{diff.before} against {diff.after}",

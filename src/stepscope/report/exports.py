@@ -27,7 +27,9 @@ def require(module: str, package: str) -> ModuleType:
 
 
 def speedscope(path: Path) -> bytes:
-    """The stack samples in speedscope's file format: a profile for each thread and worker."""
+    """Encodes the stack samples in speedscope's file format: a profile for each thread
+    and worker.
+    """
     found = sources.find(path)
     files = dict.fromkeys([*map(sources.samples_path, found.sources), *found.samples])
     frames, profiles = Numbering(), []
@@ -85,7 +87,7 @@ def write_csv(tables: dict[str, list[Row]], folder: Path) -> None:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run a name such as `=cmd|...` as a formula."""
+    # A spreadsheet would run a name such as `=cmd|...` as a formula.
     if not isinstance(value, str):
         return value
     text = printable(value)

@@ -58,7 +58,7 @@ def _count(jobs: list[Job]) -> str:
     needy = sum(job.needs_attention for job in jobs)
     skipped = sum(not (job.is_analysed or job.problem) for job in jobs)
     said = f"{needy} of {counted(len(jobs), 'job')} {'needs' if needy == 1 else 'need'} attention."
-    return said + f" To save time, {skipped} had no analysis; --all adds it." * bool(skipped)
+    return said + (f" To save time, {skipped} had no analysis; --all adds it." if skipped else "")
 
 
 def jobs_text(jobs: list[Job]) -> str:
@@ -69,7 +69,7 @@ def jobs_text(jobs: list[Job]) -> str:
 
 
 def _row(job: Job, anchor: str) -> str:
-    """A click on it opens the row below, with no script."""
+    # A click on it opens the row below, with no script.
     *cells, said = map(escape, _cells(job))
     if job.needs_attention:
         cells[2] += " <strong>(needs attention)</strong>"
@@ -85,7 +85,7 @@ def _row(job: Job, anchor: str) -> str:
         for name, cell in zip(_HEADER, (*cells, said), strict=True)
     )
     return (
-        f'<tr class="{"problem" * job.needs_attention}">{row}</tr>'
+        f'<tr class="{"problem" if job.needs_attention else ""}">{row}</tr>'
         f'<tr class="more" id="{anchor}"><td class="text" colspan="{len(_HEADER)}">{more}</td></tr>'
     )
 

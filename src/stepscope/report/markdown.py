@@ -37,7 +37,7 @@ def finding_markdown(finding: Finding, source: SourceExcerpt | None = None) -> s
     ranks = ", ".join(map(str, finding.ranks[:16]))
     facts = {
         "Kind": f"{finding.kind}, a {finding.claim}",
-        "Ranks": ranks + ", ..." * (len(finding.ranks) > 16),
+        "Ranks": ranks + (", ..." if len(finding.ranks) > 16 else ""),
         "Evidence": finding.evidence,
         "Remedy": finding.remedy,
         "Where": "; ".join(map(str, finding.where)),

@@ -31,7 +31,7 @@ _FRAMES = {
 
 
 def with_evidence(finding: Finding, report: Report) -> dict[str, Any]:
-    """What the page adds to a finding: where its evidence is drawn, and what to mark there."""
+    """Adds to a finding where the page draws its evidence, and what to mark there."""
     changes = report.run.changes if report.run else []
     change = next((each for each in changes if each.step == finding.step), None)
     rows = report.ledger.rows if report.ledger else []
@@ -48,7 +48,7 @@ def with_evidence(finding: Finding, report: Report) -> dict[str, Any]:
 
 
 def _section(finding: Finding, report: Report) -> str | None:
-    """None leaves it to the finding's row in the ledger, which always has its figure."""
+    # None leaves it to the finding's row in the ledger, which always has its figure.
     if finding.kind == "hang":
         return "waits" if report.waiting else None
     if finding.basis is Basis.VALUES:
@@ -92,7 +92,9 @@ def page(report: Report) -> bytes:
 
 
 def in_a_frame(report: Report) -> str:
-    """For a notebook, whose own styles and scripts must not meet the page's."""
+    """Renders the page in a frame for a notebook, whose own styles and scripts must not meet the
+    page's.
+    """
     return (
         '<iframe title="stepscope report" sandbox="allow-scripts" '
         f'style="width:100%;height:720px;border:0" srcdoc="{escape(page(report).decode())}">'
@@ -174,7 +176,7 @@ def _report_data(report: Report) -> dict[str, Any]:
             said if isinstance(said, str) else with_evidence(said, report)
             for said in sections.answer(report)
         ],
-        "notes": report.notes + notes * any(len(d.steps) > most_steps for d in digests),
+        "notes": report.notes + (notes if any(len(d.steps) > most_steps for d in digests) else []),
         "problems": report.problems,
         "ledger": sections.ledger(report),
         "ledger_whole": sections.beyond_the_step(report),

@@ -63,7 +63,10 @@ class SectionTable(Struct):
 
 
 def answer(report: Report) -> list[Finding | str]:
-    """What has stopped the job comes first, then the run in one line, then what is slow."""
+    """Lists what a report says first.
+
+    What has stopped the job comes first, then the run in one line, then what is slow.
+    """
     trouble = list(takewhile(lambda finding: finding.share_of is None, report.findings))
     said: list[Finding | str] = [*trouble, *filter(None, [report.pause])]
     if report.about == "run":
@@ -83,7 +86,7 @@ def answer(report: Report) -> list[Finding | str]:
 
 
 def first_sentence(report: Report) -> str:
-    """The first finding, or else the verdict."""
+    """Returns the first finding, or else the verdict."""
     said = answer(report) or [f"A report on {report.path}."]
     return headline_of(report.findings[0]) if report.findings else str(said[-1])
 
@@ -218,7 +221,7 @@ def scope(report: Report) -> str:
     if not report.ranks:
         return f"run {report.run.name}" if report.run else "no steps"
     steps = {step.step for digest in report.ranks for step in digest.steps if step.step is not None}
-    which = f"step{'s' * (len(steps) > 1)} {shortened(rank_text(steps), 60)}"
+    which = f"step{'s' if len(steps) > 1 else ''} {shortened(rank_text(steps), 60)}"
     return f"{which if steps else 'the trace'} on {named_ranks(d.rank for d in report.ranks)}"
 
 
@@ -240,7 +243,7 @@ def ways_to_perfetto(report: Report) -> list[tuple[str, str]]:
     if len({trace.rank for trace in traces}) < 2 or len(steps) > 1 or None in steps:
         return ways
     folder, ranks = os.path.commonpath([t.path for t in traces]), [trace.rank for trace in traces]
-    some = ["--ranks", rank_text(ranks)] * (len(traces) < len(report.traces))
+    some = ["--ranks", rank_text(ranks)] if len(traces) < len(report.traces) else []
     command = ["stepscope", "cut", folder, "--step", str(*steps), *some, "--open"]
     return [(named_ranks(ranks), shlex.join(command)), *ways]
 
@@ -254,7 +257,7 @@ def ledger(report: Report) -> SectionTable | None:
         for row in found.rows
         if row.share_of == "step" and (row.share >= _SMALLEST_ROW or row.kind == "unknown")
     ]
-    whose = f" on {named_ranks(found.ranks)}" * (len(found.ranks) < len(found.by_rank))
+    whose = f" on {named_ranks(found.ranks)}" if len(found.ranks) < len(found.by_rank) else ""
     columns: list[tuple[str, Format]] = [
         ("row", "text"),
         ("time", "duration"),
@@ -283,7 +286,7 @@ def beyond_the_step(report: Report) -> SectionTable:
 
 
 def _module_path(path: str) -> str:
-    """The items of a Sequential have no names but their numbers, so they take their parent's."""
+    # The items of a Sequential have no names but their numbers, so they take their parent's.
     parts = path.split("/")
     for index, part in enumerate(parts):
         if index and re.match(r"(\*|\d+) \(", part):
@@ -344,7 +347,10 @@ def modules(title: str, found: Sequence[MeanModule], *, indented: bool = False) 
 
 
 def module_values(found: Sequence[ModuleValues]) -> SectionTable:
-    """The module that is nearest to a limit of its type comes first."""
+    """Builds the table of values by module.
+
+    The module that is nearest to a limit of its type comes first.
+    """
     titles = ("activation", "largest", "gradient", "largest gradient", "weight gradient", "update")
     columns: list[tuple[str, Format]] = [("module", "text"), ("type", "text")]
     columns += [(title, "value") for title in titles]

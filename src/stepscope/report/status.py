@@ -85,7 +85,10 @@ def _job_text(job: list[Status], every_rank: bool) -> str:
 
 
 def by_role(job: list[Status]) -> dict[str, list[Status]]:
-    """Those that step come first. A job with one role gives it no name."""
+    """Groups a job's processes by role.
+
+    Those that step come first. A job with one role gives it no name.
+    """
     found = defaultdict(list)
     for status, role in zip(job, role_names(job) if has_roles(job) else repeat(""), strict=False):
         found[role].append(status)
@@ -93,7 +96,7 @@ def by_role(job: list[Status]) -> dict[str, list[Status]]:
 
 
 def who(job: list[Status], some: list[Status]) -> str:
-    """Such as "ranks 0-3", or in a job with roles, "rollout (2 processes)"."""
+    """Names some processes: "ranks 0-3", or in a job with roles, "rollout (2 processes)"."""
     if not has_roles(job):
         return named_ranks(status.rank for status in some)
     chosen, said = set(map(id, some)), []
@@ -120,7 +123,10 @@ def heading(job: list[Status]) -> str:
 
 
 def capturing(status: Status) -> str:
-    """An idle profiler is no news, and would read as an idle job."""
+    """Says what a rank's profiler is doing.
+
+    An idle profiler is no news, and would read as an idle job.
+    """
     return "" if status.state in ("idle", "exiting", *GONE) else status.state
 
 
@@ -197,7 +203,7 @@ _CAUSES = {"asked": "", "hang": ", written at {} for a hang", "frozen": ", holdi
 
 
 def stacks_text(groups: list[StackGroup], silent_ranks: list[int], *, all_threads: bool) -> str:
-    """`stepscope stacks` for the terminal."""
+    """Renders the ranks' stacks for the terminal."""
     parts = [_group_text(group, all_threads) for group in groups]
     if silent_ranks:
         why = "gone, not yet stepping, or on a node with another control folder"

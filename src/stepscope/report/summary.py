@@ -130,7 +130,7 @@ def cell_text(value: Any, how: Format, widest: int = 120) -> str:
 
 
 def _table_text(found: SectionTable, top: int, widest: int = 80) -> str:
-    """The title stands above the first column, and a column with nothing in it is left out."""
+    # The title stands above the first column, and a column with nothing in it is left out.
 
     rows = found.rows[:top]
     kept = [
@@ -146,7 +146,7 @@ def _table_text(found: SectionTable, top: int, widest: int = 80) -> str:
 
 
 def _processes(processes: list[SampledProcess], top: int) -> Iterator[str]:
-    """Ranks that stand in one place are shown together, the rarest place first."""
+    # Ranks that stand in one place are shown together, the rarest place first.
     by_stack = defaultdict(list)
     for process in processes:
         by_stack[tuple(process.stack)].append(process.rank)
@@ -173,7 +173,11 @@ def _step(report: Report, top: int) -> str:
         return ""
     table = _with_bars(found)
     phases = (f"{_words(phase)} {duration_us(us)}" for phase, us in report.phases_us.items() if us)
-    whose = ", as the mean of the ranks" * (len(report.ledger.by_rank if report.ledger else ()) > 1)
+    whose = (
+        ", as the mean of the ranks"
+        if len(report.ledger.by_rank if report.ledger else ()) > 1
+        else ""
+    )
     return f"{_table_text(table, top + 2, widest=60)}\nBy phase{whose}: {', '.join(phases)}."
 
 

@@ -8,7 +8,10 @@ from stepscope.util.stderr import printable
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: Sequence[int]) -> str:
-    """The columns numbered in `left` are aligned left, and the rest right."""
+    """Lays rows out as a table.
+
+    The columns numbered in `left` are aligned left, and the rest right.
+    """
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
@@ -30,7 +33,7 @@ def narrow_table(
 
 
 def value_text(value: float | str | None) -> str:
-    """A value that is not finite is stored as text."""
+    """Formats a value. A value that is not finite is stored as text."""
     return "-" if value is None else f"{float(value):.3g}"
 
 
@@ -40,7 +43,7 @@ def sentence(text: str) -> str:
 
 def left_out(count: int, shown: int, what: str) -> list[str]:
     """Gives the line that a shortened list needs, if any."""
-    return [f"... and {count - shown} {what}"] * (count > shown)
+    return [f"... and {count - shown} {what}"] if count > shown else []
 
 
 SHARES = {
@@ -68,7 +71,7 @@ def sparkline(values: Sequence[float]) -> str:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[float, str], None]]:
-    """A progress bar on stderr, shown only on a terminal.
+    """Opens a progress bar on stderr, shown only on a terminal.
 
     Yields a function that takes the share done and a label.
     """

@@ -67,7 +67,8 @@ def _job_text(job: list[Status], most_rows: int, control: ControlFolder) -> str:
     lines, roles = [heading(job), *trouble_line(job)], by_role(job)
     most_rows = max(most_rows // len(roles), 2)
     for role, its in roles.items():
-        lines += ["", printable(f"{role}:")] * bool(role)
+        if role:
+            lines += ["", printable(f"{role}:")]
         if role and all(status.takes_no_steps for status in its):
             lines.append(_workers_text(its, most_rows))
         else:

@@ -16,7 +16,8 @@ from stepscope.util.wording import clock, counted, duration, duration_us, shorte
 def headline_of(finding: Finding) -> str:
     share = f": {finding.share:.0%} of the {finding.share_of}" if finding.share_of else ""
     low, high = f"{finding.share_low:.0%}", f"{finding.share_high:.0%}"
-    share += f" ({low} to {high})" * (bool(share) and low != high)
+    if share and low != high:
+        share += f" ({low} to {high})"
     return f"{finding.summary}{share}."
 
 
@@ -30,7 +31,7 @@ def finding_text(finding: Finding) -> str:
         headline_of(finding),
         f"  Evidence: {finding.evidence}",
         f"  Remedy: {finding.remedy}",
-        *[f"  Called as: {' > '.join(finding.call_path)}"] * (len(finding.call_path) > 1),
+        *([f"  Called as: {' > '.join(finding.call_path)}"] if len(finding.call_path) > 1 else []),
     )
     return "\n".join(map(printable, lines))
 
@@ -60,7 +61,8 @@ def efficiency_text(found: Efficiency | None) -> str:
     else:
         against = f"That is an MFU of {found.mfu:.1%} at a peak of {found.peak_tflops:g} TFLOP/s"
         against += _ABOVE_THE_PEAK if found.mfu > 1 else "."
-        against += f" That peak is from {found.peak_source}." * bool(found.peak_source)
+        if found.peak_source:
+            against += f" That peak is from {found.peak_source}."
     return (
         f"The counted operators do {flops(found.flops_per_step)} a step, or "
         f"{flops(found.flops_per_second, 'FLOP/s')}, and take {covered}. {against}"
@@ -107,7 +109,7 @@ def throughput_text(found: Throughput | None) -> str:
     rates = {"sample": found.samples_per_s, "token": found.tokens_per_s}
     said = " and ".join(f"{rate:,.1f} {unit}s" for unit, rate in rates.items() if rate)
     size = counted(round(found.samples_per_step), "sample")
-    noise = f" (±{found.noise_pct:.0f}%, as batches vary)" * (found.noise_pct >= 1)
+    noise = f" (±{found.noise_pct:.0f}%, as batches vary)" if found.noise_pct >= 1 else ""
     return (
         f"Throughput on a rank: {said} a second. That is {size} in a step{noise}, "
         f"and a step every {duration_us(found.step_us)} on average, long ones included."
@@ -161,7 +163,7 @@ _SHADES = "·░▒▓█"
 
 
 def lanes_text(lanes: RoleLanes | None) -> str:
-    """The roles of a job over one iteration, for the terminal."""
+    """Renders the roles of a job over one iteration, for the terminal."""
     if lanes is None:
         return ""
     rows = [

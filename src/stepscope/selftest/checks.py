@@ -74,7 +74,7 @@ class SelftestJob:
         return result
 
     def capture(self, **window: Any) -> list[tuple[Path, capture.Manifest]]:
-        """Each rank's trace and manifest."""
+        """Asks for a window, and returns each rank's trace and manifest."""
         self._raise_if_failed()
         window = {"start_step": -1, "active": 3, "sample_s": 0, "detail": "full"} | window
         request = ask(self.control, window, _quiet)

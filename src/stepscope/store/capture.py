@@ -47,7 +47,7 @@ _VALIDATOR = json.JSONDecoder(object_hook=len, parse_float=len, parse_constant=i
 
 
 def event_fields(text: str, key_pattern: re.Pattern[str] = _ANY_KEY) -> dict[str, Any]:
-    """Of what stands between an object's braces. A broken string is taken as it is written."""
+    """Parses what stands between an object's braces. A broken string is taken as it is written."""
     found: dict[str, Any] = {}
     text = text.strip().strip(",").strip()
     key = key_pattern.search(text)
@@ -76,7 +76,10 @@ def parse_event(text: str) -> dict[str, Any]:
 
 
 def end_of_event(text: str, start: int) -> "re.Match[str] | None":
-    """A name may hold what looks like a boundary, but an event has a time before its end."""
+    """Finds the end of an event.
+
+    A name may hold what looks like a boundary, but an event has a time before its end.
+    """
     first = None
     for _, boundary in zip(range(_MOST_PIECES), TEXT_BOUNDARY.finditer(text, start), strict=False):
         first = first or boundary
@@ -86,7 +89,10 @@ def end_of_event(text: str, start: int) -> "re.Match[str] | None":
 
 
 def mend_json(trace: IO[bytes]) -> Iterator[bytes]:
-    """A Kineto trace in pieces, each short enough not to hold the GIL for long. Valid ones stay."""
+    """Yields a Kineto trace in pieces, each short enough not to hold the GIL for long.
+
+    Valid ones stay.
+    """
     text = trace.read(_SCAN_BYTES)
     while not (opening := EVENTS_OPEN.search(text)) and (more := trace.read(_SCAN_BYTES)):
         text += more
@@ -222,12 +228,15 @@ def capture_name(run: str, step: int) -> str:
 
 
 def manifest_path(folder: Path, rank: int) -> Path:
-    """JSON, but not named so: HolisticTraceAnalysis takes every .json file for a trace."""
+    """Returns the path of a rank's manifest.
+
+    JSON, but not named so: HolisticTraceAnalysis takes every .json file for a trace.
+    """
     return folder / f"rank{rank}.manifest"
 
 
 def claim_folder(prof_dir: Path, name: str, rank: int, access: Access) -> Path:
-    """The capture's folder, numbered further if this rank has been at that step before."""
+    """Makes the capture's folder, numbered further if this rank has been at that step before."""
     folder, number = prof_dir / name, 1
     while any(folder.glob(f"rank{rank}[._]*")):
         number += 1
@@ -237,7 +246,9 @@ def claim_folder(prof_dir: Path, name: str, rank: int, access: Access) -> Path:
 
 
 def claim_name(trace: Path) -> Path:
-    """Free a name that the daemon's CLI has promised. Returns the path for its manifest.
+    """Frees a name that the daemon's CLI has promised.
+
+    Returns the path for its manifest.
 
     An earlier trace of that name moves aside, with its other files, to NAME.1 or the next number.
     """
@@ -256,7 +267,7 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
 
 
 def check_writable(prof_dir: Path, cap_mb: float | None, access: Access = AS_THE_UMASK) -> None:
-    """Raise unless another capture may be written here."""
+    """Raises unless another capture may be written here."""
     make_folder(prof_dir, access)
     probe = hidden_sibling(prof_dir / "probe")
     write_atomically(probe, b"probe")
@@ -274,7 +285,7 @@ def check_writable(prof_dir: Path, cap_mb: float | None, access: Access = AS_THE
 def copy_trace(
     source: Path, target: Path, header: dict[str, Any], on_progress: Callable[[], None]
 ) -> None:
-    """Copy a trace as valid JSON, with the entries of `header` put first.
+    """Copies a trace as valid JSON, with the entries of `header` put first.
 
     Kineto could add them itself, but it does not escape names and it rewrites backslashes.
     """

@@ -66,7 +66,10 @@ class ControlFolder:
 
     @property
     def access(self) -> Access:
-        """It is read once, since the folder may stop answering."""
+        """Returns the folder's permissions.
+
+        It is read once, since the folder may stop answering.
+        """
         self._access = self._access or access_to(self.path)
         return self._access
 
@@ -96,7 +99,7 @@ class ControlFolder:
             raise StepscopeError(f"{self.path} is not a folder.{hint}") from None
 
     def served_by(self, request_id: str) -> str | None:
-        """The run that has served this saving of the config, if any."""
+        """Returns the run that has served this saving of the config, if any."""
         for home in self.homes:
             with suppress(OSError, StepscopeError):
                 served = read_document(home / _SERVED, _SERVED_VERSION, _Served)
@@ -108,12 +111,14 @@ class ControlFolder:
 def files_of_job(
     control: ControlFolder, runs: set[str], job: "Sequence[Status]", *, with_statuses: bool = False
 ) -> dict[str, Path]:
-    """By their names in the control folder."""
+    """Lists a job's files, by their names in the control folder."""
     runs = runs | {run for status in job for run in (status.run, status.files_run)}
     runs |= {status.kept_with for status in job if status.kept_with}
     found = {}
     for folder, ending in _OF_A_RUN.items():
-        for entry in control.files_in(folder) * (with_statuses or not folder.startswith("status")):
+        for entry in (
+            control.files_in(folder) if with_statuses or not folder.startswith("status") else []
+        ):
             run = RUN_NAME.match(entry.name)
             if run and run[0] in runs and re.fullmatch(ending, entry.name[run.end() :]):
                 found[f"{folder}/{entry.name}"] = Path(entry.path)
@@ -121,9 +126,12 @@ def files_of_job(
         process = f"{status.host}-{status.pid}"
         logs = (f"log/{process}.log", f"roles/{status.process}.jsonl")
         names = [f"{log}{ending}" for log in logs for ending in ("", ".1")]
-        names += [f"status/{process}{kind}.json" for kind in ("", ".starting")] * with_statuses
+        if with_statuses:
+            names += [f"status/{process}{kind}.json" for kind in ("", ".starting")]
         paths = (
-            (name, home / name) for name in names * ("/" not in process) for home in control.homes
+            (name, home / name)
+            for name in (names if "/" not in process else [])
+            for home in control.homes
         )
         found |= {name: path for name, path in paths if path.is_file()}
     return found
@@ -147,18 +155,19 @@ def control_folders(root: Path, unreadable: list[tuple[Path, str]]) -> Iterator[
 
     for where, folders, files in os.walk(root, onerror=note):
         is_ours = CONFIG_NAME in files or ("status" in folders and not _is_foreign(where))
-        yield from [Path(where)] * is_ours
+        if is_ours:
+            yield Path(where)
         is_deep = where.count(os.sep) - str(root).count(os.sep) >= DEEPEST
         folders[:] = sorted(
             name
-            for name in folders * (not is_deep)
+            for name in ([] if is_deep else folders)
             if not (name[0] == "." or capture.CAPTURE_NAME.fullmatch(name))
             and not (is_ours and name in OUR_FOLDERS)
         )
 
 
 def _is_foreign(folder: str) -> bool:
-    """Another program may have a folder that is called `status`."""
+    # Another program may have a folder that is called `status`.
     with suppress(OSError):
         names = os.listdir(f"{folder}/status")
         return not any(name.rpartition("-")[2].partition(".")[0].isdecimal() for name in names)

@@ -27,7 +27,7 @@ class FileSnapshot(NamedTuple):
 
     @property
     def id(self) -> str:
-        """The same on every host that shares the file."""
+        """Names this saving of the file, alike on every host that shares it."""
         return hashlib.sha256(b"%d:" % self.mtime_ns + self.content).hexdigest()[:12]
 
 
@@ -49,7 +49,7 @@ def hidden_sibling(path: Path) -> Path:
 
 
 def publish(temporary: Path, path: Path) -> None:
-    """Give a whole file its final name, unless that name is taken."""
+    """Gives a whole file its final name, unless that name is taken."""
     try:
         os.link(temporary, path)
     except FileExistsError:
@@ -104,7 +104,10 @@ def encode_document(document: Any, *, indent: int | None = None, compact: bool =
 
 
 def encode_as_unicode(document: Any) -> bytes:
-    """For readers that take only strict JSON. A file's name need not be Unicode."""
+    """Encodes a document for readers that take only strict JSON.
+
+    A file's name need not be Unicode.
+    """
     import msgspec
 
     text = json.dumps(msgspec.to_builtins(document), ensure_ascii=False)
@@ -112,7 +115,7 @@ def encode_as_unicode(document: Any) -> bytes:
 
 
 def _plain(record: Any) -> Any:
-    """The records that the job writes are dataclasses, since it must not load msgspec."""
+    # The records that the job writes are dataclasses, since it must not load msgspec.
     if hasattr(record, "__dataclass_fields__"):
         return vars(record)
     if isinstance(record, bytes):
@@ -123,7 +126,7 @@ def _plain(record: Any) -> Any:
 
 
 def read_document(path: Path, newest_version: int, kind: type[T]) -> T:
-    """One of our versioned JSON files. The job reads none."""
+    """Reads one of our versioned JSON files. The job reads none."""
     import msgspec
 
     try:
@@ -162,7 +165,7 @@ PRIVATE, AS_THE_UMASK = Access(0o700), Access(0o777)
 
 
 def access_to(folder: Path) -> Access:
-    """A folder is no more open than the way to it."""
+    """Reads who may open a folder. A folder is no more open than the way to it."""
     try:
         info = folder.stat()
         above = [parent.stat().st_mode for parent in folder.resolve().parents]
@@ -177,7 +180,7 @@ def access_to(folder: Path) -> Access:
 
 
 def make_folder(folder: Path, access: Access) -> None:
-    """With its parents. Those that exist keep their permissions."""
+    """Makes a folder with its parents. Those that exist keep their permissions."""
     if not folder.parent.exists():
         make_folder(folder.parent, access)
     if not folder.is_dir():
@@ -186,7 +189,7 @@ def make_folder(folder: Path, access: Access) -> None:
 
 
 def restrict(path: Path, access: Access) -> None:
-    """Some file systems have no permissions."""
+    """Takes away the permissions that `access` lacks. Some file systems have no permissions."""
     mode = access.mode
     with suppress(OSError):
         info = path.stat()
@@ -208,12 +211,12 @@ def local_root() -> Path:
 
 
 def daemon_folder() -> Path:
-    """The control folder of this host's jobs in daemon mode."""
+    """Returns the control folder of this host's jobs in daemon mode."""
     return local_root() / "daemon"
 
 
 def make_private(folder: Path, root: Path) -> Path:
-    """Create `folder` under `root`, whose name anyone could have guessed and taken."""
+    """Creates `folder` under `root`, whose name anyone could have guessed and taken."""
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     info = root.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o022:

@@ -107,7 +107,10 @@ class StartUp:
 
 
 def heaviest(samples: Iterable[Seen]) -> list[tuple[list[Frame], bool, float]]:
-    """Beyond the most that are kept, a stack gives its time to its caller."""
+    """Sums samples by stack, and keeps the heaviest.
+
+    Beyond the most that are kept, a stack gives its time to its caller.
+    """
     seconds = defaultdict[tuple[tuple[Frame, ...], bool], float](float)
     for stack, sleeps, weight in samples:
         seconds[stack, sleeps] += weight

@@ -44,7 +44,7 @@ def is_url(text: str | os.PathLike[str]) -> bool:
 
 
 def why_unusable(url: str) -> str | None:
-    """A URL is stored and printed, so it must hold no secret."""
+    """Says why a URL cannot be used. A URL is stored and printed, so it must hold no secret."""
     if re.search(r"://[^/]*:[^/]*@|\?", url):
         return "a URL must have no password and no query. Give credentials in the environment"
     return "the URL is too long" if len(quote(url, safe="")) > _LONGEST_NAME else None
@@ -52,7 +52,7 @@ def why_unusable(url: str) -> str | None:
 
 @contextmanager
 def _opened(url: str, doing: str) -> Iterator[tuple[Any, str]]:
-    """Every store has errors of its own kinds."""
+    # Every store has errors of its own kinds.
     if why := why_unusable(url):
         raise StepscopeError(why)
     try:
@@ -69,7 +69,7 @@ def _opened(url: str, doing: str) -> Iterator[tuple[Any, str]]:
 
 
 def upload(path: Path, url: str, access: Access = AS_THE_UMASK) -> None:
-    """`access` is for a `file://` URL. A bucket has rules of its own."""
+    """Uploads a file. `access` is for a `file://` URL. A bucket has rules of its own."""
     with _opened(url, "write") as (store, target):
         if "file" in store.protocol:
             make_folder(Path(target).parent, access)
@@ -89,7 +89,10 @@ def remove(url: str) -> None:
 
 
 def listing(url: str) -> dict[str, RemoteFile]:
-    """By the path below the URL, which is empty if the URL is that of a file."""
+    """Lists the files by their paths below the URL.
+
+    The path is empty if the URL is that of a file.
+    """
     with _opened(url, "read") as (store, root):
         if not (found := store.find(root, detail=True)):
             raise FileNotFoundError
@@ -128,7 +131,10 @@ def copy_of(url: str, wanted: Callable[[str], bool] = lambda name: True) -> Path
 
 
 def outline_of(url: str) -> Path:
-    """As `copy_of`, but only statuses and manifests have their content. The rest are sparse."""
+    """Copies as `copy_of` does, but only statuses and manifests have their content.
+
+    The rest are sparse.
+    """
     folder = tempfile.mkdtemp(prefix="stepscope-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     root, entries = Path(folder, url.rstrip("/").rpartition("/")[2]), listing(url)
@@ -162,7 +168,10 @@ def shown(path: str | os.PathLike[str]) -> str:
 
 
 def staging_folder(url: str) -> Path:
-    """A job writes its captures there, and its monitor uploads them."""
+    """Returns the local folder for a URL.
+
+    A job writes its captures there, and its monitor uploads them.
+    """
     return local_root() / _STAGED / quote(url.rstrip("/"), safe="")
 
 

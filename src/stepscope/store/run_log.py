@@ -260,7 +260,8 @@ def read(path: str | Path) -> RunLog:
             # A release wrote a sample of negative length where a job turned out to have roles.
             line.samples = [sample for sample in line.samples if sample[-1] >= 0]
             line.waits = [wait for wait in line.waits if wait.us >= 0]
-            log.periods += [line] * _is_whole(line)
+            if _is_whole(line):
+                log.periods.append(line)
     if log is None:
         raise StepscopeError(f"{path} is damaged, or is not a file of stepscope's.")
     return log

@@ -164,7 +164,7 @@ class Samples:
 
 
 def not_too_deep(calls: list[T]) -> list[T]:
-    """A deep recursion loses its middle."""
+    """Cuts the middle out of a deep recursion."""
     half = _DEEPEST // 2
     return calls if len(calls) <= _DEEPEST else calls[:half] + calls[-half:]
 

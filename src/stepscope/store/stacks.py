@@ -57,7 +57,7 @@ class StackGroup(TypedDict):
 
 
 def frame_text(file: str, line: int | str | None, function: str) -> str | None:
-    """None for our own wrappers, which are not the job's business."""
+    """Formats a frame, or gives None for our own wrappers, which are not the job's business."""
     return None if file.startswith(_OUR_CODE) else f"{function} ({file}:{line})"
 
 
@@ -67,12 +67,18 @@ def frame_texts(frames: Iterable[Frame]) -> list[str]:
 
 
 def file_name(run: str, rank: int, kind: str) -> str:
-    """`kind` is "asked.json", "hang.json", "frozen.txt", or one of `trouble`'s."""
+    """Names a rank's file.
+
+    `kind` is "asked.json", "hang.json", "frozen.txt", or one of `trouble`'s.
+    """
     return f"{FOLDER}/{run}-rank{rank}.{kind}"
 
 
 def frozen_text(threads: list[tuple[bool, list[Frame]]]) -> bytes:
-    """As faulthandler would write them. Each says first whether it is the training thread."""
+    """Formats stacks as faulthandler would write them.
+
+    Each says first whether it is the training thread.
+    """
     lines = ["Timeout (the GIL is held)!"]
     for number, (is_training, frames) in enumerate(threads, start=2):
         lines.append(f"Thread {1 if is_training else number:#x} (most recent call first):")
@@ -91,7 +97,9 @@ def read_dump(control: ControlFolder, run: str, rank: int, kind: str) -> StackDu
 
 
 def read_fatal(control: ControlFolder, run: str, rank: int) -> tuple[str, list[Frame]] | None:
-    """The fatal signal that faulthandler has noted, and the stack of the thread that got it."""
+    """Returns the fatal signal that faulthandler has noted, and the stack of the thread that got
+    it.
+    """
     for home in control.homes:
         with suppress(OSError):
             content = read_snapshot(home / file_name(run, rank, "frozen.txt"), 16 << 20).content
@@ -105,14 +113,14 @@ def read_fatal(control: ControlFolder, run: str, rank: int) -> tuple[str, list[F
 
 
 def frame_of(text: str) -> Frame:
-    """The reverse of `frame_text`."""
+    """Parses what `frame_text` has formatted."""
     function, _, place = text.partition(" (")
     file, _, line = place[:-1].rpartition(":")
     return Frame(function, file, int(line) if line.isdecimal() else 0, "")
 
 
 def _read_frozen(path: Path, rank: int) -> StackDump | None:
-    """Our header, and then whatever faulthandler has written."""
+    """Reads our header, and then whatever faulthandler has written."""
     snapshot = read_snapshot(path, 16 << 20)
     text = snapshot.content.decode(errors="replace").partition(_FATAL)[0]
     header, last = _FROZEN_HEADER.match(text), text.rpartition("Timeout (")[2]

@@ -146,7 +146,10 @@ class Status(Struct):
 
     @property
     def process(self) -> str:
-        """A container gives every launch the same host name and the same pids."""
+        """Names the process by its host, its pid and its start.
+
+        A container gives every launch the same host name and the same pids.
+        """
         return f"{self.host}-{self.pid}-{(self.process_start or '0').rpartition(':')[2]}"
 
     @property
@@ -155,7 +158,7 @@ class Status(Struct):
 
     @property
     def takes_no_steps(self) -> bool:
-        """So far, and it has no optimizer either."""
+        """Tells whether the process has taken no step so far, and has no optimizer either."""
         if self.is_beside_trainers:
             return True
         has_none = self.only_a_model or not self.kin.has_an_optimizer
@@ -163,7 +166,7 @@ class Status(Struct):
 
     @property
     def last_seen(self) -> float:
-        """For one that has failed, when it did."""
+        """Returns when it was last seen, or for one that has failed, when it did."""
         return self.crash.time if self.crash else self.ended_at or self.updated
 
     @property

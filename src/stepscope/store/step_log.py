@@ -88,7 +88,10 @@ def are_timed(paced: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def own_work_us(paced: NDArray[Any]) -> NDArray[Any]:
-    """In backward a rank also waits. On the host its CPU time counts there, on a device nothing."""
+    """Returns each step's own work.
+
+    In backward a rank also waits. On the host its CPU time counts there, on a device nothing.
+    """
     on_the_host = paced[:, [COLUMNS.index(name) for name in _OWN_WORK]].sum(axis=1)
     if not (timed := are_timed(paced)).any():
         return np.asarray(on_the_host)
@@ -97,7 +100,10 @@ def own_work_us(paced: NDArray[Any]) -> NDArray[Any]:
 
 
 def medians(paced: NDArray[Any], timed: NDArray[Any]) -> dict[str, int]:
-    """Of the typical steps, by column. `timed` has the last that were timed on the device."""
+    """Returns the medians of the typical steps, by column.
+
+    `timed` has the last that were timed on the device.
+    """
     typical = paced[are_typical(paced[:, PROFILED].tolist())]
     if 2 * (are := are_timed(typical)).sum() > len(typical):
         typical = timed = typical[are]
@@ -113,7 +119,9 @@ def medians(paced: NDArray[Any], timed: NDArray[Any]) -> dict[str, int]:
 
 
 def waiting(median: Mapping[str, int], share: float) -> dict[str, int]:
-    """The part of `forward_us` and `loop_us` that goes to waiting for other ranks, if any."""
+    """Returns the part of `forward_us` and `loop_us` that goes to waiting for other
+    ranks, if any.
+    """
     return {"waiting_us": int(share * (median["forward_us"] + median["loop_us"]))} if share else {}
 
 
@@ -171,7 +179,9 @@ class StepLogReader:
         return 0
 
     def some_lines(self, share: float) -> Iterator[Line]:
-        """About that share of each file, in evenly spread pieces of which the last is its end."""
+        """Yields about that share of each file, in evenly spread pieces of which the last is its
+        end.
+        """
         for path in self._paths():
             with suppress(FileNotFoundError), open(path, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
@@ -187,7 +197,7 @@ class StepLogReader:
 
 
 def _decode(text: bytes, path: Path) -> Line | None:
-    """None if it is not a line of ours, and empty if it is one that lacks something."""
+    """Parses a line. Returns None if it is not ours, and an empty one if it lacks something."""
     try:
         # msgspec is faster, but refuses the escapes of a path that is not Unicode.
         line = json.loads(text) if b"\\ud" in text else msgspec.json.decode(text)
@@ -201,7 +211,7 @@ def _decode(text: bytes, path: Path) -> Line | None:
 
 
 def _with_every_column(line: Line) -> Line:
-    """In older logs the loop's time is part of `forward_us`, and only forward is known as busy."""
+    # In older logs the loop's time is part of `forward_us`, and only forward is known as busy.
     later = {"steps": ["loop_us"], "device_steps": [c for c in DEVICE_COLUMNS if "_busy" in c]}
     for column in later.get(line.get("kind", ""), ()):
         line.setdefault(column, [0] * len(line.get("step", ())))

@@ -102,7 +102,7 @@ class Crash:
 
 
 def exit_with(code: int, moment: float) -> Crash:
-    """Where the job called `sys.exit` is not known."""
+    """Makes the record of an exit with that code. Where the job called `sys.exit` is not known."""
     return Crash(moment, "SystemExit", f"exit code {code}", [])
 
 

@@ -37,7 +37,7 @@ def disabled(environ: "Mapping[str, str]") -> bool:
 
 
 def read_mode(environ: "Mapping[str, str]") -> tuple[Mode | None, list[str]]:
-    """The mode that the variables ask for, if any, and what is wrong with them."""
+    """Returns the mode that the variables ask for, if any, and what is wrong with them."""
     if disabled(environ):
         return None, []
     complaints = []
@@ -58,7 +58,10 @@ def read_mode(environ: "Mapping[str, str]") -> tuple[Mode | None, list[str]]:
 
 
 def why_not_a_web_address(url: str) -> str | None:
-    """The words never have the address, which holds a secret."""
+    """Says why an address cannot be used.
+
+    The words never have the address, which holds a secret.
+    """
     scheme, _, rest = url.partition("://")
     if scheme.lower() not in ("http", "https") or not rest.strip("/"):
         return "does not begin with https:// or http://"
@@ -67,14 +70,16 @@ def why_not_a_web_address(url: str) -> str | None:
 
 
 def receiver_id(address: str) -> str:
-    """It is too short to confirm a guess of the address."""
+    """Makes a short hash of an address. It is too short to confirm a guess of the address."""
     import hashlib
 
     return hashlib.sha256(address.strip().encode(errors="replace")).hexdigest()[:6]
 
 
 def unarmed(environ: "Mapping[str, str]") -> dict[str, str]:
-    """For a helper process, in which neither we nor torch_npu should wake."""
+    """Returns the environment for a helper process, in which neither we nor torch_npu
+    should wake.
+    """
     return {name: value for name, value in environ.items() if name not in SWITCHES}
 
 

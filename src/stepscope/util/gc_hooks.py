@@ -41,7 +41,10 @@ def end_pause() -> None:
 
 
 def lifted_for(wait: Callable[[], T]) -> T:
-    """The job collects as usual while a thread of ours waits. On its own threads, it only calls."""
+    """Lets the job collect as usual while a thread of ours waits.
+
+    On its own threads, it only calls.
+    """
     if get_ident() not in _running:
         return wait()
     end_pause()
@@ -52,7 +55,7 @@ def lifted_for(wait: Callable[[], T]) -> T:
 
 
 def lifted_unless_due(wait: Callable[[], T]) -> T:
-    """For a short wait that allocates as it begins, and so would set off a collection that is due.
+    """Lifts the pause for a short wait, unless that would set off a collection that is due.
 
     That is left to the job's next step, unless none comes soon.
     """
@@ -63,7 +66,9 @@ def lifted_unless_due(wait: Callable[[], T]) -> T:
 
 
 def collect_if_due() -> None:
-    """On a thread of the job's, which may need that to free tensors while ours writes a file."""
+    """Runs a collection that is due, on a thread of the job's, which may need it to free
+    tensors.
+    """
     if _lower():
         # Each new container makes Python look at the threshold.
         _ = [set[int]() for _ in range(_ALLOCATED_BY_A_WAIT + 1)]
@@ -72,7 +77,7 @@ def collect_if_due() -> None:
 
 
 def forget_pause() -> None:
-    """In the child of a fork."""
+    """Ends all pauses, in the child of a fork."""
     _running.clear()
     _lower()
 
@@ -85,7 +90,7 @@ def _raise() -> None:
 
 
 def _lower() -> bool:
-    """A threshold that the job has set meanwhile stays."""
+    # A threshold that the job has set meanwhile stays.
     if (threshold := gc.get_threshold()[0]) in _raised:
         gc.set_threshold(threshold - _MORE_OBJECTS)
     return threshold in _raised
@@ -99,7 +104,7 @@ def _lower() -> bool:
 
 
 def add_seconds(undo: ExitStack, owner: object, name: str) -> None:
-    """Until `undo`, add the length of each collection to that attribute."""
+    """Adds the length of each collection to that attribute, until `undo`."""
     timer = _Timer(perf_counter)
     totals = accumulate(timer.lengths, initial=getattr(owner, name))
     next(totals)
@@ -107,7 +112,7 @@ def add_seconds(undo: ExitStack, owner: object, name: str) -> None:
 
 
 def keep_spans(undo: ExitStack, spans: deque[tuple[int, int]], shortest_ns: int) -> None:
-    """Until `undo`, note when each collection that is long enough began and ended."""
+    """Notes when each collection that is long enough began and ended, until `undo`."""
     timer, discarded = _Timer(time_ns), deque[Any](maxlen=0)
     places = map((discarded, spans).__getitem__, map(le, repeat(shortest_ns), timer.lengths))
     ended = zip(timer.starts, timer.now, strict=False)
@@ -115,7 +120,7 @@ def keep_spans(undo: ExitStack, spans: deque[tuple[int, int]], shortest_ns: int)
 
 
 def mark_while_collecting(undo: ExitStack, words: Any, index: int) -> None:
-    """Until `undo`, that word is 1 during a collection, and otherwise 0."""
+    """Sets that word to 1 during a collection, and otherwise to 0, until `undo`."""
     on_start, on_stop = (map(words.__setitem__, repeat(index), repeat(n)) for n in (1, 0))
     _install(undo, on_start, on_stop)
 

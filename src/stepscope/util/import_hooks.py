@@ -87,7 +87,7 @@ _around: "dict[str, AbstractContextManager[None]]" = {}
 
 
 def when_imported(name: str, hook: "Hook") -> None:
-    """Call `hook(module)` after the import of `name`, or now if that has happened."""
+    """Calls `hook(module)` after the import of `name`, or now if that has happened."""
     if name in sys.modules:
         _call(hook, sys.modules[name])
         return
@@ -97,7 +97,7 @@ def when_imported(name: str, hook: "Hook") -> None:
 
 
 def while_imported(name: str, context: "AbstractContextManager[None]") -> None:
-    """Run the import of `name` inside `context`."""
+    """Runs the import of `name` inside `context`."""
     _around[name] = context
     when_imported(name, lambda module: None)
 

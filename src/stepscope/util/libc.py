@@ -23,7 +23,10 @@ def checked(result: int) -> int:
 
 
 def memory_file() -> int:
-    """Some builds of Python, such as conda-forge's, lack `os.memfd_create`."""
+    """Makes a file in memory.
+
+    Some builds of Python, such as conda-forge's, lack `os.memfd_create`.
+    """
     return checked(libc.memfd_create(b"stepscope", _MFD_CLOEXEC))
 
 
@@ -43,7 +46,9 @@ def view_of(address: int, size: int) -> memoryview:
 
 
 def store_exit_code_at(address: int) -> None:
-    """As the process exits, when Python has long ended. It takes 24 bytes.
+    """Has the C library store the exit code there, when Python has long ended.
+
+    It takes 24 bytes.
 
     `on_exit` calls a function with the code and an address. `srand48_r` takes just those, and
     stores three 16-bit numbers: a constant, and then the low and the high half of its seed.
@@ -53,7 +58,9 @@ def store_exit_code_at(address: int) -> None:
 
 
 def wait_at_exit_for(socket: int) -> None:
-    """After Python has ended, until the socket's other end is closed or its time-out has passed."""
+    """Makes the process wait after Python has ended, until the socket's other end closes or it
+    times out.
+    """
     open_stream = libc["fdopen"]
     open_stream.restype = ctypes.c_void_p
     if stream := open_stream(socket, b"r"):
@@ -63,20 +70,25 @@ def wait_at_exit_for(socket: int) -> None:
 
 
 def wait_and_exit(socket: int, code: int) -> None:
-    """With the GIL held and no bytecode in between, so that no more of the job's code runs."""
+    """Waits and exits with the GIL held and no bytecode in between, so that no more of the job
+    runs.
+    """
     with_the_gil, byte = ctypes.PyDLL(None), ctypes.create_string_buffer(1)
     calls = partial(with_the_gil.read, socket, byte, 1), partial(with_the_gil._exit, code)
     list(map(partial.__call__, calls))
 
 
 def allow_reading_by(pid: int) -> None:
-    """Yama then lets that process and its children read our memory, and no longer any other."""
+    """Has Yama let that process and its children read our memory, and no longer any other."""
     libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
 
 
 @contextmanager
 def adopting_no_orphans() -> Iterator[None]:
-    """A job that has made itself a subreaper would otherwise become the monitor's parent."""
+    """Stops being a subreaper meanwhile.
+
+    A job that has made itself a subreaper would otherwise become the monitor's parent.
+    """
     adopts = ctypes.c_int()
     libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts), 0, 0, 0)
     if adopts:
@@ -95,6 +107,9 @@ def die_with_parent(parent: int) -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep the hundreds of megabytes that a close has just freed."""
+    """Gives freed memory back to the system.
+
+    glibc would keep the hundreds of megabytes that a close has just freed.
+    """
     with ignoring(AttributeError):
         libc.malloc_trim(0)

@@ -23,7 +23,10 @@ def usable_cores() -> int:
 def map_in_pool(
     work: Callable[[Item], Result], items: Sequence[Item], processes: int
 ) -> Iterator[Result | None]:
-    """The results in order. An item whose process is killed, also when it runs alone, gets None."""
+    """Yields the results in order.
+
+    An item whose process is killed, also when it runs alone, gets None.
+    """
     done = 0
     while done < len(items):
         for result in _until_a_worker_dies(work, items[done:], processes):
@@ -36,7 +39,10 @@ def map_in_pool(
 
 
 def map_in_forks(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """The first item is done here, and so is one whose fork fails, so that its error is raised."""
+    """Does each item in a fork.
+
+    The first item is done here, and so is one whose fork fails, so that its error is raised.
+    """
     import multiprocessing
 
     def in_the_fork(item: Item) -> None:

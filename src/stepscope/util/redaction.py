@@ -97,7 +97,7 @@ def redacted_command(words: Sequence[str]) -> list[str]:
 
 
 def _redacted_after(before: Sequence[str], word: str) -> str:
-    """The words before it may be all that shows it to be a secret, as in `-u name:password`."""
+    # The words before it may be all that shows it to be a secret, as in `-u name:password`.
     flag = rf"(?i)-[\w.-]*(?:{_SURELY}|-token|-key|_token)"
     if before and re.fullmatch(flag, before[-1]) and not word.startswith("--"):
         return HIDDEN
@@ -113,7 +113,10 @@ def _hide(match: "re.Match[str]") -> str:
 
 
 def _secrets_in_the_environment() -> list[str]:
-    """The longest come first. A path, a number or a plain word under such a name is no secret."""
+    """Lists the secrets in the environment, the longest first.
+
+    A path, a number or a plain word under such a name is no secret.
+    """
     found = (
         value
         for name, value in os.environ.items()

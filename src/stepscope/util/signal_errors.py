@@ -12,7 +12,10 @@ _FAILED_LAUNCH = "The Inner error is reported as above"
 
 
 def is_the_jobs(error: BaseException) -> bool:
-    """A signal handler's error, or an operator's, only happened to land here. The job needs it."""
+    """Tells whether an error is the job's own.
+
+    A signal handler's error, or an operator's, only happened to land here. The job needs it.
+    """
     if any(type(text) is str and _FAILED_LAUNCH in text for text in error.args):
         return True
     handlers = [_signal.getsignal(number) for number in _signal.valid_signals()]
@@ -26,7 +29,7 @@ def is_the_jobs(error: BaseException) -> bool:
 
 
 def _got(frame: "FrameType", caller: "FrameType") -> bool:
-    """A handler is given the frame that it interrupts, also one that is no longer installed."""
+    # A handler is given the frame that it interrupts, also one that is no longer installed.
     code, variables = frame.f_code, frame.f_locals
     arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
     if code.co_flags & _HAS_STAR_ARGUMENTS:

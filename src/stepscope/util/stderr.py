@@ -6,13 +6,16 @@ from stepscope.util.signal_errors import ignoring
 
 
 def printable(text: str) -> str:
-    """One line of plain text, whatever a file or a trace had in it."""
+    """Escapes text to one plain line, whatever a file or a trace had in it."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(message: str) -> None:
-    """The descriptor needs no lock, so this is safe after a fork and at exit."""
+    """Writes a message to stderr.
+
+    The descriptor needs no lock, so this is safe after a fork and at exit.
+    """
     with ignoring(OSError):
         os.write(2, f"stepscope: {printable(message)}\n".encode())

@@ -54,7 +54,7 @@ class Thread:
     """It starts at once, and does not hold up the exit."""
 
     def __init__(self, name: str, target: Callable[[], None], *, stack_bytes: int = 0) -> None:
-        """The default stack is as large as `ulimit -s`, which some clusters set to gigabytes."""
+        # The default stack is as large as `ulimit -s`, which some clusters set to gigabytes.
         self.name = name
         self.native_id = 0
         self._pid = os.getpid()
@@ -98,12 +98,14 @@ def sleep(seconds: float) -> None:
 
 
 def of_the_job() -> list[threading.Thread]:
-    """As `threading.enumerate`, whose lock is only for greenlets under gevent."""
+    """Lists the job's threads without `threading.enumerate`, whose lock is only for greenlets under
+    gevent.
+    """
     return list(vars(threading)["_active"].values())
 
 
 def current() -> Thread:
-    """On a thread of ours."""
+    """Returns the thread of ours that calls it."""
     return next(thread for thread in running() if thread.ident == unpatched.get_ident())
 
 
@@ -144,13 +146,13 @@ class Worker:
         return self._unanswered and self._answers.empty() and self.thread.is_alive()
 
     def close(self) -> None:
-        """Its thread ends after the call that it is in."""
+        """Ends its thread after the call that it is in."""
         self._calls.put(None)
         if not self.is_stuck:
             _impatient.discard(self)
 
     def fail(self, error: Exception) -> None:
-        """On its own thread, from inside a call that cannot return."""
+        """Answers with an error, on its own thread, from inside a call that cannot return."""
         self._answers.put((None, error))
 
     def _serve(self) -> None:
@@ -170,7 +172,10 @@ _exiting = False
 
 
 def end_calls_with_a_timeout() -> list[Thread]:
-    """At exit. Returns the threads that are still in one."""
+    """Ends the waits for calls with a time-out, at exit.
+
+    Returns the threads that are still in one.
+    """
     global _exiting
     _exiting = True
     if any(worker.is_stuck for worker in list(_impatient)):

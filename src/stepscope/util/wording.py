@@ -12,7 +12,7 @@ _LONG_UNITS = (("min", 60), ("h", 3600), ("days", 86400))
 
 
 def clock(moment: float) -> str:
-    """In this machine's time zone, which it names."""
+    """Formats a moment in this machine's time zone, which it names."""
     return time.strftime("%F %T %Z", time.localtime(moment))
 
 
@@ -39,9 +39,11 @@ def size(count: float | None) -> str:
 
 
 def counted(count: float, noun: str, digits: str = ",") -> str:
-    """Such as "1 step" or "3 processes". `digits` is the format of the number."""
+    """Formats a count, such as "1 step" or "3 processes". `digits` is the format of the number."""
     number = format(round(count, 1) if count % 1 else int(count), digits)
-    return f"{number} {noun}" + ("es" if noun.endswith(("s", "ch")) else "s") * (number != "1")
+    if number == "1":
+        return f"1 {noun}"
+    return f"{number} {noun}" + ("es" if noun.endswith(("s", "ch")) else "s")
 
 
 def shortened(text: str, width: int) -> str:
@@ -69,7 +71,7 @@ def did_you_mean(word: object, known: Iterable[str]) -> str:
 
 
 def rank_text(ranks: Iterable[int]) -> str:
-    """Such as `0,2-5`."""
+    """Formats ranks, such as `0,2-5`."""
     parts = []
     for _, pairs in groupby(enumerate(sorted(set(ranks))), lambda pair: pair[1] - pair[0]):
         first, *rest = (rank for _, rank in pairs)
@@ -78,7 +80,7 @@ def rank_text(ranks: Iterable[int]) -> str:
 
 
 def named_ranks(ranks: Iterable[int]) -> str:
-    """Such as `rank 3` or `ranks 0,2-5`, cut short for a screen."""
+    """Names ranks, such as `rank 3` or `ranks 0,2-5`, cut short for a screen."""
     text = rank_text(ranks)
     shown = text if len(text) <= 60 else text[:60].rpartition(",")[0] + ",..."
     return f"rank {shown}" if text.isdecimal() else f"ranks {shown}"

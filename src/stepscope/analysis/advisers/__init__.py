@@ -49,9 +49,10 @@ def advise(row: Row, ledger: Ledger, evidence: Evidence) -> Finding:
     return Finding(
         kind=advice.kind,
         claim="cost",
-        summary=advice.summary + f" on {named_ranks(ranks)}" * evidence.has_several_ranks,
+        summary=advice.summary
+        + (f" on {named_ranks(ranks)}" if evidence.has_several_ranks else ""),
         evidence=f"{said[0].upper()}{said[1:]}.",
-        remedy=advice.remedy + user_code.behind_the_device(cost) * (owner is not None),
+        remedy=advice.remedy + (user_code.behind_the_device(cost) if owner is not None else ""),
         ranks=ranks,
         where=advice.where or (owner.where if owner else []),
         call_path=owner.call_path if owner else [],

@@ -33,7 +33,10 @@ _OF_A_LANGUAGE_MODEL = re.compile(r"(transformers|trl)\.generation\.|transformer
 
 
 def generates_text(samples: Sequence[Sample]) -> bool:
-    """An inference engine serves only the models that such libraries define."""
+    """Tells whether the samples run a language model.
+
+    An inference engine serves only the models that such libraries define.
+    """
     modules = {frame.module for sample in samples for frame in sample.stack}
     return any(map(_OF_A_LANGUAGE_MODEL.match, modules))
 
@@ -53,7 +56,10 @@ def generation(cost: Cost) -> Advice | None:
 
 
 def model_without_training(cost: Cost) -> Advice | None:
-    """Only a library's name for it shows that it evaluates. It may as well collect data."""
+    """Advises on a call that runs the model without training it.
+
+    Only a library's name for it shows that it evaluates. It may as well collect data.
+    """
     runs_it = runs_the_model(cost.samples)
     if (call := cost.call) is None or not (cost.kind == "evaluation" or runs_it):
         return None
@@ -70,7 +76,10 @@ def model_without_training(cost: Cost) -> Advice | None:
 
 
 def stalls(cost: Cost) -> Advice | None:
-    """On a device, a line of torch's operators may only be where the host waits."""
+    """Advises on steps that stall.
+
+    On a device, a line of torch's operators may only be where the host waits.
+    """
     if cost.kind != LONG_STEPS:
         return None
     summary, evidence, samples = LONG_SUMMARY, user_code.goes_to(cost), cost.samples

@@ -67,7 +67,7 @@ class Cost:
 
     @cached_property
     def profile(self) -> Profile:
-        """Of the rank that has most of it."""
+        """Returns the profile of the rank that has most of this cost."""
         if (account := self.row.account) is None:
             return self.accounts.profiles[
                 max(self.ledger.leads, key=self.ledger.no_core_us.__getitem__)
@@ -90,8 +90,8 @@ class Cost:
         row, ledger = self.row, self.ledger
         if row.share_of == ledger.each:
             each = "a step" if row.share_of == STEP else "a second"
-            return f"{ITS_TIME} {each}" + " with the device idle" * (
-                ledger.sees_the_device and not self.call
+            return f"{ITS_TIME} {each}" + (
+                " with the device idle" if ledger.sees_the_device and not self.call else ""
             )
         whole = f"{ITS_TIME} of the {row.share_of}'s {duration_us(ledger.totals[row.share_of][0])}"
         if row.count == 1:

@@ -133,7 +133,8 @@ def _start_up(cost: Cost) -> Advice:
         len(loader.first_waits_ns if loader else ()),
     )
     evidence = f"{cost.taken} goes to starting and stopping them"
-    evidence += f". They started {starts} times in {profile.steps:.0f} sampled steps" * (starts > 1)
+    if starts > 1:
+        evidence += f". They started {starts} times in {profile.steps:.0f} sampled steps"
     if starts < 2 and (cost.row.count or 0) > 1:
         evidence += f". That is once in {profile.steps / (cost.row.count or 1):,.0f} steps"
     is_once = cost.row.count == 1

@@ -34,7 +34,8 @@ def collector_or_compiler(cost: Cost) -> Advice | None:
         return None
     (summary, remedy, what), owner = _WORDS[cost.kind], cost.owner
     is_named = bool(owner.where) and 2 * owner.us > total_us(cost.samples)
-    summary += f", in {owner.name}" * is_named
+    if is_named:
+        summary += f", in {owner.name}"
     evidence = f"{cost.taken} goes to {what}"
     return Advice(cost.kind, summary, evidence, remedy, owner if is_named else None)
 
@@ -69,14 +70,14 @@ _MOST_NAMED = 3
 
 
 def too_few_cores(cost: Cost) -> Advice | None:
-    """A training thread that is ready to run, and gets no core."""
+    """Advises on a training thread that is ready to run, and gets no core."""
     if cost.kind != NO_CORE:
         return None
     profile, wait = cost.profile, f"{cost.taken} goes to waiting for a core"
     cpu, settings, usable = profile.plain_period.cpu, profile.settings, profile.usable_cores
     if profile.has_too_many_threads:
         each = max(int(usable / settings.local_ranks), 1)
-        ranks = f" in each of {settings.local_ranks} ranks" * (settings.local_ranks > 1)
+        ranks = f" in each of {settings.local_ranks} ranks" if settings.local_ranks > 1 else ""
         return Advice(
             "too_many_threads",
             f"torch runs {settings.torch_threads} threads{ranks} on {counted(usable, 'core')}",
@@ -116,16 +117,17 @@ def _shared(cost: Cost, wait: str) -> Advice:
         remedy = "Limit the thread pools of its libraries, such as with OMP_NUM_THREADS."
     else:
         summary, named = "Other processes take the job's cores", _neighbours(cost)
-        among = f", among them {counted(ranks - 1, 'more rank')} of this job," * (ranks > 1)
+        among = f", among them {counted(ranks - 1, 'more rank')} of this job," if ranks > 1 else ""
         users = f"other processes{among} use {elsewhere:.1f} {usable}"
-        users += f". The busiest are {', '.join(named)}" * bool(named)
+        if named:
+            users += f". The busiest are {', '.join(named)}"
         find = "Stop" if named else "Find them with top, and stop"
         remedy = f"{find} or move them, or give the job cores of its own."
     return Advice("cpu_contention", summary, f"{wait}, while {users}", remedy, owner)
 
 
 def _neighbours(cost: Cost) -> list[str]:
-    """The run's monitor has listed them whenever the rank waited."""
+    # The run's monitor has listed them whenever the rank waited.
     seconds, since = Counter[str](), cost.evidence.run.present_since if cost.evidence.run else 0
     for timeline in cost.evidence.timelines:
         if timeline.header.rank == cost.profile.rank:

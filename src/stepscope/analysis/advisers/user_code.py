@@ -47,7 +47,10 @@ _GROWS, _ENOUGH_FOR_A_TREND = 2, 15
 
 
 def places(cost: Cost) -> list[Place]:
-    """A call that is known as a whole comes before the function that has most of it."""
+    """Lists the places to show for a cost.
+
+    A call that is known as a whole comes before the function that has most of it.
+    """
     if (call := cost.call) is None:
         return cost.owner.where
     own = classify.place(call.frame)
@@ -59,7 +62,7 @@ def goes_to(cost: Cost) -> str:
     owner, where = cost.owner, places(cost)
     if where[:1] == owner.where[:1]:
         return f"{cost.taken} goes to {owner.name}{owner.inside}"
-    most = f", most of it in {owner.name}" * (2 * owner.us > total_us(cost.samples))
+    most = f", most of it in {owner.name}" if 2 * owner.us > total_us(cost.samples) else ""
     return f"{cost.taken} goes to {where[0]}{most}"
 
 
@@ -91,7 +94,7 @@ def place_and_figure(cost: Cost) -> Advice:
 
 
 def by_its_calls(cost: Cost) -> Advice | None:
-    """The libraries that it calls show what it is for."""
+    """Advises on the user's code by the libraries that it calls, which show what it is for."""
     if cost.kind not in _BY_ITS_CALLS:
         return None
     (does, remedy), where = _BY_ITS_CALLS[cost.kind], places(cost)
@@ -153,7 +156,9 @@ def another_thread(cost: Cost) -> Advice | None:
 
 
 def behind_the_device(cost: Cost) -> str:
-    """Work of the host's would cost nothing in the time for which it waits for the device."""
+    """Says that the host's work would cost nothing while it waits for the device, if it
+    does wait.
+    """
     profile, run = cost.profile, cost.evidence.run
     device = run.summary.device if run else None
     waits_us = (

@@ -63,7 +63,10 @@ def lies_in_long_steps(long_us: float, whole_us: float, profile: Profile) -> boo
 
 
 def calls_beside_training(profile: Profile, loops: Sequence[InferenceLoop]) -> list[Call]:
-    """`profile.loop` holds only the calls that lead to backward and the update."""
+    """Finds the loop's calls that do something else than train.
+
+    `profile.loop` holds only the calls that lead to backward and the update.
+    """
     trains = {frame for sample in profile.doing(*TRAINS) for frame in sample.stack}
     trains.update(profile.stored.loop)
     loops = [each for each in loops if not any(map(each.holds, trains))]
@@ -139,7 +142,7 @@ def _below(calls: Stack, end: int, depth: int) -> Call | None:
 
 
 def _joined(calls: list[Call]) -> list[Call]:
-    """Neighbouring lines of the loop are one block of code."""
+    # Neighbouring lines of the loop are one block of code.
     kept, last = [call for call in calls if not call.is_inline], None
     for call in sorted((c for c in calls if c.is_inline), key=lambda c: c.frame[1:3]):
         is_near = last is not None and last[:2] == call.frame[:2]
@@ -152,7 +155,7 @@ def _joined(calls: list[Call]) -> list[Call]:
 
 
 def _as_the_users(call: Call) -> Call:
-    """A framework's call is named by the user's function with most of it, such as a hook."""
+    # A framework's call is named by the user's function with most of it, such as a hook.
     if classify.origin(call.frame) is not Origin.LIBRARY:
         return call
 
@@ -265,7 +268,7 @@ class Accounts:
         return [account for account in self.all if account.kind in kinds]
 
     def _is_small(self, samples: Sequence[Sample], share: float = thresholds.SMALLEST_ROW) -> bool:
-        """It is judged on the rank that has most of it."""
+        # It is judged on the rank that has most of it.
         return all(
             total_us(its) < share * self.profiles[rank].us
             for rank, its in grouped(samples, lambda sample: sample.rank).items()
@@ -326,7 +329,7 @@ class Accounts:
         yield Account(SMALL_THINGS, small, is_a_cost=True)
 
     def _in_the_loader(self, samples: list[Sample]) -> Iterator[Account]:
-        """A dataset, a sampler and a collate function are mended one by one, so each has a row."""
+        # A dataset, a sampler and a collate function are mended one by one, so each has a row.
         parts = [
             workers.split(self.profiles[rank], its)
             for rank, its in grouped(samples, lambda sample: sample.rank).items()
@@ -368,7 +371,7 @@ class Accounts:
         )
 
     def _set_stalls_apart(self) -> None:
-        """A rare step that dwarfs its neighbours would otherwise count as a share of each."""
+        # A rare step that dwarfs its neighbours would otherwise count as a share of each.
         stalled = set[Sample]()
         # A rank's wait in another's pause is told by that pause.
         accounts = [
@@ -416,7 +419,7 @@ def _kind_of(owner: Owner) -> str:
 
 
 def _its_own(samples: list[Sample]) -> list[Sample]:
-    """Unless a call runs the model, the kernels that it waits for are training's."""
+    # Unless a call runs the model, the kernels that it waits for are training's.
     others = _ANYWHERE if runs_the_model(samples) else (*_ANYWHERE, Activity.WAITING_FOR_THE_DEVICE)
     return [sample for sample in samples if sample.activity not in others and not _is_idle(sample)]
 
@@ -445,7 +448,7 @@ def _part_of_the_model(sample: Sample, loop: Loop | None) -> str:
 
 
 def _is_pure(samples: Sequence[Sample]) -> bool:
-    """Only a trace tells Python that calls tiny operators from Python that computes."""
+    # Only a trace tells Python that calls tiny operators from Python that computes.
     return total_us(filter(_is_no_arithmetic, samples)) >= _PURE * total_us(samples) or (
         share_in(samples, ThreadState.BLOCKED) > share_in(samples, ThreadState.PYTHON)
     )

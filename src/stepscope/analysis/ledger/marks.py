@@ -32,7 +32,10 @@ def by_the_trace(profile: Profile) -> Lines:
 def apply(
     profile: Profile, lines: Lines, role_waits: Collection[Stack], *, has_peers: bool
 ) -> None:
-    """What one window has shown of a line holds for the samples of the whole run too."""
+    """Corrects the samples' activities from other evidence.
+
+    What one window has shown of a line holds for the samples of the whole run too.
+    """
     for_roles = {stack[-1] for stack in map(classify.without_ours, role_waits) if stack}
     role_lines = {_own_line(stack) for stack in role_waits}
     # A line that calls the model also reduces its output, and frees its tensors.
@@ -79,7 +82,7 @@ def _caller(stack: Stack) -> Stack:
 
 
 def _losses(profile: Profile, trace: TraceAtSamples) -> Iterator[tuple[Frame | None, Activity]]:
-    """Only the trace tells a loss, or a model of plain functions, from a metric."""
+    # Only the trace tells a loss, or a model of plain functions, from a metric.
     others = [sample for sample in profile.doing(Activity.OTHER) if not sample.is_long]
     if not (native_us := total_us(filter(may_be_in_an_operator, others))):
         return
@@ -93,7 +96,7 @@ def _losses(profile: Profile, trace: TraceAtSamples) -> Iterator[tuple[Frame | N
 
 
 def _possible_waits(profile: Profile) -> Iterator[tuple[Frame | None, Activity]]:
-    """With no trace, a line that is in torch's operators may only wait for the device."""
+    # With no trace, a line that is in torch's operators may only wait for the device.
     for line, samples in grouped(profile.doing(Activity.OTHER), innermost_line).items():
         known = [sample for sample in samples if sample.state is not ThreadState.UNKNOWN] or samples
         if 5 * total_us(filter(may_be_in_an_operator, known)) >= total_us(known):
@@ -103,7 +106,7 @@ def _possible_waits(profile: Profile) -> Iterator[tuple[Frame | None, Activity]]
 def _device_waits(
     profile: Profile, trace: TraceAtSamples
 ) -> Iterator[tuple[Frame | None, Activity]]:
-    """Such a wait would otherwise count for the function that it lies in."""
+    # Such a wait would otherwise count for the function that it lies in.
     others = [s for s in profile.doing(Activity.OTHER) if s.state is not ThreadState.PYTHON]
     native_us = total_us(filter(may_be_in_an_operator, others)) / (profile.steps or 1)
     syncs = {profile.stored.job.frames[number] for number in profile.stored.syncs}

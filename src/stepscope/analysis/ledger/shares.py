@@ -69,7 +69,10 @@ class HostStep:
         return ordinary_us + more_us if is_any_long else ordinary_us
 
     def shares(self, present: Sequence[int]) -> dict[Account, Share]:
-        """An account that is no different in the present blocks is measured in all of them."""
+        """Measures each account's share of the step.
+
+        An account that is no different in the present blocks is measured in all of them.
+        """
         earlier, found = sorted(set(self.everything) - set(present)), {}
         moved = self._moved_most(earlier, present) if earlier and self.count(present) else None
         for row, account in enumerate(self.accounts):
@@ -94,7 +97,7 @@ class HostStep:
         return found
 
     def _moved_most(self, earlier: Sequence[int], present: Sequence[int]) -> int:
-        """The clock has shown that the pace changed, so some account must have."""
+        # The clock has shown that the pace changed, so some account must have.
         old, new = (
             self._us[:, blocks].sum(axis=1)
             / (self._us[:, blocks].sum() or 1)
@@ -104,7 +107,7 @@ class HostStep:
         return int(np.abs(new - old).argmax())
 
     def no_core(self, blocks: Sequence[int]) -> float:
-        """Of the time for which the thread was ready to run."""
+        """Returns the share of its ready time in which the thread had no core."""
         ready_us = self._ready_us[:, blocks].sum(axis=0)
         return float(ready_us @ self._no_core[blocks] / (ready_us.sum() or 1))
 
@@ -112,7 +115,7 @@ class HostStep:
         return float(self._ready_us[:, blocks].sum() / (self._us[:, blocks].sum() or 1))
 
     def share(self, account: Account, blocks: Sequence[int]) -> float:
-        """Of the ordinary steps."""
+        """Returns the account's share of the ordinary steps."""
         us = self._ordinary_us[:, blocks]
         return float(us[self.accounts.index(account)].sum() / (us.sum() or 1))
 
@@ -136,7 +139,7 @@ class HostStep:
 
 
 def _is_its_own(sample: Sample) -> bool:
-    """A wait for a rank that pauses is told by that pause."""
+    # A wait for a rank that pauses is told by that pause.
     return not (sample.is_long and sample.activity is Activity.COMMUNICATION)
 
 
@@ -156,7 +159,7 @@ class Starvation:
     """
 
     def __init__(self, samples: Sequence[Sample], step_end: Stack, device: DeviceStep) -> None:
-        """The samples are weighed as time in one step, which is counted from that stack."""
+        # The samples are weighed as time in one step, which is counted from that stack.
         self._device = device
         loop = list(classify.without_ours(step_end))
         while loop and classify.origin(loop[-1]) is Origin.RUNTIME:
@@ -187,7 +190,7 @@ class Starvation:
         )
 
     def _position(self, stack: Stack) -> Position:
-        """A step begins with the lines that follow the update."""
+        # A step begins with the lines that follow the update.
         lines = tuple(frame.line for frame in stack)
         return lines[: len(self._step_end)] <= self._step_end, lines
 
@@ -214,16 +217,15 @@ class Starvation:
         return [sample for at, sample in self._placed if start <= at < end]
 
     def _from_the_next_launch_us(self, start: Position, end: Position) -> float:
-        """From a later line that launches or waits, the rest of the phase is that line's."""
+        # From a later line that launches or waits, the rest of the phase is that line's.
         later = (at for at, sample in self._placed if at > start and may_be_in_an_operator(sample))
         first = min(next(later, _LAST), self._model if start < self._model else _LAST)
         return total_us(self._between(first, end))
 
     def _in_forward_us(self, at: Position, *, is_in_a_module: bool) -> float:
-        """No event lies between the model's kernels and the host's work behind them.
-
-        So only what is clearly more than those kernels could take is counted.
-        """
+        # No event lies between the model's kernels and the host's work behind them.
+        #
+        # So only what is clearly more than those kernels could take is counted.
         device, on_the_host = self._device, self._between(self._model, self._backward)
         doubtful_us, busy_us = device.doubtful_us("forward"), device.busy_us["forward"]
         length_us = min(total_us(on_the_host), doubtful_us) + busy_us

@@ -50,7 +50,10 @@ class StartUpPart(Struct):
 def divided(
     samples: Iterable[Seen], early: BeforeTheModel | None, started: float, end: float
 ) -> list[StartUpPart]:
-    """The parts add up to that time, and the largest comes first."""
+    """Divides the start-up into parts.
+
+    The parts add up to that time, and the largest comes first.
+    """
     whole_s, parts = max(end - started, 0), _of_the_samples(samples)
     if early is not None:
         imports = [StartUpPart(IMPORTS, s, [classify.place(frame)]) for frame, s in early.imports]

@@ -48,7 +48,10 @@ _CLOCKS = {
 
 
 def by_the_clocks(medians: Mapping[int, Mapping[str, int]], slow: Collection[int]) -> Ledger:
-    """With no samples, the watch's phases are all that is known."""
+    """Builds the ledger from the watch's clocks.
+
+    With no samples, the watch's phases are all that is known.
+    """
     by_rank = {rank: phases_by_the_clocks(times) for rank, times in medians.items()}
     leads = [rank for rank in by_rank if rank in slow] or list(by_rank)
     phases = {phase: fmean(by_rank[rank][phase] for rank in leads) for phase in PHASES if leads}
@@ -57,7 +60,7 @@ def by_the_clocks(medians: Mapping[int, Mapping[str, int]], slow: Collection[int
 
 
 def by_the_roles(step_us: float | None) -> Ledger:
-    """Where only the role logs are left, they divide a step or else a second."""
+    """Builds the ledger of a step, or else of a second, where only the role logs are left."""
     basis, us = (Basis.ROLES, step_us) if step_us else (Basis.CLOCK_SAMPLES, 1e6)
     ledger = Ledger(basis, us, 0, dict.fromkeys(PHASES, 0.0) | {"other": us}, [], [])
     ledger.rows.append(Row.exact(UNKNOWN, us, share_of=ledger.each))
@@ -109,7 +112,10 @@ def by_the_samples(
     traced: Ledger | None,
     devices: Mapping[int, DeviceStep],
 ) -> Ledger:
-    """`present` has each rank's blocks at the pace that is asked about."""
+    """Builds the ledger from stack samples.
+
+    `present` has each rank's blocks at the pace that is asked about.
+    """
     hosts = {rank: HostStep(accounts, rank) for rank in accounts.profiles}
     shares = {rank: host.shares(present[rank]) for rank, host in hosts.items()}
     waits = {
@@ -162,7 +168,7 @@ def by_the_samples(
 
 
 def _add_short_phases(ledger: Ledger, traced: Ledger) -> None:
-    """A phase that no sample has met has the trace's time, out of the largest row's."""
+    # A phase that no sample has met has the trace's time, out of the largest row's.
     largest = max(ledger.rows, key=lambda row: row.us)
     for phase, traced_us in traced.phases_us.items():
         us = min(traced_us * ledger.trace_scale, _MISSED * largest.us)
@@ -181,17 +187,20 @@ def waiting_least(shares: Mapping[int, float]) -> list[int]:
 
 
 def only_waits(samples: Sequence[Sample]) -> bool:
-    """The host waits for a device in any operator, and in backward for the thread that does."""
+    """Tells whether the samples may only wait for the device.
+
+    The host waits for a device in any operator, and in backward for the thread that does.
+    """
     return may_wait_for_the_device(samples) or samples[0].activity is Activity.BACKWARD
 
 
 def _has_kernels(account: Account) -> bool:
-    """Such a call waits for its own results, so all of its time is on the critical path."""
+    # Such a call waits for its own results, so all of its time is on the critical path.
     return account.call is not None and runs_the_model(account.samples)
 
 
 def _on_a_traced_device(ledger: Ledger, traced: Ledger) -> None:
-    """The kernels take as long in any step. The profiler has only added to the device's idling."""
+    # The kernels take as long in any step. The profiler has only added to the device's idling.
     hosts, ledger.rows = ledger.rows, traced.rows
     busy_us = traced.step_us - traced.us(IDLE)
     ledger.step_us, ledger.sees_the_device = max(ledger.step_us, _launched_us(ledger)), True
@@ -233,7 +242,7 @@ def _idle_share(profile: Profile, samples: Sequence[Sample]) -> float:
 def _on_a_timed_device(
     ledger: Ledger, profile: Profile, device: DeviceStep, ordinary_us: float
 ) -> None:
-    """Between two events, the device may have idled or run kernels that the host waited for."""
+    # Between two events, the device may have idled or run kernels that the host waited for.
     hosts, long_us = ledger.rows, max(ledger.step_us - ordinary_us, 0)
     doubtful = device.most_idle_us() / (device.doubtful_us(*device.phases_us) or 1)
     names = {phase: phase.replace("data", "data_loading") for phase in device.phases_us}

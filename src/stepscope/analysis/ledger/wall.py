@@ -17,7 +17,10 @@ _SMALLEST_SHARE, _FEWEST_SAMPLES = 0.005, 20
 
 
 def pausing_most(accounts: Accounts) -> Profile:
-    """The other ranks wait for it meanwhile, so its time tells what theirs went to."""
+    """Picks the rank that pauses most.
+
+    The other ranks wait for it meanwhile, so its time tells what theirs went to.
+    """
 
     def paused_s(profile: Profile) -> tuple[int, int]:
         rare = [each for each in accounts.all if not each.in_steps and each.is_a_cost]
@@ -115,5 +118,8 @@ def _with_the_rest(rows: list[Row], profile: RunProfile) -> list[Row]:
 
 
 def part_name(row: Row) -> str:
-    """The rows of the start-up make one part of a run, and so do those of compilation."""
+    """Names the part of a run that a row belongs to.
+
+    The rows of the start-up make one part of a run, and so do those of compilation.
+    """
     return row.kind if row.kind in (START_UP, COMPILATION) else row.name

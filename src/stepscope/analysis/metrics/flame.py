@@ -115,7 +115,10 @@ Paths = list[tuple[tuple[str, ...], float]]
 
 
 def from_samples(profile: Profile, title: str = "Training thread") -> Flame:
-    """Threads that only wait are left out. Times are those of a mean step."""
+    """Builds a call tree from stack samples.
+
+    Threads that only wait are left out. Times are those of a mean step.
+    """
     threads = [(title, profile.samples, 1 / profile.steps)]
     each_us = profile.us / profile.steps / (sum(profile.stored.job.weight_us) or 1)
     others = {**profile.other_threads, "DataLoader workers": profile.workers}
@@ -136,7 +139,10 @@ def _paths(thread: str, samples: Sequence[Sample], scale: float) -> Paths:
 
 
 def labels(stack: Stack) -> list[str]:
-    """Of the frames in torch and the standard library, keeps only the last that enters them."""
+    """Labels the frames of a stack.
+
+    Of the frames in torch and the standard library, keeps only the last that enters them.
+    """
     named = [frame for frame in stack if not classify.is_anonymous(frame)]
     shown = [i for i, frame in enumerate(named) if classify.origin(frame) is not Origin.RUNTIME]
     below = range(shown[-1] + 1 if shown else 0, len(named))

@@ -53,7 +53,7 @@ class Leak:
 
 
 def leak_in(series: Series, least: int | None = None, fewest: int = FEWEST_READINGS) -> Leak | None:
-    """It rises all through the run since its warm-up, or through its last half, up to the end.
+    """Finds memory that rises up to the end, since the warm-up or through the run's last half.
 
     What is counted exactly has a `least` rise of its own, and in a short run needs no warm-up.
     """

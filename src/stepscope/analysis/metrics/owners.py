@@ -41,7 +41,10 @@ class Owner:
 
     @property
     def purpose(self) -> Purpose | None:
-        """A part of its time is proof enough, since such a call has work of its own around it."""
+        """Tells what the function is for, by the libraries that it calls.
+
+        A part of its time is proof enough, since such a call has work of its own around it.
+        """
         begin = classify.function_of(self.path[0]) if self.path else None
         below = {}
         for stack in {sample.stack for sample in self.samples}:
@@ -127,7 +130,9 @@ def owners(
 
 
 def outer_owners(samples: Sequence[Sample], calls: CallIndex) -> list[Owner]:
-    """Does not follow a call of the model into the model."""
+    """Finds the owners from the loop inwards, without following a call of the model into
+    the model.
+    """
     cut = [
         replace(each, stack=classify.outside_the_model(each.stack))
         if each.activity is classify.Activity.MODEL
@@ -138,7 +143,10 @@ def outer_owners(samples: Sequence[Sample], calls: CallIndex) -> list[Owner]:
 
 
 def innermost_owners(samples: Sequence[Sample], calls: CallIndex) -> list[Owner]:
-    """In a model each module answers for itself, even one of a library's."""
+    """Finds the owners from the innermost call outwards.
+
+    In a model each module answers for itself, even one of a library's.
+    """
     split = _splits(samples, calls, calls.loop.depth, models=True)
     called = [sample for sample in samples if split[sample.stack].own]
     found = list(_in_the_loop([s for s in samples if not split[s.stack].own], split))
@@ -189,7 +197,10 @@ class _Split:
 
 
 def _is_its_callers_lambda(frame: Frame, caller: Frame) -> bool:
-    """Such as the key of a sort. One that a library calls has no other place than its own."""
+    """Tells a lambda of the caller's, such as the key of a sort.
+
+    One that a library calls has no other place than its own.
+    """
     return frame.function == f"{caller.function}.<locals>.<lambda>" and frame.file == caller.file
 
 

@@ -52,7 +52,7 @@ class WorkerCalls:
 
 
 def sample_of(look: RoleSample, process: int = 0) -> Sample:
-    """Its `step` is the number of its process."""
+    """Makes a sample of a role's sample, with the number of its process as its `step`."""
     return Sample(look.stack, ThreadState.UNKNOWN, classify.activity(look.stack), 0, process, 1)
 
 
@@ -93,7 +93,7 @@ def _starts(looks: list[RoleSample]) -> list[float]:
 
 
 def _spans(roles: Roles) -> list[tuple[float, float]]:
-    """Where ordinary steps wait, each is an iteration, though the looks may miss many of them."""
+    # Where ordinary steps wait, each is an iteration, though the looks may miss many of them.
     step_s, waiting = (roles.step_us or 0) / 1e6, [roles.moments[moment] for moment in roles.waits]
     into_s = [look.time - look.step_began for look in waiting if look.step_began]
     if step_s and median(into_s or [0]) <= step_s:
@@ -102,7 +102,10 @@ def _spans(roles: Roles) -> list[tuple[float, float]]:
 
 
 def lanes(roles: Roles, findings: Sequence[Finding] = ()) -> RoleLanes | None:
-    """A process that a finding blames has a lane of its own."""
+    """Lays the roles out as lanes over one iteration.
+
+    A process that a finding blames has a lane of its own.
+    """
     spans = _spans(roles)
     usual_s = median([end - start for start, end in spans] or [0])
     spans = [(start, end) for start, end in spans if 1 / _ALIKE < (end - start) / usual_s < _ALIKE]

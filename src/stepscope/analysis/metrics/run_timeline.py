@@ -111,12 +111,14 @@ class RunProfile(Profile):
         return [sample for key, sample in self.by_key.items() if key[1] == kind]
 
     def _mark_waits_for_a_start(self) -> None:
-        """They share their stack with other waits for a batch, and lie in the long steps first."""
+        # They share their stack with other waits for a batch, and lie in the long steps first.
         left_us = defaultdict[int, float](float)
         for wait in (wait for period in self.timeline.periods for wait in period.waits):
             left_us[wait.node] += wait.us if wait.kind == "workers" else 0
-        for kind in (SampleKind.START_UP, SampleKind.LONG_STEP, SampleKind.ORDINARY_STEP) * any(
-            left_us.values()
+        for kind in (
+            (SampleKind.START_UP, SampleKind.LONG_STEP, SampleKind.ORDINARY_STEP)
+            if any(left_us.values())
+            else ()
         ):
             for (node, its_kind, state), sample in self.by_key.items():
                 if its_kind == kind and state == ThreadState.BLOCKED:
@@ -139,7 +141,7 @@ class RunProfile(Profile):
     def _fit_to_the_clocks(
         self, ordinary: list[Sample], long: list[Sample], each_us: float
     ) -> None:
-        """The watch has timed the long steps and some phases exactly. Samples only divide those."""
+        # The watch has timed the long steps and some phases exactly. Samples only divide those.
         periods, whole_us = self.timeline.periods, total_us(self.samples)
 
         def fit(samples: list[Sample], clock_us: float, rest: list[Sample]) -> None:
@@ -165,7 +167,7 @@ class RunProfile(Profile):
 
 
 def _with_hindsight(periods: list[Period]) -> list[Period]:
-    """The watch takes the first steps of a slower pace for long ones, as it cannot see ahead."""
+    # The watch takes the first steps of a slower pace for long ones, as it cannot see ahead.
     paces = [(index, _block(p).step_us) for index, p in enumerate(periods) if p.ordinary_steps]
     found = list(periods)
     for (first, before_us), (end, after_us) in pairwise(paces):
@@ -242,7 +244,7 @@ def _facts(periods: Sequence[Period], header: Header) -> Samples:
         periods=[stored.SampledSteps(False, 0, length_ns, 0, None, cpu_use_in(periods))],
         collections_ns=[],
         workers=[],
-        loaders=[Loader("", workers, None, True, False)] * bool(workers),
+        loaders=[Loader("", workers, None, True, False)] if workers else [],
         settings=header.settings or _UNKNOWN_SETTINGS,
     )
 
@@ -254,7 +256,8 @@ def _before_the_stall(log: RunLog) -> RunLog:
     end = max(last.last_step_at or log.header.first_step_at, last.start)
     left_us, samples = int(1e6 * (last.end - end)), []
     for node, kind, state, us in sorted(last.samples, key=lambda sample: -sample[3]):
-        taken_us = min(us, left_us) * (kind == SampleKind.LONG_STEP)
+        taken_us = min(us, left_us) if kind == SampleKind.LONG_STEP else 0
         left_us -= taken_us
-        samples += [(node, kind, state, us - taken_us)] * (us > taken_us)
+        if us > taken_us:
+            samples.append((node, kind, state, us - taken_us))
     return replace(log, periods=[*earlier, structs.replace(last, end=end, samples=samples)])

@@ -113,7 +113,10 @@ def _moving(by_rank: Sequence[Mapping[int, tuple[int, int]]]) -> MovingImbalance
 
 
 def find(ranks: list[int], step_us: Array, work_us: Mapping[str, Array]) -> Straggler | None:
-    """Each array has a row for each rank and a column for each step. Waiting is not work."""
+    """Finds the rank that the others wait for.
+
+    Each array has a row for each rank and a column for each step. Waiting is not work.
+    """
     if len(ranks) < 2 or not step_us.size:
         return None
     work = np.sum(list(work_us.values()), axis=0)
@@ -142,10 +145,12 @@ def find(ranks: list[int], step_us: Array, work_us: Mapping[str, Array]) -> Stra
 
 
 def from_medians(medians: Mapping[int, Mapping[str, int]]) -> Straggler | None:
-    """The watch cannot tell waiting from work, since the others wait in some later phase.
+    """Finds the straggler by the ranks' median phases.
 
-    So the straggler is the rank that stands out in the earliest phase. In backward, where all
-    ranks end together, only CPU time can stand out.
+    The watch cannot tell waiting from work, since the others wait in some later phase.
+
+    So the straggler is the rank that stands out in the earliest phase. In backward, where all ranks
+    end together, only CPU time can stand out.
     """
     if len(medians) < 2:
         return None
@@ -179,7 +184,9 @@ def from_medians(medians: Mapping[int, Mapping[str, int]]) -> Straggler | None:
                 )
         return _earliest_of_the_large(found)
     for phase, columns in _WATCHED.items():
-        own = times(*columns) - times("waiting_us") * (phase == "forward")
+        own = times(*columns)
+        if phase == "forward":
+            own = own - times("waiting_us")
         suspect = int(own.argmax())
         delay = excess(own, suspect)
         # The waits are only sampled, so what rests on them alone must be larger.

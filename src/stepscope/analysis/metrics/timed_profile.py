@@ -71,7 +71,7 @@ class TimedProfile(Profile):
         ]
 
     def _mark_long_gaps(self) -> None:
-        """No steps are marked, so the gaps between backward passes and updates stand for them."""
+        # No steps are marked, so the gaps between backward passes and updates stand for them.
         stretches = groupby(self.samples, lambda sample: sample.activity in TRAINS)
         gaps = [list(samples) for trains, samples in stretches if not trains]
         longest = _LONG_GAP * median(map(len, gaps or [[]])) + _SOME_SAMPLES
@@ -81,7 +81,7 @@ class TimedProfile(Profile):
             sample.is_long = True
 
     def _mark_waits_seen_from_outside(self) -> None:
-        """Seen from outside, a wait for the GIL or for a collective looks like any other."""
+        # Seen from outside, a wait for the GIL or for a collective looks like any other.
         assert self.stored.outside is not None
         waits = set(self.stored.outside.waits) if self.stored.outside.world_size > 1 else set()
         holding = [
@@ -202,7 +202,7 @@ def _own_calls(stack: Stack) -> list[tuple[str, str]]:
 
 
 def _is_asleep(profile: TimedProfile) -> bool:
-    """A server that listens is not asleep, and nor is a main thread that waits for a busy one."""
+    # A server that listens is not asleep, and nor is a main thread that waits for a busy one.
     samples = [*profile.samples, *profile.idle]
     is_quiet = profile.plain_period.cpu.process / profile.seconds < _AWAKE
     runs = share_in(samples, ThreadState.PYTHON, ThreadState.NATIVE) >= 1 - _STILL

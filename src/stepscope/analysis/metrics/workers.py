@@ -47,7 +47,10 @@ def maker_of_batches(samples: list[Sample], profile: Profile) -> Owner:
 
 
 def draws_indices(stack: Stack) -> bool:
-    """The sampler runs in the training process, however many workers there are."""
+    """Tells whether a stack is in the DataLoader's sampler.
+
+    The sampler runs in the training process, however many workers there are.
+    """
     return any(f.module == _TORCHS and f.function.endswith("_next_index") for f in stack)
 
 

@@ -56,12 +56,15 @@ class Link(Struct):
 
     @property
     def has_moved_enough(self) -> bool:
-        """With less, its time is latency."""
+        """Tells whether the link has moved enough to show its speed.
+
+        With less, its time is latency.
+        """
         return self.bytes >= 4 << 20
 
     @property
     def ends(self) -> str:
-        return f"ranks {self.source} and {self.destination}" + " of a group" * (not self.group)
+        return f"ranks {self.source} and {self.destination}" + ("" if self.group else " of a group")
 
 
 class ParallelGroup(Struct):

@@ -280,7 +280,10 @@ class Digest(Struct):
 
     @property
     def has_enough_samples(self) -> bool:
-        """With fewer, the samples cannot rule anything out."""
+        """Tells whether the samples can be relied on.
+
+        With fewer, the samples cannot rule anything out.
+        """
         return self.sampled is not None and self.sampled.count >= 40
 
     @property
@@ -338,7 +341,9 @@ class DeviceStep(Struct):
         return sum(self.phases_us[phase] - self.busy_us[phase] for phase in phases)
 
     def most_idle_us(self, *phases: str) -> float:
-        """With no phase named, it is of the whole step."""
+        """Returns the longest that the device can have idled in those phases, or in the
+        whole step.
+        """
         witnessed_us = max(self.awaited_us, self.utilised_us)
         return min(self.doubtful_us(*phases or DEVICE_PHASES), self.step_us - witnessed_us)
 

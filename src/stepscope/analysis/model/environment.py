@@ -21,11 +21,14 @@ class SettingDifference(Struct):
 
 
 def differences(before: Environment, after: Environment) -> list[SettingDifference]:
-    """A variable that is missing is not set. Anything else that is missing is only not known."""
+    """Lists the settings that differ.
+
+    A variable that is missing is not set. Anything else that is missing is only not known.
+    """
     names = sorted({*before, *after}, key=lambda name: (not _is_a_variable(name), name))
     return [
         SettingDifference(name, before.get(name), after.get(name))
-        for name in names * bool(before and after)
+        for name in (names if before and after else [])
         if before.get(name) != after.get(name)
         if _is_a_variable(name) or (name in before and name in after)
     ]

@@ -100,7 +100,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     def with_more(self, evidence: str, remedy: str = "", *, because: str = "") -> "Finding":
         return replace(
             self,
-            summary=self.summary + f": {because}" * bool(because),
+            summary=self.summary + (f": {because}" if because else ""),
             evidence=f"{self.evidence} {evidence}".strip(),
             remedy=remedy or self.remedy,
         )

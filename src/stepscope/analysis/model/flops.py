@@ -43,7 +43,7 @@ def cost(name: str, inputs: tuple[bytes, bytes, bytes]) -> CallCost | None:
 
 
 def _listed(raw: bytes) -> list[Any]:
-    """Kineto writes a list, and Ascend one text."""
+    # Kineto writes a list, and Ascend one text.
     value = json.loads(raw or b"[]")
     return [part.strip() for part in value.split(";")] if isinstance(value, str) else list(value)
 
@@ -79,7 +79,7 @@ def _convolution(shapes: list[Shape], values: list[str]) -> Counts:
 
 
 def _convolution_backward(shapes: list[Shape], values: list[str]) -> Counts:
-    """The input's gradient and the weight's each cost as much as the forward pass."""
+    # The input's gradient and the weight's each cost as much as the forward pass.
     gradient, given, weight = shapes[:3]
     batch, _, *extent = given if values[7] == "True" else gradient
     wanted = sum(json.loads(values[10].lower())[:2])
@@ -88,14 +88,14 @@ def _convolution_backward(shapes: list[Shape], values: list[str]) -> Counts:
 
 
 def _attention(shapes: list[Shape], _: list[str]) -> Counts:
-    """As in torch's own counter, a causal mask saves nothing."""
+    # As in torch's own counter, a causal mask saves nothing.
     query, key, value = shapes[:3]
     scores = prod(query[:-1]) * key[-2]
     return 2 * scores * (query[-1] + value[-1]), 2 * prod(query) + prod(key) + prod(value), ()
 
 
 def _attention_backward(shapes: list[Shape], values: list[str]) -> Counts:
-    """It works the scores out again."""
+    # It works the scores out again.
     query, key, value = shapes[1:4]
     scores = prod(query[:-1]) * key[-2]
     return 2 * scores * (3 * query[-1] + 2 * value[-1]), 2 * _attention(shapes[1:], values)[1], ()
@@ -127,7 +127,7 @@ _CONVOLUTION = re.compile(r"Conv2D(Backprop(Input|Filter)D?)?")
 
 @lru_cache(4096)
 def kernel_flops(kind: str, inputs: str, outputs: str, layouts: str, output_layouts: str) -> float:
-    """The FLOPs of an Ascend kernel, from the shapes and layouts of its inputs and outputs.
+    """Counts the FLOPs of an Ascend kernel, from the shapes and layouts of its inputs and outputs.
 
     Gives 0 for a kind that is not counted, and where the shapes do not tell.
     """

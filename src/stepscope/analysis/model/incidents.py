@@ -38,7 +38,7 @@ class Ending:
     fatal: tuple[str, list[Frame]] | None = None
 
     def __post_init__(self) -> None:
-        """Ranks that are told to stop leave at different moments, and may fail on each other."""
+        # Ranks that are told to stop leave at different moments, and may fail on each other.
         if self.status.signal == signal.SIGTERM:
             self.fatal = None
             if self.only_followed:
@@ -46,7 +46,7 @@ class Ending:
 
     @property
     def only_followed(self) -> bool:
-        """It lost a peer, gave up waiting for one, or was told to stop."""
+        """Tells whether the rank only lost a peer, gave up waiting for one, or was told to stop."""
         crash = self.status.crash
         if crash is None:
             return False
@@ -82,7 +82,10 @@ class Endings:
 
 
 def stopped_by(crash: Crash) -> str | None:
-    """The exit codes are those that a shell gives for these signals, and that handlers copy."""
+    """Names the signal that asked the job to stop, if one did.
+
+    The exit codes are those that a shell gives for these signals, and that handlers copy.
+    """
     if crash.kind == "KeyboardInterrupt" or crash.message == "exit code 130":
         return "Ctrl-C or SIGINT"
     return "SIGTERM, going by its exit code of 143" if crash.message == "exit code 143" else None
@@ -184,7 +187,10 @@ class RankState:
 
     @property
     def waits_for_its_device(self) -> bool:
-        """Once the queue is full, any launch waits, and then many ranks stop on one line."""
+        """Tells whether the rank waits for its own device.
+
+        Once the queue is full, any launch waits, and then many ranks stop on one line.
+        """
         stack = classify.with_modules(self.frames)
         if not self.on_a_device or self.frozen or classify.activity(stack) is Activity.LOADER:
             return False
@@ -214,7 +220,7 @@ class StalledRanks:
 
 def describe_awaited(awaited: Awaited) -> str:
     kind, target, detail = awaited
-    held, other = f", held by {detail}" * bool(detail), detail or "another process"
+    held, other = f", held by {detail}" if detail else "", detail or "another process"
     return {
         "file": f"the file {detail} ({target})" if detail else target,
         "file_lock": f"a lock on the file {target}{held}",

@@ -64,7 +64,10 @@ class Block:
 
 
 def no_core_share(cpu: CpuUse | None) -> float:
-    """A sample cannot tell running from waiting for a core, so the kernel's totals do."""
+    """Returns the share of its ready time in which the thread had no core.
+
+    A sample cannot tell running from waiting for a core, so the kernel's totals do.
+    """
     waiting, running = (cpu.waiting or 0, cpu.running or 0) if cpu else (0, 0)
     return waiting / (waiting + running or 1)
 
@@ -104,7 +107,10 @@ def may_be_in_an_operator(sample: Sample) -> bool:
 
 
 def may_wait_for_the_device(samples: Sequence[Sample]) -> bool:
-    """Any operator may, and it spins as it waits. So it looks like one that computes."""
+    """Tells whether the samples may be a wait for the device.
+
+    Any operator may, and it spins as it waits. So it looks like one that computes.
+    """
     waits = (s for s in samples if may_be_in_an_operator(s) and s.activity is not Activity.LOADER)
     return 2 * total_us(waits) > total_us(samples)
 
@@ -297,7 +303,10 @@ class WindowProfile(Profile):
                 self.blocks.append(Block(int(steps[0]), len(steps), 0, no_core, period.traced))
 
     def _leave_out_a_lone_collection(self) -> int:
-        """A window can itself set off a rare full collection. Returns that one's length."""
+        """Leaves out a single full collection, which a window can itself set off.
+
+        Returns that one's length.
+        """
         lengths = {(start, end): end - start for start, end in self.stored.collections_ns}
         start, end = max(lengths, key=lengths.__getitem__, default=(0, 0))
         rest = [sample for sample in self.samples if not start <= sample.time_ns < end]
@@ -308,7 +317,7 @@ class WindowProfile(Profile):
         return end - start
 
     def _remove_the_profilers_cost(self) -> None:
-        """It slows operators and little else. The plain steps show by how much."""
+        # It slows operators and little else. The plain steps show by how much.
         means = []
         for traced in (True, False):
             ours = [s for s in self.samples if s.traced is traced]

@@ -23,7 +23,7 @@ class RoleMember:
 
     def __str__(self) -> str:
         status = self.status
-        rank = f"{named_ranks([status.rank])}, " * (status.world_size > 1)
+        rank = f"{named_ranks([status.rank])}, " if status.world_size > 1 else ""
         return f"{self.role} ({rank}process {status.pid} on {status.host})"
 
     def is_doing(self, moment: int, doing: WorkState) -> bool:
@@ -49,7 +49,10 @@ class Roles:
 
     @cached_property
     def waits(self) -> list[int]:
-        """The moments at which no trainer worked. While one does, the others wait for that one."""
+        """Returns the moments at which no trainer worked.
+
+        While one does, the others wait for that one.
+        """
         return [
             moment
             for moment in range(len(self.moments))
@@ -68,7 +71,10 @@ class Roles:
         return frozenset(+balance)
 
     def is_at_work(self, member: RoleMember, moment: int) -> bool:
-        """The call of a server counts as work where no process of the job is seen to answer it."""
+        """Tells whether a process works at that moment.
+
+        The call of a server counts as work where no process of the job is seen to answer it.
+        """
         if member.is_doing(moment, WorkState.CALLING):
             return moment not in self._answered
         return member.is_doing(moment, WorkState.WORKING)

@@ -78,7 +78,10 @@ _ASCEND_LINK = re.compile(r"^(HCCL|COMMUNICATION|SDMA|RDMA|FFTS_PLUS)")
 
 
 def collective_name(name: str) -> str:
-    """Ascend numbers each call, as in hcom_allReduce__586_0_1."""
+    """Strips the number from a collective's name.
+
+    Ascend numbers each call, as in hcom_allReduce__586_0_1.
+    """
     return re.sub(r"[_\d]*(@.*)?$", "", name) if name.startswith("hcom_") else name
 
 
@@ -89,7 +92,10 @@ def kernel_kind(name: str) -> Kind:
 
 
 def ascend_kind(name: str, core: str) -> Kind:
-    """`core` is the Accelerator Core of kernel_details.csv, or the Task Type of trace_view.json."""
+    """Classifies an Ascend kernel.
+
+    `core` is the Accelerator Core of kernel_details.csv, or the Task Type of trace_view.json.
+    """
     if _DEVICE_COPY.search(core) or "MEMCPY" in name:
         return Kind.MEMORY
     if _ASCEND_CONTROL.match(core) or (name.isupper() and _ASCEND_CONTROL.match(name)):

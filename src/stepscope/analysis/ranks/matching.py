@@ -138,7 +138,10 @@ class _Matcher:
             self._link(first[self.match[first] >= 0], own[self.match[own] >= 0])
 
     def by_pair(self, sends: Array, receives: Array) -> None:
-        """Between two ranks, in one direction, messages keep their order."""
+        """Matches sends with receives.
+
+        Between two ranks, in one direction, messages keep their order.
+        """
         places = np.arange(len(receives)) + self._shift(sends, receives, same_names=False)
         kept = (places >= 0) & (places < len(sends))
         sends, receives = sends[places[kept]], receives[kept]
@@ -151,7 +154,7 @@ class _Matcher:
             self._link(sends, receives)
 
     def _shift(self, first: Array, own: Array, *, same_names: bool = True) -> int:
-        """Windows hold different numbers of calls. Where they agree, the ends keep one distance."""
+        # Windows hold different numbers of calls. Where they agree, the ends keep one distance.
         calls, more = self.calls, len(first) - len(own)
 
         def cost(shift: int) -> tuple[float, float]:
@@ -172,7 +175,7 @@ class _Matcher:
         )
 
     def _link(self, first: Array, own: Array) -> None:
-        """The members of a short transfer end most nearly together."""
+        # The members of a short transfer end most nearly together.
         if len(own) and len(own) == len(first):
             calls = self.calls
             lengths = np.minimum(*(calls.end[rows] - calls.start[rows] for rows in (own, first)))
@@ -195,7 +198,7 @@ class _Matcher:
             while waiting:
                 error, member, offset = heapq.heappop(waiting)
                 if member not in found:
-                    found[member] = offset * (abs(offset) > error)
+                    found[member] = offset if abs(offset) > error else 0.0
                     for other, ahead, more in neighbours[member]:
                         heapq.heappush(waiting, (error + more, other, offset + ahead))
         return np.array([found.get(n, 0) for n in range(len(self.calls.ranks))], np.int64)

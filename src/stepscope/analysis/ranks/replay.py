@@ -199,13 +199,13 @@ class Balance:
         self.roles: list[list[int]] = [roles[key] for key in sorted(roles, key=itemgetter(0))]
 
     def _stages(self, matches: Matches) -> list[int]:
-        """A stage's first message in a step comes from the stage before it."""
+        # A stage's first message in a step comes from the stage before it.
         calls, receives, earlier = self._calls, self._calls.named(RECEIVE), {}
         sends = np.flatnonzero(calls.named(SEND) & (matches.of_call >= 0))
         sender = dict(
             zip(matches.of_call[sends].tolist(), calls.member[sends].tolist(), strict=True)
         )
-        for member in range(len(calls.ranks) * self.is_a_pipeline):
+        for member in range(len(calls.ranks) if self.is_a_pipeline else 0):
             rows = calls.rows_of(member)
             for first in (
                 rows.start + np.flatnonzero(self._direct[rows] & (calls.step[rows] >= 0))[:1]
@@ -221,7 +221,7 @@ class Balance:
         return stages
 
     def _pattern(self, rows: Array) -> bytes:
-        """Where a send and a receive begin at once, their order means nothing."""
+        # Where a send and a receive begin at once, their order means nothing.
         order = np.lexsort((self._calls.name[rows], self._calls.start[rows]))
         return bytes(self._calls.name[rows[order]].astype(np.int16).tobytes())
 
@@ -240,7 +240,10 @@ class Balance:
         return self._evened(work, changed=everyone, model=everyone)
 
     def even_between_roles(self, work: OwnWork) -> OwnWork:
-        """Each stage gets the mean stage's work, up to the end of the pipeline's part of a step."""
+        """Evens the work out between pipeline stages.
+
+        Each stage gets the mean stage's work, up to the end of the pipeline's part of a step.
+        """
         work, loads = work.copy(), self.role_loads(work)
         scale = np.ones(len(self._calls.ranks))
         for role, load in zip(self.roles, loads, strict=True):

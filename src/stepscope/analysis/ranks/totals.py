@@ -96,7 +96,10 @@ class Lanes(Struct):
 def lanes_of_a_typical_step(
     calls: JobCalls, matches: Matches, suspects: Sequence[int]
 ) -> Lanes | None:
-    """The stretch is the step as the devices ran it. A host may be ahead, in the next step."""
+    """Lays one typical step of all ranks out as lanes.
+
+    The stretch is the step as the devices ran it. A host may be ahead, in the next step.
+    """
     waits, members = waits_ns(calls, matches), range(len(calls.ranks))
     steps = [_drawn_steps(*each) for each in zip(calls.digests, calls.exchanges, strict=True)]
     if not (common := [step for step in steps[0] if all(step in its for its in steps)]):

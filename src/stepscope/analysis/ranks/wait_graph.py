@@ -120,7 +120,9 @@ class _Graph:
                     self.waits.append((operation, [rank], [peer]))
 
     def _is_the_one_behind(self, rank: int) -> bool:
-        """Its oldest collective is one that another member has finished: its device has stopped."""
+        """Tells whether another member has finished the rank's oldest collective, so its device has
+        stopped.
+        """
         oldest = next((o for o in self.records[rank].unfinished if o.peer is None), None)
         if oldest is None:
             return False
@@ -136,7 +138,10 @@ class _Graph:
 
 
 def follow(records: Mapping[int, RankRecord], world: Iterable[int]) -> Waits:
-    """A rank of the world that has no record has entered nothing that is unfinished."""
+    """Follows the waits between ranks to those that wait for nobody.
+
+    A rank of the world that has no record has entered nothing that is unfinished.
+    """
     graph, found = _Graph(records, world), Waits()
     graph.add_collectives(found)
     graph.add_exchanges()
@@ -163,7 +168,7 @@ def follow(records: Mapping[int, RankRecord], world: Iterable[int]) -> Waits:
 
 
 def _add_cycles(graph: _Graph, found: Waits, held_up_by: Mapping[int, list[int]]) -> None:
-    """Of ranks that wait only for each other, blames those that the most others wait for."""
+    """Blames, of ranks that wait only for each other, those that the most others wait for."""
     explained, waiting, done = set(found.culprits), list(found.culprits), set[int]()
     while waiting:
         for index in set(held_up_by.get(waiting.pop(), ())) - done:

@@ -160,7 +160,7 @@ def _on_the_host(database: Database, text: _Strings) -> Iterator[ChromeEvent]:
             yield from _flow("fwdbwd", number, *forward[number], start, thread)
     query = f"SELECT name, type, {_THREAD}, startNs, endNs FROM CANN_API"
     for name, level, *place in database.rows(query, "CANN_API"):
-        yield _span("AscendCL@" * (level == _ACL_LEVEL) + text[name], _CANN, *place)
+        yield _span(("AscendCL@" if level == _ACL_LEVEL else "") + text[name], _CANN, *place)
     query = f"SELECT message, {_THREAD}, startNs, endNs FROM MSTX_EVENTS WHERE endNs > startNs"
     for name, *place in database.rows(query, "MSTX_EVENTS"):
         yield _span(text[name], _HOST, *place, args=Arguments(event_type="range"))

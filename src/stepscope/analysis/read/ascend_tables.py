@@ -55,7 +55,7 @@ _SHORTEST_NS = 20_000
 
 
 def add_kernel(records: AscendRecords, start: int, length: int, row: Mapping[str, Any]) -> None:
-    """A kernel's FLOPs and counters, from its row in kernel_details.csv or in the database.
+    """Records a kernel's FLOPs and counters, from its row in kernel_details.csv or in the database.
 
     The row's keys are in lower case, with no spaces.
     """
@@ -67,7 +67,9 @@ def add_kernel(records: AscendRecords, start: int, length: int, row: Mapping[str
     scalar = max((ratio for ratio, name in ratios if name == "scalar"), default=0)
     blocks = int(_number(row.get("blockdim") or row.get("blocknum")))
     is_cube = any(ratio and name == "cube" for ratio, name in ratios)
-    records.kernels[start] = KernelDetails(flops, unit * (busy > 0), busy, scalar, blocks, is_cube)
+    records.kernels[start] = KernelDetails(
+        flops, unit if busy > 0 else "", busy, scalar, blocks, is_cube
+    )
     if is_cube and "aiv_total_cycles" in row and (us := _number(row.get("aicore_time(us)"))):
         records.cube_mhz = max(records.cube_mhz, _number(row.get("aic_total_cycles")) / us)
 
@@ -176,7 +178,10 @@ class _Table:
 
 
 def add_details(trace: Trace, details: Trace) -> None:
-    """trace_view.json has the same kernels, but not their shapes or their counters."""
+    """Adds kernel_details.csv to a trace.
+
+    trace_view.json has the same kernels, but not their shapes or their counters.
+    """
     found = np.searchsorted(details.device.start, trace.device.start - 500)
     found = np.minimum(found, len(details.device) - 1)
     same = np.abs(details.device.start[found] - trace.device.start) <= 500
@@ -194,7 +199,10 @@ def add_details(trace: Trace, details: Trace) -> None:
 
 
 def allocations(rows: Iterable[tuple[Any, ...]]) -> Allocations:
-    """Each row has a name, bytes, time and total at allocation and at release, and the device."""
+    """Builds the table of allocations.
+
+    Each row has a name, bytes, time and total at allocation and at release, and the device.
+    """
     events = []
     for number, (name, size, made, then, freed, left, device) in enumerate(rows):
         if not name.startswith("cann::"):  # CANN's own pool has totals of its own.
@@ -254,7 +262,7 @@ def add_card(trace: Trace, path: Path) -> None:
 
 
 def _number_of(communicator: str) -> int:
-    """The vendor's tables name a group by two polynomial hashes of its communicator's name."""
+    # The vendor's tables name a group by two polynomial hashes of its communicator's name.
     high = low = 0
     for code in map(ord, communicator):
         high, low = (29 * high + code) % 2**32, (131 * low + code) % 2**32
@@ -283,7 +291,8 @@ def read_step_totals(path: Path) -> Trace:
             )
             began, bubble = at, min(bubble, exposed)
             for name, length in enumerate((computing, bubble, exposed - bubble)):
-                rows += [(at, at + length, name, 0, 0)] * (length > 0)
+                if length > 0:
+                    rows.append((at, at + length, name, 0, 0))
                 at += length
             at += free
             steps.append((int(float(row["Step"] or index)), began, at))
@@ -381,7 +390,7 @@ def _transfer(
     packets: list[Packets],
     megabytes: float,
 ) -> Transfer:
-    """CANN 8.3 gives a call no time in transit, though its packets have theirs."""
+    # CANN 8.3 gives a call no time in transit, though its packets have theirs.
     start, elapsed = (round(ns) for ns in (1e3 * float(start_us), 1e6 * elapsed_ms))
     if not 0 <= start <= start + elapsed < 2**62:
         raise ValueError(f"{name} has an impossible time")

@@ -52,7 +52,10 @@ def of_a_run(control: ControlFolder, statuses: Sequence[Status]) -> list[Process
 
 
 def in_folder(path: Path, notes: list[str], problems: list[str]) -> list[ProcessLog]:
-    """Such a folder holds many launches. This takes the last one that has failed."""
+    """Reads the last launch that has failed, of the many that a folder of logs holds.
+
+    This takes the last one that has failed.
+    """
     by_process = defaultdict(list)
     for file in files(path):
         node = tuple(part for part in file.parent.parts if part not in ("debug", "run", "plog"))
@@ -71,8 +74,8 @@ def in_folder(path: Path, notes: list[str], problems: list[str]) -> list[Process
 
 
 def files(path: Path) -> Iterable[Path]:
-    if path.is_file():
-        yield from [path] * bool(cann_log.FILE_NAME.match(path.name))
+    if path.is_file() and cann_log.FILE_NAME.match(path.name):
+        yield path
     for where, folders, names in os.walk(path):
         is_too_deep = len(Path(where).parts) - len(path.parts) >= _DEEPEST
         folders[:] = [name for name in folders if not (is_too_deep or name.endswith("_ascend_pt"))]
@@ -81,7 +84,7 @@ def files(path: Path) -> Iterable[Path]:
 
 
 def _by_launch(lines: Sequence[CannLogLine]) -> list[list[CannLogLine]]:
-    """In a container each launch has the same ids. A new one joins the same group again."""
+    # In a container each launch has the same ids. A new one joins the same group again.
     launches: list[list[CannLogLine]] = [[]]
     joined: dict[str, float] = {}
     for line in sorted(lines, key=lambda line: line.time):
@@ -149,7 +152,8 @@ def _failure(line: CannLogLine, kind: str, text: str) -> Failure:
         text=re.sub(r"^(\[[^]]*\]\s*|\d+ )+", "", line.text),
         kernel=kernel,
         reason=first(r"errorStr: ([^.\n]+)"),
-        call=call + f" of {size} {first(r'dataType.([a-z0-9]+)')}".rstrip() * bool(call and size),
+        call=call
+        + (f" of {size} {first(r'dataType.([a-z0-9]+)')}".rstrip() if call and size else ""),
         group=first(r"group:\[([^]]+)\]") or first(r"tag\[[A-Za-z]+_(group_name_\d+)"),
         peer=int(peer) if peer else None,
         heartbeat=heartbeat.expand(r"device \2 of \1 (\3)") if heartbeat else "",

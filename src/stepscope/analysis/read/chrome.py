@@ -40,7 +40,7 @@ _ONE_BYTE = re.compile(r"char|byte|bool|8", re.IGNORECASE)
 
 
 def _call_details(name: str, arguments: Any) -> CallDetails:
-    """What a trace's event says about the collective that it is."""
+    """Reads what a trace's event says about the collective that it is."""
     if match := _ASCEND.match(name):
         return CallDetails("", match[1], (), int(match[2][:18]), UNKNOWN, 0, 0)
     counts = _number(arguments.elements_in), _number(arguments.elements_out)
@@ -69,7 +69,7 @@ def _number(raw: Any) -> int:
 
 @lru_cache(4096)
 def _ranks(raw: bytes) -> tuple[int, ...]:
-    """torch shortens a long list with dots, and it is then of no use."""
+    # torch shortens a long list with dots, and it is then of no use.
     return () if b"..." in raw else tuple(map(int, re.findall(rb"\d{1,9}", raw)))
 
 
@@ -451,13 +451,13 @@ class ChromeReader:
 
 
 def _shape_text(dims: bytes) -> str:
-    """Ascend breaks the line after each input."""
+    # Ascend breaks the line after each input.
     text = b"".join(dims.split()).decode(errors="replace").strip('"')
     return text.replace("\\r", "").replace("\\n", "").rstrip(";")
 
 
 def _is_linked(kinds: Array) -> Array:
-    """A launch and its kernel share a number."""
+    # A launch and its kernel share a number.
     on_device = (kinds >= Kind.COMPUTE) & (kinds <= Kind.MEMORY)
     by_process = kinds == Kind.BY_PROCESS
     return np.asarray(

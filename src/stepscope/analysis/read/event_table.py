@@ -250,7 +250,7 @@ def _drop_impossible_starts(trace: Trace) -> None:
 
 
 def _shorten_impossible_lengths(trace: Trace) -> None:
-    """A stream runs its work in order, so no event can outlast one that was launched after it."""
+    # A stream runs its work in order, so no event can outlast one that was launched after it.
     device = trace.device
     order = np.argsort(device.track, kind="stable")
     this, following = order[:-1], order[1:]
@@ -287,7 +287,7 @@ def _find_collectives(trace: Trace) -> None:
 
 
 def _drop_tasks_of_collectives(trace: Trace) -> None:
-    """Ascend lists a collective, and then each of its tasks again."""
+    # Ascend lists a collective, and then each of its tasks again.
     device = trace.device
     whole = trace.named(device, vocabulary.ASCEND_COLLECTIVE)
     if whole.any():

@@ -46,7 +46,7 @@ def read(path: Path) -> list[Trace]:
 
 
 def _process(global_id: int) -> int:
-    """Such an id has a thread in its lowest 24 bits, and its process in the next."""
+    # Such an id has a thread in its lowest 24 bits, and its process in the next.
     return global_id >> 24 & 0xFFFFFF
 
 
@@ -57,7 +57,7 @@ def _span(category: str, name: str, where: str, track: int, start: int, end: int
 
 
 def _linked(event: ChromeEvent, global_id: int, correlation: int | None) -> ChromeEvent:
-    """Each process counts its own launches."""
+    # Each process counts its own launches.
     if correlation is not None:
         event.args = Arguments(correlation=_process(global_id) << 32 | correlation)
     return event

@@ -47,7 +47,7 @@ def read_inspections(folders: Iterable[Path], problems: list[str]) -> list[Inspe
 
 
 def most_telling(captures: Sequence[Path], problems: list[str]) -> list[Inspection]:
-    """Of a run's windows, gives the one that saw the weights spoil, or else the last."""
+    """Picks the window of a run that saw the weights spoil, or else the last."""
     looks = filter(None, (sorted(each.glob("rank*_numerics")) for each in reversed(captures)))
     last: list[Inspection] = []
     for folders in islice(looks, _MOST_WINDOWS):
@@ -105,7 +105,7 @@ def _curve(name: str, rows: Array, most_points: int) -> Curve:
 
 
 def _spikes(rows: Array) -> Array:
-    """Each block of steps is held against the one before it."""
+    # Each block of steps is held against the one before it.
     if (count := len(rows) // _BLOCK) == 0:
         return rows[:0]
     blocks = rows[: count * _BLOCK, 1].reshape(count, _BLOCK)

@@ -110,7 +110,7 @@ class RunRecord:
 
 
 def runs_in(control: ControlFolder) -> list[str]:
-    """The one that wrote last comes last."""
+    """Lists the runs in a control folder. The one that wrote last comes last."""
     written: dict[str, float] = {}
     for entry in (*control.files_in(step_log.FOLDER), *control.files_in(run_log.FOLDER)):
         if entry.name.endswith(".jsonl") and entry.name.count("-") >= 3:
@@ -236,7 +236,7 @@ def memory_of(record: RunRecord) -> Iterator[Series]:
 
 
 def _before_the_end(periods: list[Period], holder: str, record: RunRecord) -> list[Period]:
-    """A job that ends frees its memory, and its last period has the least that it then used."""
+    # A job that ends frees its memory, and its last period has the least that it then used.
     has_ended = all(status.state in GONE for status in record.statuses)
     has_fallen = len(periods) > 1 and periods[-1].memory[holder] <= periods[-2].memory[holder]
     return periods[:-1] if has_ended and has_fallen else periods
@@ -253,7 +253,7 @@ def _copied_pages(timeline: RunTimeline) -> Iterator[Series]:
 
 
 def _before_a_recent_window(periods: list[Period]) -> list[Period]:
-    """A window's close gives freed memory back, which at the end would look like levelling off."""
+    # A window's close gives freed memory back, which at the end would look like levelling off.
     recent = range(max(len(periods) - FEWEST_READINGS, 2 * FEWEST_READINGS), len(periods))
     # The histogram leaves out the steps of our windows.
     ours = (at for at in recent if sum(periods[at].histogram.values()) < periods[at].steps)

@@ -90,7 +90,7 @@ def _walk(top: Path) -> list[Path]:
 
 
 def digest_path(source: Path) -> Path | None:
-    """Only a trace in a capture of ours has one."""
+    """Returns where a trace's digest is stored. Only a trace in a capture of ours has one."""
     match = _OUR_NAME.match(source.name)
     return None if match is None else source.with_name(f"rank{match[1]}.digest")
 
@@ -132,7 +132,9 @@ _SAME_RUN_NS = 600 * 10**9
 
 
 def newest_of_each_job(by_source: dict[Path, list[Digest]]) -> tuple[list[Digest], list[str]]:
-    """Of the traces in a folder, those of one window. Other tools write many into one.
+    """Keeps the traces of each job's newest window.
+
+    Other tools write many into one.
 
     A job's windows lie in one folder, or in folders that differ only in a number.
     """
@@ -162,7 +164,7 @@ def _newest(digests: list[Digest]) -> tuple[list[Digest], list[str]]:
         kept += same[-1] if same else []
         missing += [] if same else [rank]
     note = f"This is the newest of {count} windows in the folder, with {latest.source}."
-    return kept, [note + f" It has no trace of {named_ranks(missing)}." * bool(missing)]
+    return kept, [note + (f" It has no trace of {named_ranks(missing)}." if missing else "")]
 
 
 def _in_windows(digests: list[Digest]) -> list[list[Digest]]:

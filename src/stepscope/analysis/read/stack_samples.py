@@ -21,7 +21,10 @@ _MOST_BYTES = 64 << 20
 
 
 def packed(profile: Profile) -> bytes:
-    """The lines are left out, since they mean nothing without the trace."""
+    """Compresses a profile for its digest.
+
+    The lines are left out, since they mean nothing without the trace.
+    """
     stored = replace(profile.stored, lines=None)
     return zlib.compress(encode_document(stored, compact=True), 1)
 
@@ -81,7 +84,7 @@ def read_window(path: Path, notes: list[str]) -> WindowProfile | None:
 
 
 def _unseen_threads(profile: Profile) -> list[str]:
-    """torch records only the thread that starts it, and those that it hands work to itself."""
+    # torch records only the thread that starts it, and those that it hands work to itself.
     period = profile.stored.periods[0]
     seconds = (period.end_ns - period.start_ns) / 1e9
     busy = {name: used for name, used in period.threads_s.items() if used > seconds / 20}

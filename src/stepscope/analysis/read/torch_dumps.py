@@ -69,7 +69,7 @@ def load_plain_pickle(path: Path) -> Any:
 
 @contextmanager
 def _growing_by_at_most(added: int) -> Iterator[None]:
-    """The unpickler fills a table as large as any index that the file names."""
+    # The unpickler fills a table as large as any index that the file names.
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     with suppress(OSError):
         pages = int(Path("/proc/self/statm").read_text().split()[5])
@@ -133,10 +133,9 @@ def _has_finished(entry: dict[str, Any]) -> bool:
 
 
 def _with_batches_resolved(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """NCCL records each member of a batch and then the batch, and only that last one ever ends.
-
-    HCCL records a batch of sends and receives with no members, as if it were a collective.
-    """
+    # NCCL records each member of a batch and then the batch, and only that last one ever ends.
+    #
+    # HCCL records a batch of sends and receives with no members, as if it were a collective.
     resolved: list[dict[str, Any]] = []
     for entry in entries:
         name, count = str(entry["profiling_name"]), len(resolved)
@@ -153,7 +152,7 @@ def _with_batches_resolved(entries: list[dict[str, Any]]) -> list[dict[str, Any]
 
 
 def _launch(entry: dict[str, Any]) -> tuple[object, ...]:
-    """The members of a batch share their group and both of their numbers."""
+    # The members of a batch share their group and both of their numbers.
     numbers = (entry.get(key) for key in ("collective_seq_id", "p2p_seq_id", "seq_id"))
     return entry["process_group"][0], *numbers
 
@@ -212,7 +211,10 @@ class Snapshot(Struct):
 
 
 def is_a_snapshot(document: Any) -> bool:
-    """Before torch 2.0, and from `torch.cuda.memory_snapshot`, it is only the list of segments."""
+    """Tells whether a document is an allocator snapshot.
+
+    Before torch 2.0, and from `torch.cuda.memory_snapshot`, it is only the list of segments.
+    """
     if isinstance(document, list):
         return bool(document) and isinstance(document[0], dict) and "blocks" in document[0]
     return isinstance(document, dict) and "segments" in document
@@ -270,7 +272,7 @@ def _of_device(source: str, device: int, segments: list[Any], events: list[Any])
 
 
 def _at_the_peak(live: dict[int, tuple[int, Any]], events: list[Any]) -> dict[int, tuple[int, Any]]:
-    """The history may begin anywhere, so it is undone from the snapshot's own state."""
+    # The history may begin anywhere, so it is undone from the snapshot's own state.
     live = dict(live)
     events = [event for event in events if event["action"] in ("alloc", "free", "free_completed")]
     for event in events[::-1]:
@@ -310,7 +312,7 @@ class Dumps:
 def read(path: Path) -> Dumps:
     """Reads that file, or the dumps in that folder, or else those one folder further down."""
     found, folders = Dumps(), [path] if path.is_dir() else []
-    paths = _candidates(path) if folders else [path] * _may_be_one(path, named=True)
+    paths = _candidates(path) if folders else ([path] if _may_be_one(path, named=True) else [])
     if folders and not paths:
         below = [
             each for each in map(_candidates, filter(Path.is_dir, sorted(path.iterdir()))) if each

@@ -47,7 +47,7 @@ def read(control: ControlFolder, statuses: Sequence[Status]) -> tuple[Endings, S
 
 
 def start_ups(control: ControlFolder, statuses: Sequence[Status]) -> list[StartUp]:
-    """Of the ranks that have taken no step, and are not known to serve."""
+    """Reads the start-ups of the ranks that have taken no step, and are not known to serve."""
     starting = (s for s in statuses if not s.step and s.health not in ("serving", "finished"))
     return list(
         filter(None, (_read(control, s, job_facts.START_UP_KIND, StartUp) for s in starting))
@@ -92,7 +92,7 @@ def _hung(
     stalls: Mapping[int, Stall | None],
     ended: Sequence[Ending],
 ) -> bool:
-    """It is stalled now, or was when something from outside ended it."""
+    """Tells whether it is stalled now, or was when something from outside ended it."""
     is_stalled = any(status.health == "stalled" for status in statuses)
     if not ended:
         return is_stalled
@@ -196,7 +196,7 @@ def describe_pause(ranks: Sequence[Status]) -> str | None:
             said = f"{who} {words}{place}".removesuffix(", and was last seen")
             said += f". It has taken no step for {quiet}."
             unseen = set(range(world_size)) - {status.rank for status in ranks}
-            return said + f" Not seen so far: {named_ranks(unseen)}." * bool(
-                unseen and not first.step
+            return said + (
+                f" Not seen so far: {named_ranks(unseen)}." if unseen and not first.step else ""
             )
     return None

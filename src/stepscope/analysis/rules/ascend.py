@@ -70,7 +70,7 @@ class AscendClock(Rule):
         return of_all_ranks(self._on_each_rank(evidence), evidence)
 
     def _on_each_rank(self, evidence: Evidence) -> Iterator[Finding]:
-        """One that costs too little for a finding becomes a note, since the card is still sick."""
+        # One that costs too little for a finding becomes a note, since the card is still sick.
         results = [(digest, digest.ascend) for digest in evidence.traces if digest.ascend]
         of_peers = max((ascend.full_mhz or 0 for _, ascend in results), default=0)
         for digest, ascend in results:
@@ -213,7 +213,10 @@ class SlowKernel(TraceRule):
         return Symptom(micro(lost.sum()), int((lost > 0).sum()), names, places)
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:
-        """A table of kernels alone does not tell for what the device idles."""
+        """Tells whether the symptom is large enough.
+
+        A table of kernels alone does not tell for what the device idles.
+        """
         device = digest.device
         return share >= self.smallest_share and not (device and device.idle_us > device.span_us / 2)
 
@@ -250,7 +253,7 @@ class FusableOperators(TraceRule):
     remedy = "Replace them with {culprits}."
 
     def measure(self, measured: Measurements) -> Symptom | None:
-        """A fused operator is taken to cost one launch, and its products or its longest kernel."""
+        # A fused operator is taken to cost one launch, and its products or its longest kernel.
         timeline, trace, host = measured.timeline, measured.timeline.trace, measured.timeline.host
         is_a_call = timeline.is_outer_call & timeline.on_training_track
         rows = np.flatnonzero(is_a_call & ~trace.named(host, _BETWEEN))

@@ -120,7 +120,7 @@ def _cause(packets: Packets, rate: float, *, is_beside_compute: bool) -> str | N
 def _best_rates(transfers: Iterable[Transfer]) -> dict[str, float]:
     rates = dict(_USUAL_RATES)
     for packets in (each for transfer in transfers for each in transfer.packets if each.ns > 0):
-        rate = packets.number * packets.bytes / packets.ns * (not _is_small(packets))
+        rate = 0.0 if _is_small(packets) else packets.number * packets.bytes / packets.ns
         rates[packets.transport] = max(rates.get(packets.transport, 0), rate)
     return rates
 
@@ -130,7 +130,7 @@ class _PacketRule(TraceRule):
     part_of: tuple[str, ...] = ("exposed_communication", "communication")
 
     def measure(self, measured: Measurements) -> Symptom | None:
-        """A call gains no more than the time in which it ran with no compute beside it."""
+        # A call gains no more than the time in which it ran with no compute beside it.
         trace, kernels = measured.timeline.trace, measured.timeline.device
         transfers = trace.ascend.transfers
         starts = np.array([each.start_ns for each in transfers], np.int64)

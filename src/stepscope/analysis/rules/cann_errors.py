@@ -50,7 +50,7 @@ class CannErrors(Rule):
     needs = ("cann_logs",)
 
     def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
-        """A run has its own findings on how it ended, which these logs explain."""
+        # A run has its own findings on how it ended, which these logs explain.
         if evidence.about != "run":
             yield from filter(None, [_verdict(evidence.cann_logs)])
 
@@ -65,7 +65,7 @@ class CannErrors(Rule):
             return replace(
                 verdict,
                 evidence=f"{verdict.evidence} {finding.summary}. {finding.evidence}",
-                where=finding.where * is_the_same,
+                where=finding.where if is_the_same else [],
             )
         return finding.with_more(f"By CANN's logs: {verdict.summary}.")
 
@@ -109,8 +109,8 @@ def _about_a_fault(own: Sequence[Failed], waiting: Sequence[Failed]) -> Finding:
         said.append(f"Later, {_who(each for each, _ in waiting)} only timed out.")
     return _ending(
         kind="device_error",
-        summary=f"It began on {_who(first)}{' at once' * (len(first) > 1)}: {what}"
-        + f" ({shortened(failure.reason, 80)})" * bool(failure.reason),
+        summary=f"It began on {_who(first)}{' at once' if len(first) > 1 else ''}: {what}"
+        + (f" ({shortened(failure.reason, 80)})" if failure.reason else ""),
         evidence=" ".join(said),
         remedy=remedy,
         ranks=_ranks(first),
@@ -135,12 +135,12 @@ def _about_a_time_out(waiting: Sequence[Failed], logs: Sequence[ProcessLog]) -> 
         # Once one rank has failed, the launcher may end the others before they time out.
         if 0 < len(silent) + len(unseen) <= max(size // 4, 1):
             is_the_job = all(log.rank == log.groups[group][0] for log in members)
-            within = f" of the group {group}" * (not is_the_job)
+            within = "" if is_the_job else f" of the group {group}"
             who = _who(silent) or f"{named_ranks(unseen)}{within}, which left no log,"
             return found(
                 summary=f"HCCL timed out: {who} never made the call",
                 remedy=look_there,
-                ranks=_ranks(silent) or unseen * is_the_job,
+                ranks=_ranks(silent) or (unseen if is_the_job else []),
             )
     for group in groups:
         calls = [(log, f.call) for log, f in waiting if f.group == group and f.call]

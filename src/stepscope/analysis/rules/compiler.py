@@ -31,7 +31,7 @@ class CompilerRule(Rule):
     needs = ("run",)
 
     def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
-        """Ranks compile alike, so the first one stands for all."""
+        # Ranks compile alike, so the first one stands for all.
         for timeline in evidence.timelines[:1]:
             known, samples = timeline.header.compiler, _since_the_last_compilation(timeline)
             for function in (each for each in known.functions if each.is_at_the_limit):
@@ -50,7 +50,8 @@ class CompilerRule(Rule):
         return replace(
             finding,
             claim="defect",
-            summary=_summary(worst) + ", after compiling again and again" * worst.is_at_the_limit,
+            summary=_summary(worst)
+            + (", after compiling again and again" if worst.is_at_the_limit else ""),
             evidence=f"{finding.evidence} {_sentence(_why(worst))}",
             remedy=_remedy(worst),
             where=list(dict.fromkeys([_place(worst.frame), *finding.where]))[:3],
@@ -133,7 +134,7 @@ def _at_the_limit(
     if is_seen and not timeline.on_a_device and share >= thresholds.COST:
         yield found
     else:
-        said = f"{f'{seen}. ' * is_seen}What compiling it would gain is not known."
+        said = f"{f'{seen}. ' if is_seen else ''}What compiling it would gain is not known."
         found = with_no_figure(found, f"{said} {_sentence(_why(function))}")
         yield found if is_seen else replace(found, urgency=Urgency.COMES_SECOND)
 
@@ -146,7 +147,7 @@ def _summary(function: CompiledFunction) -> str:
 
 
 def _why(function: CompiledFunction) -> str:
-    guard = f", last over this guard: {function.guard}" * bool(function.guard)
+    guard = f", last over this guard: {function.guard}" if function.guard else ""
     return f"it was compiled {function.count} times by step {function.step}{guard}"
 
 
@@ -180,14 +181,14 @@ def _hot(samples: list[Sample], breaks: Sequence[GraphBreak]) -> list[GraphBreak
 
 
 def _listed(breaks: Sequence[GraphBreak]) -> str:
-    more = f", and {len(breaks) - _MOST_NAMED} more" * (len(breaks) > _MOST_NAMED)
+    more = f", and {len(breaks) - _MOST_NAMED} more" if len(breaks) > _MOST_NAMED else ""
     return ", ".join(f'{_place(b.frame)} for "{b.reason}"' for b in breaks[:_MOST_NAMED]) + more
 
 
 def _breaks(
     ledger: Ledger, samples: list[Sample], breaks: Sequence[GraphBreak]
 ) -> Iterator[Finding]:
-    """What a break is seen to cost is its part of the Python that enters and leaves graphs."""
+    # What a break is seen to cost is its part of the Python that enters and leaves graphs.
     if not (hot := _hot(samples, breaks)):
         return
     between = (

@@ -64,12 +64,14 @@ class Throttling:
     @property
     def evidence(self) -> str:
         last = self.readings[-1]
-        power = f"{last.watts} W" + f" of {last.most_watts}" * bool(last.most_watts)
-        state = [f"{last.celsius} °C"] * bool(last.celsius) + [power] * bool(last.watts)
+        power = f"{last.watts} W" + (f" of {last.most_watts}" if last.most_watts else "")
+        state = [f"{last.celsius} °C"] if last.celsius else []
+        if last.watts:
+            state.append(power)
         return (
             f"The device of rank {self.timeline.header.rank} runs at {self.clock_mhz:.0f} MHz, "
             f"against {self.usual_mhz:.0f} {self.usual_is}"
-            + f"; it is at {' and '.join(state)}" * bool(state)
+            + (f"; it is at {' and '.join(state)}" if state else "")
             + "."
         )
 
@@ -79,7 +81,10 @@ def readings_of(timeline: RunTimeline) -> list[DeviceHealth]:
 
 
 def find_throttling(timelines: Sequence[RunTimeline]) -> Iterator[Throttling]:
-    """A power cap counts only if it is lower than the peers', since the busiest device meets it."""
+    """Finds the ranks whose device runs at a lower clock than it should.
+
+    A power cap counts only if it is lower than the peers', since the busiest device meets it.
+    """
     working = {timeline: _at_work(timeline) for timeline in timelines}
     for timeline, own in working.items():
         if len(recent := own[-_RECENT:]) < _FEWEST:
@@ -99,13 +104,13 @@ def find_throttling(timelines: Sequence[RunTimeline]) -> Iterator[Throttling]:
 
 
 def _at_work(timeline: RunTimeline) -> list[DeviceHealth]:
-    """A device with nothing to do lowers its clock by itself."""
+    # A device with nothing to do lowers its clock by itself.
     found = (period.health for period in timeline.periods if period.ordinary_steps)
     return [health for health in found if health and health.clock_mhz and not _idles(health)]
 
 
 def _idles(health: DeviceHealth) -> bool:
-    """An NPU gives no reason, but rests at a clock of its own."""
+    # An NPU gives no reason, but rests at a clock of its own.
     if health.reasons is not None:
         return bool(health.reasons & run_log.IDLE)
     return health.clock_mhz == _NPU_AT_REST_MHZ and (health.utilisation or 0) < _BUSY_PERCENT
@@ -117,8 +122,8 @@ def _has_a_lower_limit(own: DeviceHealth, of_all: list[DeviceHealth]) -> bool:
 
 
 def _since(readings: list[DeviceHealth], below_mhz: float) -> list[DeviceHealth]:
-    """A throttled clock swings, so two higher readings in a row are needed to end a spell."""
-    spell = list(
+    # A throttled clock swings, so two higher readings in a row are needed to end an episode.
+    episode = list(
         takewhile(
             lambda n: (
                 min(each.clock_mhz or 0 for each in readings[max(n - 2, 0) : n + 1]) < below_mhz
@@ -126,7 +131,7 @@ def _since(readings: list[DeviceHealth], below_mhz: float) -> list[DeviceHealth]
             reversed(range(len(readings))),
         )
     )
-    return readings[min(spell, default=len(readings) - 1) :]
+    return readings[min(episode, default=len(readings) - 1) :]
 
 
 def _clock(readings: list[DeviceHealth]) -> float:
@@ -162,7 +167,10 @@ class DeviceHealthRule(Rule):
         yield from of_all_ranks((f for t in evidence.timelines for f in _retries(t)), evidence)
 
     def explain(self, finding: Finding, evidence: Evidence) -> Finding:
-        """A slow rank, or a slowdown, that no code of the job's explains may be the device's."""
+        """Adds the device's health to a finding.
+
+        A slow rank, or a slowdown, that no code of the job's explains may be the device's.
+        """
         if finding.kind not in ("straggler", "slowdown") or finding.basis is Basis.PAST:
             return finding
         theirs = [each for each in evidence.timelines if each.header.rank in finding.ranks]
@@ -214,7 +222,7 @@ def _came_with_it(found: Throttling, evidence: Evidence) -> bool:
 
 
 def _by_its_clock(found: Throttling, ranks: list[int]) -> Iterator[Finding]:
-    """Only the time for which the device surely works can be gained."""
+    # Only the time for which the device surely works can be gained.
     since = found.readings[0].time
     device = device_step(period for period in found.timeline.periods if period.end > since)
     if device is not None:

@@ -57,7 +57,10 @@ class OutOfMemoryRule(Rule):
                 yield _about_a_snapshot(snapshot, snapshot.refused_bytes)
 
     def explain(self, finding: Finding, evidence: Evidence) -> Finding:
-        """With the shapes of the largest variables, this tells a batch that was unusual."""
+        """Adds the size of an ordinary batch.
+
+        With the shapes of the largest variables, this tells a batch that was unusual.
+        """
         usual = throughput(evidence.run.work, 1) if evidence.run else None
         if finding.kind != "out_of_memory" or usual is None:
             return finding
@@ -99,7 +102,7 @@ def held_by(used: MemoryUse) -> str:
 
 
 def _named(held: Held) -> str:
-    return held.name + f" in {held.function}" * bool(held.function)
+    return held.name + (f" in {held.function}" if held.function else "")
 
 
 def _of_a_module(module: ModuleMemory) -> dict[str, int]:
@@ -135,7 +138,7 @@ def _memory_remedy(used: MemoryUse) -> str:
 
 def about_a_refusal(refusal: Refusal) -> Finding:
     event, where = refusal.event, classify.where(refusal.event.frames)
-    went_on = " The job went on." * refusal.was_survived
+    went_on = " The job went on." if refusal.was_survived else ""
     return Finding(
         kind="out_of_memory",
         summary=f"Rank {refusal.rank} ran out of memory" + (f" in {where[0]}" if where else ""),
@@ -277,7 +280,7 @@ def _about_crash(
         evidence += " Ray passed the error on from a task or an actor, whose line this is."
     remedy = "Start from the full traceback, which is in the job's own output."
     if crash.fetch is not None and crash.fetch.indices:
-        remedy = _FETCH_IT + _SHARED_BY_WORKERS * in_a_worker
+        remedy = _FETCH_IT + (_SHARED_BY_WORKERS if in_a_worker else "")
     if crash.memory is not None:
         kind, summary = "out_of_memory", f"ran out of memory{at}"
         evidence += f" {brief.rstrip('.')}. {held_by(crash.memory)}"
@@ -330,14 +333,15 @@ def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> 
     where = classify.where(frames)
     at = f" in {where[0]}" if where else ""
     said = [f"It was last seen at {clock(status.updated)}, {_after(status)}, on {status.host}."]
-    said += ["It may have gone on for two more seconds."] * (status.ended_at is None)
+    if status.ended_at is None:
+        said.append("It may have gone on for two more seconds.")
     remedy = "Look in the scheduler's and the kernel's logs for who ended it."
     if ending.fatal:
         how = f"died of a fatal signal ({ending.fatal[0]})"
         remedy = "Native code failed there. Check the libraries that it calls."
         if "Abort" in ending.fatal[0] and frames[-1:] and "/torch/distributed/" in frames[-1].file:
             remedy = "Read its output. gloo aborts a rank when another gives a call other sizes."
-        how += at if ending.fatal[1] else f", last seen{at}" * bool(at)
+        how += at if ending.fatal[1] else (f", last seen{at}" if at else "")
     else:
         was = "were" if len(same) > 1 else "was"
         how = f"{was} killed"
@@ -346,7 +350,8 @@ def _about_kill(same: Sequence[Ending], who: str, trends: Mapping[int, str]) -> 
         elif status.state != "dead":
             how = f"stopped writing, and {was} killed or frozen"
         alike = all(classify.where(each.status.stack)[:1] == where[:1] for each in same)
-        how += f"{',' if alike else f', rank {status.rank}'} last seen{at}" * bool(at)
+        if at:
+            how += f"{',' if alike else f', rank {status.rank}'} last seen{at}"
         # Fatal signals are noted only from the first step on.
         signals = (
             "SIGKILL or SIGTERM" if status.step else "SIGKILL, SIGTERM or a segmentation fault"

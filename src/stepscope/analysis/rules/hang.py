@@ -97,7 +97,7 @@ def _about(standstill: StalledRanks) -> Finding | None:
             said
             or ("It is the job's only rank." if len(world) == 1 else "No rank waits for another.")
         )
-        + " A wait that is only long would look the same." * is_unsure,
+        + (" A wait that is only long would look the same." if is_unsure else ""),
         remedy=_REMEDIES.get(key) or incidents.awaited_remedy((key, "", "")),
         basis=Basis.ENDING,
         urgency=Urgency.HAS_STOPPED_THE_JOB,
@@ -159,7 +159,7 @@ def _by_their_stacks(
 
 
 def _prefer_those_outside_collectives(waits: Waits, ranks: Mapping[int, RankState]) -> None:
-    """A wait that is not on record, such as for a receive of gloo's, still shows in the stack."""
+    # A wait that is not on record, such as for a receive of gloo's, still shows in the stack.
     stuck = [
         r
         for r, each in ranks.items()
@@ -191,7 +191,7 @@ def _in_the_worker(frames: list[Frame]) -> list[Frame]:
 
 
 def _finished(state: RankState) -> str:
-    return f"has finished, after step {state.finished_after}," * state.has_finished
+    return f"has finished, after step {state.finished_after}," if state.has_finished else ""
 
 
 def _frames(culprit: Culprit, state: RankState | None) -> list[Frame]:
@@ -267,8 +267,8 @@ def _told(culprit: Culprit, state: RankState | None) -> tuple[str, str]:
         return f"waits for DataLoader worker {workers[0].pid}, {which}", key
     if not state.frames:
         last = classify.at(state.record.last_frames) if state.record else ""
-        return f"never entered {_named(awaited)}" + f"; its last collective was{last}" * bool(
-            last
+        return f"never entered {_named(awaited)}" + (
+            f"; its last collective was{last}" if last else ""
         ), "absent"
     if state.waits_for_its_device:
         return f"waits for its device{at}{never}", "unfinished"
@@ -278,12 +278,12 @@ def _told(culprit: Culprit, state: RankState | None) -> tuple[str, str]:
         on, key = ", and no other thread of yours is left to end that wait", "no_thread"
         if state.threads:
             on, key = ", waiting for another thread", "thread"
-    comma = "," * bool(never and "," in at + on)
+    comma = "," if never and "," in at + on else ""
     return f"{how}{at}{on}{comma}{never}", key
 
 
 def _waits_for_a_thread(frames: list[Frame]) -> bool:
-    """A library may have threads of its own, so the wait must be one that the user has written."""
+    # A library may have threads of its own, so the wait must be one that the user has written.
     callers = [f for f in frames if classify.package(f) not in ("queue", "threading")]
     is_users = bool(callers) and classify.origin(callers[-1]) is classify.Origin.USER
     return is_users and callers[-1] is not frames[-1]
@@ -300,7 +300,7 @@ def _blocked_on(target: Awaited | None) -> str:
 
 
 def _has_inherited_a_lock(worker: WorkerStack) -> bool:
-    """A wait for a queue or an event is also one on a lock, but has a frame of Python's."""
+    # A wait for a queue or an event is also one on a lock, but has a frame of Python's.
     has_a_holder = worker.target is not None and bool(worker.target[2])
     is_a_wait = classify.is_a_wait(tuple(worker.frames))
     return worker.is_alone_after_a_fork and not has_a_holder and not is_a_wait
@@ -325,7 +325,7 @@ def _the_others(ranks: Mapping[int, RankState], waits: Waits, unseen: set[int]) 
     said = [f"{named_ranks(same)}: {text}" for text, same in largest[:MOST_GROUPS]]
     if rest := [rank for _, same in largest[MOST_GROUPS:] for rank in same]:
         said.append(f"{named_ranks(rest)}: waiting in {len(largest) - MOST_GROUPS} other places")
-    return said + [f"{named_ranks(unseen)}: no record"] * bool(unseen)
+    return said + ([f"{named_ranks(unseen)}: no record"] if unseen else [])
 
 
 def _capital(text: str) -> str:

@@ -79,7 +79,9 @@ class HostSync(TraceRule):
     )
 
     def measure(self, measured: Measurements) -> Symptom | None:
-        """Each sync answers for the device's wait for launches, until the next sync.
+        """Measures the idle time that the host's syncs cause.
+
+        Each sync answers for the device's wait for launches, until the next sync.
 
         Without the syncs, the host would launch sooner by no more than the time that they took.
         """
@@ -106,7 +108,10 @@ class HostSync(TraceRule):
         )
 
     def rows(self, symptom: Symptom) -> tuple[str, ...]:
-        """Python in the model would run behind the device's work, but for the model's syncs."""
+        """Names the ledger's rows that the time comes from.
+
+        Python in the model would run behind the device's work, but for the model's syncs.
+        """
         return (IDLE, "python_in_model") if symptom.module else (IDLE,)
 
     def words(self, digest: Digest, symptom: Symptom) -> tuple[str, str]:
@@ -192,7 +197,10 @@ _TIMES_THE_NEXT = 10
 
 
 def measure_long_gap(measured: Measurements) -> Symptom | None:
-    """A single step's gap may come in each, and a loader's or a driver's has a rule of its own."""
+    """Measures one gap in the device's work that dwarfs all others.
+
+    A single step's gap may come in each, and a loader's or a driver's has a rule of its own.
+    """
     timeline, device, host = measured.timeline, measured.device, measured.timeline.host
     if device is None or (len(timeline.steps) == 1 and timeline.step_numbers[0] is not None):
         return None
@@ -236,7 +244,7 @@ def _on_each_rank(evidence: Evidence) -> Iterator[Finding]:
             summary=f"The device stands still once, for {duration_us(gap.lost_us)}, while the host "
             f"is {doing}",
             evidence="no other gap is a tenth as long, so the FLOP/s and the MFU leave it out"
-            + f". That call lies in {', in '.join(calls[1:])}" * (len(calls) > 1),
+            + (f". That call lies in {', in '.join(calls[1:])}" if len(calls) > 1 else ""),
             remedy="Record a longer stretch, with stacks, to see whether it comes again.",
             share=gap.lost_us / digest.steps_us,
             ranks=[digest.rank],

@@ -68,7 +68,7 @@ class MemoryLeak(Rule):
 
 
 def _copied_by_now(series: Series) -> Leak | None:
-    """Copying comes to an end, but what it has taken stays taken."""
+    # Copying comes to an end, but what it has taken stays taken.
     rise, steps = float(series.used[-1] - series.used[0]), np.ptp(series.step)
     if series.holder != COPIED or rise < _COPIED_BYTES or not steps or leak_in(series):
         return None
@@ -89,7 +89,7 @@ def places_of(holder: Holder | None) -> list[classify.Place]:
 
 
 def _counts(leak: Leak, evidence: Evidence) -> bool:
-    """In its first minutes any job's heap and caches grow a little, so a holder must be known."""
+    # In its first minutes any job's heap and caches grow a little, so a holder must be known.
     is_warming_up = leak.rise < _WARM_UP_BYTES and np.ptp(leak.series.time) < _WARM_UP_S
     holder = _likeliest(evidence.holders.get(leak.series.rank), leak)
     return not is_warming_up or (holder is not None and holder.holds != "objects")
@@ -139,7 +139,7 @@ def _about_leak(leak: Leak, holders: Holders | None, ranks: list[int]) -> Findin
 
 
 def _by_a_capture_alone(evidence: Evidence) -> Iterator[Finding]:
-    """A container counts unless the run shows that memory has fallen, or has stayed, as it grew."""
+    # A container counts unless the run shows that memory has fallen, or has stayed, as it grew.
     for rank, holders in evidence.holders.items():
         used = [s.used for s in evidence.memory if s.rank == rank and len(s.used) > _BRIEF]
         for each in holders.holders:
@@ -148,7 +148,7 @@ def _by_a_capture_alone(evidence: Evidence) -> Iterator[Finding]:
             is_large |= each.holds == ITS_PAST and bool(used)
             has_risen = any(u[-1] - u[0] > max(held / 2, _LARGE_BYTES, np.ptp(u) / 2) for u in used)
             if is_large and each.holds != BYTES and (has_risen or not used):
-                said = f"It holds {size(held)}. " * (each.holds not in _WITH_GRAPHS)
+                said = f"It holds {size(held)}. " if each.holds not in _WITH_GRAPHS else ""
                 said += "The run does not yet show whether that levels off."
                 yield _finding("Memory piles up", said, "", each, [rank], can_wait=False)
 
@@ -164,7 +164,7 @@ def _finding(
 ) -> Finding:
     where = places_of(holder)
     if holder is not None:
-        inside = f"the {holder.through} in " * bool(holder.through)
+        inside = f"the {holder.through} in " if holder.through else ""
         summary += f", kept in {inside}{holder.name}" + (f" by {where[0]}" if where else "")
         what = {"graphs": "tensors with their graphs"}.get(holder.holds, holder.holds)
         seen = f"grew to {holder.count:,} entries; it holds {what}"
@@ -292,7 +292,7 @@ def _without_a_leak(name: str) -> str:
 
 
 def _last(timeline: RunTimeline, name: str) -> Gauge:
-    """A holder is looked up only now and then, so the last known one stands."""
+    # A holder is looked up only now and then, so the last known one stands.
     gauges = [period.gauges[name] for period in timeline.periods if name in period.gauges]
     holder = next((each.holder for each in reversed(gauges) if each.holder), "")
     frames = next((each.frames for each in reversed(gauges) if each.frames), [])

@@ -137,7 +137,8 @@ def _of_the_run(onsets: list[_Onset], evidence: Evidence) -> Finding:
         said.append("The weights were not finite by then.")
     elif phase:
         summary += f": it began in {phase}"
-        said += ["The loss of that step was still finite."] * (phase == "backward")
+        if phase == "backward":
+            said.append("The loss of that step was still finite.")
     else:
         said.append(
             "The job computes no gradient norm, so it is not known whether it began in that "
@@ -159,7 +160,7 @@ def _own_number(status: Status, step: int) -> str:
 
 
 def _checkpoint(statuses: Sequence[Status], bad_step: int) -> str:
-    """One that was saved once `bad_step` steps had finished has nothing of that step."""
+    # One that was saved once `bad_step` steps had finished has nothing of that step.
     known = [status.values for status in statuses if status.values]
     saves = {s for each in known for streak in each.streaks.values() for s in streak.saves_before}
     saves = {save for save in saves if save.step <= bad_step}
@@ -185,7 +186,7 @@ def _has_done_harm(fault: Fault) -> bool:
 
 
 def _first_cause(pair: tuple[Fault, Inspection]) -> tuple[bool, int, bool, bool]:
-    """A rank that only receives bad gradients has no operator to show."""
+    # A rank that only receives bad gradients has no operator to show.
     fault = pair[0]
     is_lasting = fault.spoiled_the_weights or fault.steps >= LOSS_STAYS
     return not is_lasting, fault.step, fault.phase != "forward", not fault.operator
@@ -232,7 +233,7 @@ def _of_a_window(fault: Fault, inspection: Inspection, evidence: Evidence) -> Fi
 
 
 def _is_in_the_data(fault: Fault) -> bool:
-    """It was bad before any operator or model had it."""
+    """Tells whether the value was bad before any operator or model had it."""
     is_the_first = fault.phase == "forward" and not fault.module and fault.checked_before is None
     return is_the_first and fault.has_only_data and any(map(_is_spoiled, fault.inputs))
 

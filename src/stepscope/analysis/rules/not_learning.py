@@ -105,7 +105,7 @@ def _reason(parameter: ParameterSummary) -> Reason | None:
 
 
 def _is_a_fault(reason: Reason, stuck: list[ParameterSummary], inspection: Inspection) -> bool:
-    """Healthy models have unused heads, and biases that a normalisation cancels."""
+    # Healthy models have unused heads, and biases that a normalisation cancels.
     if reason is Reason.NO_GRADIENT:
         return all(e.gradient_rms is None and not e.has_changed for e in inspection.parameters)
     if reason is Reason.ZERO_GRADIENT:

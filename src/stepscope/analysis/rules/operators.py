@@ -95,7 +95,7 @@ class DenseEmbedding(TraceRule):
     )
 
     def measure(self, measured: Measurements) -> Symptom | None:
-        """A table whose gradient takes this much of backward is most of what the update touches."""
+        # A table whose gradient takes this much of backward is most of what the update touches.
         rows, gradient = _cost(measured, _DENSE_EMBEDDING)
         lost_ns, phases = measured.timeline.lost(gradient), measured.phases
         if not len(rows) or 3 * lost_ns < phases["backward"].total:
@@ -210,7 +210,7 @@ def _in_the_model(ledger: Ledger, profile: Profile, trace: TraceAtSamples) -> It
 
 
 def _repeats(samples: list[Sample], calls: int, own_calls: float) -> bool:
-    """A loop calls many from each of a few lines, however small the model is in all."""
+    # A loop calls many from each of a few lines, however small the model is in all.
     by_line = owners.grouped(samples, lambda sample: sample.stack[-1:]).values()
     sums = accumulate(sorted(map(total_us, by_line), reverse=True), initial=0)
     lines = sum(us < 0.8 * total_us(samples) for us in sums)
@@ -218,7 +218,7 @@ def _repeats(samples: list[Sample], calls: int, own_calls: float) -> bool:
 
 
 def _in_the_update(ledger: Ledger, profile: Profile, trace: TraceAtSamples) -> Iterator[Finding]:
-    """On a CPU, updating large tensors one at a time costs no more than fusing them would."""
+    # On a CPU, updating large tensors one at a time costs no more than fusing them would.
     samples, calls = profile.doing(Activity.OPTIMIZER), trace.tiny_calls.get("optimizer", 0)
     us = (1 - _FUSED) * ledger.us("optimizer")
     if profile.on_a_device or calls < _SWARM or share_in(samples, ThreadState.PYTHON) < _GIL_SHARE:
@@ -257,7 +257,7 @@ class Repeats(Rule):
     needs = ("run",)
 
     def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
-        """With a trace, other rules measure the communication."""
+        # With a trace, other rules measure the communication.
         if (count := _reductions(evidence)) > 1 and not evidence.traces:
             us = ledger.us("communication") * (1 - 1 / count)
             if us >= thresholds.COST * ledger.step_us > 0:
@@ -282,16 +282,20 @@ class Repeats(Rule):
 
 
 def _reductions(evidence: Evidence) -> float:
-    """Only under such a wrapper is a step's last pass known to reduce the gradients."""
+    # Only under such a wrapper is a step's last pass known to reduce the gradients.
     works = evidence.run.work if evidence.run else []
     if (count := median([work.reductions for work in works] or [0])) < 2:
         return 0
     stacks = (stack for each in evidence.timelines[:1] for stack in each.log.stacks.values())
-    return count * any(f.module.startswith(_WRAPPERS) for stack in stacks for f in stack[-1:])
+    return (
+        count
+        if any(f.module.startswith(_WRAPPERS) for stack in stacks for f in stack[-1:])
+        else 0.0
+    )
 
 
 def _is_opened_by(file: Gauge, finding: Finding) -> bool:
-    """The file was seen open below the finding's own line, and not merely in the same loop."""
+    # The file was seen open below the finding's own line, and not merely in the same loop.
     # A forked worker also has the frames of its parent's loop.
     places = list(map(classify.place, classify.in_the_worker(tuple(file.frames))))
     place, innermost = finding.where[0], classify.where(file.frames)[:1]
@@ -300,7 +304,7 @@ def _is_opened_by(file: Gauge, finding: Finding) -> bool:
 
 
 def _with_the_file(finding: Finding, file: Gauge, timeline: RunTimeline | None) -> Finding:
-    """To open a file costs little, so it is the reason only where the file is read whole."""
+    # To open a file costs little, so it is the reason only where the file is read whole.
     read = sum(period.counts.get("read_bytes", 0) for period in timeline.periods) if timeline else 0
     times = round(read / file.free / max(timeline.steps, 1)) if timeline and file.free else 0
     said = f"The samples saw it open {file.holder} anew {file.used} times"
@@ -351,7 +355,7 @@ class _ArithmeticRule(TraceRule):
         return Symptom(micro(sum(ns for _, ns in found)), count, culprits)
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:
-        """A device that mostly idles gains nothing from faster kernels."""
+        # A device that mostly idles gains nothing from faster kernels.
         device = digest.device
         return share >= self.smallest_share and not (device and device.idle_us > device.span_us / 2)
 
@@ -474,7 +478,7 @@ class DeviceWork(TraceRule):
         )
 
     def deserves_a_finding(self, digest: Digest, symptom: Symptom, share: float) -> bool:
-        """A device that mostly idles gains nothing from less work."""
+        # A device that mostly idles gains nothing from less work.
         idle_us = sum(step.device.idle_us for step in digest.steps if step.device)
         return share >= self.smallest_share and idle_us < digest.steps_us / 2
 

@@ -83,7 +83,7 @@ def _first_to_fail(failed: list[RoleMember]) -> RoleMember | None:
         ending, crash = Ending(member.status), member.status.crash
         follows = (crash and _LOST_ANOTHER.search(crash.kind)) or ending.only_followed
         follows = follows or member.status.signal == signal.SIGTERM
-        return member.status.last_seen + _AT_ONCE_S * bool(follows)
+        return member.status.last_seen + (_AT_ONCE_S if follows else 0.0)
 
     if not failed:
         return None
@@ -100,7 +100,7 @@ def _about_an_ending(member: RoleMember) -> Finding:
     if member.looks:
         ending.status = replace(ending.status, stack=list(member.looks[-1].stack))
     found = endings.about([ending], f"A process of {member}", [], {})
-    ranks = found.ranks * (member.status.world_size > 1)
+    ranks = found.ranks if member.status.world_size > 1 else []
     return replace(found, ranks=ranks, basis=Basis.ANOTHER_ROLE)
 
 
@@ -120,7 +120,7 @@ def _what_followed(roles: Roles, first: RoleMember) -> str:
     ]
     if alike:
         return f"It may not have been the first: {len(alike)} more ended so in the same second."
-    return f"All else only followed from that: {', '.join(said)}." * bool(said)
+    return f"All else only followed from that: {', '.join(said)}." if said else ""
 
 
 def _about_a_hang(roles: Roles, evidence: Evidence, failed: RoleMember | None) -> Finding | None:
@@ -175,7 +175,7 @@ def _about_a_hang(roles: Roles, evidence: Evidence, failed: RoleMember | None) -
         summary=f"{heading}, {after}: {culprit} is {how}{classify.at(stack)}",
         evidence=f"The others only wait: {places_of_waits}.",
         remedy=_FOR_A_HANG,
-        ranks=[culprit.status.rank] * (culprit.status.world_size > 1),
+        ranks=[culprit.status.rank] if culprit.status.world_size > 1 else [],
         where=classify.where(stack),
         process=str(culprit),
     )

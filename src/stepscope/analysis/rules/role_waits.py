@@ -89,7 +89,7 @@ class RoleWaits(Rule):
 
 
 def _sources(roles: Roles) -> Iterator[_Source]:
-    """A role whose work begins and ends with the wait has the first claim on it."""
+    # A role whose work begins and ends with the wait has the first claim on it.
     waits = set(roles.waits)
     others = [moment for moment in range(len(roles.moments)) if moment not in waits]
     found = []
@@ -156,7 +156,7 @@ def _about_uneven_work(
             f"it works for {_in_a_step(roles, counts[last] / total)}, and the others of "
             f"its role for {_in_a_step(roles, usual / total)}.",
             _FOR_ONE_WORKER,
-            [last.status.rank] * (last.status.world_size > 1),
+            [last.status.rank] if last.status.world_size > 1 else [],
         )
         return replace(finding, process=str(last))
     if len(source.working) < _LATER * even or times >= _MOSTLY * count:
@@ -195,9 +195,12 @@ def _about_the_role(
         f"{_who_waits(roles)} for {who}, in {owner.name}",
         f"That role works for {_in_a_step(roles, len(source.working) / len(roles.moments))} while "
         f"no trainer does{there}{owner.inside}."
-        + " A part of that is a wait for a server or a program that is not seen." * calls
-        + " It works all the time, so it is named only as the busiest role."
-        * source.is_always_at_work,
+        + (" A part of that is a wait for a server or a program that is not seen." if calls else "")
+        + (
+            " It works all the time, so it is named only as the busiest role."
+            if source.is_always_at_work
+            else ""
+        ),
         FOR_TEXT
         if generates_text(owner.samples)
         else FOR_THE_MODEL
@@ -240,7 +243,7 @@ def _finding(
         for each in role_times.times(roles)
         if each.device_idle_s
     ]
-    devices = f" Devices stand idle for this share of the time: {', '.join(idle)}." * bool(idle)
+    devices = f" Devices stand idle for this share of the time: {', '.join(idle)}." if idle else ""
     return Finding(
         kind=kind,
         claim="regression" if kind == "straggler" else "cost",

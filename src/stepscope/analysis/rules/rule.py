@@ -70,7 +70,7 @@ def of_all_ranks(found: Iterable[Finding], evidence: Evidence) -> list[Finding]:
     worst, ranks = max(same, key=lambda f: f.share), sorted({f.ranks[0] for f in same})
     joined = replace(
         worst,
-        summary=worst.summary + f" on {named_ranks(ranks)}" * evidence.has_several_ranks,
+        summary=worst.summary + (f" on {named_ranks(ranks)}" if evidence.has_several_ranks else ""),
         evidence=f"On rank {worst.ranks[0]}, {worst.evidence}.",
         share=fmean(each.share for each in same),
         saving_us=worst.saving_us and fmean(each.saving_us or 0 for each in same),
@@ -113,7 +113,7 @@ def split_off(
 def about_values(
     kind: str, summary: str, evidence: str, remedy: str, ranks: list[int], **more: Any
 ) -> Finding:
-    """For a fault in the job's numbers, which is no share of any time."""
+    """Makes a finding for a fault in the job's numbers, which is no share of any time."""
     return Finding(
         kind=kind,
         summary=summary,
@@ -128,7 +128,7 @@ def about_values(
 
 
 def with_no_figure(finding: Finding, evidence: str) -> Finding:
-    """For a recorded fact whose cost is not known."""
+    """Strips the figure from a recorded fact whose cost is not known."""
     return replace(
         finding,
         evidence=evidence,
@@ -208,7 +208,10 @@ class Measurements:
         return owners.innermost_owners(direct, self.profile)[0].where if direct else []
 
     def of_events(self, events: Events, chosen: Array, lost: Spans | None = None) -> Symptom:
-        """The time that is lost is that of the chosen events, unless it is given."""
+        """Makes a symptom of the chosen events.
+
+        The time that is lost is that of the chosen events, unless it is given.
+        """
         timeline = self.timeline
         ours = events.take(chosen := chosen & timeline.in_steps.holds(events.start))
         time = np.bincount(ours.name, ours.end - ours.start)
@@ -275,7 +278,7 @@ class TraceRule(Rule):
             claim=self.claim,
             summary=summary
             + "".join(f", in {place}" for place in symptom.where[:1])
-            + f", in the module {symptom.module}" * bool(symptom.module),
+            + (f", in the module {symptom.module}" if symptom.module else ""),
             evidence=self.evidence.format(**self.figures(digest, symptom)),
             remedy=remedy,
             share=lost_us / digest.steps_us,

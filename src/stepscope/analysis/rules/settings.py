@@ -67,7 +67,7 @@ class SuspectSettings(Explanation):
         said = " ".join(f"{each.summary} {each.evidence} {each.remedy}" for each in findings)
         settings = [each.settings for each in evidence.samples[:1]]
         if modes := [mode for each in settings for mode in each.debug_modes if mode not in said]:
-            how = " A capture tells what it costs." * (evidence.about == "run")
+            how = " A capture tells what it costs." if evidence.about == "run" else ""
             yield f"The job runs with {', '.join(modes)}, which can slow every step.{how}"
         for setting in _suspects(evidence):
             if setting.name not in said + "".join(modes):
@@ -81,7 +81,7 @@ def _suspects(evidence: Evidence) -> list[Suspect]:
 
 
 def _launch_blocking(ledger: Ledger, profile: Profile) -> Finding | None:
-    """Each launch then waits for its kernel, so the device idles whenever the host works."""
+    # Each launch then waits for its kernel, so the device idles whenever the host works.
     name = f"{'ASCEND' if profile.settings.device == 'NPU' else 'CUDA'}_LAUNCH_BLOCKING=1"
     if name not in profile.settings.debug_modes or not ledger.sees_the_device:
         return None
@@ -123,7 +123,7 @@ def _anomaly_detection(ledger: Ledger, profile: Profile) -> Finding | None:
         ("anomaly_detection", "backward"),
         _ANOMALY_MODE,
         f"It takes {ITS_TIME} to note operators' stacks"
-        + ", and to look for NaN in backward" * bool(checks_us)
+        + (", and to look for NaN in backward" if checks_us else "")
         + ".",
         f"Remove {ANOMALY_DETECTION}, or the detect_anomaly that sets it.",
         claim="defect",
@@ -200,7 +200,7 @@ class Network(Explanation):
 
 
 def _transports(evidence: Evidence) -> Iterator[tuple[str, bool]]:
-    """For each node with InfiniBand: says what carries its traffic, and whether sockets do."""
+    """Says what carries the traffic of each node with InfiniBand, and whether sockets do."""
     for timeline in evidence.timelines:
         periods = [p for p in timeline.periods if p.steps and "infiniband_bytes" in p.counts]
         periods, settings = periods[-_LAST_PERIODS:], timeline.header.settings

@@ -41,7 +41,7 @@ class SlowdownRule(Rule):
     needs = ("run",)
 
     def find(self, evidence: Evidence, ledger: Ledger) -> Iterator[Finding]:
-        """A return to an earlier step time is told with the slowdown that it ends."""
+        # A return to an earlier step time is told with the slowdown that it ends.
         assert evidence.run is not None
         has_slowed = False
         for traced in evidence.run.changes:
@@ -52,7 +52,7 @@ class SlowdownRule(Rule):
 
 
 def _is_asked_for(evidence: Evidence, traced: TracedChange) -> bool:
-    """A capture tells of a slowdown that it lies in, or that has come since."""
+    # A capture tells of a slowdown that it lies in, or that has come since.
     run, change = evidence.run, traced.change
     if evidence.about == "run" or run is None:
         return True
@@ -81,7 +81,7 @@ def _about(traced: TracedChange, last_step: int) -> Finding:
         evidence += (
             f" In the stack samples, {grown.name} went from {duration_us(old)} to "
             f"{duration_us(new)} a "
-            f"step{doing(grown.owner.samples) * (more_us > 0)}."
+            f"step{doing(grown.owner.samples) if more_us > 0 else ''}."
         )
         remedy = REMEDIES.get(grown.activity, remedy)
         if grown.activity is Activity.OTHER and waits_for_another(grown.owner.samples):
@@ -94,7 +94,8 @@ def _about(traced: TracedChange, last_step: int) -> Finding:
     if change.cause and more_us > 0:
         how = f": {_CAUSES[change.cause]}{how}"
     if more_us > 0 and (why := work_cause(traced)):
-        how += f": {why.in_brief}" * (not change.cause or change.work != "same")
+        if not change.cause or change.work != "same":
+            how += f": {why.in_brief}"
         evidence, remedy = f"{evidence} {why.evidence}", why.remedy or remedy
     if excuse := _why_it_is_no_fault(traced):
         how, evidence = "", excuse
@@ -104,7 +105,9 @@ def _about(traced: TracedChange, last_step: int) -> Finding:
     )
     share, low, high = (round(each, 4) for each in shares)
     covers = (
-        [grown.account.key] if grown else ["device_work"] * (change.cause in ("device_work", None))
+        [grown.account.key]
+        if grown
+        else (["device_work"] if change.cause in ("device_work", None) else [])
     )
     if change.until is not None and change.until_step is not None:
         evidence += f" That pace held until step {change.until_step} ({clock(change.until)})."
@@ -154,9 +157,8 @@ def _about_the_device(traced: TracedChange, *, is_slower: bool) -> tuple[str, st
         said.append(f"On the device of rank {device.rank}: {', '.join(phases)}.")
     remedy = "Take a capture now. It names the code that launches the kernels."
     if cause == "device_speed":
-        said += ["Even the update changed, whose work does not depend on the batch."] * (
-            traced.change.work is None
-        )
+        if traced.change.work is None:
+            said.append("Even the update changed, whose work does not depend on the batch.")
         remedy = "Check the device's clock, temperature and power, and who else uses it."
     elif cause == "communication":
         remedy = REMEDIES[Activity.COMMUNICATION]
@@ -244,7 +246,7 @@ def _only_the_model_grew(traced: TracedChange) -> bool:
 
 
 def _about_calls(traced: TracedChange, found: WorkChange) -> WorkCause:
-    """A graph that is carried along keeps growing, where a change in the job makes one jump."""
+    # A graph that is carried along keeps growing, where a change in the job makes one jump.
     said = "The autograd graph of a step has grown from {:,.0f} to {:,.0f} operators"
     said = said.format(*found.medians("nodes"))
     if found.has_grown("samples"):
@@ -282,7 +284,7 @@ def _about_shapes(traced: TracedChange, found: WorkChange) -> WorkCause:
 
 
 def _is_in_hooks(traced: TracedChange) -> bool:
-    """A hook that does little is mostly seen in the loop that calls it."""
+    # A hook that does little is mostly seen in the loop that calls it.
     samples = traced.grown.owner.samples if traced.grown else []
     hooks = [
         sample
@@ -363,7 +365,7 @@ def _about_a_slow_start(
         kind="start_up",
         claim="cost",
         summary=summary,
-        evidence=said + " The job has taken no step so far." * (not has_stepped),
+        evidence=said + ("" if has_stepped else " The job has taken no step so far."),
         remedy=remedy,
         share=share,
         share_low=share,

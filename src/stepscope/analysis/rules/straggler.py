@@ -60,7 +60,10 @@ class HeavyStage(Rule):
 
 
 def heavy_ranks(evidence: Evidence) -> list[int]:
-    """The other ranks' wait for these is then no finding of its own."""
+    """Finds the pipeline stages that compute much more than the others.
+
+    The other ranks' wait for these is then no finding of its own.
+    """
     digests = evidence.traces
     names = {k.name for d in digests for k in d.kernels if k.name.startswith("hcom_")}
     messages = set(map(calls.plain_name, names)) & {calls.SEND, calls.RECEIVE, calls.BATCHED}
@@ -122,7 +125,10 @@ class SlowSteps(Rule):
 
 
 def own_cause(ledger: Ledger, evidence: Evidence, rank: int, excess_us: float) -> Finding | None:
-    """A wait is charged to what the awaited rank did meanwhile, and its peers did not."""
+    """Finds what the awaited rank did meanwhile, and its peers did not.
+
+    A wait is charged to what the awaited rank did meanwhile, and its peers did not.
+    """
     if (accounts := ledger.accounts) is None or rank not in accounts.profiles:
         return None
 
@@ -177,7 +183,8 @@ def row_of_ranks(ranks: Sequence[int]) -> str:
 def _about_straggler(straggler: Straggler, ledger: Ledger, evidence: Evidence) -> Iterator[Finding]:
     cause = own_cause(ledger, evidence, straggler.rank, straggler.delay_us)
     phase = "no known phase" if straggler.phase == "other" else straggler.phase.replace("_", " ")
-    phase += " on its device" * straggler.on_device
+    if straggler.on_device:
+        phase += " on its device"
     how = "does something else" if cause and straggler.phase == "other" else f"is slow in {phase}"
     how += "".join(f", in {place}" for place in (cause.where[:1] if cause else ()))
     last, steps = straggler.steps_last, straggler.steps
@@ -362,7 +369,7 @@ class ExposedCommunication(TraceRule):
         return measured.of_events(trace.device, collectives, waits)
 
     def lost_us(self, digest: Digest, symptom: Symptom, evidence: Evidence) -> float:
-        """Waiting for a slower rank looks like communication. That rank's own is the real one."""
+        # Waiting for a slower rank looks like communication. That rank's own is the real one.
         if evidence.collectives or heavy_ranks(evidence):  # Those tell it better.
             return 0
         if (slowest := evidence.least_waiting) is None:

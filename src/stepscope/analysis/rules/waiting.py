@@ -56,7 +56,7 @@ class WaitingForRanks(Rule):
 
 
 def _joined(moving: Finding, stage: Finding) -> Finding:
-    """Both are uneven work, and the replay evens them out together."""
+    # Both are uneven work, and the replay evens them out together.
     return replace(
         moving,
         evidence=f"{moving.evidence} Of the saving, {duration_us(stage.saving_us)} comes from "
@@ -223,9 +223,9 @@ class _Waits:
             return
         slowest = len(set(work.argmax(axis=0)))
         above = np.mean(work.max(axis=0) / work.mean(axis=0)) - 1
-        thin = f" This rests on {counted(work.shape[1], 'step')}." * (
-            work.shape[1] < thresholds.MANY_STEPS
-        )
+        thin = ""
+        if work.shape[1] < thresholds.MANY_STEPS:
+            thin = f" This rests on {counted(work.shape[1], 'step')}."
         yield self._finding(
             "moving_imbalance",
             share,
@@ -324,7 +324,7 @@ class _Waits:
             yield self._about_exposed_calls(share, longest)
 
     def _about_exposed_calls(self, share: float, longest: str) -> Finding:
-        """What the traced ranks spend in a call together may be a wait for ranks with no trace."""
+        # What the traced ranks spend in a call together may be a wait for ranks with no trace.
         calls, lost = self.calls, ITS_TIME
         waiting = straggler.waiting_by_the_vendor(calls.digests) or 0
         if waiting > straggler.MOSTLY_WAITING:
@@ -353,12 +353,12 @@ class _Waits:
         calls, exchange = self.calls, self.calls.exchanges[0]
         name = calls.names[int(np.bincount(calls.name[rows]).argmax())]
         caller = str(exchange.where[0]) if exchange.where else exchange.caller
-        typical = f", typically of {size(float(np.median(sizes)))}" * bool(sizes.all())
+        typical = f", typically of {size(float(np.median(sizes)))}" if sizes.all() else ""
         finding = self._finding(
             "small_collectives",
             share,
             calls.ranks,
-            "Many small collectives" + f" come from {caller}" * bool(caller),
+            "Many small collectives" + (f" come from {caller}" if caller else ""),
             f"A step has {count:.0f} of them, mostly {name}{typical}, and each costs its latency.",
             "Join the tensors and send them in one call, or reduce metrics less often.",
         )

@@ -63,7 +63,10 @@ class WorkChange(NamedTuple):
         return median(quick), median(slow)
 
     def has_grown(self, name: str) -> bool:
-        """Where steps differ from one another anyway, the slow ones must exceed nearly all."""
+        """Tells whether the slow steps have more of that count.
+
+        Where steps differ from one another anyway, the slow ones must exceed nearly all.
+        """
         quick, slow = self.counts(name)
         usual, high = median(quick), sorted(quick)[int(0.9 * len(quick))]
         return (
@@ -124,7 +127,7 @@ def throughput(works: list[Work], step_us: float | None) -> Throughput | None:
 PHASES = ("data_loading", "backward", "optimizer", "forward", "other")
 # The split between the last two is only an estimate, so both count as forward.
 _COLUMNS = ("data_us", "backward_us", "optimizer_us", "forward_us", "loop_us")
-_SHORTEST_SPELL_S = 3.0
+_SHORTEST_EPISODE_S = 3.0
 _WARM_UP_STEPS = 3
 _MOST_BLOCKS = 1500
 _SMOOTHED_OVER = 5
@@ -353,7 +356,7 @@ def _lasting(blocks: Blocks, bounds: list[int]) -> list[int]:
             min(
                 blocks.steps[a:b].sum() / PACE_STEPS,
                 seconds[a:b].sum()
-                / max(shortest_s, _SHORTEST_SPELL_S * (a > 0 and b < bounds[-1])),
+                / max(shortest_s, _SHORTEST_EPISODE_S if a > 0 and b < bounds[-1] else 0.0),
             )
             for a, b in spans
         ]

@@ -52,7 +52,10 @@ class DeviceChange(NamedTuple):
 
     @property
     def both_passes_grew(self) -> bool:
-        """A backward pass that the host holds back says nothing of the device."""
+        """Tells whether forward and backward both take longer on the device.
+
+        A backward pass that the host holds back says nothing of the device.
+        """
         is_busy = self.slow.busy_us["backward"] > _MOSTLY_BUSY * self.slow.us("backward")
         grew = self.grew_with_the_step("backward") and self.grew_with_the_step(*_BEFORE_BACKWARD)
         return is_busy and grew
@@ -147,7 +150,7 @@ def trace(
     accounts: Accounts | None,
     ranks: list[int],
 ) -> Iterator[TracedChange]:
-    """Also fills in each change's place."""
+    """Traces each change of the step time to its row and rank, and fills in its place."""
     hosts = (
         {rank: HostStep(accounts, rank) for rank in accounts.profiles}
         if accounts and changes
@@ -243,7 +246,7 @@ def _owner_of_the_growth(
 def _on_a_device(
     traced: TracedChange, grown: list[Growth], timelines: Sequence[RunTimeline], paces: list[Steps]
 ) -> list[Growth]:
-    """A line is at fault only if it does more than wait, and the device may idle for longer."""
+    # A line is at fault only if it does more than wait, and the device may idle for longer.
     change = traced.change
     steps = {t.header.rank: [device_step(t.periods_of(*pace)) for pace in paces] for t in timelines}
     device, by_us = device_changes(steps), abs(change.after_us - change.before_us)
@@ -262,7 +265,7 @@ def _on_a_device(
 
 
 def _add_the_work(traced: TracedChange, found: WorkChange) -> None:
-    """On a device, the graph settles what its phases alone leave in doubt."""
+    # On a device, the graph settles what its phases alone leave in doubt.
     change, device = traced.change, traced.on_the_device
     traced.work, change.work = found, found.verdict
     if device is not None and device.both_passes_grew and change.work is not None:

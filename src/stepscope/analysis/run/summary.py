@@ -144,7 +144,10 @@ class MeasuredRun:
 
     @property
     def present_since(self) -> int:
-        """A pace that the job has not caused counts by itself only once it is well known."""
+        """Returns the step from which the present pace holds.
+
+        A pace that the job has not caused counts by itself only once it is well known.
+        """
         for traced in reversed(self.changes):
             step = traced.change.gradual_until_step or traced.change.step
             periods = self.timeline.periods_of(step, inf) if self.timeline else []
@@ -161,7 +164,9 @@ class MeasuredRun:
 
     @property
     def mean_step_us(self) -> float | None:
-        """At the present pace, and with the long steps, such as those with a rollout."""
+        """Returns the mean step at the present pace, with the long steps, such as those with a
+        rollout.
+        """
         periods = self.timeline.periods_of(*self.pace[:2]) if self.timeline else []
         steps = sum(period.ordinary_steps + period.long_steps for period in periods)
         us = sum(period.ordinary_us.get("wall_us", 0) + period.long_us for period in periods)
@@ -256,9 +261,10 @@ def _from_steps(name: str, rank: int, table: StepTable) -> Run:
     ordered = np.sort(walls)
     share = float((walls[long] - np.median(walls)).clip(0).sum() / max(walls.sum(), 1))
     parts = [RunPart(TRAINING, round((1 - share) * wall_s, 3))]
-    parts += [
-        RunPart(LONG_STEPS.replace("_", " "), round(share * wall_s, 3), int(long.sum()))
-    ] * bool(share)
+    if share:
+        parts.append(
+            RunPart(LONG_STEPS.replace("_", " "), round(share * wall_s, 3), int(long.sum()))
+        )
     median_us, p95_us = (float(ordered[ceil(q * len(walls)) - 1]) for q in (0.5, 0.95))
     steps = int(table.step[-1]) + 1
     return Run(name, rank, round(started, 3), round(wall_s, 3), steps, median_us, p95_us, parts, [])
@@ -354,7 +360,10 @@ def chart(timeline: RunTimeline, rows: Sequence[Row], stalled_in: Sequence[Frame
             )
         )
     if STALLED in layers:
-        last, seconds = stretches[-1], [timeline.stalled_s * (n == STALLED) for n in layers]
+        last, seconds = (
+            stretches[-1],
+            [(timeline.stalled_s if n == STALLED else 0.0) for n in layers],
+        )
         end = last.end + timeline.stalled_s
         stack = labels(without_ours(with_modules(stalled_in))) or ["(no stack on record)"]
         stood = [(number_of(_TRAINING_THREAD, *stack), round(1e6 * timeline.stalled_s))]

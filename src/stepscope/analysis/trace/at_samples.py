@@ -72,7 +72,7 @@ def places_of_calls(
 
 
 def _owning_calls(stack: Sequence[Frame], loop: set[Function]) -> Stack:
-    """A library's line counts for the user's call of it, unless the library runs the loop."""
+    # A library's line counts for the user's call of it, unless the library runs the loop.
     named = [frame for frame in stack if not classify.is_anonymous(frame)]
     named = [frame for frame in named if classify.origin(frame) is not Origin.RUNTIME]
     own = [i for i, frame in enumerate(named) if classify.origin(frame) is not Origin.LIBRARY]
@@ -135,7 +135,7 @@ def measure_at_samples(
 
 
 def _launched_in_a_step_us(timeline: Timeline) -> float:
-    """A host that runs ahead has short steps, so the work counts for the step that launched it."""
+    # A host that runs ahead has short steps, so the work counts for the step that launched it.
     device = timeline.device
     step = timeline.steps.index_of(device.launch_or_start)
     times = [device.spans(step == n).total for n in range(min(len(timeline.steps), _MOST_STEPS))]
@@ -143,13 +143,13 @@ def _launched_in_a_step_us(timeline: Timeline) -> float:
 
 
 def _long(gaps: Spans) -> Spans:
-    """Native code that runs in a long gap between operators is another library's."""
+    # Native code that runs in a long gap between operators is another library's.
     long = gaps.end - gaps.start > _LONG_GAP_NS
     return Spans(gaps.start[long], gaps.end[long])
 
 
 def _after_backward(timeline: Timeline, phases: Phases) -> Spans:
-    """A light window cannot tell what lies between the model's call and backward."""
+    # A light window cannot tell what lies between the model's call and backward.
     backward, forward = phases["backward"], phases["forward"]
     if not forward or not backward:
         return Spans.of(backward.end[-1:], timeline.steps.end[-1:][: len(backward)])

@@ -76,13 +76,16 @@ class Device:
 
     @cached_property
     def waits_for_a_launch(self) -> Spans:
-        """On Ascend, a launch that the job has made may still be in torch_npu's own queue."""
+        """Returns the time in which the device waits for the host's next launch.
+
+        On Ascend, a launch that the job has made may still be in torch_npu's own queue.
+        """
         causes, none = self.idle_causes, Spans.of()
         queued = causes.get("queued", none) if self._timeline.trace.is_ascend else none
         return causes.get("host_busy", none) | causes.get("host_sync", none) | queued
 
     def _explain_idle(self, host: Phases) -> dict[str, Spans]:
-        """A gap is the host's until it launches what ends the gap, and the queue's after that."""
+        # A gap is the host's until it launches what ends the gap, and the queue's after that.
         events, busy = self._events, self._busy
         if not busy:
             return {}

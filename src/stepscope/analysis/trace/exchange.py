@@ -67,7 +67,9 @@ def of(
         Column.WORK_AT_START: work_at(events.start),
         Column.WORK_AT_END: work_at(events.end),
         Column.BLOCKS: exposed.holds(events.end - 1),
-        Column.IDLE_BEFORE: _idle_before(events, working) * bool(len(kernels)),
+        Column.IDLE_BEFORE: _idle_before(events, working)
+        if len(kernels)
+        else np.zeros_like(events.end),
         Column.PHASE: _phases(in_phase, host, made_at),
     }
     return Exchange(
@@ -98,7 +100,7 @@ def _idle_before(events: Events, working: Spans) -> Array:
 
 
 def _host_work(timeline: Timeline, events: Events) -> Spans:
-    """A range in which a collective ends may be waiting for it. An operator never is."""
+    # A range in which a collective ends may be waiting for it. An operator never is.
     trace, host = timeline.trace, timeline.host
     ends = np.sort(events.end)
     holds_an_end = np.searchsorted(ends, host.start) < np.searchsorted(ends, host.end, "right")
@@ -108,7 +110,7 @@ def _host_work(timeline: Timeline, events: Events) -> Spans:
 
 
 def _phases(in_phase: Array, host: Phases, made_at: Array) -> Array:
-    """A call is itself communication, so it takes the phase that was left for it."""
+    # A call is itself communication, so it takes the phase that was left for it.
     own = PHASES.index("communication")
     before = host["communication"].index_of(made_at)
     moments = np.where(before < 0, made_at, np.append(host["communication"].start, [0])[before] - 1)
@@ -166,7 +168,7 @@ def _described(
 def _add_our_messages(
     trace: Trace, events: Events, names: list[str], described: dict[Column, Array]
 ) -> None:
-    """Each was noted just before its call. The two clocks differ a little, so the order counts."""
+    # Each was noted just before its call. The two clocks differ a little, so the order counts.
     direct = [number for number, name in enumerate(names) if name in (calls.SEND, calls.RECEIVE)]
     rows = np.flatnonzero(np.isin(described[Column.NAME], direct))
     with suppress(KeyError, IndexError, TypeError, ValueError, OverflowError):

@@ -110,7 +110,10 @@ def _paths(timeline: Timeline, calls: Events, parent: Array) -> tuple[list[tuple
 
 
 def label(name: str, *, is_a_leaf: bool = False) -> str:
-    """The layers of a Sequential keep their numbers, since they are no repeated blocks."""
+    """Labels a module.
+
+    The layers of a Sequential keep their numbers, since they are no repeated blocks.
+    """
     name = _INSTANCE.sub("", vocabulary.MODULE.sub("", name)).replace("/", "|")
     return name if is_a_leaf and name.partition(" (")[0].isdecimal() else _ITEM.sub("*", name)
 
@@ -127,10 +130,9 @@ def _forward_modules(timeline: Timeline, calls: Events, parent: Array, path_of: 
 def _recomputed_modules(
     timeline: Timeline, again: Events, names: Array, paths: Array, parents: list[int]
 ) -> Array:
-    """A call inside backward is known by its name, if the forward pass has that in one place.
-
-    One of several like layers of one module counts for that module.
-    """
+    # A call inside backward is known by its name, if the forward pass has that in one place.
+    #
+    # One of several like layers of one module counts for that module.
     if not len(again):
         return np.full(len(timeline.host), NOBODY, np.int32)
     lowest, highest = np.full((2, len(timeline.trace.names)), [[len(paths)], [NOBODY]])

@@ -132,7 +132,8 @@ _CALL_STACK_FRAME = re.compile(r'(?:\\r|\\n|\s)*([^;"]+)\((\d{1,9})\): ([^;"]+)'
 
 
 def places_in_call_stacks(timeline: Timeline, calls: Array, weights: Array) -> list[Place]:
-    """The user's line behind an operator, where the trace has a stack for each, as Ascend's does.
+    """Finds the user's line behind operators, where the trace has a stack for each, as Ascend's
+    does.
 
     Finds the line with most of the weight. An operator in backward has its forward's line.
     """
@@ -232,7 +233,10 @@ def on_host(timeline: Timeline, lines: SourceLines, arithmetic: Arithmetic) -> l
 
 
 def on_device(timeline: Timeline, lines: SourceLines) -> list[Operator]:
-    """A kernel has the shapes and the source line of the operator that launched it."""
+    """Sums the kernels up by name.
+
+    A kernel has the shapes and the source line of the operator that launched it.
+    """
     device, host = timeline.device, timeline.host
     launcher = timeline.launcher
     if len(device):
@@ -344,7 +348,7 @@ def peak_by_step(timeline: Timeline) -> list[int | None]:
 
 
 def _on(allocations: Allocations, device: int) -> Allocations:
-    """Where the trace gives no totals, they are counted from the lowest point of the window."""
+    # Where the trace gives no totals, they are counted from the lowest point of the window.
     own = allocations.take(allocations.device == device)
     if own.total.max() <= 0:
         level = np.cumsum(own.size)

@@ -61,7 +61,9 @@ def on_host(timeline: Timeline, outside_the_model: Array) -> Phases:
 
 
 def on_critical_path(timeline: Timeline, host: Phases) -> Phases:
-    """A busy device counts for the phase that launched its work, and an idle one for the host's.
+    """Divides the step by the critical path.
+
+    A busy device counts for the phase that launched its work, and an idle one for the host's.
 
     So data loading that hides behind the device's work costs nothing, as is true.
     """
@@ -120,7 +122,7 @@ def _last_before(windows: Spans, inner: Spans) -> Spans:
 
 
 def _last_end_in(windows: Spans, inner: Spans) -> Array:
-    """A window that has none gets its own start."""
+    # A window that has none gets its own start.
     if not inner:
         return windows.start
     last = np.searchsorted(inner.end, windows.end, "right") - 1
@@ -158,7 +160,7 @@ _TRAINING = ("data_loading", "backward", "optimizer")
 def set_unusual_steps_apart(
     steps: list[Step], profile: Profile | None, gap: Symptom | None
 ) -> list[str]:
-    """Steps that did something more than train, such as an evaluation or a checkpoint.
+    """Finds the steps that did more than train, such as an evaluation or a checkpoint.
 
     Marks the unusual steps, and returns a note on the longest.
     """
@@ -176,7 +178,7 @@ def set_unusual_steps_apart(
     if not (apart := [step for step in steps if step.set_apart]):
         return []
     longest = max(apart, key=lambda step: step.duration_us)
-    more = f", and {len(apart) - 1} more like it" * (len(apart) > 1)
+    more = f", and {len(apart) - 1} more like it" if len(apart) > 1 else ""
     in_the_gap = [f", with the host in {call}" for call in gap.culprits[:1]] if gap else []
     where = _mostly_in(longest, profile) or "".join(in_the_gap)
     return [

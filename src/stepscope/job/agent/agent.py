@@ -54,7 +54,9 @@ def _native_ids() -> set[int | None]:
 
 @cache
 def _silence_our_fork_warning() -> None:
-    """From Python 3.12, a fork warns if the process has threads. It must not warn for ours alone.
+    """Silences the warning that a fork gives from Python 3.12, where the only threads are ours.
+
+    It must not warn for ours alone.
 
     Native threads from before the first model are NumPy's, which it ends before each fork.
     """
@@ -64,7 +66,7 @@ def _silence_our_fork_warning() -> None:
 
 
 def _decide(numpys: set[int | None]) -> None:
-    """It changes the list in place: `filterwarnings` would make the job's warnings show again."""
+    # It changes the list in place: `filterwarnings` would make the job's warnings show again.
     filters: Any = warnings.filters
     with ignoring(OSError, ValueError):
         while _filters:
@@ -84,7 +86,7 @@ _MONITOR_STARTS_WITHIN_S, _FIRST_READ_S, _LAST_WRITE_S = 2.0, 4.0, 3.0
 
 class Agent:
     def __init__(self, mode: Mode, config: bytes, *, blocked: str | None) -> None:
-        """On the thread that will train, as far as is known. `config` is not validated."""
+        """Starts on the thread that will train, as far as is known. `config` is not validated."""
         self._first_step_look = FirstStepLook(config)
         self.mode = mode
         self.event_log = EventLog(self._say, self.publish)
@@ -123,7 +125,9 @@ class Agent:
         self._link.start(_MONITOR_STARTS_WITHIN_S)
 
     def notice(self, told: dict[str, str], *, will_train: bool) -> None:
-        """Before its first step, the process has made an optimizer or a process group."""
+        """Notes that the process has made an optimizer or a process group, before its
+        first step.
+        """
         self._told |= told
         self._reporter.will_train |= will_train
         self._identify()
@@ -170,7 +174,7 @@ class Agent:
             self._watch.do_chores()
 
     def _wait_for_the_config(self) -> None:
-        """A file that is present at launch may ask for the very next step."""
+        # A file that is present at launch may ask for the very next step.
         deadline = monotonic() + _FIRST_READ_S
         while not self._link.cannot_start and not self._ready.wait(0.01):
             if monotonic() > deadline:
@@ -232,7 +236,10 @@ class Agent:
                 self.runner.cut("stepscope is switched off")
 
     def forget(self) -> bool:
-        """In the child of a fork. Returns whether the parent was using the profiler."""
+        """Drops the parent's state in the child of a fork.
+
+        Returns whether the parent was using the profiler.
+        """
         user_profiler.on_claim = None
         self._link.forget()
         self._first_step_look.end()
@@ -264,7 +271,7 @@ class Agent:
                 self._leave()
 
     def _leave(self) -> None:
-        """It waits for the last status, since a container's end would take the monitor along."""
+        # It waits for the last status, since a container's end would take the monitor along.
         deadline = monotonic() + _LAST_WRITE_S
         try:
             self._watch.close()
@@ -285,7 +292,7 @@ class Agent:
             shutil.rmtree(workers_folder(os.getpid()), ignore_errors=True)
 
     def _may_take_the_monitor_along(self) -> bool:
-        """The end of a container or of a scheduler's job kills all that is left in it."""
+        # The end of a container or of a scheduler's job kills all that is left in it.
         is_enclosed = processes.is_in_a_container() or "SLURM_JOB_ID" in os.environ
         sends = any(map(os.environ.get, (ALERT_URL, MIRROR)))
         is_awaited = self._reporter.will_train or not self._context.identity.is_a_worker
@@ -294,7 +301,7 @@ class Agent:
     # On any thread.
 
     def _exit_at_once(self, code: int) -> None:
-        """The job is in a hurry, so it waits only if its container ends with it."""
+        # The job is in a hurry, so it waits only if its container ends with it.
         if code and sys.exc_info()[1] is not None:
             self._watch.endings.note_the_exception_in_flight()
             self.publish()
@@ -307,7 +314,7 @@ class Agent:
 
     def _say(self, message: str) -> None:
         identity = self._context.identity
-        say(f"rank {identity.rank}: " * (identity.world_size > 1) + message)
+        say((f"rank {identity.rank}: " if identity.world_size > 1 else "") + message)
 
     def _state(self) -> str:
         is_timed = not self.has_stepped and self._timed is not None and self._timed.running

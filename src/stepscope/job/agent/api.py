@@ -19,7 +19,7 @@ _numbered_at = 0
 
 
 def init(path: str | os.PathLike[str]) -> None:
-    """Watch `path`/profiler_config.json, as `PROF_CONFIG_PATH` would."""
+    """Watches `path`/profiler_config.json, as `PROF_CONFIG_PATH` would."""
     if environment.disabled(os.environ):
         return
     with _reported("init"):
@@ -36,20 +36,20 @@ def init(path: str | os.PathLike[str]) -> None:
 
 @opaque
 def step() -> None:
-    """Count one finished step. Once this is called, optimizers no longer count."""
+    """Counts one finished step. Once this is called, optimizers no longer count."""
     if selection.pinned is _BY_HAND or outside_compiler(take_over, _BY_HAND):
         tick()
 
 
 def take_over(name: str) -> bool:
-    """Make `name` the step source. Returns whether its first step is yet to be counted."""
+    """Makes `name` the step source. Returns whether its first step is yet to be counted."""
     with guarded(lifecycle.switch_off):
         lifecycle.start_if_armed()
     return selection.pin(name, _numbered_at)
 
 
 def start(config_path: str | os.PathLike[str] | None = None) -> None:
-    """Open a window now, whatever the file's `start_step`. The default is the watched file."""
+    """Opens a window now, whatever the file's `start_step`. The default is the watched file."""
     if environment.disabled(os.environ):
         return
     with _reported("start"):
@@ -60,7 +60,7 @@ def start(config_path: str | os.PathLike[str] | None = None) -> None:
 
 
 def set_state(state_step: Mapping[str, int]) -> None:
-    """Say how many steps have finished, as in `set_state({"cur_step": 5000})` after a resume."""
+    """Says how many steps have finished, as in `set_state({"cur_step": 5000})` after a resume."""
     global _numbered_at
     with _reported("set_state"):
         count = state_step.get("cur_step", 0) if isinstance(state_step, Mapping) else None

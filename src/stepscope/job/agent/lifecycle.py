@@ -40,7 +40,10 @@ _inherited: list["Agent"] = []
 
 
 def watch_start_up(told: dict[str, str] | None = None, *, will_train: bool = True) -> None:
-    """At the first model. An optimizer or a process group shows that the process will train."""
+    """Starts the agent at the first model.
+
+    An optimizer or a process group shows that the process will train.
+    """
     with _starting, guarded(switch_off):
         if (
             environment.armed
@@ -60,7 +63,9 @@ def may_start() -> bool:
 
 
 def _is_a_child() -> bool:
-    """A DataLoader's worker, or a spawned process that is still running its parent's script."""
+    """Tells a DataLoader's worker, or a spawned process that is still running its
+    parent's script.
+    """
     workers, processes = (
         sys.modules.get(name) for name in ("torch.utils.data._utils.worker", "multiprocessing")
     )
@@ -75,7 +80,7 @@ def start_if_armed() -> None:
 
 
 def start(chosen: Mode) -> None:
-    """At the first step."""
+    """Starts the agent at the first step."""
     global mode
     with _starting:
         if may_start() and (agent is None or not agent.has_stepped):
@@ -103,7 +108,9 @@ def _make_agent(chosen: Mode) -> "Agent":
 
 
 def _import_agent() -> None:
-    """On a thread where no signal's handler runs, since imports swallow errors in many places."""
+    """Imports the agent on a thread where no signal's handler runs, since imports swallow
+    errors.
+    """
     names = ["stepscope.job.agent.agent"]
     if "torch" in sys.modules:
         names.append("stepscope.job.backends.kineto_recorder")
@@ -117,7 +124,7 @@ def _import_agent() -> None:
 
 
 def _peek_at_the_config(chosen: Mode) -> bytes:
-    """The monitor's word on the config comes only after the first step."""
+    # The monitor's word on the config comes only after the first step.
     from stepscope.store.control import CONFIG_NAME
 
     content = [b""]

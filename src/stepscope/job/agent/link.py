@@ -48,7 +48,7 @@ class MonitorLink:
     def __init__(
         self, context: Context, greet: Callable[[], Hello], take: Callable[[Any, int | None], None]
     ) -> None:
-        """`take` gets each message of the monitor's, and the file that came with it."""
+        # `take` gets each message of the monitor's, and the file that came with it.
         self._event_log, self._greet, self._take = context.event_log, greet, take
         self._start = MonitorStart(context.control)
         self._share_memory()
@@ -68,7 +68,7 @@ class MonitorLink:
     # On the job's threads.
 
     def start(self, wait_s: float) -> None:
-        """It waits, so that a process that the job starts next finds this monitor."""
+        """Connects, and waits so that a process that the job starts next finds this monitor."""
         self._start_thread()
         self._has_tried.wait(wait_s)
 
@@ -93,7 +93,7 @@ class MonitorLink:
         self._looks_silent = is_silent
 
     def hurry(self) -> None:
-        """At exit: if there is no monitor, or a stopped one, the next one starts now."""
+        """Starts the next monitor now, at exit, if there is none or it is stopped."""
         self._hurry.set()
         connection = self._connection
         if connection is not None and processes.is_stopped(int(meter.words[Word.MONITOR])):
@@ -101,12 +101,15 @@ class MonitorLink:
             connection.hang_up()
 
     def hold_the_exit(self) -> None:
-        """Only the C library learns the code of a `sys.exit`, so it waits for the monitor there."""
+        """Makes the exit wait for the monitor.
+
+        Only the C library learns the code of a `sys.exit`, so it waits for the monitor there.
+        """
         if (gate := self._new_gate()) is not None:
             libc.wait_at_exit_for(gate.detach())
 
     def exit_at_once(self, code: int, *, waits: bool) -> None:
-        """Just before `os._exit`, of which an older kernel would tell the monitor nothing."""
+        """Tells the monitor the code just before `os._exit`, which an older kernel would not."""
         gate = self._new_gate() if waits else None
         page = libc.view_of(self._address, shared_memory.RING_AT)
         shared_memory.EXIT_CODE.pack_into(page, shared_memory.EXIT_CODE_AT, 1, code & 0xFF)
@@ -130,7 +133,10 @@ class MonitorLink:
         return None
 
     def close(self) -> None:
-        """A thread that came back from torch while the interpreter ends would abort the process."""
+        """Ends the link.
+
+        A thread that came back from torch while the interpreter ends would abort the process.
+        """
         self._closed = True
         self._hurry.set()
         libc.store_exit_code_at(self._address + shared_memory.EXIT_CODE_AT)
@@ -141,7 +147,7 @@ class MonitorLink:
             signals.put_to_sleep_for_good(caller.ident)
 
     def forget(self) -> None:
-        """In the child of a fork."""
+        """Drops the parent's connection in the child of a fork."""
         self._closed = True
         connection, self._connection = self._connection, None
         if connection is not None:
@@ -165,7 +171,9 @@ class MonitorLink:
     # On its own thread.
 
     def call_that_may_block(self, call: Callable[[], T]) -> T:
-        """One at a time, so that a thread is always left for the monitor's other messages."""
+        """Makes one such call at a time, so that a thread is always left for the monitor's
+        messages.
+        """
         if self._caller is not None:
             raise StepscopeError("it does not answer")
         words = meter.words

@@ -79,17 +79,17 @@ class MonitorStart:
             client.close()
 
     def go_alone(self) -> None:
-        """From now on this process has a monitor of its own, at a name that nobody can guess."""
+        """Gives this process a monitor of its own, at a name that nobody can guess."""
         self._name = f"\0stepscope-{os.urandom(12).hex()}"
 
     def forget(self) -> None:
-        """In the child of a fork, which would otherwise keep the name taken."""
+        """Closes the listener in the child of a fork, which would otherwise keep the name taken."""
         listener, self._listener = self._listener, None
         if listener is not None:
             listener.close()
 
     def _connect_or_start(self) -> Connection | None:
-        """None while another rank is starting it."""
+        """Connects to the monitor, or starts it. Returns None while another rank is starting it."""
         client = new_socket()
         try:
             if (refusal := client.connect_ex(self._name)) == errno.ECONNREFUSED:
@@ -120,7 +120,7 @@ class MonitorStart:
         environ |= {
             "STEPSCOPE_LOCAL_DIR": str(self._control.local_root.parent),
             "_STEPSCOPE_PATH": os.pathsep.join([str(PACKAGE.parent), *search_path()]),
-            "_STEPSCOPE_FINISH_THE_PATH": "1" * _python_is_starting(),
+            "_STEPSCOPE_FINISH_THE_PATH": "1" if _python_is_starting() else "",
             "MALLOC_ARENA_MAX": "1",
         }
         command = ["-S", str(_PROGRAM), self._name[1:]]
@@ -129,12 +129,12 @@ class MonitorStart:
 
 
 def _python_is_starting() -> bool:
-    """Its `.pth` files, of which ours is one, may then have more to add to the path."""
+    # Its `.pth` files, of which ours is one, may then have more to add to the path.
     return bool(getattr(getattr(sys.modules.get("site"), "__spec__", None), "_initializing", False))
 
 
 def _mark_of_the_credentials() -> int:
-    """Anyone can read the socket's name, so this is too short to confirm a guess of a secret."""
+    # Anyone can read the socket's name, so this is too short to confirm a guess of a secret.
     given = sorted(pair for pair in os.environ.items() if _FOR_ANOTHER_HOST.search(pair[0]))
     return zlib.crc32(ascii(given).encode()) & 0xFFFF
 
@@ -146,7 +146,7 @@ def launch_of(mode: Mode) -> Launch:
 
 
 def ask_to_be_watched(mode: Mode) -> None:
-    """For a process that may never have a model, on a node where no other may have one."""
+    """Starts a monitor for a process that may never have a model."""
     connection = MonitorStart(ControlFolder(mode.folder or daemon_folder())).connect()
     connection.send(Watch(__version__, launch_of(mode)))
     connection.close()

@@ -111,7 +111,7 @@ class Reporter:
         self._sent, self._first_step_is_sent = None, False
 
     def publish(self, send: Callable[[Message], bool]) -> None:
-        """What cannot be sent now goes with the next call."""
+        """Sends the monitor what is new. What cannot be sent now goes with the next call."""
         meter.words[Word.STEP] = counter.count
         pending, refusals, rows = self._context.event_log.pending, *self._watch.unsent()
         update = Update(next(self._serials), self._facts(), list(pending), device_rows=list(rows))
@@ -213,7 +213,7 @@ def _frames(calls: list[Call]) -> list[Frame]:
 
 
 def _exception_in_flight() -> str:
-    """With no call of the job's own `__str__`."""
+    """Describes the exception in flight, with no call of the job's own `__str__`."""
     found: object = sys._current_exceptions().get(meter.thread)
     error = found[1] if isinstance(found, tuple) else found
     if not isinstance(error, BaseException):
@@ -223,7 +223,7 @@ def _exception_in_flight() -> str:
 
 
 def _attributes_of_self(calls: list[Call], function: str) -> dict[str, Any]:
-    """Of the object whose method the training thread is in."""
+    """Returns the attributes of the object whose method the training thread is in."""
     for call, frame in zip(not_too_deep(calls), reversed(_frames(calls)), strict=True):
         if frame.function == function:
             return attributes_of(variable(meter.thread, call[0], "self")) or {}
@@ -231,7 +231,7 @@ def _attributes_of_self(calls: list[Call], function: str) -> dict[str, Any]:
 
 
 def _logged_metric(calls: list[Call]) -> str:
-    """Lightning reduces a metric after the hook that logged it has returned."""
+    # Lightning reduces a metric after the hook that logged it has returned.
     meta = attributes_of(_attributes_of_self(calls, "_ResultMetric.compute").get("meta")) or {}
     name, hook = meta.get("name"), meta.get("fx")
     is_known = type(name) is type(hook) is str
@@ -244,7 +244,7 @@ def _batches(calls: list[Call]) -> int:
 
 
 def _peer(calls: list[Call]) -> int | None:
-    """gloo's flight recorder has no sends and receives."""
+    # gloo's flight recorder has no sends and receives.
     if not calls or calls[0][2] != "torch.distributed.distributed_c10d":
         return None
     name = _PEER_ARGUMENTS.get(calls[0][0].co_name)
@@ -306,7 +306,7 @@ class _WithoutCompareSet:
         self.add(f"{key}#sets", 1)
 
     def compare_set(self, key: str, expected: str, text: str) -> Any:
-        """It serves our two uses: to read a key that may be absent, and to claim one."""
+        # It serves our two uses: to read a key that may be absent, and to claim one.
         if not self.add(f"{key}#sets", 0):
             if expected:
                 return expected
@@ -316,7 +316,9 @@ class _WithoutCompareSet:
 
 
 def _default_store() -> Any:
-    """Looked up for each call: a reference of ours would keep its server alive past its group."""
+    """Looks the store up for each call, since a reference would keep its server alive past its
+    group.
+    """
     if (distributed := process_group()) is None:
         raise StepscopeError("the job has ended its process group")
     return distributed.distributed_c10d._get_default_store()
@@ -330,7 +332,7 @@ def _server() -> tuple[str, int] | None:
 
 
 def _knock(host: str, port: int) -> None:
-    """torch would try a server that has gone again and again, and print each failure."""
+    # torch would try a server that has gone again and again, and print each failure.
     name = host.encode()  # For text, Python would import its IDNA codec.
     for family, style, _, _, address in _socket.getaddrinfo(name, port, 0, _socket.SOCK_STREAM):
         probe = _socket.socket(family, style)
@@ -346,7 +348,7 @@ _NOTHING_ENQUEUED = -1
 
 
 def dump_flight_recorders() -> RecordedCollectives | None:
-    """The collectives that this rank has entered, from torch's flight recorder.
+    """Returns the collectives that this rank has entered, from torch's flight recorder.
 
     The recorder of a device keeps a raw pointer to each collective's events until the watchdog
     retires it, and a dump queries them. So where a collective has passed the watchdog by, a dump
@@ -375,7 +377,7 @@ def _of_torch() -> list[str]:
 
 
 def _of_hccl() -> list[str]:
-    """Unlike NCCL, it also records the collectives of a graph, which no watchdog ever sees."""
+    # Unlike NCCL, it also records the collectives of a graph, which no watchdog ever sees.
     as_json = _dumper("torch_npu", "_dump_hccl_trace_json")
     if as_json is None or device_access.graph_was_captured or not _has_a_watchdog(as_json):
         return []
@@ -385,7 +387,10 @@ def _of_hccl() -> list[str]:
 
 
 def _has_a_watchdog(dumper: Any) -> bool:
-    """By each group's counters, whichever setting has turned it off. To read them is safe."""
+    """Tells by each group's counters whether a watchdog runs, whichever setting has turned it off.
+
+    To read them is safe.
+    """
     groups = json.loads(dumper(False)).get("pg_status") or {}
     return all(int(g["last_enqueued_collective"]) != _NOTHING_ENQUEUED for g in groups.values())
 

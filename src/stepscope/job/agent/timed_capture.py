@@ -36,7 +36,7 @@ _TIME_IS_UP = "its time was up"
 
 class TimedCapture:
     def __init__(self, context: Context, request: Request, run: str, *, traces: bool) -> None:
-        """`run` is the same on every rank, and so is the capture's folder."""
+        # `run` is the same on every rank, and so is the capture's folder.
         self._event_log, self._request, self._config = context.event_log, request, request.config
         self._context = replace(context, event_log=EventLog(), run=run)
         self._runner = Runner(self._context)
@@ -66,7 +66,10 @@ class TimedCapture:
         runner.park_stuck_threads()
 
     def forget(self) -> bool:
-        """In the child of a fork. Returns whether the parent was using the profiler."""
+        """Drops the capture in the child of a fork.
+
+        Returns whether the parent was using the profiler.
+        """
         self._wanted, user_profiler.on_claim = False, None
         self._undo.close()
         return self._runner.forget()

@@ -78,7 +78,7 @@ _runs_until = 0.0
 
 
 def ask_npu_monitor(options: dict[str, str]) -> None:
-    """On any thread."""
+    """Queues a request for the plug-in, on any thread."""
     _requests.append(options)
 
 
@@ -91,7 +91,10 @@ def npu_monitor_has_the_profiler() -> bool:
 
 
 def pass_to_npu_monitor() -> None:
-    """On the training thread, between two steps, while no profiler runs."""
+    """Passes the requests on.
+
+    Call it on the training thread between steps, while no profiler runs.
+    """
     global _plug_in, _runs_until
     while _requests:
         options = _requests.popleft()
@@ -110,7 +113,7 @@ def finish_npu_monitor() -> None:
 
 
 def forget_npu_monitor() -> None:
-    """In the child of a fork, which has none of the plug-in's threads."""
+    """Drops the plug-in in the child of a fork, which has none of its threads."""
     global _plug_in, _runs_until
     _plug_in, _runs_until = None, 0.0
     _requests.clear()

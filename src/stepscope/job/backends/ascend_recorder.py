@@ -117,7 +117,10 @@ class AscendRecorder:
             self._step_range = 0
 
     def can_cut(self, wait_s: float) -> bool:
-        """torch_npu stops only on its own thread, and first waits for the whole device."""
+        """Tells whether the window can stop now.
+
+        torch_npu stops only on its own thread, and first waits for the whole device.
+        """
         if get_ident() != self._owner or self._backend.unsafe_to_switch():
             return False
         if not self._on_device or self._is_stopped:
@@ -127,7 +130,7 @@ class AscendRecorder:
         return True
 
     def _device_has_failed(self, why: str) -> None:
-        """torch_npu would meet the same error in its own wait, and leave the profiler running."""
+        # torch_npu would meet the same error in its own wait, and leave the profiler running.
         self._warnings.append(f"the device has failed: {why}")
         if self._profiler is not None:
             self._profiler.prof_if.activities -= {torch_npu.profiler.ProfilerActivity.NPU}
@@ -224,7 +227,9 @@ class _Ranges:
         self._stream = functools.cache(Stream)
 
     def begin(self, name: str) -> int:
-        """With no stream while a graph is captured, or the range would become a part of it."""
+        """Opens a range, with no stream while a graph is captured, or it would become a part of
+        that.
+        """
         npu, stream = torch_npu.npu, None
         if not getattr(npu, "is_current_stream_capturing", bool)():
             current = npu.current_stream()

@@ -31,7 +31,7 @@ def is_ours_alone(result: Path) -> bool:
 
 
 def plain_folder(beside: Path) -> Path:
-    """A new private one, there if torch_npu takes that path."""
+    """Makes a new private folder, beside that path if torch_npu takes it."""
     return Path(tempfile.mkdtemp(prefix="stepscope-", dir=beside if is_plain(beside) else "/tmp"))
 
 
@@ -81,7 +81,7 @@ def parse(result: Path) -> str | None:
 
 
 def _parse_in_place(result: Path) -> str | None:
-    """torch_npu prints or logs its errors and carries on, and writes `analyse.done` either way."""
+    # torch_npu prints or logs its errors and carries on, and writes `analyse.done` either way.
     errors = _ERROR.findall(run_python(_PARSE, result))
     if _has_events(result / _OUTPUT):
         return f"parsed only in part: {errors[0]}" if errors else None
@@ -91,7 +91,7 @@ def _parse_in_place(result: Path) -> str | None:
 
 
 def _has_events(output: Path) -> bool:
-    """The parser begins the timeline early, and closes its list only if all has gone well."""
+    # The parser begins the timeline early, and closes its list only if all has gone well.
     with suppress(OSError), open(output / "trace_view.json", "rb") as timeline:
         timeline.seek(-2, os.SEEK_END)
         return b"]" in timeline.read()

@@ -38,31 +38,35 @@ class Recorder(Protocol):
     any_thread_can_cut: bool
 
     def prepare(self, first_step: int) -> None:
-        """Begin the warm-up, which lasts until `first_step`."""
+        """Begins the warm-up, which lasts until `first_step`."""
 
     def record(self, step: int) -> None:
-        """Begin to record, with `step` as the first step."""
+        """Begins to record, with `step` as the first step."""
 
     def mark(self, step: int) -> None:
-        """End one step and begin `step`."""
+        """Ends one step and begin `step`."""
 
     def can_cut(self, wait_s: float) -> bool:
         """Whether `stop` is safe on the calling thread now, in the middle of a step."""
 
     def stop(self, *, between_steps: bool) -> None:
-        """Stop recording, from whatever state an earlier call reached. Safe to call again."""
+        """Stops recording, from whatever state an earlier call reached. Safe to call again."""
 
     def leave_thread(self) -> None:
-        """On the training thread, after a stop in mid-step: remove what that had to leave."""
+        """Removes, on the training thread, what a stop in mid-step had to leave."""
 
     def forget(self) -> None:
-        """In the child of a fork: stop recording, and touch nothing that the parent shares."""
+        """Stops recording in the child of a fork, and touches nothing that the parent shares."""
 
     def export(self, *, keep: bool) -> Export | None:
-        """On the window's own thread, after `stop`: free the profiler, and write if `keep`."""
+        """Frees the profiler, and writes if `keep`. It runs on the window's own thread, after
+        `stop`.
+        """
 
     def bytes_to_close(self, recorded_bytes: int) -> int:
-        """The memory that the window will need, given how much the process has grown in it."""
+        """Returns the memory that the window will need, given how much the process has
+        grown in it.
+        """
 
 
 _MOST_ALLOCATOR_EVENTS = 200_000
@@ -105,7 +109,9 @@ class Backend(ABC):
 
     @property
     def runtime(self) -> Any:
-        """None on the CPU, and until the job has imported it."""
+        """Returns torch's module for the device: None on the CPU, and until the job has imported
+        it.
+        """
         return sys.modules.get(self.runtime_name)
 
     def in_use(self) -> bool:
@@ -113,11 +119,11 @@ class Backend(ABC):
         return initialised is not None and bool(initialised())
 
     def available(self) -> bool:
-        """For `doctor`, since asking may load a driver."""
+        """Tells whether there is a device. Only `doctor` asks, since that may load a driver."""
         return self.runtime is not None and bool(self.runtime.is_available())
 
     def installed(self) -> bool:
-        """After torch's import: false only where this process can never come to use it."""
+        """Tells, after torch's import, whether this process can ever come to use such a device."""
         return self.runtime is not None
 
     # Synchronise.
@@ -134,7 +140,10 @@ class Backend(ABC):
         return [self.runtime.current_device()]
 
     def why_no_events(self, of_the_parameters: Any) -> str | None:
-        """An event goes to the current device. On another than the job's, it would claim that."""
+        """Says why the watch cannot time the device, if it cannot.
+
+        An event goes to the current device. On another than the job's, it would claim that.
+        """
         current, theirs = self.runtime.current_device(), of_the_parameters
         is_another = theirs and theirs.type == self.device.lower() and theirs.index != current
         if is_another or current not in self.devices_in_use():
@@ -180,7 +189,7 @@ class Backend(ABC):
         return None
 
     def memory_bytes(self) -> int | None:
-        """Of this thread's device."""
+        """Returns the memory of this thread's device."""
         with ignoring(Exception):
             return int(
                 self.runtime.get_device_properties(self.runtime.current_device()).total_memory
@@ -190,17 +199,20 @@ class Backend(ABC):
     # The caching allocator, which CUDA and Ascend have alike.
 
     def _allocator_call(self, name: str) -> Any:
-        """None where there is no such thing."""
+        """Finds the allocator's function of that name, if there is one."""
         native = getattr(sys.modules.get(self.runtime_name.partition(".")[0]), "_C", None)
         return getattr(native, f"_{self.device.lower()}_{name}", None)
 
     def on_out_of_memory(self, observer: Callable[..., None]) -> None:
-        """It gets the device's index and the bytes that were refused, and then other figures."""
+        """Attaches an observer to the allocator.
+
+        It gets the device's index and the bytes that were refused, and then other figures.
+        """
         if attach := self._allocator_call("attach_out_of_memory_observer"):
             attach(observer)
 
     def when_initialised(self, call: Callable[[], None]) -> None:
-        """On the thread that initialises the device, or now if that has happened."""
+        """Makes the call on the thread that initialises the device, or now if that has happened."""
         if defer := getattr(self.runtime, "_lazy_call", None):
             defer(call)
 
@@ -209,7 +221,10 @@ class Backend(ABC):
         return None if take is None or not self._allocator_call("memorySnapshot") else dict(take())
 
     def record_memory_history(self, undo: ExitStack) -> None:
-        """Unless the job records it. If the job begins to meanwhile, the history is left to it."""
+        """Records the allocator's history, unless the job does.
+
+        If the job begins to meanwhile, the history is left to it.
+        """
         is_on = self._allocator_call("isHistoryEnabled")
         if is_on is None or is_on():
             return
@@ -231,21 +246,21 @@ class Backend(ABC):
 
     @abstractmethod
     def choose(self, config: Config) -> Choice:
-        """How it would record such a window."""
+        """Says how it would record such a window."""
 
     @abstractmethod
     def recorder(self, choice: Choice, config: Config, staging: Path) -> Recorder:
-        """For one window, whose trace goes into the local folder `staging`."""
+        """Makes the recorder for one window, whose trace goes into the local folder `staging`."""
 
     def python_tracing(self, config: Config) -> list[str]:
-        """The switches that are set and take Python's profile hook."""
+        """Lists the switches that are set and take Python's profile hook."""
         return [name for name in self.python_tracer_switches if config.switches[name]]
 
     def why_no_python_tracing(self) -> str | None:
         return None
 
     def _activities(self, config: Config) -> tuple[tuple[str, ...], list[str]]:
-        """Those that are recorded, and notes on what is asked for in vain."""
+        """Returns the activities that are recorded, and notes on what is asked for in vain."""
         asked = set(config.activities)
         wants_device = not asked or bool(asked - {"CPU"})
         device = [self.device] if self.device != "CPU" and wants_device else []
@@ -260,7 +275,9 @@ class Backend(ABC):
     # Post-process.
 
     def postprocess(self, trace: Path, config: Config) -> bool:
-        """Off the training thread. Returns whether `report` can read the result.
+        """Parses a saved trace, off the training thread.
+
+        Returns whether `report` can read the result.
 
         It raises `PartlyParsed` where `report` can read some of it.
         """

@@ -56,14 +56,17 @@ _waiter: Worker | None = None
 
 
 def prepare_device_wait() -> None:
-    """As a window opens, since Python may refuse a new thread at exit."""
+    """Starts the waiting thread as a window opens, since Python may refuse a new one at exit."""
     global _waiter
     if _waiter is None or not _waiter.thread.is_alive():
         _waiter = Worker("stepscope-device")
 
 
 def release_device_wait() -> None:
-    """Once the window has closed. One that is stuck stays, so that they do not pile up."""
+    """Ends the waiting thread once the window has closed.
+
+    One that is stuck stays, so that they do not pile up.
+    """
     global _waiter
     if _waiter is not None and not _waiter.is_stuck:
         _waiter.close()
@@ -71,7 +74,10 @@ def release_device_wait() -> None:
 
 
 def device_finishes(runtime: Any, within_s: float) -> bool:
-    """On the training thread, whose device is meant."""
+    """Tells whether the training thread's device finishes its work in time.
+
+    Call it on that thread.
+    """
     if _waiter is None:
         return False
     try:
@@ -82,7 +88,7 @@ def device_finishes(runtime: Any, within_s: float) -> bool:
 
 
 def _synchronize(runtime: Any, index: int) -> None:
-    """A thread with no device of its own would go back to device 0, and open a context there."""
+    # A thread with no device of its own would go back to device 0, and open a context there.
     if set_device := getattr(runtime, "set_device", None):
         set_device(index)
     runtime.synchronize(index)

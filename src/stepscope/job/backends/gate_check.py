@@ -63,7 +63,7 @@ def _in_a_child() -> str:
 
 
 def _task_launcher() -> Callable[[], Callable[[], object]]:
-    """A launch gives the wait for its task. TorchScript is deprecated, and may be gone."""
+    # A launch gives the wait for its task. TorchScript is deprecated, and may be gone.
     torch = sys.modules["torch"]
     try:
         launch = torch.jit.CompilationUnit(_TASK).launch
@@ -73,7 +73,7 @@ def _task_launcher() -> Callable[[], Callable[[], object]]:
 
 
 def _try_the_gate(folder: Path) -> None:
-    """Each window leaves ranges open, on this thread and on another, that end in the next one."""
+    # Each window leaves ranges open, on this thread and on another, that end in the next one.
     from stepscope.config.loader import from_data
     from stepscope.job.backends import ranges
     from stepscope.job.backends.kineto import KinetoBackend

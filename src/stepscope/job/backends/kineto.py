@@ -52,7 +52,7 @@ class KinetoBackend(Backend):
         return None
 
     def why_no_python_tracing(self) -> str | None:
-        """Where torch's tracer could abort the job."""
+        """Says why torch's Python tracer could abort the job, if it could."""
         if why := gate_trust.why_not_this_python():
             return f"the guard that keeps signals out of torch's tracer {why}"
         if sys.version_info >= (3, 14) and sys.modules["torch"].__version__ < (2, 12):
@@ -60,7 +60,7 @@ class KinetoBackend(Backend):
         return None
 
     def before_recording(self) -> None:
-        """On the training thread, before a window that records the device."""
+        """Runs on the training thread, before a window that records the device."""
 
     def wait_for_streams(self, limit_s: float) -> bool:
         """Whether this thread's streams finish their work in time.
@@ -121,7 +121,10 @@ class CudaBackend(KinetoBackend):
     _has_held_tensors = _has_recorded = False
 
     def in_use(self) -> bool:
-        """From torch 2.13 an optimizer initialises CUDA even in a job that stays on the CPU."""
+        """Tells whether the job uses CUDA.
+
+        From torch 2.13 an optimizer initialises CUDA even in a job that stays on the CPU.
+        """
         if not super().in_use():
             return False
         if not self._has_held_tensors:
@@ -129,7 +132,7 @@ class CudaBackend(KinetoBackend):
         return self._has_held_tensors
 
     def _has_allocated(self, index: int) -> bool:
-        """An allocator that keeps no statistics is taken to have done so."""
+        # An allocator that keeps no statistics is taken to have done so.
         with ignoring(AssertionError, AttributeError, KeyError, RuntimeError, TypeError):
             stats = self.runtime.memory_stats_as_nested_dict(index)
             return bool(stats["reserved_bytes"]["all"]["peak"])
@@ -140,12 +143,15 @@ class CudaBackend(KinetoBackend):
         return bool(version.cuda or version.hip)
 
     def devices_in_use(self) -> list[int]:
-        """The current device may be one that the job never touched, and using it would claim it."""
+        """Lists the devices that have a context.
+
+        The current device may be one that the job never touched, and using it would claim it.
+        """
         has_context = sys.modules["torch"]._C._cuda_hasPrimaryContext
         return [index for index in range(self.runtime.device_count()) if has_context(index)]
 
     def address(self) -> str | None:
-        """NVML's numbers ignore CUDA_VISIBLE_DEVICES."""
+        """Names the device for the driver's library. NVML's numbers ignore CUDA_VISIBLE_DEVICES."""
         with ignoring(Exception):
             uuid = str(self.runtime.get_device_properties(self.runtime.current_device()).uuid)
             return (
@@ -166,7 +172,11 @@ class CudaBackend(KinetoBackend):
         return None
 
     def before_recording(self) -> None:
-        """Before CUDA 12.6, CUPTI's teardown crashes CUDA graphs. As torch does."""
+        """Keeps CUPTI from its teardown, as torch does, since before CUDA 12.6 that crashes CUDA
+        graphs.
+
+        As torch does.
+        """
         self._has_recorded = True
         inductor = sys.modules.get("torch._inductor.config")
         if inductor is not None and inductor.triton.cudagraphs and _cuda_version() < (12, 6):
@@ -174,7 +184,7 @@ class CudaBackend(KinetoBackend):
 
 
 def _cuda_version() -> tuple[int, ...]:
-    """ROCm has none, and none of these faults."""
+    # ROCm has none, and none of these faults.
     release = sys.modules["torch"].version.cuda or "99.0"
     return tuple(int(part) for part in release.split(".")[:2])
 
@@ -190,7 +200,7 @@ class AcceleratorBackend(KinetoBackend):
 
     @property
     def device(self) -> str:  # type: ignore[override]
-        """What `torch.accelerator` goes by. To ask initialises nothing."""
+        """Returns the name that `torch.accelerator` goes by. To ask initialises nothing."""
         native, kind = getattr(sys.modules.get("torch"), "_C", None), "cpu"
         with ignoring(AttributeError, RuntimeError):  # An extension may have no C++ hooks.
             kind = native._get_privateuse1_backend_name()  # type: ignore[union-attr]
@@ -199,12 +209,18 @@ class AcceleratorBackend(KinetoBackend):
 
     @property
     def runtime(self) -> Any:
-        """It is kept once it is found, since the watch asks several times in each step."""
+        """Returns torch's module for the device.
+
+        It is kept once it is found, since the watch asks several times in each step.
+        """
         if self._runtime is None and (device := self.device):
             self._runtime = getattr(sys.modules["torch"], device.lower(), None)
         return self._runtime
 
     def in_use(self) -> bool:
-        """An extension that does not tell was imported in order to be used."""
+        """Tells whether the job uses the device.
+
+        An extension that does not tell was imported in order to be used.
+        """
         runtime = self.runtime
         return runtime is not None and bool(getattr(runtime, "is_initialized", self.available)())

@@ -54,7 +54,7 @@ def has_device_events(text: mmap.mmap) -> bool:
 def end_open_ranges(
     text: mmap.mmap, last_step: str, stopped_ns: int
 ) -> Iterator[tuple[int, bytes]]:
-    """What to write where, for them to end with the last step, or else with the recording."""
+    """Yields the edits that end open ranges with the last step, or else with the recording."""
     places = [at for sign in _STILL_OPEN for at in _find(text, sign)]
     ranges = {found.start(): found for at in places if (found := _range_at(text, at))}
     if not ranges:
@@ -121,7 +121,9 @@ class KinetoDevice(Protocol):
 
 
 def activity_of(device: str) -> Any:
-    """Not by attribute, which torch_npu's `transfer_to_npu` overwrites."""
+    """Looks an activity up by name, since torch_npu's `transfer_to_npu` overwrites the
+    attribute.
+    """
     known = _profiler.ProfilerActivity.__members__
     return known[device if device in known else "PrivateUse1"]
 
@@ -137,7 +139,7 @@ def profiler_config(switches: dict[str, bool], activities: set[Any]) -> Any:
 
 
 def call_of(function: Callable[..., Any], *arguments: Any, unless: list[Any]) -> Iterator[Any]:
-    """Give it to `list.extend`, which makes the call at most once and keeps its result.
+    """Prepares a call for `list.extend`, which makes it at most once and keeps its result.
 
     No bytecode runs from the look at `unless` until then, and so no handler of a signal does.
     """
@@ -225,7 +227,7 @@ class KinetoRecorder:
             self._warnings.append("the trace may hold kernels of later steps")
 
     def _finish(self, *, natively: bool, path: Path | None = None) -> None:
-        """Stop the profiler on this thread, unless it has been stopped already."""
+        """Stops the profiler on this thread, unless it has been stopped already."""
         if (state := self._state) is None:
             return
         state.wait_until_unused()
@@ -389,7 +391,7 @@ class KinetoRecorder:
             autograd._disable_profiler()
 
     def _checked(self) -> Export:
-        """Kineto only logs a failed write, and does not notice an empty device trace."""
+        # Kineto only logs a failed write, and does not notice an empty device trace.
         folder = self._path.parent
         failed = StepscopeError(f"torch could not write the whole trace to {folder}. Is it full?")
         if not self._path.exists() or not self._path.stat().st_size:

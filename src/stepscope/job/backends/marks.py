@@ -27,7 +27,7 @@ class Marks:
         self._open[span] = self._begin(text), text, get_ident()
 
     def end(self, span: object) -> None:
-        """A span that began before the window has no range."""
+        """Ends the range of a span. A span that began before the window has no range."""
         if (entry := self._open.pop(span, None)) is not None:
             self._end(entry[0])
 

@@ -42,13 +42,13 @@ def traced_by_torch() -> bool:
 
 
 def claim_now_and_then() -> None:
-    """For a profiler of the job's that holds the hook only during parts of a step."""
+    """Claims the hook for a profiler of the job's that holds it only during parts of a step."""
     global _claimed_until
     _claimed_until = monotonic() + _CLAIM_LASTS_S
 
 
 def in_use() -> bool:
-    """On any thread."""
+    """Tells whether any thread has a profile hook."""
     if monotonic() < _claimed_until:
         return True
     if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.PROFILER_ID):
@@ -66,7 +66,10 @@ def leave_trace() -> None:
 
 
 def remove_torchs_tracer() -> None:
-    """From Python 3.12, torch could not do it safely later, while the job's threads run."""
+    """Removes torch's tracer from the threads.
+
+    From Python 3.12, torch could not do it safely later, while the job's threads run.
+    """
     if _set_on_all_threads is not None:
         _set_on_all_threads(None)
     elif traced_by_torch():
@@ -74,7 +77,7 @@ def remove_torchs_tracer() -> None:
 
 
 def yield_to_the_job(undo: ExitStack, make_way: Callable[[str], None]) -> None:
-    """Until `undo`, the hook looks free to the job, and `make_way` frees it when the job asks."""
+    """Makes the hook look free to the job until `undo`; `make_way` frees it when the job asks."""
 
     def wrap_start(applied: Patch) -> Callable[..., Any]:
         @functools.wraps(applied.original)
@@ -114,14 +117,17 @@ class SharedProfile:
         self._with_others: dict[tuple[SharedProfile, ...], cProfile.Profile] = {}
 
     def start(self) -> bool:
-        """False when another profiler holds Python's hook. It keeps it."""
+        """Starts to listen. Returns False when another profiler holds Python's hook.
+
+        It keeps it.
+        """
         return _switch((*getattr(_state, "listeners", ()), self))
 
     def stop(self) -> None:
         _switch(tuple(other for other in getattr(_state, "listeners", ()) if other is not self))
 
     def stats(self, stream: TextIO) -> pstats.Stats:
-        """They print to `stream`."""
+        """Returns the statistics, which print to `stream`."""
         total = pstats.Stats(stream=stream)
         for part in list(self._parts):
             # Given the profiler itself, pstats would switch off whichever one is running.

@@ -30,7 +30,7 @@ def patch_module_call(undo: ExitStack, wrap: Callable[[Patch], Callable[..., Any
     plain = torch.nn.Module._call_impl
 
     def wrap_compile(applied: Patch) -> Callable[..., Any]:
-        """It keeps the method for good, and torch.compile would skip our wrapper of it."""
+        # It keeps the method for good, and torch.compile would skip our wrapper of it.
 
         @functools.wraps(applied.original)
         def compile_in_place(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ def patch_module_call(undo: ExitStack, wrap: Callable[[Patch], Callable[..., Any
 
 
 def _until_a_compilation(undo: ExitStack) -> ExitStack:
-    """What is compiled with a wrapper of ours in place would be compiled again once it is gone."""
+    # What is compiled with a wrapper of ours in place would be compiled again once it is gone.
     sooner = undo.enter_context(ExitStack())
     handler: Any = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
 
@@ -73,7 +73,7 @@ def _until_a_compilation(undo: ExitStack) -> ExitStack:
 def mark_phases(
     undo: ExitStack, begin: Callable[[str], Any] = begin, end: Callable[[Any], None] = end
 ) -> None:
-    """Until `undo`, put ranges around backward, and around the model and each of its children.
+    """Puts ranges around backward, the model and each of its children, until `undo`.
 
     torch marks data loading and the optimizer itself. Module hooks would do for the forward pass,
     but they slow every module down and make compiled models recompile.
@@ -116,7 +116,7 @@ def mark_phases(
 
 
 def repeat_as_marks(undo: ExitStack) -> None:
-    """For a profiler that does not see torch's ranges: the job's, the loader's, the optimizer's."""
+    """Repeats torch's ranges as marks, for a profiler that does not see them."""
 
     def wrap(applied: Patch, *, begins: bool) -> Callable[..., Any]:
         @patching.never_compiled
@@ -186,7 +186,7 @@ def mark_modules(undo: ExitStack) -> None:
 
 
 def _attributes(module: Any, depth: int) -> dict[int, str]:
-    """Of its children, and of theirs, since a ModuleList is never called itself."""
+    """Names a module's children, and theirs, since a ModuleList is never called itself."""
     held = vars(module).get("_modules")
     children = list(held.items()) if isinstance(held, dict) and depth else []
     found: dict[int, str] = {}

@@ -28,7 +28,7 @@ def best_available() -> Backend:
 
 
 def accelerator_possible() -> bool:
-    """False only where this process can never come to use one."""
+    """Tells whether this process can ever come to use an accelerator."""
     if "torch" not in sys.modules:
         return find_spec("torch") is not None
     return any(backend.installed() or backend.in_use() for backend in ACCELERATORS)

@@ -72,7 +72,7 @@ _ON_ASCEND = {
 
 
 def patch_next_batch(undo: ExitStack, wrap: Callable[[Patch], Any]) -> None:
-    """Every way by which the job gets a DataLoader's next batch.
+    """Wraps every way by which the job gets a DataLoader's next batch.
 
     torch_npu keeps the method that it found, and wraps that anew for each iterator.
     """

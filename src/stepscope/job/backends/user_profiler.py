@@ -64,7 +64,10 @@ def running() -> bool:
 
 
 def claim() -> bool:
-    """For a profiler that the job starts through us. False when its own is running."""
+    """Claims Kineto for a profiler that the job starts through us.
+
+    False when its own is running.
+    """
     global _running
     if _running:
         return False
@@ -84,7 +87,10 @@ def release() -> None:
 
 
 def yield_to_tensor_swaps(undo: ExitStack) -> None:
-    """A window with shapes or stacks holds weak references to tensors, and a swap allows none."""
+    """Ends the window before the job swaps tensors.
+
+    A window with shapes or stacks holds weak references to tensors, and a swap allows none.
+    """
 
     def wrap(applied: Patch) -> Callable[[Any, Any], Any]:
         def swap(first: Any, second: Any) -> Any:
@@ -136,7 +142,7 @@ def _hook_vendor(start: str, stop: str, module: ModuleType) -> None:
 
 
 def _before_start(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """It sets a flag that the end of our window would clear again."""
+    # It sets a flag that the end of our window would clear again.
     if not _running:
         make_way()
     return wrapped(*args, **kwargs)
@@ -162,7 +168,7 @@ def _enabling(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _adding_callback(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A range that outlives the job's profiler would write into freed memory during our window."""
+    # A range that outlives the job's profiler would write into freed memory during our window.
     handles = None
     if not _thread.ours and gate_trust.why_not() is None:
         with ignoring(StepscopeError):  # Then no window of ours opens either.

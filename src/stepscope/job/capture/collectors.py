@@ -52,26 +52,28 @@ class Collector:
         self.warnings: list[str] = []
 
     def before_start(self) -> None:
-        """On the training thread, before the profiler is prepared."""
+        """Runs on the training thread, before the profiler is prepared."""
 
     def start(self) -> None:
-        """On the training thread, as the first recorded step begins."""
+        """Runs on the training thread, as the first recorded step begins."""
 
     def stop(self) -> None:
-        """On any thread, whether or not it has started. After a cut it comes again."""
+        """Stops, on any thread, whether or not it has started. After a cut it comes again."""
 
     def after_stop(self) -> None:
-        """On the training thread, if the profiler has stopped between two steps."""
+        """Runs on the training thread, if the profiler has stopped between two steps."""
 
     def after_close(self, wanted: Callable[[], bool]) -> None:
-        """Off the training thread, once the profiler is free. It may go on while `wanted`."""
+        """Runs off the training thread, once the profiler is free. It may go on while `wanted`."""
 
     def forget(self) -> None:
-        """It will not be saved: in the child of a fork, or at exit."""
+        """Drops what will not be saved: in the child of a fork, or at exit."""
         self.stop()
 
     def save(self, stem: Path) -> list[Path]:
-        """Off the training thread: write `stem` with suffixes of its own, and return the files."""
+        """Writes `stem` with suffixes of its own, off the training thread, and returns
+        the files.
+        """
         return []
 
     def trace_header(self) -> dict[str, Any]:
@@ -110,7 +112,10 @@ class CProfileCollector(Collector):
             self._calls.stop()
 
     def save(self, stem: Path) -> list[Path]:
-        """The first is what `python -m cProfile -o` would write."""
+        """Writes the profile and its listing.
+
+        The first is what `python -m cProfile -o` would write.
+        """
         if self._calls is None:
             return []
         binary, listing, text = Path(f"{stem}.prof"), Path(f"{stem}.prof.txt"), io.StringIO()
@@ -274,7 +279,7 @@ class StackSamples(Collector):
     name = "samples"
 
     def __init__(self, config: Config, main_thread: tuple[int, int] | None = None) -> None:
-        """The main thread is this one, unless Python's and the kernel's id of another are given."""
+        # The main thread is this one, unless Python's and the kernel's id of another are given.
         super().__init__(config)
         ident, self._native_id = main_thread or (get_ident(), get_native_id())
         self._sampler = Sampler(ident, self._native_id, JOB_PERIOD_S)
@@ -322,7 +327,10 @@ class StackSamples(Collector):
             self._undo.close()
 
     def after_close(self, wanted: Callable[[], bool]) -> None:
-        """Short steps give too few samples, and a profiler that closes takes a core."""
+        """Samples a few plain steps too.
+
+        Short steps give too few samples, and a profiler that closes takes a core.
+        """
         for thread in filter(None, (self._thread, self._lines_thread)):
             thread.join()
         length_s = self._config.sample_s
@@ -343,7 +351,7 @@ class StackSamples(Collector):
             self._sample(counter.count, go_on, traced=False)
 
     def without_steps(self, go_on: Callable[[], bool]) -> None:
-        """In place of `start` and `stop`, on a thread of ours."""
+        """Samples by the clock, on a thread of ours, in place of `start` and `stop`."""
         self._has_steps = False
         self._sample(0, go_on, traced=False)
 
@@ -404,7 +412,7 @@ class StackSamples(Collector):
 
 
 def _syncs(process: samples.Process) -> list[int]:
-    """The traced steps may hold no call of such a line, and then only its text tells."""
+    # The traced steps may hold no call of such a line, and then only its text tells.
     lines_of, found = cache(lambda file: Path(file).read_bytes().splitlines()), []
     for number in sorted({stack[-1] for stack in process.stacks if stack}):
         frame = process.frames[number]
@@ -469,7 +477,7 @@ class Collectors:
                 collector.forget()
 
     def save(self, stem: Path) -> dict[str, list[str]]:
-        """The names of the files, by collector."""
+        """Saves each collector's part, and returns the names of the files by collector."""
         files = {}
         for collector in self._all:
             with _noting_failure(collector):

@@ -30,7 +30,7 @@ store_digest(Path(path))
 
 
 def _postprocess(backend: Backend, trace: Path, config: Config) -> str | None:
-    """What `"analyse": true` does with a saved trace.
+    """Does what `"analyse": true` asks for with a saved trace.
 
     Returns what the result lacks, if it could be parsed only in part.
     """
@@ -73,7 +73,7 @@ class Delivery:
         self.reported = False
 
     def stalled(self) -> str | None:
-        """On any thread: why we should stop waiting for this delivery."""
+        """Says why we should stop waiting for this delivery, if so. Any thread may ask."""
         since, export = self._progress_at, self._export
         if since is None or export is None or monotonic() - since < STALLED_AFTER_S:
             return None
@@ -114,7 +114,7 @@ class Delivery:
             return export.path
 
     def why_unwritable(self) -> str | None:
-        """For a series, whose later windows nobody else checks."""
+        """Checks the folder for a series, whose later windows nobody else checks."""
         if self._config.window_count == 1:
             return None
         self._progress()
@@ -148,7 +148,10 @@ class Delivery:
             self._flaw = "; ".join(filter(None, [self._flaw, f"not parsed: {why}"]))
 
     def give_up(self, why: str) -> None:
-        """At exit. A trace that waited only for its analysis is saved all the same."""
+        """Gives the delivery up, at exit.
+
+        A trace that waited only for its analysis is saved all the same.
+        """
         if not self._message:
             self.report_failure(f"the window is not finished: {why}")
             return

@@ -124,7 +124,7 @@ class Runner:
         return [w for w in self._windows if not w.delivered.is_set() and not w.delivery.stalled()]
 
     def make_way(self, reason: str) -> None:
-        """The job needs something that a window holds."""
+        """Ends the window, since the job needs something that it holds."""
         self.cut(reason, wait_s=_DEVICE_WAIT_S)
         if (window := self._window) is not None and window.owner is not threading.current_thread():
             deadline = monotonic() + _MAKE_WAY_S
@@ -137,7 +137,7 @@ class Runner:
                 closing.profiler_free.wait(10 * _MAKE_WAY_S)
 
     def cut(self, reason: str, *, wait_s: float = 0.0) -> None:
-        """End the open window now, or else with its step. `wait_s` is for a busy device."""
+        """Ends the open window now, or else with its step. `wait_s` is for a busy device."""
         with self._turn:
             if (window := self._window) is not None:
                 window.ask_to_end(reason)
@@ -166,7 +166,10 @@ class Runner:
             self._take_turn(partial(self._open_if_due, counter.count, exact=True))
 
     def forget(self) -> bool:
-        """In the child of a fork. Returns whether the parent was using the profiler."""
+        """Drops the windows in the child of a fork.
+
+        Returns whether the parent was using the profiler.
+        """
         self._forgotten = True
         if self.windows_opened:
             atexit.register(close_thread.cancel_torchs_exit_handlers)
@@ -283,7 +286,7 @@ class Runner:
             self._local.exit = _ThreadExit(partial(self._thread_ended, window.owner))
 
     def _thread_ended(self, thread: threading.Thread) -> None:
-        """Python is taking this thread apart. From 3.13, much work here can corrupt its heap."""
+        # Python is taking this thread apart. From 3.13, much work here can corrupt its heap.
         if (window := self._window) is not None and window.owner is thread:
             reason = "the training thread ended" + _hint()
             if sys.version_info >= (3, 13) and window.recorder.any_thread_can_cut:
@@ -319,7 +322,9 @@ _STOP_WITHIN_S = 5.0
 
 @contextmanager
 def ignoring_sigterm() -> Iterator[None]:
-    """When a rank dies, its launcher terminates the others, which are leaving already.
+    """Ignores SIGTERM meanwhile.
+
+    When a rank dies, its launcher terminates the others, which are leaving already.
 
     A handler of the job's own stays in place.
     """
@@ -335,7 +340,10 @@ def ignoring_sigterm() -> Iterator[None]:
 
 
 def finish_windows(runner: Runner, event_log: EventLog) -> None:
-    """Whatever a signal's handler raises meanwhile, such as a second Ctrl-C, means now."""
+    """Saves the open windows at exit, within a bounded wait.
+
+    Whatever a signal's handler raises meanwhile, such as a second Ctrl-C, means now.
+    """
     why = "the job ended, and the wait for the trace was interrupted"
     try:
         limit = _wait_limit(event_log)
@@ -354,7 +362,10 @@ def finish_windows(runner: Runner, event_log: EventLog) -> None:
 
 
 def park_stuck_threads() -> None:
-    """One that came back from torch while the interpreter ends would abort the process."""
+    """Puts our stuck threads to sleep for good.
+
+    One that came back from torch while the interpreter ends would abort the process.
+    """
     for thread in threads.end_calls_with_a_timeout():
         signals.put_to_sleep_for_good(thread.ident)
 
@@ -376,7 +387,7 @@ def _worth_waiting(window: Window, waited: float, limit: float) -> bool:
 
 
 def _halt_the_close() -> None:
-    """It takes milliseconds, and to leave it half done could abort the process."""
+    # It takes milliseconds, and to leave it half done could abort the process.
     while True:
         with suppress(KeyboardInterrupt, SystemExit):
             return close_thread.halt()

@@ -70,14 +70,14 @@ Result = tuple[State, list[Action]]
 
 
 def wake_step(state: State) -> int:
-    """Until this many steps have finished, the machine need not hear of them."""
+    """Returns the number of finished steps until which the machine need not hear of them."""
     if state.open is not None:
         return 0
     return NEVER if state.pending is None else state.pending.start
 
 
 def on_request(state: State, step: int, request: Request, rank: int) -> Result:
-    """The newest request replaces one that still waits. An open window runs on."""
+    """Takes a request. The newest request replaces one that still waits. An open window runs on."""
     if request.trigger is not None:
         return _on_trigger(state, step, request)
     actions: list[Action] = []
@@ -121,7 +121,7 @@ def _in_turn(first: Pending) -> Pending:
 
 
 def _on_trigger(state: State, step: int, request: Request) -> Result:
-    """It never costs the user a window, nor makes one late."""
+    # It never costs the user a window, nor makes one late.
     assert request.trigger is not None
     waiting, why = state.pending, f"{request.trigger['kind']}: {request.trigger['message']}"
     over_by = max(request.start_step, step + 1) + request.config.period
@@ -132,7 +132,7 @@ def _on_trigger(state: State, step: int, request: Request) -> Result:
 
 
 def on_renumber(state: State, step: int) -> Result:
-    """The job has told us its step number, as after a resume."""
+    """Takes the job's own step number, as after a resume."""
     if state.pending is not None and 0 < state.pending.start <= step:
         return drop_pending(state, _passed(state.pending.start, step), loud=True)
     return state, []
@@ -150,7 +150,7 @@ def drop_pending(state: State, why: str, *, loud: bool = False) -> Result:
 def advance(
     state: State, step: int, cut_reason: str | None = None, *, time_is_up: bool = False
 ) -> Result:
-    """One more step has finished, which makes `step` in all."""
+    """Takes one more finished step, which makes `step` in all."""
     window = state.open
     if window is None:
         return state, []
@@ -194,7 +194,7 @@ def try_open(state: State, step: int, obstacle: str | None) -> Result:
 
 
 def cut(state: State, reason: str) -> Result:
-    """End the open window early."""
+    """Ends the open window early."""
     if state.open is None:
         return state, []
     stop = Stop(state.open.recorded, not state.open.warmup_left, reason)

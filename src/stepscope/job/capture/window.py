@@ -41,7 +41,7 @@ class WindowGrowth:
     """
 
     def __init__(self, usual_step_s: float | None) -> None:
-        """On the training thread, between two steps."""
+        """Starts to measure, on the training thread, between two steps."""
         self._at_opening = self._at_step_end = self._peak = resident_bytes()
         self._headroom = headroom_bytes()
         self._step_began = monotonic()
@@ -189,7 +189,10 @@ class Window:
         self.recorder.mark(step)
 
     def can_stop(self) -> bool:
-        """Between two steps. Each try costs the job a wait, so they come ever more seldom."""
+        """Tells, between two steps, whether the window can stop.
+
+        Each try costs the job a wait, so they come ever more seldom.
+        """
         held = self._steps_held_open
         if held.bit_count() <= 1 and self._device_finishes():
             if held:
@@ -205,7 +208,7 @@ class Window:
         return not self._backend.stop_waits_for_the_device or self.recorder.can_cut(wait_s)
 
     def undo_late_start(self) -> None:
-        """A signal's handler has stopped it, and what that had interrupted has gone on since."""
+        """Undoes a start that went on after a signal's handler had stopped the window."""
         self._patches.close()
         self._collectors.stop()
         meter.is_traced = False
@@ -237,7 +240,7 @@ class Window:
             self._end()
 
     def forget(self) -> None:
-        """Leave the profiler unfinished: in the child of a fork, or at exit."""
+        """Leaves the profiler unfinished: in the child of a fork, or at exit."""
         self._patches.close()
         self._collectors.forget()
         if not self.stopped:
@@ -250,7 +253,7 @@ class Window:
         return self._stopped.is_set()
 
     def has_run_its_course(self) -> bool:
-        """On the training thread, between two steps."""
+        """Tells whether the window is done. Call it on the training thread, between two steps."""
         has_its_answer = self._numerics is not None and self._numerics.judge_the_step()
         return has_its_answer or monotonic() >= self._ends_at
 
@@ -258,7 +261,7 @@ class Window:
         self._failure = self._failure or why
 
     def ask_to_end(self, reason: str) -> None:
-        """The first reason stands, and none is ever taken back."""
+        """Asks the window to end. The first reason stands, and none is ever taken back."""
         self.cut_reason = self.cut_reason or reason
 
     # On the window's own thread.
@@ -282,7 +285,9 @@ class Window:
         self._context.event_log.on_news()
 
     def _clear_staging(self) -> None:
-        """Before the outcome is reported, since an exit waits no longer than that."""
+        """Removes the staging folder before the outcome is reported, since an exit waits
+        no longer.
+        """
         if not self.delivery.keeps_staging:
             shutil.rmtree(self._staging, ignore_errors=True)
 
@@ -327,7 +332,9 @@ class Window:
             self.delivery.report_failure(f"no trace: {why}")
 
     def _may_go_on(self) -> bool:
-        """Not after a cut, nor when that would hold up the job's exit or the next window."""
+        """Tells whether sampling may go on: not after a cut, nor ahead of an exit or the next
+        window.
+        """
         steps_to_next = counter.wake_at - counter.count
         return (
             self._stop.reason is None
@@ -351,7 +358,7 @@ class Window:
 
 
 def _as_served(request: Request) -> Config:
-    """A look at values needs steps, and leaves no trace to describe or to parse."""
+    # A look at values needs steps, and leaves no trace to describe or to parse.
     config = request.config
     if config.numerics and request.without_steps:
         return config.with_values(numerics=False, save_tensors=False)
@@ -361,7 +368,7 @@ def _as_served(request: Request) -> Config:
 
 
 def _leave_python_hook(config: Config, backend: Backend) -> tuple[Config, list[str]]:
-    """Without the switches that cannot have Python's profile hook, and with a note for each."""
+    """Drops the switches that cannot have Python's profile hook, with a note for each."""
     switches = backend.python_tracing(config)
     if not switches:
         return config, []

@@ -84,10 +84,9 @@ class _PassesWithoutAStep:
 
     @staticmethod
     def _adds_to_the_last_pass() -> bool:
-        """A gradient that is accumulated is changed in place, and torch counts those changes.
-
-        Beside an optimizer, only gradients that are made anew show that a step has ended.
-        """
+        # A gradient that is accumulated is changed in place, and torch counts those changes.
+        #
+        # Beside an optimizer, only gradients that are made anew show that a step has ended.
         groups = (group for each in selection.optimizers() for group in each.param_groups)
         gradients = (p.grad for group in groups for p in group["params"][:8] if p.is_leaf)
         first = next((gradient for gradient in gradients if gradient is not None), None)

@@ -39,7 +39,10 @@ def hook_callable(module: ModuleType, name: str) -> None:
 
 
 def hook_deepspeed(module: ModuleType) -> None:
-    """ZeRO calls its optimizer once for each parameter group, and some stages never do."""
+    """Counts the steps of DeepSpeed's engine.
+
+    ZeRO calls its optimizer once for each parameter group, and some stages never do.
+    """
     _patch(module, "DeepSpeedEngine._take_model_step", "DeepSpeedEngine.step", "global_steps")
 
 

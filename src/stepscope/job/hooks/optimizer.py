@@ -69,7 +69,10 @@ def _register(optimizer: Any) -> None:
 
 
 def hook_existing(optimizer: Any) -> None:
-    """For one that was made before we came. A scheduler has kept its class's `step` of then."""
+    """Hooks an optimizer that was made before we came.
+
+    A scheduler has kept its class's `step` of then.
+    """
     kind = type(optimizer)
     selection.register(optimizer, _hook_of(kind), nodes_before=-1)
     for cell in getattr(vars(optimizer).get("step"), "__closure__", None) or ():
@@ -114,7 +117,7 @@ def _wrap_step(kind: Any) -> _StepHook:
 
 
 def _survive_dynamo_patch(module: ModuleType) -> None:
-    """In torch 2.1, the first `torch.compile` peels the wrappers off every optimizer."""
+    # In torch 2.1, the first `torch.compile` peels the wrappers off every optimizer.
 
     def rewrap(wrapped: Callable[[], Any]) -> Any:
         result = wrapped()
@@ -158,7 +161,7 @@ def count_as_stepped(optimizer: Any) -> None:
 
 
 def _hold(optimizer: Any, wrapper: object) -> bool:
-    """A step that is captured in a graph does not run yet. A capture may have failed half way."""
+    # A step that is captured in a graph does not run yet. A capture may have failed half way.
     if (held := selection.captured) is None or not current_backend().capturing_a_graph():
         return False
     if (candidate := selection.find(optimizer)) is not None and candidate.wrapper is wrapper:
@@ -187,7 +190,7 @@ def _adopt(candidate: Candidate, optimizer: Any) -> bool:
 
 
 def _only_makes_its_state(candidate: Candidate, optimizer: Any) -> bool:
-    """To load a checkpoint into it, a new one is stepped at a rate of zero, before any pass."""
+    # To load a checkpoint into it, a new one is stepped at a rate of zero, before any pass.
     if candidate.has_stepped or candidate.nodes_before != recorded_nodes():
         return False
     rates = [group.get("lr") for group in getattr(optimizer, "param_groups", ())]
@@ -219,7 +222,7 @@ _ours: list[Callable[..., Any]] = []
 
 
 def hook_gradient_scalers() -> None:
-    """A step counts also when a gradient scaler skips the optimizer."""
+    """Counts a step also when a gradient scaler skips the optimizer."""
     for module, names in _SCALERS.items():
         for name in names.split():
             when_imported(module, functools.partial(_hook_scaler, name, _given_optimizer))
@@ -227,7 +230,9 @@ def hook_gradient_scalers() -> None:
 
 
 def _hook_megatron() -> None:
-    """Not at its import, since MindSpeed replaces these methods after that."""
+    """Hooks Megatron now and not at its import, since MindSpeed replaces these methods
+    after that.
+    """
     if (module := sys.modules.get(_MEGATRON)) is not None:
         for name in ("MixedPrecisionOptimizer", "ChainedOptimizer"):
             _hook_scaler(name, _wrapped_optimizer, module)
@@ -279,7 +284,7 @@ _HELD = "_stepscope_optimizers"
 
 
 def hook_device_graphs() -> None:
-    """An optimizer's step inside a device graph counts each time that the graph is replayed."""
+    """Counts an optimizer's step inside a device graph each time that the graph is replayed."""
     for module, name in _GRAPHS.items():
         when_imported(module, functools.partial(_hook_graph, name))
 

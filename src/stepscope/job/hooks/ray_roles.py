@@ -31,7 +31,7 @@ def _connected(worker: Any) -> None:
 
 
 def _given_a_task(original: Callable[..., Any], manager: Any, job: object, task: Any) -> Any:
-    """A worker of plain tasks keeps the name of its first, unless it becomes an actor."""
+    # A worker of plain tasks keeps the name of its first, unless it becomes an actor.
     with ignoring(Exception):
         if task.class_name:
             _until_an_actor.close()
@@ -42,7 +42,7 @@ def _given_a_task(original: Callable[..., Any], manager: Any, job: object, task:
 
 
 def _take_the_role(name: str, worker: Any, *, is_rays_own: bool = False) -> None:
-    """Every cluster numbers its jobs from one."""
+    # Every cluster numbers its jobs from one.
     role.in_ray = name
     role.ray_job = f"ray-{worker.current_job_id.hex()}-{worker.node.session_name}"
     if not is_rays_own:

@@ -35,7 +35,7 @@ def notice_the_first_model(torch: ModuleType) -> None:
 
 
 def _wait_for_a_model(torch: ModuleType) -> None:
-    """Anew in the child of a fork, which may set up a model of its own."""
+    """Waits for a model, and does so anew in the child of a fork, which may set up its own."""
     _undo.close()
     lifecycle.until_first_step.callback(_undo.close)
     for name in ("register_parameter", "train"):
@@ -119,7 +119,7 @@ def _start_the_agent() -> None:
 
 
 def _is_a_job() -> bool:
-    """A launcher is none, nor a fork. A watched job's child may fail as a matter of course."""
+    # A launcher is none, nor a fork. A watched job's child may fail as a matter of course.
     if role.armed_in != os.getpid():
         return False
     if runs_a_tool(program()) or os.path.exists(notes.path_of(os.getpid()) + notes.ENDING):

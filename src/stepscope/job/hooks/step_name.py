@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def _wait_in_the_script(name: str) -> bool:
-    """A step that the script itself defines. No import tells when that has happened.
+    """Waits for a step that the script itself defines.
+
+    No import tells when that has happened.
 
     Returns whether `name` is in this process's script, or may prove to be.
     """
@@ -52,7 +54,9 @@ def _hook(name: str) -> None:
 
 
 def _check(name: str, first: str) -> None:
-    """Also loads the hook, since an exception from a signal's handler is lost in `__del__`."""
+    """Checks that the script defines the step, and loads the hook now: in `__del__`, an exception
+    from a signal's handler is lost.
+    """
     from stepscope.job.hooks import named_step  # noqa: F401
     from stepscope.util.wording import did_you_mean
 
@@ -65,7 +69,7 @@ def _check(name: str, first: str) -> None:
 
 
 def _script() -> str:
-    """As a module's name."""
+    """Returns the script as a module's name."""
     return program() if sys.argv[:1] == ["-m"] else _module_at(program())
 
 
@@ -78,7 +82,7 @@ def _names_the_script(module: str, script: str) -> bool:
 
 
 def _after_the_script(spawn: "ModuleType", name: str) -> None:
-    """A spawned process runs its parent's script under another name, and then does its work."""
+    # A spawned process runs its parent's script under another name, and then does its work.
     original = spawn.prepare
 
     def prepare(data: "dict[str, Any]") -> None:

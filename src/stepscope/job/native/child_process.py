@@ -59,7 +59,7 @@ class HiddenChild:
         is_kept: bool,
         outlives_us: bool,
     ) -> None:
-        """A keeper stays while its program and this thread do. Otherwise it leaves an orphan."""
+        # A keeper stays while its program and this thread do. Otherwise it leaves an orphan.
         # Python must not free these pages while the keeper runs on them.
         self._memory, self._slots = calls.map_for_good(_SLOTS * _SLOT_BYTES), 0
         self._pid, self._status = (ctypes.c_int.from_address(self._memory + at) for at in (0, 4))
@@ -174,7 +174,9 @@ os.nice(19)
 
 
 def search_path() -> list[str]:
-    """The job's, but without the folders of its script, where a file may have a module's name."""
+    """Returns the job's search path without its script's folders, where a file may have a module's
+    name.
+    """
     script = vars(sys.modules["__main__"]).get("__file__")
     own = {os.path.realpath("/proc/self/cwd"), os.path.dirname(os.path.realpath(script or "/"))}
     entries = filter(os.path.isabs, map(str, sys.path))
@@ -185,7 +187,9 @@ def search_path() -> list[str]:
 def start_python(
     arguments: Sequence[str], environ: dict[str, str], *, stdin: int | None, output: int | None
 ) -> HiddenChild:
-    """One whose output is not wanted lives on by itself.
+    """Starts Python as a hidden child.
+
+    One whose output is not wanted lives on by itself.
 
     A container's first process adopts every orphan, so there it stays with its keeper.
     """
@@ -203,10 +207,9 @@ def start_python(
 
 
 def run_python(code: str, path: Path) -> str:
-    """For work that takes a core and much memory, at low priority. Returns what it printed.
-
-    `code` finds the path as text in its variable `path`.
-    """
+    # For work that takes a core and much memory, at low priority. Returns what it printed.
+    #
+    # `code` finds the path as text in its variable `path`.
     command = ["-c", _PRELUDE + code, str(path), *search_path()]
     with open(memory_file(), "rb") as output:
         child = start_python(command, {**os.environ}, stdin=None, output=output.fileno())

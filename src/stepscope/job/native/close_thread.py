@@ -53,7 +53,10 @@ class _Block(ctypes.Structure):
 
 
 def cancel_torchs_exit_handlers() -> None:
-    """glibc has no call for this, so their entries in its list are marked as unused."""
+    """Cancels torch's static destructors.
+
+    glibc has no call for this, so their entries in its list are marked as unused.
+    """
     torch = [range(first, end) for first, end, _ in _mappings(_TORCH)]
     address = None if gate_trust.why_not_this_python() else _newest_block()
     if address is None:
@@ -85,7 +88,7 @@ def _mappings(names: tuple[str, ...]) -> Iterator[tuple[int, int, str]]:
 
 
 def _newest_block() -> int | None:
-    """glibc does not export it. It is the word of glibc's data that leads to a handler we add."""
+    # glibc does not export it. It is the word of glibc's data that leads to a handler we add.
     marker = int.from_bytes(os.urandom(8), "little")
     libc["__cxa_atexit"](libc.getpid, ctypes.c_size_t(marker), None)
     # A write of memory that is not mapped fails, where a read of it would crash.
@@ -117,14 +120,14 @@ crashed = False
 
 
 def start() -> None:
-    """Called ahead of need, since Python may refuse new threads once it is exiting."""
+    """Starts the thread ahead of need, since Python may refuse new threads once it is exiting."""
     global _worker, _busy
     if _worker is None or not _worker.thread.is_alive():
         _worker, _busy = Worker("stepscope-close"), False
 
 
 def stop() -> None:
-    """Once its window has closed."""
+    """Ends the thread, once its window has closed."""
     global _worker
     worker, _worker = _worker, None
     if worker is not None:
@@ -137,11 +140,11 @@ def run(work: Callable[[], T]) -> T:
 
 
 def halt() -> None:
-    """For an exit that cannot wait for the close.
+    """Halts the close, for an exit that cannot wait for it.
 
-    A thread that asks for the GIL of an interpreter that is ending is unwound, which C++ answers
-    by aborting. So this one is stopped for good, at a moment when it holds neither the GIL nor a
-    lock of the C library.
+    A thread that asks for the GIL of an interpreter that is ending is unwound, which C++ answers by
+    aborting. So this one is stopped for good, at a moment when it holds neither the GIL nor a lock
+    of the C library.
     """
     global _halted, _parked
     _halted = True

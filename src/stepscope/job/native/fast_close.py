@@ -58,14 +58,14 @@ def usable(*, with_stacks: bool) -> bool:
 
 
 def stop_and_save(path: Path | None) -> None:
-    """Of the profiler whose state is this thread's."""
+    """Stops and saves the profiler whose state is this thread's."""
     if result := _library().finalize().target:
         _save_and_destroy(result, path)
         _library().delete(result)
 
 
 def save_stopped(result: Any, path: Path | None) -> None:
-    """Save and empty the result of a stock stop."""
+    """Saves and empties the result of a stock stop."""
     # pybind11 keeps the C++ object's address right after the Python object's header.
     address = ctypes.c_void_p.from_address(id(result) + object.__basicsize__).value
     if not address or ctypes.c_uint64.from_address(address).value != result.trace_start_ns():

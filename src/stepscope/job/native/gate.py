@@ -136,7 +136,7 @@ def _has_moved_on(thread: int, ran_ns: int) -> bool:
 
 
 def _run_time(thread: int) -> int | None:
-    """None for a thread that sleeps, or has ended."""
+    """Returns None for a thread that sleeps, or has ended."""
     with ignoring(OSError):
         state = Path(f"/proc/self/task/{thread}/stat").read_bytes().rpartition(b") ")[2][:1]
         if state not in b"SDZX":
@@ -229,7 +229,7 @@ _registered = _Registered()
 
 
 def _entries() -> list[_Entry]:
-    """This thread's callbacks, in place."""
+    """Returns this thread's callbacks, in place."""
     first, end = (ctypes.c_size_t * 2).from_address(_library().callbacks())
     if (end - first) % ctypes.sizeof(_Entry):
         raise StepscopeError(_UNKNOWN_LAYOUT)
@@ -254,7 +254,7 @@ def _added_since(handles: set[int]) -> _Entry | None:
 
 
 def gate_the_end(handles: set[int]) -> Gate | None:
-    """For the job's own profiler, which has just added its callback to these."""
+    """Gates the job's own profiler, which has just added its callback to these."""
     if (entry := _added_since(handles)) is None:
         return None
     gate = Gate()
@@ -265,7 +265,7 @@ def gate_the_end(handles: set[int]) -> Gate | None:
 
 
 def tidy_thread() -> None:
-    """Remove what closed windows have left in this thread's slots. It only cost time."""
+    """Removes what closed windows have left in this thread's slots. It only cost time."""
     library = _library()
     handles = [entry.handle for entry in _entries() if entry.callback.start in _registered.starts]
     list(map(library.remove_callback, handles))  # All or none, so that the counts stay equal.
@@ -280,7 +280,7 @@ def tidy_thread() -> None:
 
 
 def _release(node: SmartPointer) -> None:
-    """torch exports no destructor for it, so it passes through this thread's slot."""
+    # torch exports no destructor for it, so it passes through this thread's slot.
     list(map(_library().set_node, (node, _library().share_node())))
 
 
@@ -297,7 +297,7 @@ class ProfilerState:
         self._handed_over: list[SmartPointer] = []
 
     def take_over(self) -> None:
-        """As soon as it has started.
+        """Takes the profiler out of torch's hands, as soon as it has started.
 
         A signal's handler may run after any call here. If it raises, call this again. It may also
         end the window and start another profiler, so each change first looks whether it has.
@@ -324,7 +324,7 @@ class ProfilerState:
             self._gated.update(swap)  # No bytecode runs, so it is all or none.
 
     def revoke(self) -> None:
-        """On any thread: from now on, no thread begins to use the state."""
+        """Keeps every thread from beginning to use the state. Any thread may call it."""
         self._live = False
         self.gate.close()
         self._view.state = None
@@ -341,7 +341,7 @@ class ProfilerState:
             _wait_a_grace_period(deadline)
 
     def hand_over(self, stop: Iterator[Any], results: list[Any]) -> bool:
-        """Once it is unused: make the state this thread's, where torch's stop looks for it.
+        """Makes the unused state this thread's, where torch's stop looks for it.
 
         `stop` is run into `results` with no bytecode before it. False if that was done earlier.
         """
@@ -364,7 +364,9 @@ class ProfilerState:
         return bool(self._state.owners) and not self._state.target
 
     def release(self) -> None:
-        """After the stop, and under the GIL, since its Python tracer frees Python objects."""
+        """Frees the state after the stop, under the GIL, since its Python tracer frees Python
+        objects.
+        """
         while self._handed_over:
             node = self._handed_over.pop()
             _Node.from_address(node.target).owners = self._state.owners

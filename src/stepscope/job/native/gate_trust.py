@@ -53,7 +53,7 @@ def torch_release() -> str:
 
 
 def why_not_this_python() -> str | None:
-    """For the code that reads the interpreter's own structures."""
+    """Says why the code that reads the interpreter's own structures may not run here."""
     machine = os.uname().machine
     if machine not in PROVED or _python() not in PROVED[machine].pythons:
         return f"has not been proved on Python {_python()} on {machine}"
@@ -61,7 +61,7 @@ def why_not_this_python() -> str | None:
 
 
 def why_not_this_torch() -> str | None:
-    """For the code that also reaches into libtorch."""
+    """Says why the code that also reaches into libtorch may not run here."""
     machine = os.uname().machine
     if (why := why_not_this_python()) is None and torch_release() not in PROVED[machine].torches:
         return f"has not been proved on torch {torch_release()} on {machine}"
@@ -118,12 +118,14 @@ def is_being_checked() -> bool:
 
 
 def check(root: Path) -> None:
-    """In a helper process with the job's torch, which leaves its verdict under `root`."""
+    """Tries the gate in a helper process with the job's torch, which leaves its verdict under
+    `root`.
+    """
     run_python(_CHECK, root)
 
 
 def take_on_trust() -> None:
-    """For that helper alone."""
+    """Lets that helper, and it alone, use the gate unchecked."""
     global _failure
     _failure = ""
 

@@ -162,7 +162,7 @@ def instructions() -> Instructions:
 
 
 def permanent(kind: Any) -> Any:
-    """A zeroed ctypes object that outlives the interpreter."""
+    """Returns a zeroed ctypes object that outlives the interpreter."""
     return kind.from_address(map_for_good(ctypes.sizeof(kind)))
 
 

@@ -25,14 +25,17 @@ class _Action(ctypes.Structure):
 
 
 def handler_of(number: int) -> int | None:
-    """Also one that native code has installed, which Python's `getsignal` does not see."""
+    """Returns a signal's handler, also one of native code's, which `getsignal` does not see."""
     action = _Action()
     libc.sigaction(number, None, ctypes.byref(action))
     return action.handler  # type: ignore[no-any-return]
 
 
 def mask_calls() -> tuple[Callable[[], None], Callable[[], None]]:
-    """One blocks all signals on its thread, and the other undoes that. They run no bytecode."""
+    """Returns a call that blocks all signals on its thread, and one that undoes that.
+
+    They run no bytecode.
+    """
     every, usual = (ctypes.create_string_buffer(128) for _ in range(2))
     libc.sigfillset(every)
     libc.pthread_sigmask(int(signal.SIG_BLOCK), None, usual)
@@ -43,7 +46,9 @@ def mask_calls() -> tuple[Callable[[], None], Callable[[], None]]:
 
 
 def at_fork(when: Literal["before", "after_in_child"], call: Callable[[], None]) -> None:
-    """With signals held back, since Python discards what their handlers would raise there."""
+    """Registers a fork hook with signals held back, since Python discards what handlers raise
+    there.
+    """
     block, unblock = mask_calls()
     # The hooks before a fork run in reverse.
     for hook in (unblock, call, block) if when == "before" else (block, call, unblock):
@@ -51,7 +56,7 @@ def at_fork(when: Literal["before", "after_in_child"], call: Callable[[], None])
 
 
 def _find_spare() -> int:
-    """A real-time signal that nothing in the process has a handler for."""
+    """Returns a real-time signal that nothing in the process has a handler for."""
     for number in SPARE_SIGNALS:
         if handler_of(number) is None:
             return number

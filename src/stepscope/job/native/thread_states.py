@@ -43,7 +43,7 @@ class _MethodDefinition(ctypes.Structure):
 
 
 def unaudited_code_reader() -> Callable[[FrameType], CodeType]:
-    """PyFrame_GetCode as a method of frames. Their `f_code` raises an audit event."""
+    """Returns PyFrame_GetCode as a method of frames. Their `f_code` raises an audit event."""
     definition = machine_code.permanent(_MethodDefinition)
     definition.name, definition.flags = _METHOD_NAME, _NO_ARGUMENTS
     definition.function = machine_code.address_of(ctypes.pythonapi["PyFrame_GetCode"])
@@ -55,7 +55,10 @@ def unaudited_code_reader() -> Callable[[FrameType], CodeType]:
 
 
 def offset_of(value: int) -> int:
-    """Where this thread's PyThreadState holds that value now. Its layout differs by release."""
+    """Finds where this thread's PyThreadState holds that value now.
+
+    Its layout differs by release.
+    """
     state = python_api("PyThreadState_Get")()
     return list((ctypes.c_size_t * _THREAD_STATE_WORDS).from_address(state)).index(value) * WORD
 
@@ -73,7 +76,7 @@ def _words(addresses: Iterable[int], offset: int) -> Iterator[int]:
 
 
 def each_thread_state() -> Iterator[int]:
-    """The main one is last."""
+    """Yields each thread's state, and the main one last."""
     first, interpreter = _first_state()
     # A list's iterator also yields what is appended while it runs.
     found: list[int] = []
@@ -82,7 +85,7 @@ def each_thread_state() -> Iterator[int]:
 
 
 def words_at(offset: int) -> dict[int, int]:
-    """Of each thread's state, by that state."""
+    """Reads the word at that offset of each thread's state."""
     states, addresses = tee(each_thread_state())
     return dict(zip(states, _words(addresses, offset), strict=False))
 
@@ -98,7 +101,9 @@ def idents_by_state() -> dict[int, int]:
 
 @cache
 def _hook_offset() -> int:
-    """Where a PyThreadState keeps its profile function: two words before that one's argument."""
+    """Finds where a PyThreadState keeps its profile function: two words before that one's
+    argument.
+    """
     marker: Any = slice  # Takes a hook's three arguments, and does nothing.
     before = getprofile()
     setprofile(marker)
@@ -109,12 +114,12 @@ def _hook_offset() -> int:
 
 
 def profile_hook_of(thread_state: int) -> ctypes.c_size_t:
-    """The address of that thread's profile function, in place."""
+    """Returns the address of that thread's profile function, in place."""
     return ctypes.c_size_t.from_address(thread_state + _hook_offset())
 
 
 def any_has_a_profile_hook() -> bool:
-    """Python shows a thread only its own."""
+    """Tells whether any thread has a profile hook. Python shows a thread only its own."""
     return any(words_at(_hook_offset()).values())
 
 
@@ -139,7 +144,10 @@ class Gil(ctypes.Structure):
 
 @cache
 def gil_address() -> int:
-    """It begins with the switch interval, and then this thread's state, since we hold it."""
+    """Finds the GIL.
+
+    It begins with the switch interval, and then this thread's state, since we hold it.
+    """
     if sys.version_info >= (3, 12):
         start: int = python_api("PyInterpreterState_Get")()
     else:
@@ -154,7 +162,7 @@ def gil_address() -> int:
 
 @cache
 def gil_layout() -> GilLayout | None:
-    """For a reader in another process. To find it changes nothing here."""
+    """Describes the GIL for a reader in another process. To find it changes nothing here."""
     if gate_trust.why_not_this_python() is None:
         with ignoring(AttributeError, StepscopeError, ValueError):
             numbers = list((ctypes.c_int * (_PTHREAD_BYTES // 4)).from_address(get_ident()))

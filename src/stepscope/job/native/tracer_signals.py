@@ -22,7 +22,10 @@ _HASH_OFFSET = 15 * ctypes.sizeof(ctypes.c_size_t)
 
 
 def hash_tensors_in_c(undo: ExitStack) -> None:
-    """In the types' own slot, which the job cannot see. The value stays the tensor's address."""
+    """Hashes tensors in the types' own slot, which the job cannot see.
+
+    The value stays the tensor's address.
+    """
     get_slot = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)
     identity = machine_code.address_of(libc.labs)
     # The tracer looks at no other subclass.
@@ -41,7 +44,7 @@ def _replace(slot: ctypes.c_size_t, old: int, new: int) -> None:
 
 @cache
 def _filter() -> tuple[int, Any]:
-    """A profile function that passes on the events of Python functions, and where to."""
+    """Returns a profile function that passes on the events of Python functions, and where to."""
     code, target = machine_code.instructions(), machine_code.permanent(ctypes.c_size_t)
     routine = code.drop_c_events + code.load(ctypes.addressof(target)) + code.jump
     return machine_code.executable(routine), target
@@ -57,12 +60,12 @@ class CallFilter:
         self._routine, self._target = _filter()
 
     def insert(self) -> None:
-        """Straight after the tracer's start. It calls no C function itself."""
+        """Puts the filter in, straight after the tracer's start. It calls no C function itself."""
         if self._needed and self._hook.value:
             self._target.value, self._hook.value = self._hook.value, self._routine
 
     def remove(self) -> None:
-        """With the tracer, which torch's stop would not recognise behind it."""
+        """Removes the filter with the tracer, which torch's stop would not recognise behind it."""
         self._needed = False
         # From Python 3.12 it has gone already, with the hooks of all threads.
         alive = self._thread in each_thread_state()

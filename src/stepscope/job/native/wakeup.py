@@ -41,7 +41,7 @@ class _Memory(ctypes.Structure):
 
 @cache
 def _parts() -> tuple[Gil, _Memory, Callable[[Any], None]]:
-    """The GIL itself, the memory for the calls, and the routine that makes them."""
+    """Returns the GIL itself, the memory for the calls, and the routine that makes them."""
     the_gil, memory = Gil.from_address(thread_states.gil_address()), machine_code.permanent(_Memory)
     routine = machine_code.executable(machine_code.instructions().follow_calls)
     memory.urgent, memory.gil.interval = _URGENT, the_gil.interval
@@ -57,7 +57,9 @@ def _interval_as_the_job_set_it() -> int:
 
 
 def _restore_interval() -> None:
-    """Also for the child of a fork that came while we were asking for the GIL."""
+    """Restores the switch interval, also in the child of a fork that came while we asked for the
+    GIL.
+    """
     the_gil, interval = _parts()[0], _interval_as_the_job_set_it()
     if the_gil.interval == _URGENT:
         the_gil.interval = interval
@@ -122,7 +124,9 @@ class Wakeup:
                     os.close(file)
 
     def sleep(self, nanoseconds: int) -> Iterator[object]:
-        """To go through it sleeps. No bytecode runs, so the caller can read the stacks at once.
+        """Returns an iterator that sleeps when it is gone through.
+
+        No bytecode runs, so the caller can read the stacks at once.
 
         The interval is put back first, or the thread that we took it from would ask for it at once.
         """
@@ -140,7 +144,7 @@ class Wakeup:
         self._holder = self._idents.get(seen.holder) if seen.locked == 1 else None
 
     def state_of(self, ident: int) -> ThreadState:
-        """As the last sleep ended."""
+        """Returns a thread's state as the last sleep ended."""
         if ident == self._holder:
             return ThreadState.PYTHON
         if ident not in self._slots:

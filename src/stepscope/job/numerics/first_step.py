@@ -34,7 +34,7 @@ class FirstStepLook:
         self._running: Inspector | None = None
 
     def begin(self) -> None:
-        """At the first optimizer."""
+        """Starts to look, at the first optimizer."""
         if self._is_wanted:
             self._is_wanted = False
             with guarded(lambda why: say(f"the first step's values are not looked at: {why}")):

@@ -83,7 +83,7 @@ class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 class Inspector:
     def __init__(self, *, checks_all: bool, saves_tensors: bool, measures: bool) -> None:
-        """With `measures`, it also follows the modules' sizes and the parameters."""
+        # With `measures`, it also follows the modules' sizes and the parameters.
         self._checks = OperatorChecks(checks_all=checks_all, saves_tensors=saves_tensors)
         self.judge = StepJudge(self._checks)
         self.parameters = parameters.Parameters() if measures else None
@@ -144,7 +144,7 @@ class Inspector:
         self.sees_operators = self._is_pushed
 
     def _may_push(self) -> bool:
-        """The end of a `with` block of the job's would take our mode off, in place of its own."""
+        # The end of a `with` block of the job's would take our mode off, in place of its own.
         modes = torch.overrides._get_current_function_mode_stack()
         if any(type(mode).__name__ != "DeviceContext" for mode in modes):
             return False
@@ -154,7 +154,7 @@ class Inspector:
         return hasattr(sys.modules.get(_COMPILER), _ENTERS_COMPILED_CODE) or not has_compiled
 
     def _suspend(self) -> bool:
-        """Inside the mode's own call it is off the stack, and torch will put it back."""
+        # Inside the mode's own call it is off the stack, and torch will put it back.
         self.sees_operators = False
         modes = torch.overrides._get_current_function_mode_stack() if self._is_pushed else []
         if any(mode is self._mode for mode in modes) and not inside_backward():
@@ -167,7 +167,7 @@ class Inspector:
         return not self._is_pushed
 
     def look(self, call: Callable[..., Any], *args: Any, even_if_off: bool = False) -> None:
-        """Our own failure ends the look, and never the job."""
+        """Makes one of our checks. Our own failure ends the look, and never the job."""
         if not (self._is_on or even_if_off):
             return
         if device_access.graph_captures_underway or not tensors.can_be_read_now():
@@ -316,7 +316,7 @@ class Inspector:
             self.parameters.note_made(parameter, module, name, site_here(name, self._module))
 
     def _wrap_compiler(self, applied: Patch) -> Callable[..., Any]:
-        """With our mode on, compiled code would fail its guards and be compiled again."""
+        # With our mode on, compiled code would fail its guards and be compiled again.
 
         @patching.never_compiled
         def switch(callback: Any) -> Any:
@@ -419,12 +419,15 @@ class Inspector:
 
 
 def _is_in_a_custom_function() -> bool:
-    """Its forward builds no graph, though the job has not asked for that as with no_grad."""
+    # Its forward builds no graph, though the job has not asked for that as with no_grad.
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def take_modes_off() -> None:
-    """Only its own thread can take a mode off, and not at every moment."""
+    """Takes our torch function modes off this thread.
+
+    Only its own thread can take a mode off, and not at every moment.
+    """
     _lingering[:] = [e for e in _lingering if e._thread != get_ident() or not e._suspend()]
 
 

@@ -79,7 +79,10 @@ class OutputCheck:
 
     @property
     def has_made_it(self) -> bool:
-        """An operator in place has overwritten the input that would tell."""
+        """Tells whether the operator itself has made the bad value.
+
+        An operator in place has overwritten the input that would tell.
+        """
         is_unsure = self.site[0].endswith("_") and _is_harmless(self.site[0])
         return not (is_unsure or self.is_backward or any(each.oddity for each in self.inputs))
 
@@ -119,7 +122,7 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def _is_a_view_of(output: Any, args: Sequence[Any]) -> bool:
-    """Such a view has nothing new, and may be of memory that the job has yet to fill."""
+    # Such a view has nothing new, and may be of memory that the job has yet to fill.
     base = output._base
     return base is not None and any(base is e or base is e._base for e in tensors.within(args, 1))
 
@@ -167,7 +170,10 @@ class OperatorChecks:
         self._late_in_the_last_step: OutputCheck | None = None
 
     def wants(self, operator: str, tensor: Any) -> bool:
-        """Half precision overflows in any operator."""
+        """Tells whether an operator's output is to be checked.
+
+        Half precision overflows in any operator.
+        """
         return (
             self.checks_all
             or not _is_harmless(operator)
@@ -176,7 +182,10 @@ class OperatorChecks:
         )
 
     def wants_node(self, node: Any, *, is_placed: bool) -> bool:
-        """A node is placed if a checked call has made it. Custom and compiled ones never are."""
+        """Tells whether a backward node is to be checked.
+
+        A node is placed if a checked call has made it. Custom and compiled ones never are.
+        """
         if self.checks_all or isinstance(node, torch.autograd.function.BackwardCFunction):
             return True
         if not is_placed or _only_reshapes(name := type(node).__name__):
@@ -388,7 +397,10 @@ class StepJudge:
         self._is_bad = self._has_gone_back = False
 
     def end_in_mid_step(self) -> None:
-        """Many jobs end at their first NaN, before that reaches a loss."""
+        """Judges a step that the job never finishes.
+
+        Many jobs end at their first NaN, before that reaches a loss.
+        """
         if self._present is None and self._checks.first_fault(is_backward=False) is not None:
             self._present = self._find(is_backward=False)
 

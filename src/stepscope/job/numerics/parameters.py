@@ -22,7 +22,10 @@ _WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_
 
 
 def instances_of(base: type) -> list[Any]:
-    """No bytecode runs while the heap is listed, since another thread may be building a tuple."""
+    """Finds the instances of a class.
+
+    No bytecode runs while the heap is listed, since another thread may be building a tuple.
+    """
     kinds = [base]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
@@ -106,7 +109,7 @@ class Parameters:
             self._new[id(parameter)] = site, (f"<new {kind}>.{name}", kind)
 
     def note(self, parameter: Any, gradient_rms: float | None) -> None:
-        """After a backward pass."""
+        """Records a parameter after a backward pass."""
         if (values := tensors.local(parameter)) is None:
             return
         record = self._records.get(key := id(parameter))
@@ -198,7 +201,7 @@ def _summary(
 
 
 def _replicas_under_ddp(modules: list[Any]) -> dict[int, list[int]]:
-    """Local SGD lets its replicas drift on purpose."""
+    # Local SGD lets its replicas drift on purpose.
     found: dict[int, list[int]] = {}
     for wrapper in modules:
         if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):

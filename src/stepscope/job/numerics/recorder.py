@@ -31,7 +31,7 @@ class NumericsRecorder:
         self._is_recording = False
 
     def judge_the_step(self) -> bool:
-        """Between two steps. Returns whether a watch has what it waits for."""
+        """Judges the step that has just ended. Returns whether a watch has what it waits for."""
         if self._is_recording and self._found.first_step + self._found.steps < counter.count:
             self._found.steps += 1
             self._inspector.end_step()

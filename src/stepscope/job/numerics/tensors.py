@@ -29,13 +29,16 @@ _SAVED_AS = {torch.float16: "<f2", torch.float32: "<f4", torch.float64: "<f8"}
 
 @contextmanager
 def unseen() -> Iterator[None]:
-    """Selective checkpointing counts the operators that its dispatch mode sees."""
+    """Hides our operators from the job's modes and from autograd.
+
+    Selective checkpointing counts the operators that its dispatch mode sees.
+    """
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
 
 
 def can_be_read_now() -> bool:
-    """Not while torch records operators, in order to run them later or on other data."""
+    """Tells whether values can be read: not while torch records operators to run them later."""
     functorch: Any = torch._C._functorch
     return not torch._C._get_tracing_state() and functorch.peek_interpreter_stack() is None
 
@@ -67,7 +70,7 @@ def within(value: Any, depth: int = 2) -> list[Any]:
 
 
 def is_finite(tensor: Any) -> bool:
-    """A sum is quickest, but can overflow by itself."""
+    """Tells whether all values are finite. A sum is quickest, but can overflow by itself."""
     return isfinite(tensor.sum().item()) or all(map(isfinite, (tensor.amin(), tensor.amax())))
 
 
@@ -157,7 +160,10 @@ def sample_of(tensor: Any) -> Any:
 
 
 def as_npy(tensor: Any) -> bytes:
-    """NumPy has no bfloat16, so that is widened, as the dump converter does."""
+    """Encodes a tensor as a .npy file.
+
+    NumPy has no bfloat16, so that is widened, as the dump converter does.
+    """
     dtype = tensor.dtype if tensor.dtype in _SAVED_AS else torch.float32
     data = bytearray(tensor.numel() * torch.finfo(dtype).bits // 8)
     torch.frombuffer(data, dtype=dtype).view(tensor.shape).copy_(tensor.cpu())

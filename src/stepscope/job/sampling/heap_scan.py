@@ -104,7 +104,7 @@ def _roots(frames: Iterable[FrameType] | None) -> Iterator[tuple[Variable, Any]]
 
 
 def _globals(namespaces: list[tuple[str, dict[str, Any]]]) -> Iterator[tuple[Variable, Any]]:
-    """A notebook's cells share one namespace, and an import puts one object into several."""
+    # A notebook's cells share one namespace, and an import puts one object into several.
     found: dict[tuple[str, int], tuple[Any, list[str]]] = {}
     for file, names in namespaces:
         items = [(str(name), value) for name, value in list(names.items())]
@@ -118,7 +118,10 @@ def _globals(namespaces: list[tuple[str, dict[str, Any]]]) -> Iterator[tuple[Var
 
 
 def variables_of(frame: FrameType) -> list[tuple[str, Any]]:
-    """Before Python 3.13, to read them fills a dictionary, which would keep them alive."""
+    """Returns a frame's variables.
+
+    Before Python 3.13, to read them fills a dictionary, which would keep them alive.
+    """
     shared = {"locals", "vars", "exec", "eval"}.intersection(frame.f_code.co_names)
     if shared or frame.f_trace or not frame.f_code.co_flags & 1:  # CO_OPTIMIZED: a function.
         return []
@@ -135,7 +138,7 @@ def user_modules() -> list[tuple[str, ModuleType]]:
 
 
 def _file_of_its_class(value: Any) -> str | None:
-    """An object's attributes are mostly filled by its own methods, also in an installed package."""
+    # An object's attributes are mostly filled by its own methods, also in an installed package.
     name = str(_namespace(type(value)).get("__module__", ""))
     module, package = sys.modules.get(name), name.partition(".")[0]
     if type(module) is not ModuleType or package in ("torch", *sys.stdlib_module_names):
@@ -182,7 +185,10 @@ def parts_of(value: Any) -> Iterator[tuple[str, str, Any]]:
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
-    """Those of torch's modules are as they are written, with children and parameters among them."""
+    """Returns an object's attributes, and runs none of its code.
+
+    Those of torch's modules are as they are written, with children and parameters among them.
+    """
     with ignoring(AttributeError):
         found = dict(object.__getattribute__(value, "__dict__"))
         if issubclass(type(value), sys.modules["torch"].nn.Module):
@@ -221,7 +227,10 @@ def _with_its_parts(item: Any, depth: int = 3) -> list[Any]:
 
 
 def bytes_each(items: list[list[Any]]) -> int:
-    """A view keeps all of its storage, unless the other entries keep that too."""
+    """Estimates the bytes that one entry keeps alive.
+
+    A view keeps all of its storage, unless the other entries keep that too.
+    """
     storages = [dict(filter(None, map(storage_of, item))) for item in items]
     shared = set.intersection(*map(set, storages)) if len(items) > 1 else set()
     own = sum(size for its in storages for key, size in its.items() if key not in shared)
@@ -315,7 +324,7 @@ def _entry(value: Any, way: Reference, earlier: HeapEntry | None) -> HeapEntry |
 
 def _nodes_back_to(root: Any, number: int) -> int:
     """Gives 0 unless the graph holds that earlier node. It tries the oldest inputs first."""
-    seen, waiting = {root}, [root] * (root._sequence_nr() > number)
+    seen, waiting = {root}, [root] if root._sequence_nr() > number else []
     while waiting and len(seen) < _MOST_NODES:
         inputs = {node for node, _ in waiting.pop().next_functions if node is not None} - seen
         if any(node._sequence_nr() == number for node in inputs):
@@ -343,7 +352,7 @@ def largest_of_about(count: int, frames: Iterable[FrameType]) -> Holder | None:
 
 
 def _lines_that_keep(entry: HeapEntry) -> list[Frame]:
-    """A name is looked for only where it can mean this object."""
+    # A name is looked for only where it can mean this object.
     way, variable = entry.way, entry.way.variable
     users_files = [file for file, _ in user_modules()]
     files = dict.fromkeys(filter(None, [way.class_file, *users_files]))

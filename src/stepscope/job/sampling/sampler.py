@@ -63,7 +63,9 @@ _Wakeup = Wakeup | _PlainWakeup
 
 
 def _look_after(wakeup: _Wakeup, nanoseconds: int) -> tuple[dict[int, list[Call]], int, int]:
-    """The stacks, the time and the step, with no bytecode between the sleep and their reading."""
+    """Returns the stacks, the time and the step, with no bytecode between the sleep and their
+    reading.
+    """
     facts: list[int] = []
     first = chain(
         wakeup.sleep(nanoseconds),
@@ -95,7 +97,7 @@ class Sampler:
         self._random = random.Random()
 
     def run(self, undo: ExitStack, go_on: Callable[[], bool]) -> None:
-        """On a thread of ours, for as long as `go_on`, which is asked after each sample.
+        """Samples on a thread of ours, for as long as `go_on`, which is asked after each sample.
 
         Time is cut into slots, with a sample at a random moment in each: a fixed period would fall
         into step with the loop. A late sample stands for all the moments that passed while native
@@ -196,7 +198,10 @@ class LineSamples:
         self._stacks: list[int] = []
 
     def run(self, go_on: Callable[[], bool]) -> None:
-        """On a thread of ours. Of a stack that stays, the first and the last sample are kept."""
+        """Samples the training thread, on a thread of ours.
+
+        Of a stack that stays, the first and the last sample are kept.
+        """
         table, pause_s = StackTable(self._process), _SHORTEST_PAUSE_S
         opened_at, spent_s = monotonic(), 0.0
         for _ in range(_MOST_SAMPLES):

@@ -107,13 +107,16 @@ def of_the_training_thread(device: str, local_ranks: int) -> Settings:
 
 
 def detects_anomalies() -> bool:
-    """A job may have it on for only a part of each step, so this is asked with every sample."""
+    """Tells whether anomaly detection is on.
+
+    A job may have it on for only a part of each step, so this is asked with every sample.
+    """
     torch = sys.modules.get("torch")
     return torch is not None and torch.is_anomaly_enabled()
 
 
 def dtypes() -> dict[str, int]:
-    """How many values of each kind the optimizer that counts the steps has."""
+    """Returns how many values of each kind the optimizer that counts the steps has."""
     return {str(dtype).removeprefix("torch."): size for dtype, size in _sizes_by("dtype").items()}
 
 

@@ -37,7 +37,7 @@ def _code_reader() -> Callable[[FrameType], CodeType]:
 
 
 def current_stacks(first: Iterable[object] = ()) -> dict[int, list[Call]]:
-    """By thread, the innermost call first, as they are once `first` has been gone through.
+    """Reads each thread's stack, the innermost call first, once `first` has been gone through.
 
     No bytecode runs, and so no other thread, from when the frames are made until they are dropped.
     A frame that we held as its function returned would keep the locals alive: tensors, or a view
@@ -101,7 +101,7 @@ def variable(thread: int, function: CodeType, name: str) -> object:
 
 
 def _collector_off(was_on: list[bool]) -> list[Iterator[None]]:
-    """From Python 3.12, a collection starts only between bytecodes, and so needs no guard."""
+    # From Python 3.12, a collection starts only between bytecodes, and so needs no guard.
     if sys.version_info >= (3, 12):
         return []
     return [map(was_on.append, starmap(gc.isenabled, [()])), starmap(gc.disable, [()])]
@@ -117,7 +117,10 @@ def _go_through(work: Iterator[Any], gc_was_on: list[bool]) -> None:
 
 
 def line_of(code: CodeType, instruction: int) -> int:
-    """A loop's last jump has no line of its own, and is where Python lets go of the GIL."""
+    """Returns the line of an instruction.
+
+    A loop's last jump has no line of its own, and is where Python lets go of the GIL.
+    """
     earlier = [line for start, _, line in code.co_lines() if line and start <= instruction]
     return earlier[-1] if earlier else code.co_firstlineno
 
@@ -142,7 +145,7 @@ class StackTable:
         self._numbers: dict[Frame, int] = {}
 
     def number(self, frames: list[Call]) -> int:
-        """The innermost comes first."""
+        """Numbers a stack whose innermost call comes first."""
         frames = not_too_deep(frames)
         key = (*map(_INSTRUCTION, frames), *map(_address_hash, map(_CODE, frames)))
         if (number := self._by_instructions.get(key)) is None:
@@ -165,7 +168,7 @@ class StackTable:
 
 
 def of_this_thread() -> list[Frame]:
-    """The outermost call first."""
+    """Returns this thread's stack, the outermost call first."""
     frames = (frame for frame, _ in walk_stack(sys._getframe()))
     return [describe(f.f_code, f.f_lasti, f.f_globals.get("__name__")) for f in frames][::-1]
 
@@ -178,7 +181,7 @@ def describe(code: CodeType, instruction: int, module: object) -> Frame:
 
 
 def _with_its_class(code: CodeType, names: dict[str, Any]) -> str:
-    """For Python 3.10."""
+    """Adds its class to a method's name, which Python 3.10 does not record."""
     for kind in [value for value in list(names.values()) if issubclass(type(value), type)]:
         method = vars(kind).get(code.co_name)
         if type(method) is type(describe) and method.__code__ is code:

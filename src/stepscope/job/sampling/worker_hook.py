@@ -32,7 +32,7 @@ def install() -> None:
 
 
 def _hook(module: ModuleType) -> None:
-    """Only a worker makes this call, first of all and with every way of starting it."""
+    # Only a worker makes this call, first of all and with every way of starting it.
     patch(FOR_GOOD, module.signal_handling, "_set_worker_signal_handlers", around(_starting))
 
 

@@ -26,7 +26,7 @@ from stepscope.util.signal_errors import ignoring
 
 
 def sample_into(folder: str, ident: int, native_id: int) -> None:
-    """In a worker that the monitor cannot read, until the folder is gone."""
+    """Samples a worker that the monitor cannot read, from inside it, until the folder is gone."""
     sampler = Sampler(ident, native_id, samples.JOURNAL_PERIOD_S)
     with ExitStack() as undo, ignoring(FileNotFoundError):
         sampler.run(undo, samples.Journal(folder, sampler.process).write)
@@ -70,7 +70,7 @@ _first: tuple[heap_scan.HeapScan, float] | None = None
 
 
 def answer_heap_scan(folder: str) -> None:
-    """In a worker, on the thread that fetches."""
+    """Scans a worker's heap, on the thread that fetches."""
     global _first
     path = Path(folder, f"{os.getpid()}.json")
     if path.exists():
@@ -103,7 +103,10 @@ class HeapScanRequest:
         return waiting and monotonic() < self._until
 
     def close(self) -> list[Holder]:
-        """Workers are alike, so one speaks for all."""
+        """Ends the request, and returns what grows in the workers.
+
+        Workers are alike, so one speaks for all.
+        """
         folder, self._folder, holders = self._folder, None, list[Holder]()
         if folder is not None:
             for path in folder.glob("*.json"):
@@ -127,7 +130,10 @@ _MOST_INDICES, _LONGEST_KEY, _MOST_FILES = 256, 200, 256
 
 
 def note_failed_fetch() -> None:
-    """torch passes on only the traceback's text, and the job's own error must stay as it is."""
+    """Notes which item has failed in this worker.
+
+    torch passes on only the traceback's text, and the job's own error must stay as it is.
+    """
     error = sys.exc_info()[1]
     if error is None or error.__traceback__ is None or not (found := _in_the_traceback(error)):
         return
@@ -142,7 +148,10 @@ def is_a_workers(message: str) -> bool:
 
 
 def failed_fetch(error: BaseException, message: str) -> FailedFetch | None:
-    """Workers fetch ahead, and the job may have caught earlier errors, so it goes by the task."""
+    """Finds the item for which an error was raised.
+
+    Workers fetch ahead, and the job may have caught earlier errors, so it goes by the task.
+    """
     if not is_a_workers(message):
         return _in_the_traceback(error)
     for frame, _ in walk_tb(error.__traceback__):
@@ -176,7 +185,7 @@ def _in_the_traceback(error: BaseException) -> FailedFetch | None:
     has_indices = not issubclass(dataset, sys.modules["torch"].utils.data.IterableDataset)
     batch = variables.get("possibly_batched_index") if has_indices else []
     indices = list(map(_key, batch[:_MOST_INDICES] if type(batch) is list else [batch]))
-    return FailedFetch(dataset.__name__, indices * all(indices), is_a_batch=True)
+    return FailedFetch(dataset.__name__, indices if all(indices) else [], is_a_batch=True)
 
 
 def _item_of(frame: FrameType) -> FailedFetch | None:

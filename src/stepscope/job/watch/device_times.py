@@ -98,7 +98,7 @@ class DeviceTimes:
                     self._pause_unless_far_ahead(began)
 
     def _pause_unless_far_ahead(self, began: _Mark | None) -> None:
-        """A host that is a whole step ahead loses nothing, and its own times would mislead."""
+        # A host that is a whole step ahead loses nothing, and its own times would mislead.
         if began is not None and not began.event.query():
             self._credit_s, self._exposure = _MOST_SAVED_S, 0.0
         else:
@@ -128,7 +128,7 @@ class DeviceTimes:
         self._is_on = self._is_in_a_step = False
 
     def _may_call_the_device(self) -> bool:
-        """A profiler would show our calls as the job's, and a graph would keep them."""
+        # A profiler would show our calls as the job's, and a graph would keep them.
         return not (self._has_failed or self._is_profiled() or self._backend.capturing_a_graph())
 
     def _record(self, ended_phase: str) -> None:
@@ -166,7 +166,7 @@ class DeviceTimes:
         self._exposure = exposed_s / cost_s if cost_s else self._exposure
 
     def _add(self, start: _Mark, end: _Mark) -> None:
-        """A phase includes the device's idle time."""
+        # A phase includes the device's idle time.
         device_us = max(1000 * start.event.elapsed_time(end.event), 0)
         host_us = 1e6 * (end.host_s - start.host_s)
         lag_us = (max if end.queued else min)(self._lag_us, host_us)
@@ -195,12 +195,11 @@ class DeviceTimes:
 
 
 def _allow_for_a_full_queue(forward: _Phase, backward: _Phase) -> None:
-    """The lag cannot grow beyond what the queue holds, however long the device stays busy.
-
-    A host that is far ahead at the end of both passes, and yet no quicker than the device in
-    either, is held back by that queue. A pass may also hold work of the host's, so each counts
-    only for as long as the other makes likely.
-    """
+    # The lag cannot grow beyond what the queue holds, however long the device stays busy.
+    #
+    # A host that is far ahead at the end of both passes, and yet no quicker than the device in
+    # either, is held back by that queue. A pass may also hold work of the host's, so each counts
+    # only for as long as the other makes likely.
     if all(
         each.last_lag_us > _SHORTEST_FULL_QUEUE_US and 2 * each.host_us > each.device_us
         for each in (forward, backward)

@@ -60,7 +60,9 @@ class ExitWatch:
         return self._uncaught or (caught[0] if caught and caught[1] == counter.ticked_at else None)
 
     def note_the_exception_in_flight(self) -> None:
-        """At the exit of a child of multiprocessing, which Python may run while it unwinds."""
+        """Notes the exception at the exit of a child of multiprocessing, which may run as it
+        unwinds.
+        """
         error = sys.exc_info()[1]
         if isinstance(error, SystemExit):
             self.note_exit(error.code, error.__context__)
@@ -68,7 +70,10 @@ class ExitWatch:
             self._uncaught = self._uncaught or _crash_of(error)
 
     def note_the_last_cell(self) -> None:
-        """While none runs. To interrupt one is no failure."""
+        """Notes how a notebook's last cell has failed, while none runs.
+
+        To interrupt one is no failure.
+        """
         shells = getattr(sys.modules.get(_IPYTHON), "InteractiveShell", None)
         result = getattr(getattr(shells, "_instance", None), "last_execution_result", None)
         error = getattr(result, "error_in_exec", None)
@@ -104,7 +109,7 @@ class ExitWatch:
 
 
 def _has_ended_the_script(error: BaseException) -> bool:
-    """A notebook also sets `sys.last_value`, and goes on."""
+    # A notebook also sets `sys.last_value`, and goes on.
     if _IPYTHON in sys.modules and threading.main_thread().is_alive():
         return False
     return notes.has_ended_the_script(error)

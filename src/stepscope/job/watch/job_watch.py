@@ -149,7 +149,7 @@ class CompilerState:
         self.known = Compiler(tuple(worst[:_MOST_KEPT]), tuple(self._breaks.values()))
 
     def _add(self, record: Any, step: int) -> None:
-        """The record of the attempt that meets the limit has a number, and no name."""
+        # The record of the attempt that meets the limit has a number, and no name.
         number, _, earlier = str(getattr(record, "compile_id", "")).rpartition("/")
         if getattr(record, "co_name", None):
             self._frames[number] = Frame(
@@ -209,7 +209,10 @@ class JobWatch:
         meter.words[Word.CHORES_AT] = 0
 
     def take_fatal_file(self, descriptor: int) -> None:
-        """A later monitor opens the same file again."""
+        """Takes the file for the stack of a fatal signal.
+
+        A later monitor opens the same file again.
+        """
         if self._fatal_file is None:
             self._fatal_file, meter.words[Word.CHORES_AT] = Descriptor(descriptor), 0
         else:
@@ -219,7 +222,7 @@ class JobWatch:
         return self._refusals, self._device_times.finished if self._device_times else deque()
 
     def close(self) -> None:
-        """At exit, and in the child of a fork."""
+        """Removes the hooks, at exit and in the child of a fork."""
         self._wanted = self.out_of_memory.on = False
         self._hooks.close()
         self.endings.watch_exits(on=False)
@@ -263,7 +266,7 @@ class JobWatch:
         self._count_the_work()
 
     def _count_the_work(self) -> None:
-        """The chores come once more as the step that is counted ends."""
+        # The chores come once more as the step that is counted ends.
         if meter.work is not None:
             meter.work = None
             self.work.end(counter.count)

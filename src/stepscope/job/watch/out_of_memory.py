@@ -33,7 +33,7 @@ def memory_use_now(
     requested: int | None = None,
     frames: Iterable[FrameType] | None = None,
 ) -> MemoryUse:
-    """What holds the memory, at the moment when there is no more.
+    """Finds what holds the memory, at the moment when there is no more.
 
     Runs no operator, and no code of a tensor subclass. `frames` default to this thread's.
     """
@@ -110,13 +110,13 @@ class _Census:
             with ignoring(*heap_scan.UNREADABLE):
                 kind, size = heap_scan.container_type(each.value), 0
                 if storage := self._storage_here(each.value):
-                    size, what = storage[1] * (storage[0] not in listed), _shape(each.value)
+                    size, what = storage[1] if storage[0] not in listed else 0, _shape(each.value)
                     listed.add(storage[0])
                 elif kind and not any(heap_scan.parts_of(each.value)):
                     items = heap_scan.last_items(each.value)
                     inner = [s[0] for i in items for s in map(self._storage_here, i) if s]
                     is_here = not listed.issuperset(inner) or (not inner and self._device == "cpu")
-                    size = kind.__len__(each.value) * heap_scan.bytes_each(items) * is_here
+                    size = kind.__len__(each.value) * heap_scan.bytes_each(items) if is_here else 0
                     what = f"{kind.__len__(each.value):,} entries"
                 if size:
                     code = each.variable.function
@@ -124,7 +124,7 @@ class _Census:
         return sorted(held, key=lambda each: -each.bytes)[:_MOST_LISTED]
 
     def count_the_activations(self, found: list[Reference]) -> None:
-        """What a node saves counts for the module whose parameter was last used before it."""
+        # What a node saves counts for the module whose parameter was last used before it.
         tensors = (e.value for e in found if issubclass(type(e.value), self._torch.Tensor))
         nodes = list(seen := {each.grad_fn for each in tensors} - {None})
         for node in nodes:
@@ -158,7 +158,7 @@ def _shape(value: Any) -> str:
 
 
 def _saved_by(node: Any) -> Iterator[Any]:
-    """To unpack them could run the job's hooks. Older releases of torch offer nothing else."""
+    # To unpack them could run the job's hooks. Older releases of torch offer nothing else.
     for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
         with ignoring(RuntimeError):
             saved = getattr(node, name)
@@ -185,7 +185,7 @@ class OutOfMemoryObserver:
                     backend.when_initialised(partial(self._attach_to, backend))
 
     def attach(self) -> None:
-        """Once the job has initialised a device. It cannot be undone."""
+        """Attaches to the allocator, once the job has initialised a device. It cannot be undone."""
         if not self._attached and (backend := current_backend()).runtime is not None:
             self._attach_to(backend)
 
@@ -196,7 +196,10 @@ class OutOfMemoryObserver:
                 backend.on_out_of_memory(self._refused)
 
     def _refused(self, device: int, requested: int, *_: int) -> None:
-        """On the thread that asked. What it raises would take the place of the job's error."""
+        """Notes a refusal, on the thread that asked.
+
+        What it raises would take the place of the job's error.
+        """
         self._count += 1
         if self.on and (self._count <= _AT_ONCE or monotonic() - self._saved_at > _THEN_EVERY_S):
             self._saved_at = monotonic()

@@ -106,7 +106,10 @@ class StepValueProbe:
 
     @patching.never_compiled
     def note(self, series: int, value: Any) -> None:
-        """It runs in every step, where each call into code that has gone cold costs much."""
+        """Notes one value of this step.
+
+        It runs in every step, where each call into code that has gone cold costs much.
+        """
         step = counter.count
         try:
             if self._device_step < step < self._next_device_step:
@@ -163,7 +166,7 @@ class StepValueProbe:
         return self._mailboxes[key]
 
     def _pay(self, cost_s: float) -> None:
-        """A copy from a device is a launch, so of short steps only some are read."""
+        # A copy from a device is a launch, so of short steps only some are read.
         if (step := counter.count) != self._device_step:
             self._costs_s.append(0)
             self._device_step = step
@@ -174,7 +177,7 @@ class StepValueProbe:
         self._next_device_step = step + gap
 
     def _note_the_weights(self) -> None:
-        """At the first bad loss, they tell whether the step before had already gone wrong."""
+        # At the first bad loss, they tell whether the step before had already gone wrong.
         began, is_first = perf_counter(), counter.count > self._bad_step + 1
         self._bad_step = counter.count
         if is_first and began > self._checks_weights_at:
@@ -196,7 +199,10 @@ class StepValueProbe:
             self._give_up(error)
 
     def install(self, undo: ExitStack) -> None:
-        """It comes again and again, since a job may import a library only as it first saves."""
+        """Hooks the calls that save a checkpoint.
+
+        It comes again and again, since a job may import a library only as it first saves.
+        """
         if meter.values is None and not self._has_failed:
             meter.values = self
             undo.callback(setattr, meter, "values", None)
@@ -221,7 +227,7 @@ class StepValueProbe:
         return save
 
     def _note_save(self, saved: object, target: object) -> None:
-        """A lone tensor is no checkpoint. An open file has a name, and a writer has a path."""
+        # A lone tensor is no checkpoint. An open file has a name, and a writer has a path.
         try:
             path = getattr(target, "path", target)
             path = path if isinstance(path, str | os.PathLike) else getattr(path, "name", None)

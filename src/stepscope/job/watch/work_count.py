@@ -83,7 +83,10 @@ class WorkCount:
         self._step, self._hooks = step, _hooks_so_far()
 
     def drew(self, batch: object, began: float, iterator: object = None) -> None:
-        """A loader's batch takes the place of those that it has drawn from loaders inside it."""
+        """Notes a batch that a loader has drawn.
+
+        A loader's batch takes the place of those that it has drawn from loaders inside it.
+        """
         with guarded(self._give_up):
             while self._batches and next(reversed(self._batches)) > began:
                 self._batches.popitem()
@@ -110,7 +113,7 @@ class WorkCount:
             return
         is_whole = sum(graph.nodes for graph in graphs) < _MOST_NODES
         # Like graphs are those of micro-batches. Unlike ones, as in a GAN, share one batch.
-        largest = sorted(graphs, key=lambda graph: graph.batch)[-1:] * is_whole
+        largest = sorted(graphs, key=lambda graph: graph.batch)[-1:] if is_whole else []
         of_the_graphs = [g.batch for g in graphs for like in largest if g.nodes == like.nodes]
         batches = [batch for batch in self._batches.values() if batch.samples] or of_the_graphs
         self.latest = Work(
@@ -119,7 +122,7 @@ class WorkCount:
             samples=sum(batch.samples for batch in batches),
             tokens=sum(batch.tokens for batch in batches),
             nodes=sum(graph.nodes for graph in graphs),
-            elements=sum(graph.elements for graph in graphs) * is_whole,
+            elements=sum(graph.elements for graph in graphs) if is_whole else 0,
             hooks=_hooks_so_far() - self._hooks,
             # A pass that skips the reduction may still make collectives of the model's own.
             reductions=max(
@@ -141,7 +144,10 @@ def _hooks_so_far() -> int:
 
 
 def _collectives_so_far() -> int:
-    """Of the default group. A back end of someone else's may not count them."""
+    """Counts the collectives of the default group.
+
+    A back end of someone else's may not count them.
+    """
     with ignoring(RuntimeError):
         if (distributed := process_group()) is not None:
             return int(distributed.group.WORLD._get_sequence_number_for_group())
@@ -189,7 +195,7 @@ def _size_of(batch: object, declared: int) -> Batch:
 
 
 def _has_input_ids(batch: Any) -> bool:
-    """Hugging Face's models take those with the batch first."""
+    # Hugging Face's models take those with the batch first.
     batch = _without_user_dict(batch)
     return issubclass(type(batch), dict) and dict.__contains__(batch, "input_ids")
 

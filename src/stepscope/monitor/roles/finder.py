@@ -102,7 +102,7 @@ class Finder:
                     self._noted |= {pid: note} if note[1] in ray_jobs else {}
 
     def _above(self, pid: int) -> list[int] | None:
-        """None for a process that does not descend from the job, or that is one of ours."""
+        """Returns None for a process that does not descend from the job, or that is one of ours."""
         chain = [pid]
         while (known := self._known.get(chain[-1])) is not None and known[0] not in chain:
             chain.append(known[0])
@@ -148,7 +148,7 @@ def is_a_helper(stack: Stack) -> bool:
 
 
 def role_of(found: FoundProcess, stack: Stack) -> str | None:
-    """None for a child of multiprocessing that has yet to reach its function.
+    """Names a process's role, or gives None for a child that has yet to reach its function.
 
     The stack is empty if it cannot be read.
     """
@@ -174,7 +174,7 @@ def _from_the_entry(stack: Stack) -> Stack:
 
 
 def _entry(found: FoundProcess, called: Stack, title: str) -> str:
-    """A library's function says less than its title for the process."""
+    # A library's function says less than its title for the process.
     frame = called[0]
     *owners, name = frame.function.split(".")
     if name == "run" and owners and owners[-1] != "<locals>":
@@ -231,7 +231,7 @@ class EndingWatch:
         return None
 
     def read(self, moment: float) -> ProcessEnding:
-        """Once it has ended, at that moment or a little later."""
+        """Reads how it has ended, at that moment or a little later."""
         if (crash := self.crash()) is not None:
             return ProcessEnding("exited", crash)
         if (code := self._exit_code.read()) is None:

@@ -92,12 +92,16 @@ class AgentlessProcess(Watched):
 
     @property
     def is_patient(self) -> bool:
-        """It is taking long to reach its function, and others must not wait for that."""
+        """Tells whether it is taking long to reach its function, so that others must not wait for
+        that.
+        """
         return self._last is not None and monotonic() - self._found_at > _NAMED_SOON_S
 
     @property
     def is_somewhere_new(self) -> bool:
-        """It has stood still where it may be stuck, and its stack has not been read there."""
+        """Tells whether it has stood still where it may be stuck, and its stack has not been read
+        there.
+        """
         if (last := self._last) is None or last.stack or not self._is_asleep:
             return False
         is_idle = self._is_recognised and last.doing is WorkState.WAITING
@@ -105,13 +109,19 @@ class AgentlessProcess(Watched):
 
     @property
     def only_launches(self) -> bool:
-        """A worker may run programs as its work, and a driver waits for its workers at the end."""
+        """Tells whether it only waits for the programs that it starts.
+
+        A worker may run programs as its work, and a driver waits for its workers at the end.
+        """
         identity = self.context.identity
         mostly = 2 * self._counted_as_a_launcher >= self._counted
         return self._launches and mostly and not (identity.is_a_worker or identity.names_a_role)
 
     def has_ended(self) -> bool:
-        """The clock of its time on a core costs least to read, and stops for good as it ends."""
+        """Tells whether the process has ended.
+
+        The clock of its time on a core costs least to read, and stops for good as it ends.
+        """
         if self._ended_at is not None:
             return True
         now, before, earlier_ns = time.time(), self._checked_at, self._cpu_ns
@@ -136,7 +146,7 @@ class AgentlessProcess(Watched):
         self._note_the_ending(time.time() - 10 * _TOLD_AFTER_S, time.time() - _TOLD_AFTER_S)
 
     def _note_the_ending(self, earliest: float, latest: float) -> None:
-        """Others may fail because of it, so a failure of its own gets the earlier time."""
+        # Others may fail because of it, so a failure of its own gets the earlier time.
         self._ended_at = round(latest, 3)
         self._ending, self.gone_at = self.ending_watch.read(earliest), monotonic()
         self.state = self._ending.state
@@ -147,7 +157,10 @@ class AgentlessProcess(Watched):
         read: Callable[[], dict[int, role_samples.ThreadSnapshot] | None] | None,
         sleeps: Sleeps,
     ) -> None:
-        """With no reader, the kernel still tells whether it runs, and where it sleeps."""
+        """Takes one sample.
+
+        With no reader, the kernel still tells whether it runs, and where it sleeps.
+        """
         now, cpu_ns, last = monotonic(), processes.cpu_ns(self.pid), self._last
         share = (cpu_ns - self._cpu_ns_at_the_look) / 1e9 / (now - self._looked_at)
         self._cpu_ns_at_the_look, self._looked_at = cpu_ns, now
@@ -177,7 +190,8 @@ class AgentlessProcess(Watched):
             self._without_a_stack(look, has_run=bool(share))
         self._counted += 1
         self._counted_as_a_launcher += self._launches
-        self.looks += [look] * self.is_listed
+        if self.is_listed:
+            self.looks.append(look)
 
     def _place(self) -> bytes:
         with suppress(OSError):
@@ -195,14 +209,14 @@ class AgentlessProcess(Watched):
         return RoleSample(time.time(), doing, stack)
 
     def _without_a_stack(self, look: RoleSample, *, has_run: bool) -> None:
-        self.need += (look.doing is not WorkState.WAITING) + 100 * self.is_somewhere_new
+        self.need += (look.doing is not WorkState.WAITING) + (100 if self.is_somewhere_new else 0)
         if self.why_unread is not None and self.backoff.failures > 1:
             self._launches = self.starts_workers and not has_run
             if not self.is_named:
                 self._name(())
 
     def _name(self, stack: Stack) -> None:
-        """A process may have given itself a title since it was found."""
+        # A process may have given itself a title since it was found.
         self.found.words = processes.command(self.pid)
         if (role := finder.role_of(self.found, stack)) is not None:
             self.context.identity, self.is_named = replace(self.context.identity, role=role), True
@@ -223,7 +237,7 @@ class AgentlessProcess(Watched):
         return status
 
     def publish_any_news(self) -> None:
-        """The heartbeat is in one file for all."""
+        """Writes the status if it has changed. The heartbeat is in one file for all."""
         news = self.state, self.event_log.revision, self._is_suspended, self.starts_workers
         if news != self._said:
             status = self.describe()
@@ -236,7 +250,7 @@ class AgentlessProcess(Watched):
         self.roles.add(unwritten)
 
     def withdraw(self) -> None:
-        """Also what an earlier monitor has written."""
+        """Removes its files, also those that an earlier monitor has written."""
         self.is_listed, self._said = False, object()
         self.remove_files(stacks.file_name(self.start_up_run, 0, "asked.json"))
 
@@ -268,7 +282,9 @@ class Readers:
         return process in self._readers
 
     def give(self, wanted: Iterable[AgentlessProcess], kept: Collection[AgentlessProcess]) -> None:
-        """To as many of those as there is room for, without taking one from `kept`."""
+        """Gives readers to as many of those as there is room for, without taking one from
+        `kept`.
+        """
         for process in wanted:
             if process in self._readers or not process.backoff.due:
                 continue
@@ -280,7 +296,9 @@ class Readers:
             self._start(process)
 
     def deal_out(self, outsiders: Collection[AgentlessProcess]) -> None:
-        """First to those that have no name yet, and then to those whose work has gone unread."""
+        """Gives readers first to those that have no name yet, and then to those whose work has gone
+        unread.
+        """
         now = monotonic()
         earned, self._counted_at = (now - self._counted_at) / _A_START_EVERY_S, now
         self._reserve = min(self._reserve + earned, _STARTS_IN_RESERVE)
@@ -301,7 +319,10 @@ class Readers:
                 self.take_back(process)
 
     def read(self, process: AgentlessProcess) -> dict[int, role_samples.ThreadSnapshot] | None:
-        """By the kernel's number for each thread. None unless a reader has them at once."""
+        """Reads its threads, by the kernel's number for each.
+
+        None unless a reader has them at once.
+        """
         if process not in self._readers:
             return None
         outside = self._readers[process][0]
@@ -346,7 +367,7 @@ class Readers:
 
 
 def _state(pid: int, thread: int) -> ThreadState:
-    """Who holds the GIL is not known here."""
+    # Who holds the GIL is not known here.
     with suppress(OSError):
         if processes.read(f"/proc/{pid}/task/{thread}/stat").rpartition(b") ")[2][:1] == b"R":
             return ThreadState.NATIVE

@@ -45,7 +45,7 @@ class TimedSamples:
                 process.event_log.outcome(request.id, "opened", "recording by the clock")
         self._waiting = [] if why else wanted
         turns = ceil(len(wanted) / MOST_READERS)
-        self._turn_s = max((config.seconds or 0) / turns, _SHORTEST_TURN_S * (turns > 1))
+        self._turn_s = max((config.seconds or 0) / turns, _SHORTEST_TURN_S if turns > 1 else 0.0)
         self._sampled: dict[AgentlessProcess, _Sampled] = {}
         self.due_at = self._turn_began = monotonic()
 
@@ -147,7 +147,7 @@ class Requests:
 
     @property
     def due_at(self) -> float | None:
-        """None unless the readers are needed here."""
+        """Returns when the readers are next needed here, if at all."""
         if self._samples is not None:
             return self._samples.due_at
         return monotonic() + _STACKS_EVERY_S if self._owe_stacks else None
@@ -191,7 +191,7 @@ class Requests:
     def _try_to_begin(
         self, request: Request, listed: list[AgentlessProcess], *, has_agents: bool
     ) -> None:
-        """A process that is listed only later still takes part, for a few seconds."""
+        # A process that is listed only later still takes part, for a few seconds.
         if monotonic() < self._read_at + without_steps.FIRST_STEP_WITHIN_S:
             for process in (each for each in listed if each not in self._asked):
                 self._asked.add(process)

@@ -56,7 +56,7 @@ class EndedWorkers:
         self._most_at_once = _FEWEST_KEPT
 
     def add(self, process: Watched) -> None:
-        """Once its last files are written."""
+        """Takes a worker in, once its last files are written."""
         if process.last_status is not None and process.last_status.start_up_run is not None:
             self._waiting.append(process)
 
@@ -102,7 +102,7 @@ def _name_of_the_log(process: Watched) -> str:
 
 
 def _role_log_of(process: Watched) -> str:
-    """It is cut just past the limit. One that has been rotated gives its older, full half."""
+    # It is cut just past the limit. One that has been rotated gives its older, full half.
     for suffix in (".1", ""):
         for home in process.context.control.homes:
             with suppress(OSError):
@@ -152,7 +152,7 @@ class AgentlessWatch:
         self._thread = self._thread or start_thread(partial(self._run, launch), lambda why: None)
 
     def hurry(self) -> None:
-        """The last agent has ended, and the others are about to."""
+        """Wakes the watch, since the last agent has ended and the others are about to."""
         self._is_ending = True
         os.write(self._wake, b"!")
 
@@ -233,7 +233,9 @@ class AgentlessWatch:
         shortest_s, longest_s = _SEARCH_EVERY_S
         rest_s = 0 if found else (thread_time() - began) / _SEARCH_CPU
         is_early = any(time.time() - each.since < EARLY_S for each in watched) or not watched
-        self._search_at = monotonic() + min(max(rest_s / (1 + 9 * is_early), shortest_s), longest_s)
+        self._search_at = monotonic() + min(
+            max(rest_s / (10 if is_early else 1), shortest_s), longest_s
+        )
         for each in found:
             with suppress(OSError, StepscopeError):  # It has ended, or another monitor has it.
                 self._adopt(each)
@@ -322,7 +324,7 @@ class AgentlessWatch:
         self._requests.poll(listed, has_agents=bool(self._agents))
 
     def _beat(self, listed: list[AgentlessProcess]) -> None:
-        """The file has the name of a run that is in it, so that it is cleaned away with that."""
+        # The file has the name of a run that is in it, so that it is cleaned away with that.
         self._beat_at = monotonic() + (HEARTBEAT_OF_MANY_S if len(listed) > _MANY else HEARTBEAT_S)
         earlier, self._heartbeat_file = self._heartbeat_file, None
         for first in listed[:1]:
@@ -334,7 +336,7 @@ class AgentlessWatch:
                 os.unlink(f"{home}/{status.NODES}/{earlier}")
 
     def _finish(self, process: AgentlessProcess) -> None:
-        """One that had no part in a job, and has ended well, leaves nothing behind."""
+        # One that had no part in a job, and has ended well, leaves nothing behind.
         if self._requests is not None:
             self._requests.forget(process)
         ending = process.describe()
@@ -342,7 +344,7 @@ class AgentlessWatch:
         if process.is_listed and (has_news or ending.state == "dead"):
             process.flush()
             self._publish(process)
-            process.copy_to_the_mirror(MIRRORED_WITHIN_S * bool(process.trouble))
+            process.copy_to_the_mirror(MIRRORED_WITHIN_S if process.trouble else 0.0)
             self._let_go(process)
             self._ended.add(process)
         else:
@@ -369,7 +371,7 @@ class AgentlessWatch:
 
 
 def _is_a_loaders_worker(found: FoundProcess) -> bool:
-    """Its stack would tell too, but at far more cost."""
+    # Its stack would tell too, but at far more cost.
     with suppress(OSError):
         if processes.read(f"/proc/{found.pid}/comm") == b"pt_data_worker\n":
             return True

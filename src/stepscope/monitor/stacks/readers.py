@@ -78,12 +78,18 @@ class Austin:
 
     @property
     def is_starting(self) -> bool:
-        """To ask it for a round would then mean to wait."""
+        """Tells whether Austin has yet to print anything.
+
+        To ask it for a round would then mean to wait.
+        """
         self._has_begun = self._has_begun or bool(self._output.poll(0))
         return not self._has_begun and monotonic() < self._stopped_at + STARTS_WITHIN_S
 
     def rounds(self) -> Iterator[dict[int, list[CallSite]]]:
-        """Each has the stacks that were read whole, by thread. It stops when this is closed."""
+        """Yields rounds, each with the stacks that were read whole, by thread.
+
+        It stops when this is closed.
+        """
         stopped_us = 1e6 * (monotonic() - self._stopped_at)
         if self.is_starting:
             stopped_us, self._has_begun = 0, bool(self._output.poll(1000 * STARTS_WITHIN_S))
@@ -108,7 +114,7 @@ class Austin:
         os.close(self._terminal)
 
     def _rounds(self) -> Iterator[tuple[int, dict[int, bytes]]]:
-        """A round ends with the main thread. If that has no line, a thread comes a second time."""
+        # A round ends with the main thread. If that has no line, a thread comes a second time.
         lines: dict[int, bytes] = {}
         rest, since_us, deadline = b"", 0, monotonic() + _ANSWERS_WITHIN_S
         while self._output.poll(max(deadline - monotonic(), 0) * 1000) and monotonic() < deadline:
@@ -130,7 +136,7 @@ class Austin:
 
 
 def _calls(line: bytes) -> list[CallSite] | None:
-    """None for a stack that moved while it was read, or has a name that is not ASCII."""
+    """Returns None for a stack that moved while it was read, or has a name that is not ASCII."""
     try:
         return list(map(_call, line.split(b";"))) if line else []
     except ValueError:
@@ -157,7 +163,7 @@ class Unwinder:
             raise StepscopeError(f"Python cannot read this process ({describe(error)})") from None
 
     def rounds(self) -> Iterator[dict[int, list[CallSite]]]:
-        """By thread. A round is empty if a stack moved while it was read."""
+        """Yields the stacks by thread. A round is empty if a stack moved while it was read."""
         while True:
             try:
                 threads = self._unwinder.get_stack_trace()
@@ -226,11 +232,14 @@ class StackReader:
         self._reader: Austin | Unwinder | None = None
 
     def is_ready(self) -> bool:
-        """A thread that samples other processes too asks this first, so that it never waits."""
+        """Tells whether a read would return at once.
+
+        A thread that samples other processes too asks this first, so that it never waits.
+        """
         return not self._started().is_starting
 
     def calls(self, thread: int) -> dict[int, list[CallSite]] | None:
-        """Of all threads that could be read, or None if that one could not."""
+        """Reads the stacks of all threads that can be read, or gives None if that one cannot."""
         rounds: Any = self._started().rounds()
         with closing(rounds):
             return next((found for found in islice(rounds, _TRIES) if thread in found), None)
@@ -286,7 +295,7 @@ class StackReader:
         return self._read(_NATIVE_ID, pthread + gil.native_id_offset)[0]
 
     def _without_the_gil(self, thread: int, holder: int | None) -> ThreadActivity:
-        """The file has "running", or the number of a system call and its arguments."""
+        # The file has "running", or the number of a system call and its arguments.
         if (gil := self._gil) is None:
             return ThreadActivity(ThreadState.UNKNOWN, holder)
         with open(f"/proc/{self.pid}/task/{thread}/syscall", "rb", buffering=0) as file:

@@ -33,7 +33,7 @@ class ThreadStacks(NamedTuple):
 
 
 def read_thread_stacks(process: JobProcess, samples: ProcessSampler) -> ThreadStacks:
-    """It may take seconds."""
+    """Reads where each thread stands, which may take seconds."""
     is_suspended = process.is_stopped
     with suppress(StepscopeError):
         return ThreadStacks(
@@ -57,7 +57,10 @@ def read_thread_stacks(process: JobProcess, samples: ProcessSampler) -> ThreadSt
 
 
 def stacks_of_an_actor(found: Threads) -> Threads:
-    """Ray's main thread has none of the user's code, where an actor is threaded or asynchronous."""
+    """Picks the thread that stands for a Ray actor.
+
+    Ray's main thread has none of the user's code, where an actor is threaded or asynchronous.
+    """
     if found.training and found.training[-1].module == "ray._private.worker":
         working = (t for t in found.threads if role_samples.may_serve_the_job(tuple(t.frames)))
         if (first := next(working, None)) is not None:
@@ -75,7 +78,7 @@ class StackRequests:
         self._last = self._read()
 
     def poll(self) -> str | None:
-        """The id of a new request."""
+        """Returns the id of a new request."""
         last, self._last = self._last, self._read() or self._last
         return None if self._last == last else self._last
 
@@ -93,7 +96,7 @@ class StackAnswers:
         self._answered: str | None = None
 
     def answer(self, request: str) -> None:
-        """On a thread of its own, so that a frozen rank holds up no other."""
+        """Answers a request on a thread of its own, so that a frozen rank holds up no other."""
         if request != self._answered:
             self._answered = request
             start_thread(

@@ -23,7 +23,9 @@ class ThreadSnapshot(NamedTuple):
 def at_work(
     main: ThreadSnapshot, others: Iterable[ThreadSnapshot], frames: Frames, *, takes_steps: bool
 ) -> tuple[WorkState, Stack]:
-    """A server's main thread waits while another works, so that one then stands for the process.
+    """Tells whether a process works, and where.
+
+    A server's main thread waits while another works, so that one then stands for the process.
 
     If all wait, it is the one that is deepest in the user's code, where a request may be stuck.
     """
@@ -61,7 +63,7 @@ def may_serve_the_job(stack: Stack) -> bool:
 
 
 def _serves_the_job(thread: ThreadSnapshot, frames: Frames) -> bool:
-    """A library's own threads, and one that only wakes now and then, do not."""
+    # A library's own threads, and one that only wakes now and then, do not.
     if not may_serve_the_job(thread.stack):
         return False
     origins, leaf = set(map(classify.origin, thread.stack)), thread.stack[-1]
@@ -72,7 +74,9 @@ def _serves_the_job(thread: ThreadSnapshot, frames: Frames) -> bool:
 
 
 def until_the_next_moment_s(period_s: float) -> float:
-    """The moments follow from the clock alone, so every node takes the same ones.
+    """Returns the time until all processes are next sampled.
+
+    The moments follow from the clock alone, so every node takes the same ones.
 
     Each slot has one at random. A slot of twice the length takes that of one of its halves, so
     monitors with different periods still meet.

@@ -42,7 +42,7 @@ class SamplerThread:
         start_thread(self._run, lambda why: None)
 
     def add(self, process: JobProcess) -> ProcessSampler:
-        """On any thread. Ranks run the same code, so they share its frames."""
+        """Adds a process, on any thread. Ranks run the same code, so they share its frames."""
         cwd, has_class_names = process.hello.launch.cwd, sys.version_info >= (3, 11)
         self._frames = {c: f for c, f in self._frames.items() if self._is_in_use(f)}
         frames = self._frames.setdefault(
@@ -54,7 +54,10 @@ class SamplerThread:
         return samples
 
     def wait_for_its_readers(self, seconds: float) -> None:
-        """They would end with us anyway, but a container's first process may never reap them."""
+        """Waits for the stack readers to end.
+
+        They would end with us anyway, but a container's first process may never reap them.
+        """
         deadline = monotonic() + seconds
         while self._all and monotonic() < deadline:
             sleep(0.005)
@@ -76,7 +79,10 @@ class SamplerThread:
                 self._sample(first, len(active))
 
     def period_with_roles_s(self) -> float:
-        """On any thread. All processes of such a job are looked at in the same moments."""
+        """Returns the time between samples in a job with roles, on any thread.
+
+        All processes of such a job are looked at in the same moments.
+        """
         is_early = perf_counter() < (self._first_step_at or self._began) + EARLY_S
         active = [each for each in list(self._all) if each.is_on]
         cost_s = len(active) * self._cost_s + self.cost_of_outsiders_s
@@ -95,7 +101,7 @@ class SamplerThread:
             samples.take(self.period_with_roles_s() if samples.has_roles else period_s, ranks)
         # Bounded, since the first sight of a stack costs far more than later ones.
         cost_s = WITH_AUSTIN * (thread_time() - began)
-        cost_s = min(cost_s, max(2 * self._cost_s, 4 * _USUAL_COST_S * samples.has_roles))
+        cost_s = min(cost_s, max(2 * self._cost_s, 4 * _USUAL_COST_S if samples.has_roles else 0.0))
         self._cost_s += (cost_s - self._cost_s) / 20
 
 
@@ -176,7 +182,7 @@ class WindowWorkers:
             sleep(JOURNAL_PERIOD_S)
 
     def _sample_into(self, folder: str, sampled: "dict[int, _Worker]") -> None:
-        """One sample in each slot of time, at a random moment of it."""
+        """Takes one sample in each slot of time, at a random moment of it."""
         began = slot = monotonic()
         inode, ranks = os.stat(folder).st_ino, self._process.context.identity.local_size
         while self._is_busy() and os.stat(folder).st_ino == inode:

@@ -42,7 +42,7 @@ class Workers:
         self._folder, self._frames = folder, frames
 
     def living(self) -> list[int]:
-        """It clears away the files of those that have ended."""
+        """Lists the living workers, and clears away the files of those that have ended."""
         pids = []
         with suppress(OSError):
             for pid in map(int, filter(str.isdecimal, os.listdir(self._folder))):
@@ -52,7 +52,7 @@ class Workers:
                     pids.append(pid)
         return sorted(pids)
 
-    def ask_for_leave(self) -> None:
+    def request_ptrace_permission(self) -> None:
         """Yama has turned us away from their parent, so each of them must let us in too."""
         link = Path(self._folder, notes.MONITOR)
         with suppress(OSError):
@@ -66,7 +66,7 @@ class Workers:
         return StackReader(pid, gil, self._frames)
 
     def stacks(self, pids: list[int]) -> list[WorkerStack]:
-        """Of those that can be read. They may also be other children."""
+        """Reads the stacks of those that can be read. They may also be other children."""
         found = []
         for pid in pids:
             with suppress(OSError, StepscopeError), closing(self.reader(pid)) as outside:
@@ -128,7 +128,7 @@ class _Asleep(NamedTuple):
 
 
 def _time_on_a_core(pid: int, threads: tuple[int, ...]) -> bytes | None:
-    """The same for as long as none of those threads runs."""
+    """Returns a mark that stays the same for as long as none of those threads runs."""
     with suppress(OSError):
         files = (f"/proc/{pid}/task/{thread}/schedstat" for thread in threads)
         return found if (found := b"".join(map(_read, files)))[:2] != b"0 " else None
@@ -211,13 +211,13 @@ class ProcessSampler:
             if not self._has_asked_for_leave:
                 self._has_asked_for_leave = True
                 self._process.send(messages.AllowReading(os.getpid()))
-                self.workers.ask_for_leave()
+                self.workers.request_ptrace_permission()
             raise StepscopeError(FORBIDDEN) from None
 
     # On the sampler's thread.
 
     def take(self, period_s: float, ranks: int) -> None:
-        """Time is cut into slots, with a sample at a random moment in each."""
+        """Takes one sample. Time is cut into slots, with a sample at a random moment in each."""
         process, now = self._process, monotonic()
         # The last slot may not have begun yet, and with roles the next is chosen by the clock.
         began, self._slot_began = self._slot_began, max(self._slot_began, self._slot_ends, now)
@@ -278,7 +278,7 @@ class ProcessSampler:
             self._asked.sample = owed._replace(us=owed.us + sample.us)
 
     def _repeat_if_asleep(self, sample: StackSample) -> bool:
-        """Most processes of a job with roles are waiting, and that is far cheaper to find out."""
+        # Most processes of a job with roles are waiting, and that is far cheaper to find out.
         if (asleep := self._asleep) is None or monotonic() > asleep.until:
             return False
         if _time_on_a_core(self._process.pid, asleep.threads) != asleep.time_on_a_core:
@@ -308,7 +308,7 @@ class ProcessSampler:
         self._backoff.failed()
 
     def _from_outside(self, sample: StackSample) -> tuple[StackSample, bool]:
-        """Also returns whether it has a stack."""
+        """Samples from outside, and also returns whether the sample has a stack."""
         process, outside = self._process, self._outside
         if outside is None or not self._backoff.due:
             return sample, False
@@ -371,7 +371,7 @@ class ProcessSampler:
         return sample._replace(holder=None if is_ours else held_by), True
 
     def _workers_are_starting(self, stack: Stack) -> bool:
-        """A worker makes itself known once it has imported everything."""
+        # A worker makes itself known once it has imported everything.
         if not any(frame.function.endswith("._try_get_data") for frame in stack):
             return False
         process, known = self._process, self.workers.living()
@@ -383,7 +383,7 @@ class ProcessSampler:
         return False
 
     def _sleeps_for_the_device(self, stack: Stack, target: Target | None) -> bool:
-        """Such a wait counts as time in an operator, just as one that spins does."""
+        # Such a wait counts as time in an operator, just as one that spins does.
         if not stack or self._process.facts.device in (None, "CPU"):
             return False
         line = self.frames.text(stack[-1])
@@ -434,7 +434,7 @@ class ProcessSampler:
         self.on_sample(sample)
 
     def _sample_a_worker(self, us: int) -> None:
-        """Workers are alike, so one at a time stands for all."""
+        # Workers are alike, so one at a time stands for all.
         if not self.wants_workers or self._worker_samples >= _SAMPLES_OF_A_WORKER:
             self._close_the_workers_reader()
         if not self.wants_workers or self._backoff.failures:

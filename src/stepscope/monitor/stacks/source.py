@@ -66,7 +66,7 @@ class Outline:
 
 
 def _ending(loop: _Loop) -> LoopEnd:
-    """A `for` that sleeps and may leave early tries something again and again."""
+    # A `for` that sleeps and may leave early tries something again and again.
     ways_out = ast.Break | ast.Return | ast.Raise | ast.Yield | ast.YieldFrom
     leaves = any(isinstance(each, ways_out) for each in ast.walk(loop))
     if leaves and "sleep" in _called(loop):
@@ -80,7 +80,7 @@ def _ending(loop: _Loop) -> LoopEnd:
 
 
 def _counts(loop: ast.While) -> bool:
-    """What it only tries to add, as from a queue, may never come."""
+    # What it only tries to add, as from a queue, may never come.
     inside = [node for statement in loop.body for node in ast.walk(statement)]
     if any(isinstance(node, ast.Try | ast.With | ast.Continue) for node in inside):
         return False
@@ -109,7 +109,7 @@ def _is_a_sleep(statement: ast.stmt) -> bool:
 
 
 def _polling_sleeps(loop: ast.While) -> Iterator[ast.stmt]:
-    """A sleep among other calls stands for work, and so does one in a loop that never ends."""
+    # A sleep among other calls stands for work, and so does one in a loop that never ends.
     called, rest = _called(loop.test), [each for each in loop.body if not _is_a_sleep(each)]
     leaves = any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(loop))
     ends = leaves or not (isinstance(loop.test, ast.Constant) or {*called} & {*_CLOCKS})
@@ -157,7 +157,7 @@ def _feeds_back(loop: _Loop, line: int) -> bool:
 
 
 def _first_arguments(statement: ast.stmt) -> list[ast.AST]:
-    """Those that are constants, such as the dimension of an `argmax`, are left out."""
+    # Those that are constants, such as the dimension of an `argmax`, are left out.
     calls = [each for each in ast.walk(statement) if isinstance(each, ast.Call)]
     return [first for call in calls for first in [*call.args, *call.keywords][:1] if _names(first)]
 
@@ -168,7 +168,7 @@ def _plain_targets(target: ast.expr) -> list[ast.Name]:
 
 
 def _written(statement: ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr) -> set[str]:
-    """A call such as `tokens.append(token)` writes to its object."""
+    # A call such as `tokens.append(token)` writes to its object.
     if isinstance(statement, ast.Expr):
         function = getattr(statement.value, "func", None)
         return _names(function.value) if isinstance(function, ast.Attribute) else set()
@@ -192,7 +192,7 @@ class Frames:
     """Adds what is not read from outside to a frame: its module, and its function's class."""
 
     def __init__(self, root: Path, cwd: Path, *, has_class_names: bool = False) -> None:
-        """The two folders are the process's, as we reach them. In a container they are not ours."""
+        # The two folders are the process's, as we reach them. In a container they are not ours.
         self._root, self._cwd, self._has_class_names = root, cwd, has_class_names
         # By file, where the process itself has told.
         self.modules: dict[str, str] = {}
@@ -217,7 +217,7 @@ class Frames:
             if is_around and code.startswith("with "):
                 names.update(re.findall(r"(\w+)\s*[:,]", code))
             released.update(re.findall(r"(\w+)\.release\(", code))
-            names |= set(re.findall(r"(\w+)\.acquire\(", code * (not is_own_line))) - released
+            names |= set(re.findall(r"(\w+)\.acquire\(", "" if is_own_line else code)) - released
             if not indent or (is_around and code.startswith(("def ", "async def "))):
                 break
         return names
@@ -256,7 +256,7 @@ class Frames:
         return ""
 
     def _parse(self, file: str) -> list[tuple[str, int, int]]:
-        """The outermost first."""
+        """Lists a file's functions, the outermost first."""
         found, queue = [], list[tuple[ast.AST, str]]()
         with suppress(SyntaxError, ValueError, RecursionError):
             queue.append((ast.parse(self._source(file)), ""))

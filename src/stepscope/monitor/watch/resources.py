@@ -108,7 +108,7 @@ class Readings:
         return msgspec.convert(reading | {"time": round(time.time(), 3)}, DeviceHealth)
 
     def _tenants(self, process: JobProcess, pids: list[int]) -> int:
-        """In a container the driver gives the host's ids, so processes can only be counted."""
+        # In a container the driver gives the host's ids, so processes can only be counted.
         ours = {pid for each in self._devices for pid in (each.pid, *each.facts.children)}
         if process.pid in pids:
             return sum(not _is_of_the_job(pid, process) for pid in {*pids} - ours)
@@ -120,7 +120,9 @@ class Readings:
 
 
 def _is_of_the_job(pid: int, rank: JobProcess) -> bool:
-    """Such as a server for generation, which was started with the same control folder."""
+    """Tells a process that was started with the same control folder, such as a server for
+    generation.
+    """
     with suppress(OSError):
         theirs, own = processes.environ(pid), processes.environ(rank.pid)
         is_armed_alike = all(theirs.get(name) == own.get(name) for name in SWITCHES)
@@ -129,7 +131,7 @@ def _is_of_the_job(pid: int, rank: JobProcess) -> bool:
 
 
 def _has_a_device(pid: int) -> bool:
-    """A fork inherits its parent's mappings, but is nothing to the driver."""
+    # A fork inherits its parent's mappings, but is nothing to the driver.
     with suppress(OSError):
         mapped = (processes.has_mapped(pid, name) for name in ("/dev/nvidia", "/dev/davinci"))
         return any(mapped) and not processes.is_a_fork(pid)
@@ -201,7 +203,7 @@ class Gauges:
         return resources.children(self._pid, parents, self._used("processes"))
 
     def _threads(self) -> Gauge:
-        """Each time that they have doubled, the job is asked where they stand."""
+        # Each time that they have doubled, the job is asked where they stand.
         gauge, asked = resources.threads(self._pid), self._threads_asked
         self._threads_then = self._threads_then or gauge.used
         if asked is not None and asked.done():
@@ -214,14 +216,14 @@ class Gauges:
         return gauge
 
     def _shared_memory(self) -> Gauge:
-        """Other jobs use it too, so only what this one has mapped counts."""
+        # Other jobs use it too, so only what this one has mapped counts.
         whole = resources.space("/dev/shm")
         if self._shared is None or abs(whole.used - self._shared[0]) > _SHARED_MEMORY_STEP:
             self._shared = whole.used, *resources.in_shared_memory(self._pid)
         return Gauge(self._shared[1], whole.free, self._shared[2])
 
     def _copied_pages(self) -> Gauge | None:
-        """One worker stands for all. What it still shares is all that it can yet copy."""
+        # One worker stands for all. What it still shares is all that it can yet copy.
         if not (workers := self._samples.workers.living()):
             return None
         own, shared = resources.private_bytes(workers[0])
@@ -275,7 +277,7 @@ class Neighbours:
         return busiest({name: round(cores * seconds, 2) for name, cores in others.items()})
 
     def _list(self) -> None:
-        """Other runs' threads may be reading the last listing, so it is replaced whole."""
+        # Other runs' threads may be reading the last listing, so it is replaced whole.
         began, used_ns, cores = monotonic(), dict[int, int](), dict[tuple[int, str], float]()
         gap_s = began - self._listed_at
         for pid in processes.every_pid():
@@ -335,7 +337,7 @@ class Conditions:
             period.neighbours = neighbours_of_this_node.of(self._process.pid, seconds)
 
     def _gauges_if_they_answer(self) -> dict[str, Gauge]:
-        """A dead mount or a stuck driver can block these, just when a hang is to be told."""
+        # A dead mount or a stuck driver can block these, just when a hang is to be told.
         found: dict[str, Gauge] = {}
         if self._reading is None or not self._reading.is_alive():
             is_first = self._reading is None
@@ -387,7 +389,7 @@ class Conditions:
 
 @lru_cache(1)
 def _traffic(second: int) -> dict[str, int]:
-    """Read once for all the ranks whose periods end together."""
+    """Reads the node's traffic once for all the ranks whose periods end together."""
     return resources.traffic()
 
 

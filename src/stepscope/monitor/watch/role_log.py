@@ -33,7 +33,7 @@ class RoleRecorder:
         self._home: Path | None = None
 
     def added_to(self, status: Status) -> Status:
-        """What its last looks have shown."""
+        """Adds to a status what the last samples have shown."""
         if recent := list(self._recent):
             status.working_share = round(1 - recent.count(WorkState.WAITING) / len(recent), 2)
             status.is_working = recent[-1] is not WorkState.WAITING
@@ -58,7 +58,7 @@ class RoleRecorder:
         self._home = None
 
     def _note_progress(self, looks: list[RoleSample]) -> None:
-        """Brief tasks leave no look in between them, but each is read from a pipe."""
+        # Brief tasks leave no look in between them, but each is read from a pipe.
         doings, now = {look.doing for look in looks}, time.time()
         since_s, self._noted_at = now - self._noted_at, now
         if WorkState.WORKING not in doings:
@@ -74,7 +74,7 @@ class RoleRecorder:
         return False
 
     def _add(self, home: Path, looks: list[RoleSample]) -> None:
-        """Unless the last write went to this very file, the line defines all that it uses."""
+        # Unless the last write went to this very file, the line defines all that it uses.
         if self._home != home:
             self._frames, self._stacks = {}, {}
         self._home, path = None, home / self._name

@@ -84,7 +84,7 @@ class CallTree:
         return node
 
     def path(self, node: int) -> list[int]:
-        """From it up to the outermost call."""
+        """Lists the nodes from this one up to the outermost call."""
         nodes = []
         while node != ROOT:
             nodes.append(node)
@@ -102,7 +102,7 @@ class CallTree:
         return self._numbers.setdefault((parent, frame), len(self._nodes) - 1)
 
     def with_definitions(self, period: Period) -> Period:
-        """Of the nodes and frames that no earlier call has given."""
+        """Adds to a period the nodes and frames that no earlier call has given."""
         nodes = {}
         for node in period.nodes_in_use:
             while node not in self._defined_nodes:
@@ -114,7 +114,7 @@ class CallTree:
         return replace(period, nodes=nodes, frames={number: self._frames[number] for number in new})
 
     def only_for(self, periods: list[Period]) -> tuple["CallTree", list[Period]]:
-        """A new tree with just their nodes, and them with its numbers."""
+        """Returns a new tree with just their nodes, and them with its numbers."""
         used = {ROOT}
         for period in periods:
             for node in period.nodes_in_use:
@@ -138,7 +138,7 @@ def renumbered(period: Period, new: dict[int, int]) -> Period:
 
 
 def merged(first: Period, second: Period) -> Period:
-    """The second follows the first."""
+    """Merges two periods, of which the second follows the first."""
     memory = first.memory | second.memory
     return Period(
         start=first.start,
@@ -185,7 +185,7 @@ def _added_cpu(first: CpuUse | None, second: CpuUse | None) -> CpuUse | None:
 
 
 def compacted(period: Period, tree: CallTree) -> Period:
-    """With a bounded size, and the same total time."""
+    """Shrinks a period to a bounded size, with the same total time."""
     weights: Counter[tuple[int, int, int]] = Counter()
     totals: Counter[int] = Counter()
     for node, kind, state, us in period.samples:
@@ -243,7 +243,7 @@ def _frames(tree: CallTree, nodes: Iterable[int]) -> set[Frame]:
 
 
 def _with_fewer_buckets(histogram: dict[int, int]) -> dict[int, int]:
-    """Thin ones join the next, which moves a quantile by a few percent of the steps at most."""
+    # Thin ones join the next, which moves a quantile by a few percent of the steps at most.
     if len(histogram) <= _MOST_BUCKETS:
         return histogram
     least, fewer, held = sum(histogram.values()) / _MOST_BUCKETS, {}, list[int]()
@@ -306,7 +306,10 @@ class PeriodBuilder:
         self._counted: tuple[int | None, set[object]] = None, set()
 
     def build(self, tree: CallTree, *, last: bool) -> Period | None:
-        """From the end of the one before. None while it is too early to judge the steps."""
+        """Builds the period from the end of the one before.
+
+        None while it is too early to judge the steps.
+        """
         known = len(self._earlier_us) + sum(map(len, list(self._new_steps)))
         now = time.time()
         if known < _FEWEST_STEPS and now - self._start < _LONGEST_WAIT_S and not last:
@@ -339,7 +342,7 @@ class PeriodBuilder:
         self._long = dict(plain[long, :2][-_MOST_KNOWN:].tolist())
 
     def _are_long(self, steps: Steps) -> NDArray[np.bool_]:
-        """Where the count starts again, something else has become the step, with its own pace."""
+        # Where the count starts again, something else has become the step, with its own pace.
         restarts = np.flatnonzero(np.diff(steps[:, 0], prepend=self._known_up_to) <= 0)
         long = []
         for index, counted_alike in enumerate(np.split(steps[:, 1], restarts)):
@@ -371,7 +374,9 @@ class PeriodBuilder:
             if kind is not SampleKind.ORDINARY_STEP:
                 self._count_calls(period, tree, node, step, us)
             elif stack and state in (ThreadState.NATIVE, ThreadState.BLOCKED) and is_on_a_device:
-                period.sync_us += us * classify.is_a_sync(self._frames.text(stack[-1]))
+                line = self._frames.text(stack[-1])
+                if classify.is_a_sync(line):
+                    period.sync_us += us
             period.samples.append((node, int(kind), state, us))
             period.sample_count += 1
             if target is not None:
@@ -384,7 +389,7 @@ class PeriodBuilder:
     def _count_calls(
         self, period: Period, tree: CallTree, leaf: int, step: int | None, us: int
     ) -> None:
-        """A step that is shorter than its sample's slot also stands for those that it missed."""
+        # A step that is shorter than its sample's slot also stands for those that it missed.
         if self._counted[0] != step:
             self._counted = step, set()
         weight = 1.0 if step is None else max(us / max(self._long[step], 1), 1)
@@ -412,7 +417,7 @@ class RunFile:
         self._written: tuple[Path, int, bytes] | None = None
 
     def resume(self, log: RunLog) -> None:
-        """With what an earlier monitor has written."""
+        """Goes on from what an earlier monitor has written."""
         nodes = {node: self.tree.node(stack) for node, stack in log.stacks.items()}
         self._periods = [renumbered(period, nodes) for period in log.periods]
 
@@ -447,7 +452,7 @@ class InferenceLoops:
     """Finds the user's loops that run the model with no gradient, by a stack and its source."""
 
     def __init__(self, frames: Frames, found: list[InferenceLoop]) -> None:
-        """It adds to `found`."""
+        # It adds to `found`.
         self._frames, self._found = frames, found
         self._seen: set[Stack] = set()
 
@@ -462,7 +467,9 @@ class InferenceLoops:
         in_a_block = any(outline.has_no_gradients(frame.line) for frame, outline in outlines)
         loops = [
             InferenceLoop(frame.file, frame.function, *loop)
-            for frame, outline in outlines * (in_a_block or classify.has_no_gradients(calls))
+            for frame, outline in (
+                outlines if in_a_block or classify.has_no_gradients(calls) else []
+            )
             for loop in outline.loops_around(frame.line)
         ]
         # The innermost that feeds back, as when tokens are drawn within a loop over prompts.
@@ -481,7 +488,7 @@ _SMALLEST_WAIT = 0.1
 
 @lru_cache(1)
 def _free_bytes(second: int) -> int | None:
-    """Read once for all the ranks whose periods end together."""
+    """Reads the free memory once for all the ranks whose periods end together."""
     return free_bytes()
 
 
@@ -534,11 +541,11 @@ class RunRecorder:
             self._new_captures()
 
     def flush(self, writer: ControlWriter, memory: dict[str, int], *, last: bool) -> None:
-        """With `last`, nothing is kept back."""
+        """Adds the finished period to the log. With `last`, nothing is kept back."""
         now, ranks = time.time(), self._process.context.identity.local_size
         length_s = min(_SHARE_OF_THE_RUN * (now - self._header.started), _LONGEST_S)
         length_s = max(length_s, _SHORTEST_S, min(ranks * _SHORTEST_FOR_A_RANK_S, _SUM_EVERY_S))
-        every_s = min(length_s, _SUM_EVERY_S) * (1 + self._process.is_one_of_many)
+        every_s = min(length_s, _SUM_EVERY_S) * (2 if self._process.is_one_of_many else 1)
         if not last and now - self._summed_at < every_s:
             return
         self._complete_header()

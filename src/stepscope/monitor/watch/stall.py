@@ -84,7 +84,7 @@ class Progress:
         self.begin()
 
     def begin(self) -> None:
-        """As a pause may begin."""
+        """Starts to watch, as a pause may begin."""
         self._seen, self._stack = self._samples.count, self._samples.last_stack
         self._counted_at, self._has_run, self._runs = 0.0, False, False
         self._counts: dict[int, Counters] = {}
@@ -156,7 +156,7 @@ class Progress:
         return is_in_one or bool(_COMPUTES.search(self._samples.frames.text(stack[-1])))
 
     def _waits_for_others(self, stack: Stack) -> bool:
-        """Such a wait may spin, or wake all the time."""
+        # Such a wait may spin, or wake all the time.
         line, is_on_a_device = (
             self._samples.frames.text(stack[-1]),
             self._process.facts.device != "CPU",
@@ -177,7 +177,8 @@ class Progress:
         for frame in (each for each in stack[::-1] if classify.origin(each) in _OWN):
             beside = (f for f in stepping if classify.function_of(f) == classify.function_of(frame))
             of_the_steps = {first for each in beside for first, _ in self._endings_around(each)}
-            found += [LoopEnd.WITH_ITS_ITEMS] * classify.is_anonymous(frame)
+            if classify.is_anonymous(frame):
+                found.append(LoopEnd.WITH_ITS_ITEMS)
             for first, ends in self._endings_around(frame):
                 if first in of_the_steps:
                     return found
@@ -217,8 +218,9 @@ class Progress:
         if any(each.stored_bytes > _BULK_OF_OTHERS for each in added.values()):
             return [ProgressSign(Sign.SURE, SAVING)]
         added[process.pid] = added[process.pid].since(own)
-        may_help = [process.pid] * classify.is_a_wait(stack) + self.new_children
-        may_help += children * (classify.activity(stack) in (Activity.COMPILATION, Activity.LOADER))
+        may_help = ([process.pid] if classify.is_a_wait(stack) else []) + self.new_children
+        if classify.activity(stack) in (Activity.COMPILATION, Activity.LOADER):
+            may_help += children
         helps = any(added[pid].runs(seconds) and self._may_work(pid) for pid in may_help)
         moves = any(_moves_bulk(each, _BULK_OF_OTHERS) for each in added.values())
         if not process.ticked_at:  # Any start-up may take `hang_s`, so only a sure sign adds to it.
@@ -226,7 +228,7 @@ class Progress:
             computes = (
                 self._runs and self._samples.lately[-1].state != ThreadState.BLOCKED and not waits
             )
-            return [ProgressSign(Sign.SURE)] * (computes or helps or moves or bool(grown))
+            return [ProgressSign(Sign.SURE)] if computes or helps or moves or grown else []
         return [ProgressSign(Sign(helps or moves or bool(grown)))]
 
     def _has_grown(self, pid: int, resident_bytes: int) -> bool:
@@ -312,7 +314,7 @@ class Health:
 
     @property
     def limit_s(self) -> float:
-        """From the last step."""
+        """Returns how long after the last step the process counts as stalled."""
         return self.quiet_s - self.still_s + self._limit_s
 
     def poll(self, longest_step_s: float | None, hang_s: float) -> None:
@@ -333,7 +335,7 @@ class Health:
             # The others may hang on a rank that is suspended alone, and its evidence tells that.
             self._stirred_at, self._moved_at = now, self._moved_at if person == SUSPENDED else now
         known_s = max((self._pauses_s.get(place, 0) for place in self._places), default=0)
-        self._limit_s = max(usual_s, _PAUSES * known_s + _SHORTEST_S * bool(known_s))
+        self._limit_s = max(usual_s, _PAUSES * known_s + (_SHORTEST_S if known_s else 0.0))
         if not ticked_at and not self.waits_for_a_lock:  # A start-up has no pace to go by.
             self._limit_s = max(self._limit_s, hang_s - (self._stirred_at - self._moved_at))
         self.runs_the_model = now - self._in_model_at < min(usual_s, self.quiet_s)
@@ -342,7 +344,7 @@ class Health:
         self.pause = person or (None if self.stalled else self._other_pause(stack, usual_s))
 
     def _awaited_person(self, stack: Stack) -> str | None:
-        """To stop a job that hangs does not end its hang."""
+        # To stop a job that hangs does not end its hang.
         process, state = self._process, processes.state(self._process.thread)
         if state in _BY_THE_KERNELS_STATE:
             return None if self.stalled else _BY_THE_KERNELS_STATE[state]
@@ -442,11 +444,13 @@ class StallEvidence:
 
     @property
     def is_saved(self) -> bool:
-        """For the pause that the rank is in."""
+        """Tells whether the evidence is saved for the pause that the rank is in."""
         return self._saved_after == self._process.ticked_at
 
     def poll(self) -> None:
-        """Again each time that the stall has doubled, since other ranks may have moved on."""
+        """Saves the evidence again each time that the stall has doubled, since other ranks may have
+        moved on.
+        """
         ticked_at, quiet_s = self._process.ticked_at, self._health.quiet_s
         if not self._health.overdue:  # It may stall later in this pause, and somewhere else.
             self._begun = self._saved_after = self._has_a_stack_after = None
@@ -488,7 +492,7 @@ class StallEvidence:
             process.on_news()
 
     def _tell_the_health(self, stall: Stall, found: messages.Threads) -> None:
-        """Another thread or a child may do the work that the training thread waits for."""
+        # Another thread or a child may do the work that the training thread waits for.
         progress = self._health.progress
         running = (pid for pid in progress.new_children if processes.state(pid) == "R")
         unread = [] if stall.workers else list(filter(_runs_python, running))[:_MOST_CHILDREN]
@@ -502,7 +506,7 @@ class StallEvidence:
         self._health.waits_for_a_lock = is_named or any(w.is_alone_after_a_fork for w in fetching)
 
     def _save_collectives(self, step: int) -> None:
-        """In the form of torch's own dumps."""
+        """Saves the collectives in the form of torch's own dumps."""
         found: messages.RecordedCollectives | None = self._process.call(
             messages.RecordedCollectives | None,
             _RECORDER_ANSWERS_WITHIN_S,
@@ -537,7 +541,7 @@ def _runs_python(pid: int) -> bool:
 
 
 def _joined(dumps: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """An entry that a later dump has again, with its stack, keeps its place."""
+    # An entry that a later dump has again, with its stack, keeps its place.
     entries = (entry for dump in dumps for entry in dump.get("entries", []))
     return list({(e["process_group"][0], e["record_id"]): e for e in entries}.values())
 

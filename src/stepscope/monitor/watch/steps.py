@@ -52,18 +52,18 @@ class RingReader:
         return self._written - self._next
 
     def mark_as_written(self) -> None:
-        """A later monitor goes on from here."""
+        """Notes where a later monitor is to go on."""
         self._process.words[Word.RECORDS_READ] = self._next
 
     def new_steps(self, model_share: float) -> Steps | None:
-        """A row for each step since the last call, with `step_log.COLUMNS` but the last."""
+        """Returns a row for each step since the last call, with `step_log.COLUMNS` but the last."""
         written = self._written
         if (steps := self._steps(self._next, written, model_share)) is not None:
             self._next = written - 1  # The last record stays, as the start of the next step.
         return steps
 
     def earlier_steps(self, count: int) -> Steps | None:
-        """The last of those that an earlier monitor has read."""
+        """Returns the last of those that an earlier monitor has read."""
         return self._steps(self._next - count, self._next + 1, 1.0)
 
     @property
@@ -194,7 +194,10 @@ class StepBuffer:
 
     @property
     def longest_s(self) -> float | None:
-        """Of an ordinary step, or of a long one that keeps coming. None with too few steps."""
+        """Returns the longest time of an ordinary step, or of a long one that keeps coming.
+
+        None with too few steps.
+        """
         if self.usual_us is None:
             return None
         walls = sorted(row[1] for row in self._latest)
@@ -394,7 +397,9 @@ class StepTimes:
 
     @property
     def usual_step_time(self) -> float | None:
-        """None until there are enough samples to outvote the slow first steps."""
+        """Returns the usual step time, once there are enough samples to outvote the slow first
+        steps.
+        """
         times = list(self._step_times)
         return median(times) if len(times) >= _FEWEST_FOR_A_USUAL_TIME else None
 

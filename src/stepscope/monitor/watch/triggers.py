@@ -24,8 +24,8 @@ _BLOCK = 100
 _LASTING = 3
 # In logarithms of the odds. Chance reaches it about once in e to that power steps.
 _EVIDENCE = 14
-# Real noise comes in spells, which this many steps in a row show.
-_SPELL = 24
+# Real noise comes in bursts, which this many steps in a row show.
+_BURST = 24
 _LONGEST_DOUBT = 300
 
 
@@ -82,10 +82,10 @@ class SlowdownDetector:
         clipped = list(map(self._clipped, self._known))
         mean = fmean(clipped)
         shift = fmean(self._clipped(value + self._rise) for value in known) - mean
-        spells = [fmean(clipped[n : n + _SPELL]) for n in range(0, count - _SPELL + 1, _SPELL)]
+        bursts = [fmean(clipped[n : n + _BURST]) for n in range(0, count - _BURST + 1, _BURST)]
         noise = max(
             pstdev(clipped, mean),
-            sqrt(_SPELL) * pstdev(spells) * (len(spells) > 5) if spells else 0,
+            sqrt(_BURST) * pstdev(bursts) if len(bursts) > 5 else 0,
         )
         # Few known steps give the usual pace only roughly.
         unsure = 1 + _FEWEST_KNOWN / count
@@ -309,12 +309,12 @@ class ModelShare:
 
     @property
     def waiting(self) -> float:
-        """The share of that time that goes to blocking calls of torch.distributed."""
+        """Returns the share of that time that goes to blocking calls of torch.distributed."""
         looks = list(self._waiting)
         return round(sum(looks) / len(looks), 3) if looks else 0.0
 
     def share(self, usual_us: int | None) -> float:
-        """Of the time that no probe measures."""
+        """Returns the model's share of the time that no probe measures."""
         looks, self._pace_us = list(self._in_model), self._pace_us or usual_us
         ratio = usual_us / self._pace_us if usual_us and self._pace_us else 1
         if max(ratio, 1 / ratio) > _ANOTHER_PACE and len(looks) > _FEWEST_LOOKS:

@@ -94,7 +94,9 @@ class Vitals:
 
     @property
     def is_stalled(self) -> bool:
-        """Not before the evidence is saved, or a report would have to guess."""
+        """Tells whether it has stalled, but only once the evidence is saved, or a report would have
+        to guess.
+        """
         return self.health.stalled and self.evidence.is_saved
 
     @property
@@ -105,7 +107,7 @@ class Vitals:
         return process.facts.crash and process.facts.crash.without_secrets()
 
     def _stack(self) -> Stack:
-        """A server may do its work on any thread."""
+        # A server may do its work on any thread.
         look, is_a_server = self.samples.last_look, not self._process.facts.will_train
         return look.stack if look and is_a_server else self.samples.last_stack
 
@@ -177,7 +179,7 @@ class Watcher:
             self._run_log = RunRecorder(self.process, samples, self.steps)
 
     def poll(self) -> None:
-        """Otherwise the steps are read only for each heartbeat."""
+        """Reads the steps if they are needed before the next heartbeat."""
         is_eager = self.steps.usual_us is None or self.config.trigger_factors
         if is_eager or self._ring.unread > SLOTS // 4 or self.values.unread > VALUE_SLOTS // 4:
             self.read_steps()
@@ -218,7 +220,9 @@ class Watcher:
             self.alarms.append(alarm)
 
     def write_run_log(self, writer: ControlWriter, *, last: bool) -> None:
-        """After the step log's lines, so that a later monitor need not read those steps again."""
+        """Writes the run log. Call it after the step log, so that a later monitor need not read
+        those steps again.
+        """
         self._ring.mark_as_written()
         if self.config.watch and self._run_log is not None:
             memory = {n.removesuffix("_bytes"): b for n, b in self.steps.memory.items() if b}
@@ -312,7 +316,7 @@ class StackDumps:
                     self._frozen.unlink()
 
     def _look_for_a_hang(self, hang_s: float) -> None:
-        """A job that runs backward or replays graphs is not hung."""
+        # A job that runs backward or replays graphs is not hung.
         process, steps, now = self._process, self._watcher.steps, perf_counter()
         quiet_s = now - process.ticked_at if process.ticked_at else 0
         limit_s = max(hang_s, 2 * steps.recurring_us / 1e6)
