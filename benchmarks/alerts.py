@@ -87,7 +87,7 @@ def healthy():
 def senders_of(folder):
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
-        if f"{folder}/control" in words and any("alerts.once" in word for word in words):
+        if "stepscope.fleet.alert_once" in words and any(f"{folder}/control" in w for w in words):
             yield process
 
 

@@ -35,6 +35,7 @@ from stepscope.analysis.trace.operators import Arithmetic, SourceLines
 from stepscope.errors import StepscopeError, describe
 from stepscope.store.files import read_document, write_atomically
 from stepscope.util.process_pool import map_in_pool
+from stepscope.util.stderr import as_unicode
 
 _WORTH_A_POOL = 20 << 20
 
@@ -113,7 +114,7 @@ def _digest(trace: Trace, source: Path) -> Digest:
     return Digest(
         version=VERSION,
         rank=rank + trace.rank_offset,
-        source=source.name.encode(errors="replace").decode(),
+        source=as_unicode(source.name),
         source_bytes=_size(source),
         has_operators=bool(timeline.is_operator.any()),
         steps=steps,
@@ -212,3 +213,8 @@ def _try(
         return error
     except MemoryError:
         return StepscopeError("there is too little memory to read it. Try --jobs 1, or fewer steps")
+
+
+def main(trace: str) -> None:
+    """Stores a trace's digest, as the program that a job starts for `"analyse": true`."""
+    store_digest(Path(trace))

@@ -12,6 +12,7 @@ from stepscope.analysis.model.digest import Digest
 from stepscope.analysis.read.sources import ASCEND_OUTPUT
 from stepscope.classify import Place, Stack
 from stepscope.store.samples import Frame
+from stepscope.util.stderr import as_unicode
 
 # Where each rank's timeline is, and which of its steps is a typical one.
 
@@ -32,7 +33,7 @@ def trace_files(by_source: Mapping[Path, list[Digest]], chosen: list[Digest]) ->
         path = next((p for p in views if p.name.endswith((".json", ".gz")) and p.is_file()), None)
         if path is not None and digests and id(digests[0]) in wanted:
             steps = sorted(digests[0].steps, key=lambda step: step.duration_us)
-            text = str(path.absolute()).encode(errors="replace").decode()
+            text = as_unicode(str(path.absolute()))
             found.append(TraceFile(digests[0].rank, text, steps[(len(steps) - 1) // 2].step))
     return sorted(found, key=lambda trace: trace.rank)
 

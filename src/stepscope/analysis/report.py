@@ -45,6 +45,7 @@ from stepscope.store.job_facts import Compiler, Work
 from stepscope.store.numerics import Inspection
 from stepscope.store.samples import Frame
 from stepscope.store.status import Status
+from stepscope.util.stderr import as_unicode
 
 VERSION = 1
 _OF_OTHER_ROLES = (Basis.ROLES, Basis.ANOTHER_ROLE)
@@ -208,18 +209,18 @@ def analyse_found(
     )
     return Report(
         version=VERSION,
-        path=_valid(remote.shown(found.folder)),
+        path=as_unicode(remote.shown(found.folder)),
         findings=findings,
         step_us=table.step_us,
         phases_us=phases,
         straggler=evidence.straggler,
         operators=means.mean_operators(digests, lambda digest: digest.operators),
         kernels=means.mean_operators(digests, lambda digest: digest.kernels),
-        notes=[_valid(_completed(note, folder)) for note in (*about_the_run(evidence), *notes)],
+        notes=[as_unicode(_completed(note, folder)) for note in (*about_the_run(evidence), *notes)],
         accepted=accepted,
-        control=folder and _valid(folder),
+        control=folder and as_unicode(folder),
         hot_places=hot_places,
-        problems=list(map(_valid, collected.problems)),
+        problems=list(map(as_unicode, collected.problems)),
         ranks=digests,
         history=collected.history,
         modules=means.mean_modules(digests),
@@ -270,7 +271,7 @@ def _with_the_folder(finding: Finding, folder: str | None) -> Finding:
 
 
 def _completed(text: str, folder: str | None) -> str:
-    quoted = _valid(shlex.quote(folder or "DIR"))
+    quoted = as_unicode(shlex.quote(folder or "DIR"))
     return re.sub(r"(?<=stepscope )(\w+) DIR\b", lambda found: f"{found[1]} {quoted}", text)
 
 
@@ -295,11 +296,6 @@ def at_fault(findings: Sequence[Finding]) -> list[int]:
     kinds = ("straggler", "pipeline_stage", "slow_link", "device_throttled", "hang")
     blaming = (f for f in findings if f.kind in kinds and f.basis not in _OF_OTHER_ROLES)
     return list(dict.fromkeys(rank for finding in blaming for rank in finding.ranks))
-
-
-def _valid(text: str) -> str:
-    # A file's name need not be Unicode.
-    return text.encode(errors="replace").decode()
 
 
 def json_schema() -> dict[str, Any]:

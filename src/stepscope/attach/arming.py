@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stepscope.attach.tree import ancestors, check_permission, permission_refusal
 from stepscope.errors import StepscopeError
-from stepscope.procfs import processes
+from stepscope.procfs import outside, processes
 from stepscope.store.control import ControlFolder
 from stepscope.util.environment import unarmed
 
@@ -52,7 +52,7 @@ class Armed:
 def arm(root: int, control: ControlFolder, timeout: float) -> list[Armed]:
     check_permission(root)
     versions = {}
-    parents = processes.tree(root)
+    parents = outside.tree(root)
     for pid in parents:
         with suppress(OSError):
             if processes.has_torch(pid):
@@ -83,7 +83,7 @@ def arm(root: int, control: ControlFolder, timeout: float) -> list[Armed]:
 
 def _send(pid: int, control: ControlFolder, version: tuple[int, int] | None) -> Path:
     # The script stays, since a process that is blocked reads it only later.
-    owner, folder = processes.owner(pid), control.path / FOLDER
+    owner, folder = outside.owner(pid), control.path / FOLDER
     made = [path for path in (control.path, folder) if not path.exists()]
     control.create()
     folder.mkdir(0o755, exist_ok=True)

@@ -14,7 +14,7 @@ from stepscope import classify
 from stepscope.classify import Activity, Origin, Stack
 from stepscope.errors import StepscopeError
 from stepscope.monitor.stacks.source import Frames
-from stepscope.procfs import cpu_use, processes
+from stepscope.procfs import cpu_use, outside, processes
 from stepscope.protocol.identity import identify
 from stepscope.store.samples import CpuUse, SampledSteps, Settings
 
@@ -37,7 +37,7 @@ def permission_refusal(pid: int) -> StepscopeError:
     scope = 0
     with suppress(OSError, ValueError):
         scope = int(_YAMA.read_text())
-    advice = what_to_change(os.geteuid(), processes.owner(pid), scope)
+    advice = what_to_change(os.geteuid(), outside.owner(pid), scope)
     return StepscopeError(f"the memory of process {pid} may not be read: {advice}")
 
 
@@ -171,7 +171,7 @@ class Tree:
         self.look()
 
     def look(self) -> None:
-        now = processes.tree(self._root)
+        now = outside.tree(self._root)
         self.parents = now | self.parents
         self.alive.add(frozenset(now))
         for pid in now:
@@ -200,10 +200,7 @@ def _runs_backward_on_a_device(pid: int) -> bool:
 
 
 def _settings(pid: int) -> Settings:
-    files = []
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(OSError):
-            files.append(os.readlink(link))
+    files = processes.open_files(pid).values()
     devices = [name for start, name in _DEVICES.items() if any(f.startswith(start) for f in files)]
     cores, quota = len(os.sched_getaffinity(pid)), cpu_use.limit(process=str(pid))[0]
     return Settings((devices or ["CPU"])[0], 1, cores, quota, 1, {}, [], [])

@@ -8,6 +8,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from stepscope.store.samples import Frame
+from stepscope.util.stderr import as_unicode
 
 Stack = tuple[Frame, ...]
 # A file and a name.
@@ -124,11 +125,7 @@ def place(frame: Frame) -> Place:
     parts = _INSTALLED.sub("", frame.file).split("/")
     depth = frame.module.count(".") + 1 + (parts[-1] == "__init__.py")
     name = frame.function.rpartition("<locals>.")[2]
-    return Place(_valid(name), _valid("/".join(parts[-depth:])), frame.line)
-
-
-def _valid(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    return Place(as_unicode(name), as_unicode("/".join(parts[-depth:])), frame.line)
 
 
 # The user's own places in one stack.

@@ -177,11 +177,7 @@ def _true_health(status: Status, *, others_live: bool) -> str:
         return "ended" if status.pause == IDLE and not is_for_memory else "killed"
     if status.state == "silent":
         return "stalled" if others_live or is_on_this_host(status) else "killed"
-    # Earlier releases wrote from inside the job, and so not while native code held the GIL.
-    quiet_s = time.time() - (status.last_step_at or status.updated)
-    frozen = time.time() - status.updated > _FROZEN_AFTER_S
-    is_overdue = status.stalled_after_s is not None and quiet_s > status.stalled_after_s
-    return "stalled" if frozen and is_overdue and is_on_this_host(status) else status.health
+    return status.health
 
 
 def _is_suspended(status: Status) -> bool:

@@ -4,8 +4,8 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from stepscope.store.job_facts import BACKWARD_PASSES
 from stepscope.store.status import DEBUGGING, GONE, TROUBLE, UNWATCHED, WAITING, Status
+from stepscope.store.step_sources import BACKWARD_PASSES
 from stepscope.util.wording import shortened
 
 # A job that steps this long after a worker has ended did not need it.

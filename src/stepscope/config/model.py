@@ -6,7 +6,24 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from stepscope.store.control import FOR_ANOTHER_ROLE
+from stepscope.store.outcome import FOR_ANOTHER_ROLE
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a window is recorded and closed, and why."""
+
+    # As status and manifests name it.
+    profiler: str
+    activities: tuple[str, ...]
+    close_path: Literal["fast", "stock"]
+    close_reason: str
+    notes: tuple[str, ...] = ()
+
+    @property
+    def close(self) -> dict[str, str]:
+        return {"path": self.close_path, "reason": self.close_reason}
+
 
 # The profiler's switches, under the names that torch and torch_npu both use.
 

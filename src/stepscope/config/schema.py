@@ -125,10 +125,7 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max
 
 
 class Accepted(Section):
-    """The `accept` section: findings that a team has decided to live with.
-
-    A finding that neither leads a report nor alerts.
-    """
+    """A finding that neither leads a report nor alerts."""
 
     kind: Text = Field(description="The finding's kind, as in the report's JSON.")
     place: Text | None = Field(
@@ -167,10 +164,7 @@ _CANN_METRICS = {
 
 
 class ExperimentalConfig(Section):
-    """torch_npu's `experimental_config`.
-
-    Options of the Ascend profiler, with torch_npu's meanings. Ignored on other devices.
-    """
+    """Options of the Ascend profiler, with torch_npu's meanings. Ignored on other devices."""
 
     profiler_level: Annotated[Level, any_case(Level)] = "Level0"
     aic_metrics: Annotated[Metric, any_case(Metric, _CANN_METRICS)] = "AiCoreNone"
@@ -193,10 +187,7 @@ Factor = Annotated[float, Field(ge=1.05, le=1000), AS_NUMBER]
 
 
 class Triggers(Section):
-    """The `triggers` section: when the watch asks for a window by itself.
-
-    Automatic captures. Each trigger is off until it is given a factor.
-    """
+    """Automatic captures. Each trigger is off until it is given a factor."""
 
     slowdown: Factor | None = Field(
         None, description="Steps are this many times slower than usual."

@@ -1,6 +1,5 @@
 """From the bytes of a config, as people really save and type it, to plain data."""
 
-import codecs
 import json
 import re
 from typing import Any
@@ -39,12 +38,12 @@ def parse(raw: bytes) -> dict[str, Any]:
 
 
 def decode(raw: bytes) -> str:
-    encoding = json.detect_encoding(raw)
+    """Decodes a file as `json.loads` would."""
     try:
-        return codecs.decode(raw, encoding)
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise ConfigError(
-            f"byte {error.start} is not valid {encoding.upper()}. Save the file as UTF-8.",
+            f"byte {error.start} is not valid {error.encoding.upper()}. Save the file as UTF-8.",
             settle_s=_CUT_SHORT_S if error.end == len(raw) else _MALFORMED_S,
         ) from None
 

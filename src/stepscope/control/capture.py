@@ -20,8 +20,9 @@ from stepscope.errors import ConfigError, StepscopeError
 from stepscope.procfs.processes import process_start
 from stepscope.report.status import who
 from stepscope.store import capture
-from stepscope.store.control import FINAL_KINDS, ControlFolder, Outcome
+from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document, read_snapshot, write_atomically
+from stepscope.store.outcome import FINAL_KINDS, Outcome
 from stepscope.store.status import GONE, Status
 from stepscope.util.wording import named_ranks
 

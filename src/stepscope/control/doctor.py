@@ -23,6 +23,7 @@ from stepscope.store.control import ControlFolder
 from stepscope.store.files import daemon_folder
 from stepscope.store.status import GONE, TROUBLE
 from stepscope.util import environment
+from stepscope.util.programs import python_arguments
 from stepscope.util.wording import counted, rank_text
 
 
@@ -74,18 +75,6 @@ def _windows(config: Config) -> list[str]:
 _RECORDER_SIZE = "TORCH_HCCL_TRACE_BUFFER_SIZE"
 _WATCHDOG_OFF = {"HCCL_ASYNC_ERROR_HANDLING": "0", "HCCL_BLOCKING_WAIT": "1"}
 # In a child, since a broken torch can take its process down.
-_PROBE = """
-import json, torch
-from stepscope.job.backends.registry import best_available
-from stepscope.config.loader import from_data
-from stepscope.job.native import gate_trust
-from stepscope.store.files import local_root
-backend = best_available()
-if backend.needs_the_gate and gate_trust.needs_a_check():
-    gate_trust.check(local_root())
-choice = backend.choose(from_data({}))
-print(json.dumps([torch.__version__, backend.device, choice.profiler, choice.close]))
-"""
 
 
 @dataclass(frozen=True)
@@ -121,10 +110,9 @@ def _torch(*, has_a_job: bool) -> Iterator[Diagnosis]:
         yield Diagnosis("note", "torch", "not installed here; only the job's own Python needs it")
         return
     environ = environment.unarmed(os.environ)
+    command = [sys.executable, *python_arguments("stepscope.control.torch_probe", "", sys.path)]
     try:
-        probe = subprocess.run(
-            [sys.executable, "-c", _PROBE], env=environ, capture_output=True, text=True, timeout=120
-        )
+        probe = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=120)
     except subprocess.TimeoutExpired:
         yield Diagnosis("problem", "torch", "importing it takes over two minutes")
         return

@@ -5,6 +5,8 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import psutil
+
 from stepscope import classify
 from stepscope.classify.health import read_statuses
 from stepscope.errors import StepscopeError
@@ -24,10 +26,10 @@ def launched_with(control: ControlFolder) -> list[int]:
     Those that have loaded torch. A shell, or a command of ours, may have the variable too.
     """
     found = []
-    for pid in processes.every_pid():
+    for pid in psutil.pids():
         with suppress(OSError, KeyError):
             named = os.path.expanduser(processes.environ(pid)[CONFIG_PATH].strip())
-            folder = Path(os.readlink(f"/proc/{pid}/cwd"), named)
+            folder = Path(processes.cwd(pid), named)
             if folder.resolve() == control.path.resolve() and processes.has_torch(pid):
                 found.append(pid)
     return found

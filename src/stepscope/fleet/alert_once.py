@@ -51,7 +51,9 @@ class SenderLock:
         return True
 
 
-def main(folder: str, *, at_trends: bool) -> None:
+def main(argument: str) -> None:
+    """Judges a control folder. The argument is `news:FOLDER` or `trends:FOLDER`."""
+    topic, _, folder = argument.partition(":")
     control = ControlFolder(folder)
 
     def log(text: str) -> None:
@@ -61,7 +63,7 @@ def main(folder: str, *, at_trends: bool) -> None:
             append(control.path / "log/alerts.log", line.encode())
 
     with guarded(log):
-        _serve(control, Webhook(os.environ[ALERT_URL]), log, at_trends=at_trends)
+        _serve(control, Webhook(os.environ[ALERT_URL]), log, at_trends=topic == "trends")
 
 
 def _serve(

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from stepscope.errors import StepscopeError, describe
 from stepscope.fleet.receivers import DeliveryError, Message, Receiver
+from stepscope.store import older
 from stepscope.store.control import RUN_NAME, ControlFolder
 from stepscope.store.files import encode_document, read_document, write_atomically
 
@@ -132,8 +133,7 @@ class AlertLog:
         for path in () if name in self._entries else self.paths(name):
             with suppress(OSError, StepscopeError):
                 self._entries[name] = entry = read_document(path, VERSION, AlertRecord)
-                if entry.version == 1:
-                    entry.is_open, entry.opened_at = number % 2 == 1, entry.time
+                older.upgrade_alert(entry, number)
         return self._entries.get(name) or AlertRecord(VERSION, 0, "")
 
 

@@ -22,7 +22,7 @@ from stepscope.report.exports import require
 from stepscope.report.markdown import markdown
 from stepscope.report.page import page
 from stepscope.report.verdicts import headline_of
-from stepscope.store import job_facts, step_log
+from stepscope.store import step_log, step_sources
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import encode_document, read_document, write_atomically
 from stepscope.store.numerics import SERIES
@@ -102,7 +102,7 @@ def _columns(line: step_log.Line) -> dict[str, tuple[str, float]]:
     if line["kind"] == "steps":
         return {c: (f"host_ms/{c.removesuffix('_us')}", 1e-3) for c in step_log.TIMES}
     if line["kind"] == "device_steps":
-        return {f"{p}_us": (f"device_ms/{p}", 1e-3) for p in job_facts.DEVICE_PHASES}
+        return {f"{p}_us": (f"device_ms/{p}", 1e-3) for p in step_sources.DEVICE_PHASES}
     return {n: (n, 1) for n in SERIES if n in line} if line["kind"] == "values" else {}
 
 

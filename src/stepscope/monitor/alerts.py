@@ -9,6 +9,7 @@ from time import monotonic, time
 
 from stepscope.monitor.process import STANDS_STILL, JobProcess, Watched
 from stepscope.util.environment import ALERT_URL, why_not_a_web_address
+from stepscope.util.programs import python_arguments
 
 # A young job, or one whose pace or memory has lately changed, is judged this often.
 _OFTEN_S, _SELDOM_S, _LATELY_S = 8.0, 300.0, 180.0
@@ -18,13 +19,6 @@ _MOST_CPU, _LONGEST_REST_S = 0.1, 12.0
 # A sender may have left the job to another job's, which may since have been killed.
 _WHILE_IT_STANDS_STILL_S = 30.0
 _NEWS_EVERY_S, _MOST_RESTARTS = 1.0, 10
-_PROGRAM = """\
-import os, sys
-folder, at_trends, *sys.path = sys.argv[1:]
-os.nice(10 if at_trends else 0)
-from stepscope.fleet.alert_once import main
-main(folder, at_trends=bool(at_trends))
-"""
 
 
 @dataclass
@@ -138,11 +132,12 @@ def _is_due(folder: _Folder) -> bool:
 
 def _judge(folder: _Folder, path: str, url: str) -> None:
     # It outlives the monitor if it must. Any user could read the address in its arguments.
-    at_trends = "" if folder.has_news else "trends"
+    argument, nice = (f"news:{path}", 0) if folder.has_news else (f"trends:{path}", 10)
+    arguments = python_arguments("stepscope.fleet.alert_once", argument, sys.path, nice=nice)
     folder.has_news, folder.judged_at = False, monotonic()
     try:
         sender = subprocess.Popen(
-            [sys.executable, "-S", "-c", _PROGRAM, path, at_trends, *sys.path],
+            [sys.executable, "-S", *arguments],
             env=os.environ | {ALERT_URL: url},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -1,7 +1,8 @@
-"""The helper's program. For each device that it is told on a line, it prints a reading as JSON."""
+"""The program that asks the drivers. For each device named on a line, it prints a JSON reading."""
 
 import ctypes
 import json
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from stepscope.errors import StepscopeError, describe
+from stepscope.util.libc import die_with_parent
 
 _PLACES = (
     "libdcmi.so",
@@ -159,6 +161,14 @@ def _of_an_npu(logical_id: str) -> dict[str, Any]:
         "utilisation": npu.utilisation(),
         "pids": npu.pids(),
     }
+
+
+def main(parent: str) -> None:
+    # A driver's library may print, so the answers get the standard output to themselves.
+    with open(os.dup(1), "w") as answers:
+        os.dup2(2, 1)
+        die_with_parent(int(parent))
+        serve(answers)
 
 
 def serve(answers: Any) -> None:

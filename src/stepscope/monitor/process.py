@@ -37,8 +37,9 @@ from stepscope.protocol.shared_memory import Word
 from stepscope.store import remote, status
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import daemon_folder
-from stepscope.store.job_facts import BACKWARD_PASSES, Compiler
+from stepscope.store.job_facts import Compiler
 from stepscope.store.status import WAITING
+from stepscope.store.step_sources import BACKWARD_PASSES
 from stepscope.store.trouble import KillCount, kills_in
 from stepscope.util.environment import receiver_id
 from stepscope.util.redaction import redacted, redacted_command

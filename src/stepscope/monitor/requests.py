@@ -16,8 +16,9 @@ from stepscope.monitor.writer import ControlWriter
 from stepscope.protocol import messages
 from stepscope.protocol.context import Context, EventLog
 from stepscope.protocol.identity import Identity
-from stepscope.store.control import CONFIG_NAME, WATCH_IS_SET, ControlFolder
+from stepscope.store.control import CONFIG_NAME, ControlFolder
 from stepscope.store.files import FileSnapshot, read_snapshot, write_atomically
+from stepscope.store.outcome import WATCH_IS_SET
 from stepscope.store.status import GONE, Status
 from stepscope.util.environment import STEP
 from stepscope.util.signal_errors import ignoring

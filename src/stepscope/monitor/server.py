@@ -206,8 +206,7 @@ class Server:
 def _may_be_waited_for() -> bool:
     # Whoever has adopted us may end only after all its children, and have none but ours left.
     with suppress(OSError):
-        name = os.fsdecode(processes.read(f"/proc/{os.getppid()}/comm")).strip()
-        if name in _WAIT_FOR_NOBODY:
+        if processes.name(os.getppid()) in _WAIT_FOR_NOBODY:
             return False
         commands = map(processes.command, processes.children(os.getppid()))
         return all(sys.argv[0] in words or words == [""] for words in commands)

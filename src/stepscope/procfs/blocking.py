@@ -10,6 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from stepscope.procfs import processes
 
 
@@ -193,7 +195,7 @@ def follow_wait(pid: int, target: Target | None) -> Target | None:
 def _holders(pipe: str, permission: int) -> list[int]:
     # A descriptor's link has the permissions of the end that it is.
     found = []
-    for pid in processes.every_pid():
+    for pid in psutil.pids():
         with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
             for entry in entries:
                 with suppress(OSError):

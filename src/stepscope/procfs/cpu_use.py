@@ -95,10 +95,9 @@ def _groups(process: Path, cgroups: Path) -> list[Path]:
     """Lists the control groups that can have a quota. A process stays in its groups."""
     folders: list[Path] = []
     with ignoring(OSError):
-        for line in (process / "cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                root, group = cgroups / "cpu" if controllers else cgroups, Path(name.lstrip("/"))
+        for controllers, group in processes.control_groups(process):
+            if not controllers or "cpu" in controllers:
+                root = cgroups / "cpu" if controllers else cgroups
                 folders += [root / folder for folder in (group, *group.parents)]
     files = ("cpu.max", "cpu.cfs_quota_us")
     return [folder for folder in folders if any(os.path.exists(folder / name) for name in files)]

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from stepscope.procfs import processes
 from stepscope.util.signal_errors import ignoring
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -24,10 +25,9 @@ def kill_count_files(
     """Returns where the kernel may count the kills for memory in the process's control group."""
     files = []
     with ignoring(OSError):
-        for line in (proc / process / "cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            for group in (name.lstrip("/"), ""):  # A container sees its own group as the root.
-                if "memory" in controllers.split(","):
+        for controllers, path in processes.control_groups(proc / process):
+            for group in (path, Path()):  # A container sees its own group as the root.
+                if "memory" in controllers:
                     files.append(str(cgroups / "memory" / group / "memory.oom_control"))
                 elif not controllers:
                     files.append(str(cgroups / group / "memory.events"))
@@ -48,11 +48,9 @@ def free_bytes(proc: Path = Path("/proc"), cgroups: Path = _CGROUPS) -> int | No
     with ignoring(OSError, KeyError):
         amounts.append(_table(proc / "meminfo")["MemAvailable:"] * 1024)
     with ignoring(OSError):
-        for line in (proc / "self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
+        for controllers, group in processes.control_groups(proc / "self"):
+            if controllers and "memory" not in controllers:
                 continue
-            group = Path(name.lstrip("/"))
             for folder in (group, *group.parents):
                 with ignoring(OSError, ValueError):
                     amounts.append(_left_in_group(cgroups, folder, version_1=bool(controllers)))

@@ -5,7 +5,6 @@ import os
 import re
 import struct
 import time
-from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -35,13 +34,17 @@ _PYTHON = re.compile(r"(?m)/(?:lib)?python(\d)\.(\d+)t?(?:\.so[\d.]*)?(?: \(dele
 _FREE_THREADED = re.compile(r"python3\.\d+t\b")
 
 
-def every_pid() -> list[int]:
-    return list(map(int, filter(str.isdecimal, os.listdir("/proc"))))
-
-
 def stat(pid: int) -> list[str]:
     """Reads the fields of `stat` from the state on, which is the third in proc(5)."""
-    return read(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
+    return _stat_in(f"/proc/{pid}")
+
+
+def thread_stat(pid: int, thread: int) -> list[str]:
+    return _stat_in(f"/proc/{pid}/task/{thread}")
+
+
+def _stat_in(folder: str) -> list[str]:
+    return read(f"{folder}/stat").rpartition(b")")[2].decode().split()
 
 
 def read(path: str) -> bytes:
@@ -67,6 +70,32 @@ def unique_name(pid: int) -> str:
     A container gives every launch the same host name and the same pids.
     """
     return f"{os.uname().nodename}-{pid}-{stat(pid)[19]}"
+
+
+def cwd(pid: int) -> str:
+    return os.readlink(f"/proc/{pid}/cwd")
+
+
+def open_files(pid: int) -> dict[int, str]:
+    """Maps each descriptor to what it names, in rising order."""
+    found = {}
+    for number in descriptors(pid):
+        with suppress(OSError):
+            found[number] = os.readlink(f"/proc/{pid}/fd/{number}")
+    return found
+
+
+def descriptors(pid: int) -> list[int]:
+    return sorted(map(int, os.listdir(f"/proc/{pid}/fd")))
+
+
+def control_groups(process: Path) -> list[tuple[list[str], Path]]:
+    """Lists the controllers and the path of each group of a process, given its folder in /proc.
+
+    The one group of cgroup v2 has no controllers.
+    """
+    rows = (line.split(":", 2) for line in (process / "cgroup").read_text().splitlines())
+    return [(names.split(",") if names else [], Path(path.lstrip("/"))) for _, names, path in rows]
 
 
 def is_in_a_container() -> bool:
@@ -126,21 +155,6 @@ def started(pid: int) -> float:
     return time.time() - age_s
 
 
-def tree(root: int) -> dict[int, int]:
-    """Maps a process and all that descend from it to their parents, without this process."""
-    children: dict[int, list[int]] = defaultdict(list)
-    for pid in every_pid():
-        with suppress(OSError, IndexError):
-            state, parent = stat(pid)[:2]
-            if state != "Z" and pid != os.getpid():
-                children[int(parent)].append(pid)
-    found, queue = {root: 0}, [root]
-    for parent_pid in queue:
-        found |= dict.fromkeys(children[parent_pid], parent_pid)
-        queue += children[parent_pid]
-    return found
-
-
 def children(pid: int) -> list[int]:
     """Lists a process's children, with no look at any other process."""
     found = list[int]()
@@ -171,23 +185,23 @@ def command(pid: int) -> list[str]:
 
 
 def has_torch(pid: int) -> bool:
-    return "/libtorch_python" in _mapped(pid)
+    return "/libtorch_python" in mapped(pid)
 
 
 def has_mapped(pid: int, name: str) -> bool | None:
     """Tells whether it has mapped that file, or gives None if it is ending or may not be read."""
     with ignoring(OSError):
-        return name in mapped if (mapped := _mapped(pid)) else None
+        return name in maps if (maps := mapped(pid)) else None
     return None
 
 
 def python_version(pid: int) -> tuple[int, int] | None:
-    match = _PYTHON.search(_mapped(pid))
+    match = _PYTHON.search(mapped(pid))
     return None if match is None else (int(match[1]), int(match[2]))
 
 
 def is_free_threaded(pid: int) -> bool:
-    return _FREE_THREADED.search(_mapped(pid)) is not None
+    return _FREE_THREADED.search(mapped(pid)) is not None
 
 
 def cpu_ns(pid: int) -> int:
@@ -198,12 +212,7 @@ def cpu_ns(pid: int) -> int:
     return time.clock_gettime_ns(~pid << 3 | 2)
 
 
-def owner(pid: int) -> int:
-    status = Path(f"/proc/{pid}/status").read_text(errors="replace")
-    return int(status.partition("\nUid:")[2].split()[1])
-
-
-def _mapped(pid: int) -> str:
+def mapped(pid: int) -> str:
     return Path(f"/proc/{pid}/maps").read_text(errors="replace")
 
 
@@ -288,7 +297,7 @@ def process_counters(pid: int) -> Counters:
 
 
 def _read(folder: str, cpu_ns: int) -> Counters:
-    stat, io = read(f"{folder}/stat").rpartition(b")")[2].split(), [0] * 6
+    stat, io = _stat_in(folder), [0] * 6
     waited_ns = 0
     with suppress(OSError):
         waited_ns = int(read(f"{folder}/schedstat").split()[1])

@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from stepscope.procfs import processes
+import psutil
+
+from stepscope.procfs import outside, processes
 from stepscope.store.run_log import Gauge
 from stepscope.store.samples import Frame
 
@@ -19,14 +21,15 @@ _INFINIBAND = Path("/sys/class/infiniband")
 
 def descriptors(pid: int, earlier: int) -> Gauge:
     """Counts the open files. The holder is looked up only where there are more than `earlier`."""
-    numbers = sorted(map(int, os.listdir(f"/proc/{pid}/fd")))
+    numbers = processes.descriptors(pid)
     limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
     names = _links(pid, numbers[-_NEWEST:]) if len(numbers) > earlier else []
     return Gauge(len(numbers), limit - len(numbers), _commonest(names))
 
 
 def threads(pid: int) -> Gauge:
-    count = int(processes.stat(pid)[17])
+    with outside.process(pid) as found:
+        count = found.num_threads()
     return Gauge(count, _tasks_left(pid, count))
 
 
@@ -37,9 +40,9 @@ def children(pid: int, of_threads: Iterable[int], earlier: int) -> Gauge:
     names = []
     for child in pids[-_NEWEST:] if len(pids) > earlier else ():
         with suppress(OSError):
-            name = Path(f"/proc/{child}/comm").read_text(errors="replace").strip()
+            name = processes.name(child)
             names.append(
-                name + (", ended but never waited for" if processes.stat(child)[0] == "Z" else "")
+                name + (", ended but never waited for" if processes.state(child) == "Z" else "")
             )
     return Gauge(len(pids), _tasks_left(pid, len(pids)), _commonest(names))
 
@@ -52,7 +55,7 @@ def space(folder: str) -> Gauge:
 def in_shared_memory(pid: int) -> tuple[int, str]:
     """Gives how much of /dev/shm it has mapped, and the commonest name there."""
     sizes: dict[str, int] = {}
-    for line in Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines():
+    for line in processes.mapped(pid).splitlines():
         if (at := line.find(" /dev/shm/")) > 0:
             start, end = line.partition(" ")[0].split("-")
             sizes[line[at + 1 :]] = int(end, 16) - int(start, 16)
@@ -70,7 +73,7 @@ def folder_being_written(pid: int) -> str | None:
     """Finds the folder of the newest regular file that it has open for writing, beyond
     its output.
     """
-    for number in sorted(map(int, os.listdir(f"/proc/{pid}/fd")), reverse=True)[:_NEWEST]:
+    for number in reversed(processes.descriptors(pid)[-_NEWEST:]):
         link = f"/proc/{pid}/fd/{number}"
         with suppress(OSError):
             name, is_written = os.readlink(link), os.lstat(link).st_mode & 0o200
@@ -81,16 +84,17 @@ def folder_being_written(pid: int) -> str | None:
 
 
 def bytes_moved(pid: int) -> dict[str, int]:
-    counts = dict(map(str.split, Path(f"/proc/{pid}/io").read_text().splitlines()))
-    return {"read_bytes": int(counts["rchar:"]), "written_bytes": int(counts["wchar:"])}
+    with outside.process(pid) as found:
+        counts = found.io_counters()
+    return {"read_bytes": counts.read_chars, "written_bytes": counts.write_chars}
 
 
-def traffic(net: Path = Path("/proc/net/dev"), infiniband: Path = _INFINIBAND) -> dict[str, int]:
+def traffic(infiniband: Path = _INFINIBAND) -> dict[str, int]:
     """Gives the bytes that the node has sent. A port counts in units of four."""
     sent = {}
     with suppress(OSError, ValueError, IndexError):
-        rows = (line.partition(":") for line in net.read_text().splitlines()[2:])
-        sent["socket_bytes"] = sum(int(n.split()[8]) for name, _, n in rows if name.strip() != "lo")
+        cards = psutil.net_io_counters(pernic=True, nowrap=False)
+        sent["socket_bytes"] = sum(card.bytes_sent for name, card in cards.items() if name != "lo")
         if ports := list(infiniband.glob("*/ports/*/counters/port_xmit_data")):
             sent["infiniband_bytes"] = 4 * sum(int(port.read_text()) for port in ports)
     return sent
@@ -119,11 +123,10 @@ def _tasks_left(pid: int, own: int) -> int | None:
     # Threads and processes count against the same limits.
     limit = resource.prlimit(pid, resource.RLIMIT_NPROC)[0]
     left = [] if limit == resource.RLIM_INFINITY else [limit - own]
-    for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers in ("", "pids"):
+    for controllers, path in processes.control_groups(Path(f"/proc/{pid}")):
+        if controllers in ([], ["pids"]):
             with suppress(OSError, ValueError):
-                group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
+                group = Path("/sys/fs/cgroup", *controllers, path)
                 most, now = (int((group / f"pids.{n}").read_text()) for n in ("max", "current"))
                 left.append(most - now)
     return min(left, default=None)

@@ -8,32 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from stepscope.config.model import Config, Request
+from stepscope.config.model import Choice, Config, Request
 from stepscope.errors import describe
 from stepscope.protocol.identity import Identity
 from stepscope.protocol.shared_memory import NEVER
 from stepscope.store import remote
 from stepscope.store.capture import check_writable
-from stepscope.store.control import ControlFolder, Kind, Outcome
+from stepscope.store.control import ControlFolder
+from stepscope.store.outcome import Kind, Outcome
 from stepscope.util import threads
 from stepscope.util.unpatched import Empty, SimpleQueue
-
-
-@dataclass(frozen=True)
-class Choice:
-    """How a window is recorded and closed, and why."""
-
-    # As status and manifests name it.
-    profiler: str
-    activities: tuple[str, ...]
-    close_path: Literal["fast", "stock"]
-    close_reason: str
-    notes: tuple[str, ...] = ()
-
-    @property
-    def close(self) -> dict[str, str]:
-        return {"path": self.close_path, "reason": self.close_reason}
-
 
 Level = Literal["INFO", "WARNING", "ERROR"]
 

@@ -14,10 +14,10 @@ from stepscope.config.model import Config, Request
 from stepscope.protocol.context import LogEvent, StepRange
 from stepscope.protocol.identity import Identity
 from stepscope.protocol.shared_memory import GilLayout
-from stepscope.store.control import Outcome
 from stepscope.store.files import encode_document
 from stepscope.store.job_facts import BeforeTheModel, Compiler, Work
 from stepscope.store.numerics import Save
+from stepscope.store.outcome import Outcome
 from stepscope.store.samples import Frame, Settings
 from stepscope.store.trouble import Crash, OutOfMemory
 from stepscope.util.libc import memory_file

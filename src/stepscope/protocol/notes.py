@@ -7,7 +7,6 @@ and it keeps functions of its own, since a sandbox may have taken those of `os` 
 
 import os
 import sys
-from collections.abc import Container
 from posix import O_NOFOLLOW, O_TRUNC, O_WRONLY, close, getpid, getuid, open, read, write
 
 from stepscope.protocol.role import parent_in_multiprocessing, role
@@ -17,6 +16,7 @@ from stepscope.util.signal_errors import ignoring
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Container
     from types import ModuleType
 
 
@@ -163,7 +163,7 @@ def is_watched(pid: int) -> bool:
         return False
 
 
-def remove_stale_notes(known: Container[int] = ()) -> list[int]:
+def remove_stale_notes(known: "Container[int]" = ()) -> list[int]:
     """Gives the other living processes that have noted a role. Ray ends workers with a signal."""
     living = []
     for name in os.listdir(folder()):

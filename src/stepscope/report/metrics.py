@@ -14,6 +14,7 @@ from stepscope.store import step_log
 from stepscope.store.control import ControlFolder
 from stepscope.store.numerics import SERIES
 from stepscope.store.status import GONE, PAUSES, TROUBLE, Status
+from stepscope.util.stderr import as_unicode
 
 _GAUGES = {
     "up": ("Whether the rank is running, and is not stalled.", ()),
@@ -47,9 +48,7 @@ def write_prometheus(statuses: list[Status], jobs: list[Job], path: Path) -> Non
     health = client.Gauge("stepscope_job_health", _HEALTH, (*names, "health"), registry=registry)
     needy = client.Gauge("stepscope_job_needs_attention", _NEEDY, names, registry=registry)
     for job in jobs:
-        labels = [
-            text.encode(errors="replace").decode() for text in (job.name, job.path, job.run or "")
-        ]
+        labels = [as_unicode(text) for text in (job.name, job.path, job.run or "")]
         needy.labels(*labels).set(job.needs_attention)
         for state in dict.fromkeys([*_HEALTHS, job.health]):
             health.labels(*labels, state).set(state == job.health)

@@ -9,7 +9,7 @@ from statistics import median
 
 from stepscope.classify.whole_job import by_job, has_roles, job_name, role_names
 from stepscope.report.text import left_out, narrow_table, sentence
-from stepscope.store.control import FOR_ANOTHER_ROLE
+from stepscope.store.outcome import FOR_ANOTHER_ROLE
 from stepscope.store.stacks import StackGroup
 from stepscope.store.status import GONE, SUSPENDED, TROUBLE, Status
 from stepscope.util.stderr import printable

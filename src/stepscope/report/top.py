@@ -28,9 +28,9 @@ from stepscope.report.text import (
 )
 from stepscope.report.verdicts import accepted_line, finding_text
 from stepscope.store.control import ControlFolder
-from stepscope.store.job_facts import DEVICE_PHASES
 from stepscope.store.numerics import SERIES
 from stepscope.store.status import Status
+from stepscope.store.step_sources import DEVICE_PHASES
 from stepscope.util.stderr import printable
 from stepscope.util.wording import duration_us, size
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from stepscope.errors import StepscopeError, describe
 from stepscope.store import capture
@@ -172,30 +172,3 @@ def _is_foreign(folder: str) -> bool:
         names = os.listdir(f"{folder}/status")
         return not any(name.rpartition("-")[2].partition(".")[0].isdecimal() for name in names)
     return False
-
-
-# What has become of a request.
-
-
-WATCH_IS_SET = "the watch has its new settings"
-
-
-Kind = Literal[
-    "accepted", "delayed", "opened", "saved", "ignored", "refused", "dropped", "skipped", "failed"
-]
-FOR_ANOTHER_ROLE = "it asks for the role"
-FINAL_KINDS = ("saved", "ignored", "refused", "dropped", "failed")
-
-
-@dataclass
-class Outcome:
-    """One thing that happened to a request."""
-
-    time: float
-    request: str
-    kind: Kind
-    message: str
-    capture: str | None
-    trace: str | None
-    # Why a saved trace does not hold quite the steps that were asked for.
-    flaw: str | None

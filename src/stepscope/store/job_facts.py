@@ -1,4 +1,4 @@
-"""What only the job can tell: its source of steps, its compiles, its work and its start-up."""
+"""What only the job can tell: its compiles, its work and its start-up."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,18 +6,6 @@ from dataclasses import dataclass
 
 from stepscope.store.samples import Frame
 from stepscope.store.trouble import shortened_stack
-
-# The names of the step log and the status that the job needs too.
-
-
-BACKWARD_PASSES = "backward passes (no optimizer steps)"
-DEVICE_PHASES = ("data", "forward", "backward", "optimizer", "other")
-# What a line of the kind "device_steps" has a list of.
-DEVICE_COLUMNS = (
-    "step",
-    *(f"{phase}{part}_us" for part in ("", "_busy") for phase in DEVICE_PHASES),
-)
-
 
 # What only the job can tell of its steps: what was compiled, and how much work one did.
 

@@ -19,6 +19,7 @@ import msgspec
 from msgspec import Struct
 
 from stepscope.errors import StepscopeError
+from stepscope.store import older
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import encode_document, read_snapshot
 from stepscope.store.job_facts import BeforeTheModel, Compiler, Work
@@ -257,9 +258,7 @@ def read(path: str | Path) -> RunLog:
             # Those of a damaged line count as time with no stack.
             for node in line.nodes_in_use:
                 log.stacks.setdefault(node, ())
-            # A release wrote a sample of negative length where a job turned out to have roles.
-            line.samples = [sample for sample in line.samples if sample[-1] >= 0]
-            line.waits = [wait for wait in line.waits if wait.us >= 0]
+            older.upgrade_period(line)
             if _is_whole(line):
                 log.periods.append(line)
     if log is None:

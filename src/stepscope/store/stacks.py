@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
+from stepscope.store import older
 from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_document, read_snapshot
 from stepscope.store.samples import Frame
@@ -18,8 +19,7 @@ FROZEN_HEADER = f"stepscope stacks {VERSION}, training thread 0x1\n".encode()
 _OUR_CODE = str(Path(__file__).parents[1]) + os.sep
 _FROZEN_HEADER = re.compile(r"stepscope stacks (\d+), training thread (0x[0-9a-f]+)")
 _THREAD = re.compile(r"^(?:Current t|T)hread (0x[0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
-# Its outermost frame is ours. In stacks that earlier releases stored, `threading` lies around that.
-_OUR_THREAD = re.compile(r"/stepscope/(base|agent|backends)/.*\n(.*/threading\.py.*\n)*\Z")
+_OUR_THREAD = re.compile(r"/stepscope/util/threads\.py.*\n\Z")  # By its outermost frame.
 _FATAL = "Fatal Python error: "
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
@@ -133,7 +133,7 @@ def _read_frozen(path: Path, rank: int) -> StackDump | None:
             frames=[t for f in reversed(_FRAME.findall(frames)) if (t := frame_text(*f))],
         )
         for ident, frames in found
-        if not _OUR_THREAD.search(frames)
+        if not (_OUR_THREAD.search(frames) or older.is_our_thread(frames))
     ]
     time = snapshot.mtime_ns / 1e9
     return StackDump(

@@ -7,9 +7,10 @@ import msgspec
 from msgspec import Struct, field
 
 from stepscope.errors import StepscopeError
-from stepscope.store.control import Outcome
+from stepscope.store import older
 from stepscope.store.files import read_document
 from stepscope.store.numerics import StepValues
+from stepscope.store.outcome import Outcome
 from stepscope.store.samples import Frame
 from stepscope.store.trouble import Crash, KillCount
 
@@ -190,6 +191,5 @@ def read_file(path: Path) -> list[Status]:
     except msgspec.ValidationError as error:
         raise StepscopeError(f"{path} is not a status file ({error}).") from None
     for status in found:
-        if status.crash and not status.command:  # Earlier releases stored its text as it was.
-            status.crash = status.crash.without_secrets()
+        older.upgrade_status(status)
     return found

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepscope.errors import StepscopeError
+from stepscope.store import older
 from stepscope.store.control import ControlFolder
-from stepscope.store.job_facts import DEVICE_COLUMNS as DEVICE_COLUMNS
-from stepscope.store.job_facts import DEVICE_PHASES as DEVICE_PHASES
 from stepscope.store.numerics import SERIES
+from stepscope.store.step_sources import DEVICE_COLUMNS as DEVICE_COLUMNS
+from stepscope.store.step_sources import DEVICE_PHASES as DEVICE_PHASES
 
 VERSION = 1
 FOLDER = "steps"
@@ -202,20 +203,13 @@ def _decode(text: bytes, path: Path) -> Line | None:
         # msgspec is faster, but refuses the escapes of a path that is not Unicode.
         line = json.loads(text) if b"\\ud" in text else msgspec.json.decode(text)
         too_new = line["version"] > VERSION
-        whole = _is_whole(_with_every_column(line))
+        older.upgrade_step_line(line, DEVICE_COLUMNS)
+        whole = _is_whole(line)
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
     if too_new:
         raise StepscopeError(f"{path} has a newer format. Upgrade stepscope.")
     return line if whole else {}
-
-
-def _with_every_column(line: Line) -> Line:
-    # In older logs the loop's time is part of `forward_us`, and only forward is known as busy.
-    later = {"steps": ["loop_us"], "device_steps": [c for c in DEVICE_COLUMNS if "_busy" in c]}
-    for column in later.get(line.get("kind", ""), ()):
-        line.setdefault(column, [0] * len(line.get("step", ())))
-    return line
 
 
 def _is_whole(line: Line) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from stepscope.util.environment import ALERT_URL
+from stepscope.util.stderr import as_unicode
 
 HIDDEN = "(hidden)"
 _WORDS = (
@@ -75,7 +76,7 @@ def without_secrets(name: str, value: str) -> str:
         value = " ".join(map(os.path.basename, re.split("[ :]", value)))
     if _SECRET_NAME.search(name) or _SECRET_VALUE.search(value):
         return HIDDEN
-    return value[:_LONGEST_VALUE].encode(errors="replace").decode()
+    return as_unicode(value[:_LONGEST_VALUE])
 
 
 @lru_cache(1024)

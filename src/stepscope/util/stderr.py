@@ -1,8 +1,13 @@
-"""Messages for the job's owner."""
+"""Makes any text fit to store or show, and says our messages on stderr."""
 
 import os
 
 from stepscope.util.signal_errors import ignoring
+
+
+def as_unicode(text: str) -> str:
+    """Replaces what no encoding can write, such as a byte of a file's name that is not UTF-8."""
+    return text.encode(errors="replace").decode()
 
 
 def printable(text: str) -> str:

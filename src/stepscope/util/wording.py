@@ -5,9 +5,6 @@ import time
 from collections.abc import Iterable
 from itertools import groupby
 
-# Figures and names in a form that people read.
-
-
 _LONG_UNITS = (("min", 60), ("h", 3600), ("days", 86400))
 
 

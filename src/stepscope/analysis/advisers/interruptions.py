@@ -9,9 +9,6 @@ from stepscope.analysis.model.profile import total_us
 from stepscope.store.samples import ThreadState
 from stepscope.util.wording import counted, duration
 
-# What stops the training thread wherever it is: the GIL, the garbage collector, the compiler.
-
-
 # Each has a summary and a remedy.
 COLLECTOR = (
     "Python's garbage collector pauses training",

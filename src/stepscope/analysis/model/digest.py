@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from stepscope.analysis.model.ascend import Ascend
 from stepscope.classify import Place
-from stepscope.store.job_facts import DEVICE_PHASES
 from stepscope.store.run_log import Period, SampleKind
 from stepscope.store.step_log import FEWEST_TIMED
+from stepscope.store.step_sources import DEVICE_PHASES
 
 VERSION = 1
 PHASES = ("data_loading", "forward", "backward", "optimizer", "communication", "other")

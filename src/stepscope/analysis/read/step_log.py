@@ -13,7 +13,7 @@ from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model.spans import Array
 from stepscope.analysis.read import numerics
 from stepscope.analysis.read.numerics import Curve
-from stepscope.store import job_facts, step_log
+from stepscope.store import step_log, step_sources
 from stepscope.store.control import ControlFolder
 from stepscope.store.step_log import COLUMNS, PACED_COLUMNS, SampledStack
 
@@ -95,7 +95,7 @@ def read_history(
         rank = line["rank"]
         if line["kind"] == "device_steps":
             with suppress(TypeError, OverflowError):
-                lists = [array("q", line[name]) for name in job_facts.DEVICE_COLUMNS]
+                lists = [array("q", line[name]) for name in step_sources.DEVICE_COLUMNS]
                 on_device[rank].append(np.array(lists).T)
             continue
         if line["kind"] == "values":

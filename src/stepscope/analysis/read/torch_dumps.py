@@ -13,6 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 from msgspec import Struct
 
 from stepscope import classify
@@ -71,9 +72,8 @@ def load_plain_pickle(path: Path) -> Any:
 def _growing_by_at_most(added: int) -> Iterator[None]:
     # The unpickler fills a table as large as any index that the file names.
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    with suppress(OSError):
-        pages = int(Path("/proc/self/statm").read_text().split()[5])
-        limit = pages * resource.getpagesize() + added
+    with suppress(AttributeError):  # Only Linux tells the size of the data.
+        limit = psutil.Process().memory_info().data + added
         if soft == resource.RLIM_INFINITY or limit < soft:
             resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
     try:

@@ -17,7 +17,7 @@ from stepscope.analysis.model.digest import DeviceStep, device_step
 from stepscope.analysis.model.profile import Profile
 from stepscope.analysis.run.changes import StepTimeChange, WorkChange, counted_work, stands_out
 from stepscope.classify import Activity
-from stepscope.store.job_facts import DEVICE_PHASES
+from stepscope.store.step_sources import DEVICE_PHASES
 
 # What a change of the step time did on the device: more work, or the same work taking longer.
 

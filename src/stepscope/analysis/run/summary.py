@@ -27,10 +27,11 @@ from stepscope.analysis.run.slowdowns import TracedChange
 from stepscope.classify import COMPUTE, Activity, Purpose, place, with_modules, without_ours
 from stepscope.errors import StepscopeError
 from stepscope.store import run_log
-from stepscope.store.job_facts import BACKWARD_PASSES, Work
+from stepscope.store.job_facts import Work
 from stepscope.store.run_log import RunLog, SampleKind, quantile_us
 from stepscope.store.samples import Frame
 from stepscope.store.step_log import are_long
+from stepscope.store.step_sources import BACKWARD_PASSES
 
 # Earlier launches of the same job, and the time that was lost between them.
 

@@ -12,7 +12,6 @@ import re
 import signal
 import sys
 import zlib
-from pathlib import Path
 
 from stepscope._version import __version__
 from stepscope.errors import StepscopeError
@@ -160,7 +159,7 @@ def is_a_child_of_a_watched_job(mode: Mode) -> bool:
 def end_monitor(pid: int) -> bool:
     """Returns whether that process was one."""
     with ignoring(OSError):
-        if os.fsencode(_PROGRAM) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+        if str(_PROGRAM) in processes.command(pid):
             os.kill(pid, signal.SIGKILL)
             return True
     return False

@@ -1,5 +1,7 @@
 """How an Ascend job is detected, recorded and parsed."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections import deque
@@ -10,9 +12,9 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from stepscope.config.model import Choice
 from stepscope.errors import StepscopeError
 from stepscope.job.backends.backend import Backend, PartlyParsed, Recorder
-from stepscope.protocol.context import Choice
 from stepscope.util.signal_errors import ignoring
 
 if TYPE_CHECKING:

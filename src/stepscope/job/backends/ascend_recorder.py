@@ -12,12 +12,11 @@ from typing import Any
 
 import torch_npu
 
-from stepscope.config.model import Config
+from stepscope.config.model import Choice, Config
 from stepscope.errors import StepscopeError
 from stepscope.job.backends import ascend_results, device_access, marks, ranges, user_profiler
 from stepscope.job.backends.backend import Backend, Export
 from stepscope.job.backends.ranges import mark_modules
-from stepscope.protocol.context import Choice
 from stepscope.util.guard import guarded
 from stepscope.util.unpatched import get_ident
 

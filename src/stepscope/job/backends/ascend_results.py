@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.errors import StepscopeError
-from stepscope.job.native.child_process import run_python
+from stepscope.job.native.child_process import run_program
 from stepscope.store import capture
 from stepscope.store.files import local_root
 
@@ -56,7 +56,6 @@ class OutputFolder:
             self._shared.update(theirs)
 
 
-_PARSE = "from torch_npu.profiler.profiler import analyse; analyse(path)"
 _OUTPUT = "ASCEND_PROFILER_OUTPUT"
 _ERROR = re.compile(r"\[ERROR\] (?:\[\d+\] profiler\.py: )?(.+)")
 
@@ -82,7 +81,7 @@ def parse(result: Path) -> str | None:
 
 def _parse_in_place(result: Path) -> str | None:
     # torch_npu prints or logs its errors and carries on, and writes `analyse.done` either way.
-    errors = _ERROR.findall(run_python(_PARSE, result))
+    errors = _ERROR.findall(run_program(__name__, result))
     if _has_events(result / _OUTPUT):
         return f"parsed only in part: {errors[0]}" if errors else None
     logs = (path.read_text(errors="replace") for path in sorted(result.glob("logs/*.log")))
@@ -96,3 +95,10 @@ def _has_events(output: Path) -> bool:
         timeline.seek(-2, os.SEEK_END)
         return b"]" in timeline.read()
     return any(output.glob("kernel_details.csv")) or any(output.glob("ascend_pytorch_prof*.db"))
+
+
+def main(result: str) -> None:
+    """Runs torch_npu's parser, as the program that `parse` starts."""
+    from torch_npu.profiler.profiler import analyse
+
+    analyse(result)

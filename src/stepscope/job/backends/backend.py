@@ -1,5 +1,7 @@
 """All that stepscope knows of one kind of device. Nothing here imports torch or initialises one."""
 
+from __future__ import annotations
+
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from stepscope.config.model import Choice
 from stepscope.errors import StepscopeError
 from stepscope.job.patching import Patch, patch
-from stepscope.protocol.context import Choice
 from stepscope.util.signal_errors import ignoring
 
 if TYPE_CHECKING:

@@ -1,15 +1,17 @@
 """The devices that Kineto records: the CPU, CUDA and any other accelerator of torch's."""
 
+from __future__ import annotations
+
 import os
 import sys
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
 
+from stepscope.config.model import Choice
 from stepscope.job.backends import device_access
 from stepscope.job.backends.backend import Backend, Recorder
-from stepscope.job.native import gate_trust
-from stepscope.protocol.context import Choice
+from stepscope.job.native import gate_trust, proved
 from stepscope.util.signal_errors import ignoring
 from stepscope.util.unpatched import sleep
 
@@ -53,7 +55,7 @@ class KinetoBackend(Backend):
 
     def why_no_python_tracing(self) -> str | None:
         """Says why torch's Python tracer could abort the job, if it could."""
-        if why := gate_trust.why_not_this_python():
+        if why := proved.why_not_this_python():
             return f"the guard that keeps signals out of torch's tracer {why}"
         if sys.version_info >= (3, 14) and sys.modules["torch"].__version__ < (2, 12):
             return "before torch 2.12, its tracer can abort Python 3.14 when another thread runs"
@@ -92,7 +94,7 @@ class KinetoBackend(Backend):
             return "stock", unavailable
         if setting == "fast":
             return "fast", f"{source} asks for it"
-        if unproved := gate_trust.why_no_fast_close(with_stacks=config.switches["with_stack"]):
+        if unproved := proved.why_no_fast_close(with_stacks=config.switches["with_stack"]):
             return "stock", f"the fast close {unproved}"
         if on_device:
             return "stock", f"the fast close has not been proved on {self.device}"

@@ -16,13 +16,12 @@ from typing import Any, Protocol
 
 import torch
 
-from stepscope.config.model import SWITCHES, Config
+from stepscope.config.model import SWITCHES, Choice, Config
 from stepscope.errors import StepscopeError
 from stepscope.job.backends import device_access, marks, profile_hook, ranges, user_profiler
 from stepscope.job.backends.backend import Export
 from stepscope.job.backends.ranges import mark_modules
 from stepscope.job.native import close_thread, fast_close, gate, signals, tracer_signals
-from stepscope.protocol.context import Choice
 from stepscope.util import environment
 from stepscope.util.signal_errors import ignoring
 from stepscope.util.unpatched import get_ident

@@ -14,7 +14,7 @@ from time import monotonic
 from types import SimpleNamespace
 from typing import Any, TextIO
 
-from stepscope.job.native import gate_trust, thread_states
+from stepscope.job.native import proved, thread_states
 from stepscope.job.patching import Patch, patch
 
 OWN_PROFILER = "the job started its own Python profiler"
@@ -55,7 +55,7 @@ def in_use() -> bool:
         return True
     if getprofile() is not None or threading.getprofile() is not None:
         return True
-    return gate_trust.why_not_this_python() is None and thread_states.any_has_a_profile_hook()
+    return proved.why_not_this_python() is None and thread_states.any_has_a_profile_hook()
 
 
 def leave_trace() -> None:

@@ -8,25 +8,19 @@ from time import monotonic
 from typing import Any
 
 from stepscope._version import __version__
-from stepscope.config.model import Config
+from stepscope.config.model import Choice, Config
 from stepscope.errors import StepscopeError, describe
 from stepscope.job.backends.backend import Backend, Export, PartlyParsed
 from stepscope.job.capture.collectors import Collectors
 from stepscope.job.capture.state_machine import Prepare, Stop
-from stepscope.job.native.child_process import run_python
+from stepscope.job.native.child_process import run_program
 from stepscope.job.step_counter import meter
 from stepscope.job.step_selection import selection
-from stepscope.protocol.context import Choice, Context
+from stepscope.protocol.context import Context
 from stepscope.protocol.identity import distributed_info
 from stepscope.protocol.shared_memory import Word
 from stepscope.store import capture
 from stepscope.util.guard import guarded
-
-_DIGEST = """\
-from pathlib import Path
-from stepscope.analysis.digests import store_digest
-store_digest(Path(path))
-"""
 
 
 def _postprocess(backend: Backend, trace: Path, config: Config) -> str | None:
@@ -39,7 +33,7 @@ def _postprocess(backend: Backend, trace: Path, config: Config) -> str | None:
     except PartlyParsed as error:
         is_readable, lacks = True, str(error)
     if is_readable:
-        run_python(_DIGEST, trace)
+        run_program("stepscope.analysis.digests", trace)
     return lacks
 
 

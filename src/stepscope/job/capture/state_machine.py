@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from stepscope.config.model import AS_SOON_AS_POSSIBLE, Request
 from stepscope.protocol.shared_memory import NEVER
-from stepscope.store.control import WATCH_IS_SET, Kind
+from stepscope.store.outcome import WATCH_IS_SET, Kind
 
 
 @dataclass(frozen=True)

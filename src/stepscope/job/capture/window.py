@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from time import monotonic
 
-from stepscope.config.model import SWITCHES, Config, Request
+from stepscope.config.model import SWITCHES, Choice, Config, Request
 from stepscope.errors import StepscopeError
 from stepscope.job.backends import profile_hook, user_profiler
 from stepscope.job.backends.backend import Backend, Export
@@ -18,7 +18,7 @@ from stepscope.job.capture.delivery import Delivery
 from stepscope.job.capture.state_machine import Prepare, Stop
 from stepscope.job.step_counter import counter, meter
 from stepscope.procfs.memory import free_bytes, headroom_bytes, resident_bytes
-from stepscope.protocol.context import Choice, Context, StepRange
+from stepscope.protocol.context import Context, StepRange
 from stepscope.protocol.shared_memory import Word
 from stepscope.store.files import make_private
 from stepscope.util import threads

@@ -8,11 +8,12 @@ from time import perf_counter
 from types import ModuleType
 from typing import Any
 
-from stepscope.job import patching, step_selection
+from stepscope.job import patching
 from stepscope.job.agent import lifecycle
 from stepscope.job.backends import device_access, user_profiler
 from stepscope.job.backends.backend import inside_backward, recorded_nodes
 from stepscope.job.backends.registry import ACCELERATORS, current_backend
+from stepscope.job.hooks import global_step
 from stepscope.job.hooks.backward import AfterBackward
 from stepscope.job.patching import FOR_GOOD, Patch, around, patch
 from stepscope.job.step_counter import counter, meter, tick
@@ -180,7 +181,7 @@ def _adopt(candidate: Candidate, optimizer: Any) -> bool:
             return False
         lifecycle.start_if_armed()
         is_new = selection.adopt(candidate, optimizer)
-        taken = step_selection.steps_taken(optimizer)
+        taken = global_step.steps_taken(optimizer)
         selection.global_offset = None if taken is None else taken - counter.count - is_new
         if inside_backward():
             selection.driver_id = 0

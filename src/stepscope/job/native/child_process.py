@@ -17,6 +17,7 @@ from stepscope.util import libc as calls
 from stepscope.util.environment import unarmed
 from stepscope.util.libc import libc, memory_file
 from stepscope.util.private_imports import STANDARD_PATH
+from stepscope.util.programs import python_arguments
 from stepscope.util.unpatched import sleep
 
 _CLONE_VM, _CLONE_FS, _CLONE_FILES, _CLONE_VFORK = 0x100, 0x200, 0x400, 0x4000
@@ -164,13 +165,6 @@ def _strings(texts: Any) -> "ctypes.Array[ctypes.c_char_p]":
 
 
 PACKAGE = Path(__file__).parents[2]
-_PRELUDE = """\
-import _signal, os, sys
-_signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-path, *sys.path = sys.argv[1:]
-os.nice(19)
-"""
 
 
 def search_path() -> list[str]:
@@ -206,11 +200,9 @@ def start_python(
         )
 
 
-def run_python(code: str, path: Path) -> str:
-    # For work that takes a core and much memory, at low priority. Returns what it printed.
-    #
-    # `code` finds the path as text in its variable `path`.
-    command = ["-c", _PRELUDE + code, str(path), *search_path()]
+def run_program(module: str, path: Path) -> str:
+    """Runs a module of ours on a path, at low priority, and returns what it has printed."""
+    command = python_arguments(module, str(path), search_path(), nice=19)
     with open(memory_file(), "rb") as output:
         child = start_python(command, {**os.environ}, stdin=None, output=output.fileno())
         status = child.exit_code()

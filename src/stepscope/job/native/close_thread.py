@@ -16,7 +16,7 @@ from time import monotonic
 from typing import TypeVar
 
 from stepscope.errors import StepscopeError
-from stepscope.job.native import gate_trust, machine_code, signals
+from stepscope.job.native import machine_code, proved, signals
 from stepscope.util.libc import libc
 from stepscope.util.signal_errors import ignoring
 from stepscope.util.threads import Flag, Worker
@@ -58,7 +58,7 @@ def cancel_torchs_exit_handlers() -> None:
     glibc has no call for this, so their entries in its list are marked as unused.
     """
     torch = [range(first, end) for first, end, _ in _mappings(_TORCH)]
-    address = None if gate_trust.why_not_this_python() else _newest_block()
+    address = None if proved.why_not_this_python() else _newest_block()
     if address is None:
         # Then all have to go. Handlers run newest first: a flush, and `_exit` with the job's code.
         libc.on_exit(libc._exit, None)

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from stepscope.job.native import close_thread, gate_trust
+from stepscope.job.native import close_thread, proved
 from stepscope.job.native.gate import SmartPointer
 from stepscope.util.signal_errors import ignoring
 
@@ -47,14 +47,12 @@ def why_unavailable() -> str | None:
     with ignoring(OSError, AttributeError):
         _library()
         return "an earlier close failed inside torch" if close_thread.crashed else None
-    release = gate_trust.torch_release()
+    release = proved.torch_release()
     return f"this build of torch {release} lacks functions that the fast close needs"
 
 
 def usable(*, with_stacks: bool) -> bool:
-    return (
-        gate_trust.why_no_fast_close(with_stacks=with_stacks) is None and why_unavailable() is None
-    )
+    return proved.why_no_fast_close(with_stacks=with_stacks) is None and why_unavailable() is None
 
 
 def stop_and_save(path: Path | None) -> None:

@@ -7,80 +7,14 @@ import sys
 from functools import cache
 from pathlib import Path
 from time import monotonic
-from typing import NamedTuple
 
 from stepscope._version import __version__
-from stepscope.job.native.child_process import run_python
+from stepscope.job.native.child_process import run_program
+from stepscope.job.native.proved import PROVED, why_not_this_torch
 from stepscope.store.files import local_root
 from stepscope.util.signal_errors import ignoring
 
-# Where the code that relies on the insides of Python and of torch has been proved.
-#
-# Anywhere else, its callers take a plain path, or have it checked first. docs/internals.md says how
-# to add a release.
-
-
-class Proved(NamedTuple):
-    pythons: tuple[str, ...]
-    torches: tuple[str, ...]
-    # Those of the torches on which the close may run without the GIL, and also with stacks.
-    fast_closes: tuple[str, ...] = ()
-    fast_closes_with_stacks: tuple[str, ...] = ()
-
-
-# By processor. The stop of older torches frees objects of their Python tracer, which needs the GIL.
-# QEMU does not reorder memory as an Arm core does, so it proves no fast close.
-PROVED = {
-    "x86_64": Proved(
-        pythons=("3.10", "3.11", "3.12", "3.13", "3.14"),
-        torches=tuple(f"2.{minor}" for minor in range(5, 17)),
-        fast_closes=("2.5", *(f"2.{minor}" for minor in range(8, 17))),
-        fast_closes_with_stacks=tuple(f"2.{minor}" for minor in range(12, 17)),
-    ),
-    "aarch64": Proved(pythons=("3.10", "3.11"), torches=("2.9",)),
-}
-
-
-@cache
-def _python() -> str:
-    free_threaded = "t" if "t" in sys.abiflags else ""
-    name = "" if sys.implementation.name == "cpython" else f" ({sys.implementation.name})"
-    return "{}.{}".format(*sys.version_info) + free_threaded + name
-
-
-def torch_release() -> str:
-    return ".".join(sys.modules["torch"].__version__.split(".")[:2])
-
-
-def why_not_this_python() -> str | None:
-    """Says why the code that reads the interpreter's own structures may not run here."""
-    machine = os.uname().machine
-    if machine not in PROVED or _python() not in PROVED[machine].pythons:
-        return f"has not been proved on Python {_python()} on {machine}"
-    return None
-
-
-def why_not_this_torch() -> str | None:
-    """Says why the code that also reaches into libtorch may not run here."""
-    machine = os.uname().machine
-    if (why := why_not_this_python()) is None and torch_release() not in PROVED[machine].torches:
-        return f"has not been proved on torch {torch_release()} on {machine}"
-    return why
-
-
-def why_no_fast_close(*, with_stacks: bool) -> str | None:
-    if why := why_not_this_torch():
-        return why
-    machine, release = os.uname().machine, torch_release()
-    if release not in PROVED[machine].fast_closes:
-        return f"has not been proved on torch {release} on {machine}"
-    if with_stacks and release not in PROVED[machine].fast_closes_with_stacks:
-        return f"has not been proved with stacks on torch {release}"
-    return None
-
-
 VERSION = 1
-_CHECK = "from stepscope.job.backends.gate_check import main; main(path)"
 _CHECK_ENDS_WITHIN_S = 90.0
 _expected_until = 0.0
 # The verdict, once it is known: nothing, or why the check has failed.
@@ -121,7 +55,7 @@ def check(root: Path) -> None:
     """Tries the gate in a helper process with the job's torch, which leaves its verdict under
     `root`.
     """
-    run_python(_CHECK, root)
+    run_program("stepscope.job.backends.gate_check", root)
 
 
 def take_on_trust() -> None:

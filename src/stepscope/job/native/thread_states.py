@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from stepscope.errors import StepscopeError
-from stepscope.job.native import gate_trust, machine_code
+from stepscope.job.native import machine_code, proved
 from stepscope.protocol.shared_memory import GilLayout
 from stepscope.util.signal_errors import ignoring
 from stepscope.util.unpatched import get_ident, get_native_id
@@ -163,7 +163,7 @@ def gil_address() -> int:
 @cache
 def gil_layout() -> GilLayout | None:
     """Describes the GIL for a reader in another process. To find it changes nothing here."""
-    if gate_trust.why_not_this_python() is None:
+    if proved.why_not_this_python() is None:
         with ignoring(AttributeError, StepscopeError, ValueError):
             numbers = list((ctypes.c_int * (_PTHREAD_BYTES // 4)).from_address(get_ident()))
             native_id_offset = 4 * numbers.index(get_native_id())

@@ -4,33 +4,37 @@ No window can open before a step has ended, and many jobs go wrong in their very
 that does open takes over what was found.
 """
 
-import re
 import sys
 from typing import TYPE_CHECKING
 
+from stepscope.config import text
+from stepscope.errors import ConfigError
 from stepscope.util.guard import guarded
+from stepscope.util.signal_errors import ignoring
 from stepscope.util.stderr import say
 
 if TYPE_CHECKING:
     from stepscope.job.numerics.inspector import Inspector
 
 
-def _sets(config: bytes, key: str, values: str) -> bool:
-    pattern = rf"""^(?:(?!//|#).)*\b{key}["']?\s*:\s*["']?\s*({values})\b"""
-    text = config.replace(b"\0", b"").decode(errors="replace")
-    return re.search(pattern, text, re.IGNORECASE | re.MULTILINE) is not None
+_TRUE = ("true", "yes", "on", "1")
+
+
+def _values(config: bytes) -> dict[str, str]:
+    """Reads the config as texts in lower case. Only the monitor validates it."""
+    with ignoring(ConfigError):
+        return {key: str(value).strip().lower() for key, value in text.parse(config).items()}
+    return {}
 
 
 class FirstStepLook:
     inspector: "Inspector | None" = None
 
     def __init__(self, config: bytes) -> None:
-        self._is_wanted = (
-            b"numerics" in config.replace(b"\0", b"")
-            and _sets(config, "numerics", "true|yes|on|1|watch")
-            and _sets(config, "start_step", "-1|1")
-        )
-        self._saves_tensors = self._is_wanted and _sets(config, "save_tensors", "true|yes|on|1")
+        values = _values(config)
+        is_at_once = values.get("start_step") in ("-1", "1")
+        self._is_wanted = is_at_once and values.get("numerics") in (*_TRUE, "watch")
+        self._saves_tensors = self._is_wanted and values.get("save_tensors") in _TRUE
         self._running: Inspector | None = None
 
     def begin(self) -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from itertools import chain, starmap
 from time import monotonic, monotonic_ns, thread_time, thread_time_ns, time_ns
 
-from stepscope.job.native import gate_trust
+from stepscope.job.native import proved
 from stepscope.job.native.wakeup import Wakeup
 from stepscope.job.sampling.stacks import Call, StackTable, current_stacks
 from stepscope.job.step_counter import counter
@@ -86,7 +86,7 @@ class Sampler:
     def __init__(self, main_thread: int, native_id: int, period_s: float) -> None:
         self.process = Process(os.getpid())
         self._main, self._main_native_id = main_thread, native_id
-        why = gate_trust.why_not_this_python()
+        why = proved.why_not_this_python()
         self.caveat = why and f"{MISSES_SHORT_CALLS}: the exact sampler {why}"
         self._shortest_ns = int(period_s * 1e9)
         self._stacks = StackTable(self.process)

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from stepscope.errors import StepscopeError
-from stepscope.job.native import gate_trust, thread_states
+from stepscope.job.native import proved, thread_states
 from stepscope.store.samples import Frame, Process, not_too_deep
 from stepscope.util import gc_hooks
 
@@ -31,7 +31,7 @@ Call = tuple[CodeType, int, Any]
 
 @cache
 def _code_reader() -> Callable[[FrameType], CodeType]:
-    if gate_trust.why_not_this_python():
+    if proved.why_not_this_python():
         return operator.attrgetter("f_code")
     return thread_states.unaudited_code_reader()
 

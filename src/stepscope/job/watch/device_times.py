@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from stepscope.job.backends.backend import Backend
-from stepscope.store.job_facts import DEVICE_COLUMNS
+from stepscope.store.step_sources import DEVICE_COLUMNS
 from stepscope.util.guard import guarded
 
 # With the device further behind than this, steps are left out.

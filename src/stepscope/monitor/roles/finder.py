@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from stepscope import classify
 from stepscope.classify import Origin, Stack
-from stepscope.procfs import processes
+from stepscope.procfs import outside, processes
 from stepscope.procfs.processes import ExitCode
 from stepscope.protocol import identity, notes
 from stepscope.protocol.identity import without_its_number
@@ -77,7 +79,7 @@ class Finder:
         return found
 
     def _list(self) -> None:
-        living = set(processes.every_pid())
+        living = set(psutil.pids())
         for pid in self._known.keys() - living:
             del self._known[pid]
             self._refused.pop(pid, None)
@@ -111,7 +113,7 @@ class Finder:
 
     def _judge(self, pid: int, above: list[int]) -> FoundProcess | None:
         self._refused[pid] = None
-        if not identity.runs_python(pid) or processes.owner(pid) != os.getuid():
+        if not identity.runs_python(pid) or outside.owner(pid) != os.getuid():
             return None
         words, environ = processes.command(pid), processes.environ(pid)
         program = identity.program_in(words)
@@ -135,7 +137,7 @@ class Finder:
         )
 
 
-# Names the role of a process from outside, as `runtime.identity` does from inside.
+# Names the role of a process from outside, as `protocol.identity` does from inside.
 
 
 _BEFORE_THE_ENTRY = ("multiprocessing.process", "torch.multiprocessing.spawn")

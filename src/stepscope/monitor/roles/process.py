@@ -369,6 +369,6 @@ class Readers:
 def _state(pid: int, thread: int) -> ThreadState:
     # Who holds the GIL is not known here.
     with suppress(OSError):
-        if processes.read(f"/proc/{pid}/task/{thread}/stat").rpartition(b") ")[2][:1] == b"R":
+        if processes.thread_stat(pid, thread)[:1] == ["R"]:
             return ThreadState.NATIVE
     return ThreadState.BLOCKED

@@ -373,7 +373,7 @@ class AgentlessWatch:
 def _is_a_loaders_worker(found: FoundProcess) -> bool:
     # Its stack would tell too, but at far more cost.
     with suppress(OSError):
-        if processes.read(f"/proc/{found.pid}/comm") == b"pt_data_worker\n":
+        if processes.name(found.pid) == "pt_data_worker":
             return True
         folders = map(notes.workers_folder, found.above[:2])
         return any(os.path.exists(f"{folder}/{found.pid}") for folder in folders)

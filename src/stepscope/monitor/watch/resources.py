@@ -16,6 +16,7 @@ from time import monotonic, thread_time
 from typing import Any
 
 import msgspec
+import psutil
 
 from stepscope import classify
 from stepscope.errors import StepscopeError
@@ -37,6 +38,7 @@ from stepscope.store.run_log import (
 from stepscope.store.samples import Frame
 from stepscope.store.trouble import shortened_stack
 from stepscope.util.environment import SWITCHES
+from stepscope.util.programs import python_arguments
 
 # Asks the helper about each rank's device in turn, on a thread that nothing else waits for.
 
@@ -44,16 +46,6 @@ from stepscope.util.environment import SWITCHES
 _FIRST_EVERY_S, _LATER_EVERY_S, _SHARE_OF_THE_RUN = 1.0, 10.0, 0.02
 _SILENT_AFTER_S = 10.0
 # The answers get a descriptor of their own, since a driver may print.
-_PROGRAM = """\
-import os, sys
-parent, *sys.path = sys.argv[1:]
-answers = open(os.dup(1), "w")
-os.dup2(2, 1)
-from stepscope.util.libc import die_with_parent
-die_with_parent(int(parent))
-from stepscope.monitor.device_reader import serve
-serve(answers)
-"""
 
 
 class Readings:
@@ -78,7 +70,8 @@ class Readings:
         self._asked_at, self._failure = None, why
 
     def _run(self) -> None:
-        command = [sys.executable, "-S", "-c", _PROGRAM, str(os.getpid()), *sys.path]
+        arguments = python_arguments("stepscope.monitor.device_reader", str(os.getpid()), sys.path)
+        command = [sys.executable, "-S", *arguments]
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
         began = time.monotonic()
         with subprocess.Popen(command, text=True, bufsize=1, **pipes) as helper:
@@ -114,7 +107,7 @@ class Readings:
             return sum(not _is_of_the_job(pid, process) for pid in {*pids} - ours)
         users = max(len(self._devices), process.context.identity.local_size)
         if len(pids) > users:
-            others = set(processes.every_pid()) - {each.pid for each in self._devices}
+            others = set(psutil.pids()) - {each.pid for each in self._devices}
             users += sum(_is_of_the_job(pid, process) and _has_a_device(pid) for pid in others)
         return max(len(pids) - users, 0)
 
@@ -236,7 +229,7 @@ class Gauges:
         return Gauge(file.used, size, file.holder, shortened_stack(file.frames))
 
     def _disk(self) -> Gauge:
-        folder = self._samples.saves_to or os.readlink(f"/proc/{self._pid}/cwd")
+        folder = self._samples.saves_to or processes.cwd(self._pid)
         while not os.path.isdir(folder):
             folder = os.path.dirname(folder)
         gauge = resources.space(folder)
@@ -280,7 +273,7 @@ class Neighbours:
         # Other runs' threads may be reading the last listing, so it is replaced whole.
         began, used_ns, cores = monotonic(), dict[int, int](), dict[tuple[int, str], float]()
         gap_s = began - self._listed_at
-        for pid in processes.every_pid():
+        for pid in psutil.pids():
             with suppress(OSError):
                 used_ns[pid] = processes.cpu_ns(pid)
                 more_s = (used_ns[pid] - self._used_ns.get(pid, 0)) / 1e9

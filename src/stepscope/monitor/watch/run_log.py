@@ -32,7 +32,6 @@ from stepscope.procfs.memory import free_bytes
 from stepscope.protocol.shared_memory import Word
 from stepscope.store import run_log
 from stepscope.store.files import append, write_atomically
-from stepscope.store.job_facts import DEVICE_COLUMNS
 from stepscope.store.run_log import (
     BUCKETS_PER_E,
     ROOT,
@@ -47,6 +46,7 @@ from stepscope.store.run_log import (
 )
 from stepscope.store.samples import ANOMALY_DETECTION, CpuUse, Frame, ThreadState
 from stepscope.store.step_log import COLUMNS, PACED_COLUMNS, PROFILED, TIMES, are_long, are_timed
+from stepscope.store.step_sources import DEVICE_COLUMNS
 
 # Sums of stack samples by period, and how old periods are merged to bound their number.
 

@@ -25,11 +25,11 @@ from stepscope.protocol.shared_memory import (
     ValueKind,
     Word,
 )
-from stepscope.store import job_facts, step_log
-from stepscope.store.job_facts import DEVICE_COLUMNS
+from stepscope.store import step_log, step_sources
 from stepscope.store.numerics import SERIES, Save, StepValues, Streak, number
 from stepscope.store.status import Recent
 from stepscope.store.step_log import COLUMNS, PROFILED, RECENT, with_device_times
+from stepscope.store.step_sources import DEVICE_COLUMNS
 from stepscope.util.redaction import redacted
 
 Steps = NDArray[np.int64]
@@ -206,7 +206,7 @@ class StepBuffer:
     def add_device_times(self, rows: list[list[int]]) -> None:
         if rows:
             self._pace.add_rows(rows)
-            columns = dict(zip(job_facts.DEVICE_COLUMNS, zip(*rows, strict=True), strict=True))
+            columns = dict(zip(step_sources.DEVICE_COLUMNS, zip(*rows, strict=True), strict=True))
             self._unwritten.append({"kind": "device_steps", "time": time.time(), **columns})
 
     def add_line(self, line: dict[str, Any]) -> None:

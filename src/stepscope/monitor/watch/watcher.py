@@ -30,10 +30,10 @@ from stepscope.protocol import messages
 from stepscope.protocol.shared_memory import SLOTS, VALUE_SLOTS, Word
 from stepscope.store import stacks, status, trouble
 from stepscope.store.files import append, encode_document, write_atomically
-from stepscope.store.job_facts import BACKWARD_PASSES, DEVICE_COLUMNS
 from stepscope.store.run_log import Stack
 from stepscope.store.status import DEBUGGING, IDLE, SUSPENDED, WAITING_FOR_INPUT
 from stepscope.store.step_log import PROFILED, RECENT, with_device_times
+from stepscope.store.step_sources import BACKWARD_PASSES, DEVICE_COLUMNS
 from stepscope.store.trouble import Crash, exit_with, shortened_stack
 from stepscope.util.wording import duration, duration_us
 
