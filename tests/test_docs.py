@@ -10,10 +10,11 @@ import pytest
 from harness import ROOT
 
 import stepscope
+from stepscope.analysis.report import kinds
 from stepscope.cli import _COMMANDS
 from stepscope.config.loader import schema
 
-PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 TEXT = "".join(page.read_text() for page in PAGES)
 
 
@@ -52,27 +53,43 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def test_every_kind_of_finding_is_listed():
+    assert {kind for kind in kinds() if f"`{kind}`" not in TEXT} == set()
+
+
+def test_the_files_that_the_docs_name_exist():
+    named = set(re.findall(r"`((?:\w+/)+\w+\.py)`", TEXT))
+    homes = (ROOT, ROOT / "src/stepscope")
+    assert named and [n for n in named if not any((home / n).exists() for home in homes)] == []
+
+
+def shape_of(line):
+    """Its first words, up to any figure, which differs from run to run."""
+    return re.split(r"\d", " ".join(line.split()[:4]))[0].strip()
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("page", [*filter(guides.commands_in, PAGES)], ids=lambda page: page.name)
-def test_a_guides_commands_name_what_it_shows(page, tmp_path):
+def test_a_guides_commands_print_what_it_shows(page, tmp_path):
     outputs = guides.run(page, tmp_path)
     for (command, shown), output in zip(guides.commands_in(page), outputs, strict=True):
-        assert bool(shown) <= bool(output), command
+        printed = [" ".join(line.split()) for line in output.splitlines()]
+        for first in shown.splitlines()[:1]:
+            assert any(line.startswith(shape_of(first)) for line in printed), (command, output)
         for place in re.findall(r"[\w.]+ \(\w+\.py:\d+\)", shown)[:1]:
             assert place in output, command
 
 
-def test_the_commands_that_need_a_cluster_have_options_that_exist():
-    blocks = "".join(re.findall(r"^```sh\n(.*?)^```", TEXT, re.M | re.S))
-    calls = [
-        shlex.split(call, comments=True) for call in re.findall(r"^stepscope (.*)", blocks, re.M)
-    ]
-    for command, *words in calls:
+def test_every_command_in_the_docs_parses():
+    blocks = "".join(re.findall(r"^```(?:sh|console)\n(.*?)^```", TEXT, re.M | re.S))
+    calls = re.findall(r"^(?:\$ )?stepscope (.*?)(?: > .*)?$", blocks.replace("$!", "1"), re.M)
+    for command, *words in (shlex.split(call, comments=True) for call in calls):
         parser = argparse.ArgumentParser()
         import_module(f"stepscope.cli.{command}").add_arguments(parser)
-        usage = parser.format_help() if command != "dump" else TEXT
-        assert all(word in usage for word in words if word.startswith("--")), (command, words)
-    assert len(calls) > 10
+        for action in parser._actions:  # Or a URL would be fetched.
+            action.type = None
+        parser.parse_args(words)
+    assert len(calls) > 30
 
 
 def test_no_text_leaves_a_plural_open():

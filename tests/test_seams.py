@@ -1,4 +1,4 @@
-"""A new back end, collector or finding is one class."""
+"""A new back end, collector or finding is one class, and an adviser one function."""
 
 import pytest
 import traces
@@ -42,7 +42,7 @@ def test_a_new_back_end(launch, unharmed):
 
 def test_a_new_collector_and_one_that_fails(launch, unharmed):
     job = launch("""
-        from stepscope.job.capture import collectors as registry
+        from stepscope.job.capture import collectors
         from stepscope.job.capture.collectors import Collector
 
         class Counting(Collector):
@@ -59,7 +59,7 @@ def test_a_new_collector_and_one_that_fails(launch, unharmed):
             stop = start
             def save(self, stem): raise ValueError("planted")
 
-        registry.COLLECTORS += [Counting, Broken]
+        collectors.COLLECTORS += [Counting, Broken]
     """).started()
     trace = job.capture(active=3, cprofile=True)
     manifest = manifest_of(trace)

@@ -41,7 +41,7 @@ def run(launch, name, ranks=1, **environ):
         slow("spawn", "torch", 2),
         slow("fsdp2", "torch", 2),
         slow("compiled", "torch", updates_per_step=None),
-        slow("lightning", "lightning"),
+        ("lightning", 1, 1, {}),
         slow("lightning_gan", "lightning", updates_per_step=2),
         slow("trainer", "transformers"),
         slow(

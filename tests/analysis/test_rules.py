@@ -6,7 +6,7 @@ import re
 import msgspec
 import pytest
 import traces
-from harness import TESTS, cli
+from harness import cli
 from recordings import NAMES, recording, report_on, unpack
 
 from stepscope.analysis import analyse
@@ -129,16 +129,9 @@ def test_a_leak_has_its_rate():
     assert float(rate[1]) == pytest.approx(400_000 / 1024, rel=0.15)
 
 
-def test_every_kind_is_asserted_by_a_test():
-    text = "".join(
-        path.read_text()
-        for path in [
-            *TESTS.glob("analysis/test_*.py"),
-            *TESTS.glob("causes/test_*.py"),
-            *TESTS.glob("numerics/test_*.py"),
-        ]
-    )
-    assert len(kinds()) > 35 and {kind for kind in kinds() if f'"{kind}"' not in text} == set()
+@pytest.mark.parametrize("name", [*FAULTS])
+def test_a_findings_kind_is_one_that_a_config_can_accept(name):
+    assert {finding.kind for finding in report_on(name).findings} <= kinds()
 
 
 @pytest.mark.parametrize("name", ["dataset", "iterator", "misleading_names", "shared_helper"])

@@ -106,7 +106,8 @@ def test_a_capture_leads_with_the_rollout_and_a_restart_shows_its_loss():
     assert report.findings[0].where[0].function == "play"
     (restart,) = report.run.restarts
     assert 0 < restart.lost_s < 60 and report.run.captures == [str(capture_of("rollout-restart"))]
-    assert "has not changed beyond its noise" in cli("diff", recording("rollout-restart")).stdout
+    diff = cli("diff", recording("rollout-restart"), "--fail-above", "5%", "--json")
+    assert (diff.returncode, json.loads(diff.stdout)["changes"]) == (0, [])
 
 
 def test_the_rank_whose_function_grew_is_named_once():

@@ -11,7 +11,7 @@ from stepscope.errors import StepscopeError
 from stepscope.job.backends import device_access
 from stepscope.job.backends.kineto import CudaBackend
 from stepscope.job.backends.registry import CPU
-from stepscope.job.native import fast_close, gate_trust
+from stepscope.job.native import fast_close, proved
 
 CUDA = CudaBackend()
 
@@ -38,9 +38,9 @@ def test_the_fast_close_runs_only_where_proved_or_forced(monkeypatch):
     if fast_close.why_unavailable():
         pytest.skip(fast_close.why_unavailable())
     assert CUDA.choose(from_data({})).close_path == "stock"
-    monkeypatch.setattr(gate_trust, "torch_release", lambda: "2.8")
+    monkeypatch.setattr(proved, "torch_release", lambda: "2.8")
     assert CPU.choose(from_data({"with_stack": True})).close_path == "stock"
-    monkeypatch.setattr(gate_trust, "PROVED", {})
+    monkeypatch.setattr(proved, "PROVED", {})
     assert "has not been proved on" in CPU.choose(from_data({})).close_reason
     monkeypatch.setenv("STEPSCOPE_CLOSE", "fast")
     assert CUDA.choose(from_data({})).close_path == "fast"
@@ -51,7 +51,7 @@ def test_the_fast_close_runs_only_where_proved_or_forced(monkeypatch):
 def test_cuda_11_gets_no_first_window_after_a_graph(monkeypatch, cuda, recorded):
     monkeypatch.setattr(pytest.importorskip("torch").version, "cuda", cuda)
     assert CudaBackend().choose(from_data({})).activities == ("CPU", "CUDA")
-    monkeypatch.setattr(device_access, "has_happened", True)
+    monkeypatch.setattr(device_access, "graph_was_captured", True)
     assert CudaBackend().choose(from_data({})).activities == recorded
 
 

@@ -12,9 +12,7 @@ from stepscope.analysis import analyse
 UNLISTED = """
 import sys
 load = sys.modules["stepscope.util.private_imports"].load
-load("stepscope.job.native.gate_trust").torch_release = (
-    lambda: "9.9"
-)
+load("stepscope.job.native.proved").torch_release = lambda: "9.9"
 sys.argv = sys.argv[1:]
 exec(open(sys.argv[0]).read())
 """

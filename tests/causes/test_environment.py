@@ -119,11 +119,13 @@ def test_launch_blocking_costs_the_time_for_which_the_host_works(tmp_path):
     assert (finding.kind, finding.saving_us) == ("debug_mode", pytest.approx(1e5 / 6, rel=0.05))
 
 
-def test_the_nodes_traffic(tmp_path):
-    (tmp_path / "dev").write_text(
-        "Inter-|\n face |\n    lo: 1 0 0 0 0 0 0 0 999 0\n  eth0:5 0 0 0 0 0 0 0 70 0\n"
+def test_the_nodes_traffic(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.PROCFS_PATH", str(tmp_path))
+    (tmp_path / "net").mkdir()
+    (tmp_path / "net/dev").write_text(
+        f"Inter-|\n face |\n    lo: 1{' 0' * 7} 999{' 0' * 7}\n  eth0:5{' 0' * 7} 70{' 0' * 7}\n"
     )
     (counters := tmp_path / "mlx5_0/ports/1/counters").mkdir(parents=True)
     (counters / "port_xmit_data").write_text("25\n")
-    found = resources.traffic(tmp_path / "dev", tmp_path)
+    found = resources.traffic(tmp_path)
     assert found == {"socket_bytes": 70, "infiniband_bytes": 100}

@@ -32,10 +32,9 @@ if "stepscope.selftest.job" in sys.orig_argv:
 """
 
 
-@pytest.mark.long
 def test_it_passes_on_a_cpu():
-    done = cli("selftest", CUDA_VISIBLE_DEVICES="")
-    rows = {line[:27].strip(): line[27:].split()[0] for line in done.stdout.splitlines()[:9]}
+    done = cli("selftest", "--json", CUDA_VISIBLE_DEVICES="")
+    rows = {check["name"]: check["result"] for check in json.loads(done.stdout)["checks"]}
     assert done.returncode == 0, done.stdout
     for name in ("full window", "light window", "stock close", "same weights", "two ranks"):
         assert rows[name] == "passed"

@@ -5,7 +5,7 @@ import pytest
 import torch
 from harness import TESTS, python, steps_in, warm_python, write_config
 
-from stepscope.job.step_selection import steps_taken
+from stepscope.job.hooks.global_step import steps_taken
 
 STEPS = {
     "signature_and_result": 1,

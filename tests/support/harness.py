@@ -19,8 +19,9 @@ from warm_start import WarmParent
 
 from stepscope.classify.health import read_statuses
 from stepscope.config.text import MAX_BYTES
-from stepscope.store.control import FINAL_KINDS, ControlFolder
+from stepscope.store.control import ControlFolder
 from stepscope.store.files import read_snapshot, write_atomically
+from stepscope.store.outcome import FINAL_KINDS
 
 # How many times slower the jobs run, as in an emulator.
 SLOWDOWN = int(os.environ.get("JOB_SLOWDOWN", 1))

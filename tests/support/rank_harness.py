@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import TESTS, Ranks, steps_in
 
-from stepscope.store.control import FINAL_KINDS
+from stepscope.store.outcome import FINAL_KINDS
 from stepscope.store.status import GONE
 
 

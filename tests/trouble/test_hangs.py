@@ -119,9 +119,11 @@ def test_the_culprit_is_named_while_it_hangs_and_after_it_is_gone(launch, name):
 def test_a_reading_that_a_kill_cuts_short_replaces_no_stack(monkeypatch):
     frames = [Frame("hold_the_gil", "train.py", 3, "__main__")]
     readings = [Threads([ThreadFrames("main", True, frames)]), Threads([])]
-    monkeypatch.setattr(requests, "read", lambda *_: ThreadStacks(readings.pop(0), True))
+    monkeypatch.setattr(
+        requests, "read_thread_stacks", lambda *_: ThreadStacks(readings.pop(0), True)
+    )
     monkeypatch.setattr(stall, "start_thread", lambda save, _: save())
-    monkeypatch.setattr(stall, "save", lambda *_: None)
+    monkeypatch.setattr(stall, "save_cann_errors", lambda *_: None)
     process = MagicMock(ticked_at=1.0, step=30, has_ended=False)
     samples, writer, health = MagicMock(last_target=None), MagicMock(), MagicMock(stalled=True)
     samples.frames.text.return_value = ""

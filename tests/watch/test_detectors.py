@@ -1,5 +1,6 @@
 """The triggers on seeded synthetic series. benchmarks/triggers.py has more, and real jobs."""
 
+import math
 import random
 
 import pytest
@@ -15,6 +16,14 @@ def healthy(generator, count, noise):
         pause = 30 * (step < 3) + 50 * (step % 100 == 99) + 200 * (step % 1000 == 0)
         spike = 3 * (generator.random() < 0.01)
         yield 10_000 * (generator.lognormvariate(0, noise) + pause + spike)
+
+
+def restless(generator, count, swing):
+    """As `healthy`, on a machine whose speed wanders, with a memory of about 50 steps."""
+    level = 0
+    for wall in healthy(generator, count, 0.05):
+        level = 0.98 * level + generator.gauss(0, swing * math.sqrt(1 - 0.98**2))
+        yield wall * math.exp(level)
 
 
 def alarms_in(series, **triggers):
@@ -50,6 +59,16 @@ def test_a_small_slowdown_is_caught_in_heavy_noise_and_between_rollouts(every):
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.3])
 def test_a_healthy_series_raises_no_alarm(noise):
     assert alarms_in(healthy(random.Random(2), 50_000, noise), slowdown=1.5, drift=1.2) == []
+
+
+def test_a_machine_that_wanders_raises_no_alarm_and_hides_no_slowdown():
+    assert alarms_in(restless(random.Random(5), 20_000, 0.05), slowdown=1.5, drift=1.2) == []
+    generator, caught = random.Random(6), 0
+    for _ in range(100):
+        series = enumerate(restless(generator, 400, 0.05))
+        found = alarms_in([wall * (1.5 if n >= 300 else 1) for n, wall in series], slowdown=1.5)
+        caught += [alarm.step >= 300 for alarm in found] == [True]
+    assert caught >= 95
 
 
 def test_a_slow_drift_is_no_slowdown_but_is_caught():

@@ -9,7 +9,7 @@ from rank_harness import forked_ranks, until_ranks
 from watch_harness import column, lines
 
 from stepscope.analysis import analyse
-from stepscope.store import job_facts, step_log
+from stepscope.store import step_log, step_sources
 
 ON_A_DEVICE = """
 import async_device as device
@@ -206,10 +206,10 @@ def test_a_rollout_before_every_fourth_step_is_neither_slow_nor_a_hang(launch, t
 def test_no_dump_queries_the_device_from_a_captures_first_call_to_its_last(launch, tmp_path):
     job = on_a_device(launch, tmp_path)
     job.do("""
-        from stepscope.job.backends import device_access as graph_capture
+        from stepscope.job.backends import device_access
         free = []
         def note(self):
-            with graph_capture.held_back() as is_free:
+            with device_access.graph_capture_held_back() as is_free:
                 free.append(is_free)
         device._NativeGraph.capture_begin = device._NativeGraph.capture_end = note
         graph = torch.cuda.CUDAGraph()
@@ -222,7 +222,7 @@ def test_no_dump_queries_the_device_from_a_captures_first_call_to_its_last(launc
 def test_steps_that_are_left_out_keep_the_devices_pace_if_the_host_is_ahead(host_us, expected):
     steps = np.zeros((5, len(step_log.COLUMNS)), int)
     steps[:, :2] = list(enumerate([host_us, 8, 8, 104, host_us]))
-    rows = np.zeros((2, len(job_facts.DEVICE_COLUMNS)), int)
+    rows = np.zeros((2, len(step_sources.DEVICE_COLUMNS)), int)
     rows[:, :2] = [[0, 40], [4, 40]]
     assert step_log.with_device_times(steps, rows)[1:4, 1].tolist() == expected
 
@@ -230,7 +230,7 @@ def test_steps_that_are_left_out_keep_the_devices_pace_if_the_host_is_ahead(host
 def test_an_evaluation_among_steps_that_are_left_out_does_not_slow_the_others():
     steps = np.zeros((61, len(step_log.COLUMNS)), int)
     steps[:, :2] = [(n, 455 if n % 10 == 9 else 5) for n in range(61)]
-    rows = np.zeros((41, len(job_facts.DEVICE_COLUMNS)), int)
+    rows = np.zeros((41, len(step_sources.DEVICE_COLUMNS)), int)
     rows[:, :2] = [(n, 185 if n % 10 == 9 else 35) for n in (*range(40), 60)]
     left_out = step_log.with_device_times(steps, rows)[40:60, 1]
     assert left_out.tolist() == 2 * [*[35] * 9, 185]
