@@ -107,12 +107,7 @@ def first_finding(job, kind):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        long(n)
-        if n in ("a peer", "a file's lock", "a full pipe", "a child that is not read")
-        else n
-        for n in HANGS
-    ],
+    [*list(HANGS)[:2], *map(long, list(HANGS)[2:])],
 )
 def test_a_hang_says_what_it_waits_for(launch, tmp_path, name):
     code, pattern = HANGS[name]

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import cli, load_trace
+from harness import cli, load_trace, long
 from surface import surface
 from write_sample import COMMANDS
 
@@ -93,7 +93,7 @@ def test_names_arguments_flags_keys_and_variables_stay(release):
     assert set(old["variables"]) <= set(new["variables"])
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", [long(n) if n == "doctor" else n for n in COMMANDS])
 def test_commands_print_the_same_keys_and_facts(release, stored, name):
     if (old := json.loads((release / "printed.json").read_text()).get(name)) is None:
         pytest.skip("that release had no such command")

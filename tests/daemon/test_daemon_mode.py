@@ -268,6 +268,7 @@ def test_with_the_old_variable_kineto_stays_out_of_it(daemons, armed):
     assert job.output.count("deprecated") == 1
 
 
+@pytest.mark.long
 def test_nputrace_on_the_real_torch_npu(daemons, on_npu):
     daemon = daemons("dynolog.sock")
     job = on_npu(PROF_CONFIG_PATH="", MSMONITOR_USE_DAEMON=1)

@@ -94,7 +94,7 @@ def test_no_signal_is_lost(tmp_path, guarded_heap, config):
         "fork",
         long("interpreter_settings"),
         long("own_fault_handler"),
-        "caught_exit",
+        long("caught_exit"),
     ],
 )
 def test_the_jobs_own_tools_work_in_and_between_windows(tmp_path, guarded_heap, event):

@@ -95,7 +95,7 @@ def hang_of(job, where):
     return job.until(found, "the hang's place")
 
 
-QUICK_FAULTS = ("absent", "another collective", "the GIL")
+QUICK_FAULTS = ("absent", "the GIL")
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK_FAULTS else long(n) for n in FAULTS])

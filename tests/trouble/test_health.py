@@ -29,8 +29,8 @@ def health_after(job, seconds):
     [
         ("evaluates_with_long_waits", "busy"),
         ("waits_for_input", "waiting_for_input"),
-        ("writes_slowly", "saving"),
-        ("starts_workers", "starting_workers"),
+        long("writes_slowly", "saving"),
+        long("starts_workers", "starting_workers"),
         long("sits_in_a_debugger", "debugging"),
         long("scores_in_python", "busy"),
         long("scores_on_a_thread", "busy"),

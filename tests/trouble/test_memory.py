@@ -84,7 +84,7 @@ def attend():
 
 
 @pytest.mark.parametrize(
-    "name", ["graphs", "an iterator", long("tensors"), long("objects"), long("a worker")]
+    "name", ["graphs", long("an iterator"), long("tensors"), long("objects"), long("a worker")]
 )
 def test_a_plain_capture_finds_the_line_that_keeps_memory(launch, tmp_path, name):
     setup, line = LEAKS[name]
