@@ -351,10 +351,7 @@ def wakes_as_it_waits(stack: Stack) -> bool:
 
 
 def in_its_own_process(stack: Stack) -> Stack:
-    """Strips the frames that a forked child keeps of its parent.
-
-    A forked child keeps its parent's frames.
-    """
+    """Strips the frames that a forked child keeps of its parent."""
     begins = (
         n
         for n, frame in enumerate(stack)

@@ -39,10 +39,7 @@ _SAMPLED_S, _PERIOD_S, _MOST_PROCESSES = 2.0, 0.02, 3
 
 
 def age_s(control: ControlFolder) -> float:
-    """Returns the age of a job on this host that has yet to take a step, and otherwise 0.
-
-    Otherwise 0.
-    """
+    """Returns the age of a job on this host that has yet to take a step, and otherwise 0."""
     living = [status for status in read_statuses(control)[0] if status.state not in GONE]
     if any(status.step or status.health == "serving" for status in living):
         return 0

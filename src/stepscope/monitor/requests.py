@@ -249,10 +249,8 @@ def job_of(control: ControlFolder, start_up_run: str) -> list[Status]:
 
 
 def beside_trainers(request: Request, job: list[Status]) -> Request | None:
-    """Adapts a request for a process that will never step, which is sampled while the trainers'
-    window lasts.
-
-    A process that will never step is sampled for as long as their window lasts.
+    """Adapts a request for a process that will never step, which is sampled while the
+    trainers' window lasts.
     """
     config = request.config
     if not (trainers := [each for each in job if each.step and each.state not in GONE]):

@@ -174,9 +174,7 @@ _MOST_NAMED = 2
 def follow_wait(pid: int, target: Target | None) -> Target | None:
     """Finds who is at the other end of a pipe, or what holds up a child.
 
-    It reads every process's files.
-
-    Names the other party. One that waits for this process in turn is the news itself.
+    It reads every process's files. If the other waits for this process in turn, that is reported.
     """
     if target is None or target.kind not in (CHILD, EMPTY_PIPE, FULL_PIPE):
         return target

@@ -29,10 +29,7 @@ def find_device() -> str:
 
 
 def width_for(device: str) -> int:
-    """Picks a width at which a product of two square matrices takes a few milliseconds.
-
-    A product of two square matrices of this size takes a few milliseconds.
-    """
+    """Picks a width at which a product of two square matrices takes a few milliseconds."""
     matrix, seconds = torch.ones(256, 256, device=device), []
     for _ in range(5):
         began = time.perf_counter()

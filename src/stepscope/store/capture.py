@@ -89,10 +89,7 @@ def end_of_event(text: str, start: int) -> "re.Match[str] | None":
 
 
 def mend_json(trace: IO[bytes]) -> Iterator[bytes]:
-    """Yields a Kineto trace in pieces, each short enough not to hold the GIL for long.
-
-    Valid ones stay.
-    """
+    """Yields a Kineto trace as valid JSON, in pieces too short to hold the GIL for long."""
     text = trace.read(_SCAN_BYTES)
     while not (opening := EVENTS_OPEN.search(text)) and (more := trace.read(_SCAN_BYTES)):
         text += more

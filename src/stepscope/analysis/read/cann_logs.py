@@ -52,10 +52,7 @@ def of_a_run(control: ControlFolder, statuses: Sequence[Status]) -> list[Process
 
 
 def in_folder(path: Path, notes: list[str], problems: list[str]) -> list[ProcessLog]:
-    """Reads the last launch that has failed, of the many that a folder of logs holds.
-
-    This takes the last one that has failed.
-    """
+    """Reads the last launch that has failed, of the many that a folder of logs holds."""
     by_process = defaultdict(list)
     for file in files(path):
         node = tuple(part for part in file.parent.parts if part not in ("debug", "run", "plog"))

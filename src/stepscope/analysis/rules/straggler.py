@@ -125,10 +125,7 @@ class SlowSteps(Rule):
 
 
 def own_cause(ledger: Ledger, evidence: Evidence, rank: int, excess_us: float) -> Finding | None:
-    """Finds what the awaited rank did meanwhile, and its peers did not.
-
-    A wait is charged to what the awaited rank did meanwhile, and its peers did not.
-    """
+    """Finds what the awaited rank did meanwhile, and its peers did not."""
     if (accounts := ledger.accounts) is None or rank not in accounts.profiles:
         return None
 

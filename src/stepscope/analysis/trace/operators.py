@@ -135,7 +135,7 @@ def places_in_call_stacks(timeline: Timeline, calls: Array, weights: Array) -> l
     """Finds the user's line behind operators, where the trace has a stack for each, as Ascend's
     does.
 
-    Finds the line with most of the weight. An operator in backward has its forward's line.
+    It takes the line with most weight, if that is over a third.
     """
     host, stacks = timeline.host, timeline.trace.call_stacks
     if not stacks:

@@ -174,10 +174,8 @@ class CudaBackend(KinetoBackend):
         return None
 
     def before_recording(self) -> None:
-        """Keeps CUPTI from its teardown, as torch does, since before CUDA 12.6 that crashes CUDA
-        graphs.
-
-        As torch does.
+        """Keeps CUPTI from its teardown, as torch does, since before CUDA 12.6 that
+        crashes CUDA graphs.
         """
         self._has_recorded = True
         inductor = sys.modules.get("torch._inductor.config")

@@ -117,9 +117,9 @@ class SharedProfile:
         self._with_others: dict[tuple[SharedProfile, ...], cProfile.Profile] = {}
 
     def start(self) -> bool:
-        """Starts to listen. Returns False when another profiler holds Python's hook.
+        """Starts to listen.
 
-        It keeps it.
+        Returns False if another profiler holds Python's hook, and leaves it to that.
         """
         return _switch((*getattr(_state, "listeners", ()), self))
 

@@ -16,10 +16,7 @@ _FRAMEWORKS: dict[str, Callable[[Any], Any]] = {
 
 
 def steps_taken(optimizer: Any) -> int | None:
-    """Finds the step number that a resumed job itself goes by.
-
-    How many steps the job has taken, with the one that `optimizer` has just finished.
-    """
+    """Counts the steps that the job has taken, with the one that `optimizer` has just finished."""
     with ignoring(Exception), sys.modules["torch"]._C.DisableTorchFunction():
         return _from_framework() or _from_state(optimizer)
     return None

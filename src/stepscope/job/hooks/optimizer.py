@@ -72,7 +72,7 @@ def _register(optimizer: Any) -> None:
 def hook_existing(optimizer: Any) -> None:
     """Hooks an optimizer that was made before we came.
 
-    A scheduler has kept its class's `step` of then.
+    A scheduler may hold the class's earlier `step`, so that is replaced too.
     """
     kind = type(optimizer)
     selection.register(optimizer, _hook_of(kind), nodes_before=-1)

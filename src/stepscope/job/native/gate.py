@@ -254,7 +254,7 @@ def _added_since(handles: set[int]) -> _Entry | None:
 
 
 def gate_the_end(handles: set[int]) -> Gate | None:
-    """Gates the job's own profiler, which has just added its callback to these."""
+    """Gates the end callback of the job's own profiler, which is the one added since `handles`."""
     if (entry := _added_since(handles)) is None:
         return None
     gate = Gate()
