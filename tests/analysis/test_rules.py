@@ -108,6 +108,15 @@ def test_the_remedy_fits_the_cause(name, kind, words):
     assert words in next(f.remedy for f in report_on(name).findings[:2] if f.kind == kind)
 
 
+@pytest.mark.parametrize("name", ["workers_in_pairs-run", "workers_in_pairs-run/capture"])
+def test_a_loader_that_holds_up_every_second_step_is_part_of_the_step(name):
+    report = report_on(name)
+    (finding,) = report.findings
+    # Two workers take 160 ms for a batch each.
+    assert report.step_us == pytest.approx(80_000, rel=0.1)
+    assert (finding.kind, finding.share_of) == ("data_loading", "step")
+
+
 def test_workers_that_keep_up_cost_only_the_handing_over():
     (finding,) = report_on(HANDING_OVER).findings
     assert (finding.kind, finding.claim) == ("data_loading", "cost") and finding.share < 0.12

@@ -146,6 +146,11 @@ def dataset():
     return iter(DataLoader(Rows())).__next__
 
 
+def workers_in_pairs():
+    """They finish their batches together, so only every second step waits."""
+    return iter(DataLoader(Rows(), batch_size=4, num_workers=2)).__next__
+
+
 def workers():
     return iter(DataLoader(Rows(), num_workers=1)).__next__
 

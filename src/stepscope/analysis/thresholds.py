@@ -76,6 +76,8 @@ FIRST_BATCHES = 64
 
 # Of its time: this much lies in long steps.
 PAUSE = 0.75
+# Long steps that are at least this share of all steps are part of the job's rhythm.
+KEEPS_COMING = 1 / 16
 # In a stall, steps take this many times as long as the ordinary ones around them.
 STALL = 3
 

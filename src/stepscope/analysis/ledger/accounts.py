@@ -81,7 +81,18 @@ def calls_beside_training(profile: Profile, loops: Sequence[InferenceLoop]) -> l
         if call is not None:
             key = call.frame if call.is_inline else classify.function_of(call.frame)
             found.setdefault(key, call).samples += samples
-    return [_as_the_users(call) for call in _joined(list(found.values()))]
+    calls_found = _joined(list(found.values()))
+    return [_as_the_users(c) for c in calls_found if not _feeds_training(c.samples, profile)]
+
+
+def _feeds_training(samples: Sequence[Sample], profile: Profile) -> bool:
+    """Tells a wait for batches that keeps coming, and with which no model runs.
+
+    Every step draws a batch. But slow workers deliver theirs together, so only some steps wait.
+    """
+    loading_us = total_us(sample for sample in samples if sample.activity is Activity.LOADER)
+    only_loads = 2 * loading_us > total_us(samples) and not runs_the_model(samples)
+    return only_loads and profile.long_share >= thresholds.KEEPS_COMING
 
 
 def _pausing_lines(profile: Profile) -> set[Stack]:
@@ -278,6 +289,8 @@ class Accounts:
         rank, samples = max(account.by_rank.items(), key=lambda pair: total_us(pair[1]))
         profile, long_us = self.profiles[rank], total_us(s for s in samples if s.is_long)
         has_steps = not profile.stored.without_steps
+        if account.kind == "data_loading" and _feeds_training(samples, profile):
+            return False
         if account.call and account.call.purpose is Purpose.EVALUATION:
             # It is known to come between steps. After the last, or in a window, none is long.
             return has_steps and 3 * long_us > total_us(samples)
