@@ -74,7 +74,7 @@ def test_a_guides_commands_print_what_it_shows(page, tmp_path):
     outputs = guides.run(page, tmp_path)
     for (command, shown), output in zip(guides.commands_in(page), outputs, strict=True):
         printed = [" ".join(line.split()) for line in output.splitlines()]
-        for first in shown.splitlines()[:1]:
+        for first in [line for line in shown.splitlines() if " " in line][:1]:  # Not a path.
             assert any(line.startswith(shape_of(first)) for line in printed), (command, output)
         for place in re.findall(r"[\w.]+ \(\w+\.py:\d+\)", shown)[:1]:
             assert place in output, command

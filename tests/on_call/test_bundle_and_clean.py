@@ -33,7 +33,7 @@ def test_a_job_that_trained_when_it_was_packed_is_not_killed_later(job, tmp_path
     job.capture(active=2), time.sleep(3)
     assert cli("bundle", job.control, "-o", tmp_path / "a.zip").returncode == 0
     job.kill()
-    shutil.rmtree(job.control)
+    job.control.rename(tmp_path / "gone")  # Its monitor may still be writing there.
     report = analyse(tmp_path / "a.zip")
     assert report.run.steps > 2 and "killed" not in [each.kind for each in report.findings]
 

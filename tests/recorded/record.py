@@ -23,6 +23,7 @@ from anonymous_archive import anonymise, pack  # noqa: E402
 from harness import TESTS, TRAIN, Job, cli, wait_for, warm_parent, write_config  # noqa: E402
 from monitor_harness import has_ended  # noqa: E402
 from rank_harness import forked_ranks, outcomes, stop, torchrun, until_ranks  # noqa: E402
+from recordings import report_on  # noqa: E402
 from watch_harness import lines  # noqa: E402
 
 FAULTS = """metric logger checkpoint evaluation dataset workers worker_startup thread gil
@@ -230,6 +231,7 @@ CASES = {
         f"untimed-{name}": partial(on_a_device, name=name, device_time=False)
         for name in UNTIMED.split()
     },
+    "workers_in_pairs-run": partial(run_and_capture, fault="workers_in_pairs"),
     "metric-run": partial(run_and_capture, fault="metric"),
     "evaluation-run": partial(run_and_capture, fault="evaluation"),
     "tensor_metric-run": partial(run_and_capture, fault="tensor_metric"),
@@ -305,6 +307,8 @@ def main():
             if job and job.control.exists():
                 job.statuses()  # This waits until the monitor has written how the job ended.
             keep(folder, name)
+        # A busy machine shows here, as a `cpu_contention` that was not planted.
+        print("  finds", [finding.kind for finding in report_on(name).findings], flush=True)
 
 
 if __name__ == "__main__":

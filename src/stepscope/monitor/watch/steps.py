@@ -35,6 +35,7 @@ from stepscope.util.redaction import redacted
 Steps = NDArray[np.int64]
 _FIELDS = RECORD.size // 8
 # The training thread may write this many more while we copy.
+_STEP, _DATA, _FORWARD = map(step_log.COLUMNS.index, ("step", "data_us", "forward_us"))
 _MARGIN = 1024
 
 
@@ -79,14 +80,15 @@ class RingReader:
         totals = np.frombuffer(raw).reshape(-1, _FIELDS)
         self.last_ended = time.time() - (perf_counter() - float(totals[-1, 1]))
         steps: Steps = ((totals[1:] - totals[:-1]) * 1e6).astype(np.int64)
-        steps[:, 0] = totals[1:, 0] - 1
-        steps[:, 3] -= steps[:, 2]
+        steps[:, _STEP] = totals[1:, _STEP] - 1
+        # The job has timed all that comes before backward, data loading included.
+        steps[:, _FORWARD] -= steps[:, _DATA]
         # The CPU clock is another one when the steps move to another thread.
         np.maximum(steps, 0, out=steps)
         _, wall, data, before, backward, optimizer, *_ = steps.T
         untimed = np.maximum(wall - data - backward - optimizer, before)
         loop = before - np.minimum(before, (model_share * untimed).astype(np.int64))
-        steps[:, 3] -= loop
+        steps[:, _FORWARD] -= loop
         return np.column_stack((steps, loop))
 
 

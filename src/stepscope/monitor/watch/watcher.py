@@ -1,4 +1,4 @@
-"""Reads one rank's steps from its ring, and feeds the step log, the run log and the detectors."""
+"""Watches one process: its health from its start on, then its steps, and its stacks in a hang."""
 
 import os
 import time
