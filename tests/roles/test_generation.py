@@ -16,14 +16,17 @@ def after(job, steps):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("every", [1, 8])
-def test_the_parts_are_the_same_however_often_it_generates(launch, every):
+@pytest.mark.parametrize(("every", "reward"), [(1, "judge"), (8, "collect")])
+def test_generation_is_a_part_of_the_run_however_often_it_comes(launch, every, reward):
     report = analyse(after(launch(command=[BY_HAND, "reinforce", every]), 150).control)
     purposes = {part.name: part.purpose for part in report.run.parts}
-    expected = {"play": "generation", "collect": None, "training": None, "start-up": None}
+    expected = {"play": "generation", "training": None, "start-up": None}
+    if every > 1:  # In every step, the reward is a row of the step, and so within training.
+        expected[reward] = None
+    assert any(row.name.startswith(reward) for row in report.ledger.rows)
     # A busy machine may hold up any line for a moment.
     assert expected.items() <= purposes.items() and sum(map(report.run.share, expected)) > 0.95
-    assert report.run.share("play") > 2 * report.run.share("training")
+    assert report.run.share("play") > 0.35
     first = report.findings[0]
     assert first.where[0].function == "play" and "less often" not in first.remedy
 
