@@ -114,6 +114,7 @@ def test_a_light_window_a_cut_in_the_warm_up_and_the_end_of_the_job(on_npu):
     assert manifest_of(job.trace(request))["partial"] and "Incorrect schedule" not in job.output
 
 
+@pytest.mark.long
 def test_a_start_that_fails_is_no_saved_window_and_spoils_no_later_one(on_npu):
     job = on_npu().started()
     # torch_npu logs this error, and goes on.

@@ -198,6 +198,7 @@ sys.modules["IPCMonitor"] = types.SimpleNamespace(PyDynamicMonitorProxy=Proxy)
 """
 
 
+@pytest.mark.long
 def test_npu_monitor_goes_to_the_plug_in_and_takes_turns_with_windows(daemons, armed):
     daemon, job = daemons("dynolog.sock"), armed(PLUG_IN)
 

@@ -157,7 +157,7 @@ def test_a_script_with_no_torch_cannot_tell(tmp_path, name):
     assert not (tmp_path / "armed/control").exists()
 
 
-QUICK = ("a model in a sandbox", "a wait for any child while monitors restart")
+QUICK = ("a model in a sandbox",)
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else long(n) for n in WITH_A_MODEL])
@@ -166,6 +166,7 @@ def test_a_job_never_meets_our_processes(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["a subreaper that trains", long("a subreaper that launches")])
+@pytest.mark.long
 def test_nor_does_a_containers_first_process(tmp_path, name):
     if not shutil.which("unshare") or subprocess.run([*FIRST_PROCESS, "true"]).returncode:
         pytest.skip("needs unshare, and leave to make namespaces")

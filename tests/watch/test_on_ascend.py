@@ -120,6 +120,7 @@ def hang_of(job):
     return analyse(job.control).findings[0]
 
 
+@pytest.mark.long
 def test_hccls_recorder_names_the_collective_that_a_rank_has_not_entered(on_npu):
     if npu_release() < (2, 5):
         pytest.skip("this torch_npu has no flight recorder")
