@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 
+import pytest
 from harness import cli, load_trace, manifest_of, names, steps_in, write_config
 
 from stepscope.config.loader import template

@@ -41,6 +41,7 @@ def control(tmp_path_factory):
     return lambda program, run: unpacked(program) / run / "control"
 
 
+@pytest.mark.thorough
 def test_the_score_holds():
     printed = subprocess.check_output([sys.executable, YARDSTICK / "score.py"], text=True)
     lines = re.findall(r"(\d+) of +(\d+) \(.*?\) +(.*)", printed)

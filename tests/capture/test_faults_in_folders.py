@@ -79,7 +79,7 @@ def test_a_control_folder_that_is_full_read_only_deleted_or_hung(job, unharmed):
     unharmed(job)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_control_folder_that_hangs_from_launch_to_exit(launch, tmp_path, true_losses):
     hung = f"{BREAKABLE}; faults.break_folder('control', 'hung')"
     job = launch(command=with_monitor(tmp_path, hung, "last_step = 30"))

@@ -32,6 +32,7 @@ if "stepscope.selftest.job" in sys.orig_argv:
 """
 
 
+@pytest.mark.thorough
 def test_it_passes_on_a_cpu():
     done = cli("selftest", "--json", CUDA_VISIBLE_DEVICES="")
     rows = {check["name"]: check["result"] for check in json.loads(done.stdout)["checks"]}

@@ -66,6 +66,7 @@ def test_four_ranks_capture_the_same_steps(launch, tmp_path):
     stop(job)
 
 
+@pytest.mark.thorough
 def test_two_nodes_with_separate_folders(launch, tmp_path):
     ranks = forked_ranks(4)
     for rank, environ in enumerate(ranks.environs):

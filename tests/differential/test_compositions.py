@@ -94,7 +94,7 @@ def test_no_signal_is_lost(tmp_path, guarded_heap, config):
         "fork",
         long("interpreter_settings"),
         long("own_fault_handler"),
-        long("caught_exit"),
+        pytest.param("caught_exit", marks=pytest.mark.thorough),
     ],
 )
 def test_the_jobs_own_tools_work_in_and_between_windows(tmp_path, guarded_heap, event):

@@ -166,7 +166,7 @@ def test_a_job_never_meets_our_processes(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["a subreaper that trains", long("a subreaper that launches")])
-@pytest.mark.long
+@pytest.mark.thorough
 def test_nor_does_a_containers_first_process(tmp_path, name):
     if not shutil.which("unshare") or subprocess.run([*FIRST_PROCESS, "true"]).returncode:
         pytest.skip("needs unshare, and leave to make namespaces")

@@ -93,6 +93,7 @@ def test_the_log_is_capped_and_one_key_turns_the_watch_off(launch, tmp_path, unh
     unharmed(job)
 
 
+@pytest.mark.thorough
 def test_a_slowdown_is_captured_once_and_spares_the_users_window(launch, tmp_path, browser):
     job = launch("pause = 0.04").started()
     config = {"start_step": 10**6, "active": 2, "record_shapes": True}
