@@ -96,7 +96,7 @@ def test_a_refused_edit_is_shown_and_leaves_the_pending_window(job):
     assert "has passed" in job.output and "left out" in job.output
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_half_written_file_is_retried_quietly(job):
     with open(job.control / "profiler_config.json", "wb", buffering=0) as file:
         file.write(b'{"start_step": -1, "act')

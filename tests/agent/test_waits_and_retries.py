@@ -18,7 +18,7 @@ def watched(launch, tmp_path):
     return job
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_suspension_is_not_taken_for_a_held_gil(launch, tmp_path):
     job = watched(launch, tmp_path)
     os.kill(job.process.pid, signal.SIGSTOP)
@@ -71,7 +71,7 @@ def test_a_rank_that_is_stuck_in_the_store_stays_in_sight(launch, tmp_path):
     job.until(lambda: min(status["updated"] for status in living(job)) > since + 4, timeout=20)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_nodes_meet_again_after_an_error_in_the_store(launch, tmp_path):
     setup = """
         import faults

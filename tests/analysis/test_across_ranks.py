@@ -50,7 +50,7 @@ def test_diff_says_that_the_reduction_moved_into_backward():
         ("heavy-last-stage", "pipeline_stage", [6, 7], 1.18),
     ],
 )
-@pytest.mark.long
+@pytest.mark.thorough
 def test_real_pipelines_with_clocks_apart(tmp_path, name, kind, ranks, slowdown):
     pipelines.write(shared_data(f"pipelines/{name}.csv.gz"), tmp_path, clock_apart_us=30_000)
     report = analyse(tmp_path)

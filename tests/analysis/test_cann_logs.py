@@ -130,7 +130,7 @@ def test_one_file_by_its_name(tmp_path):
     assert cli("report", next(tmp_path.rglob("*.log"))).stdout.startswith("It began on process 55")
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_run_keeps_the_error_behind_a_crash_and_doctor_sees_its_recorder(on_npu, tmp_path):
     job = on_npu(ASCEND_PROCESS_LOG_PATH=tmp_path / "logs").started()
     log(tmp_path / "logs", job.process.pid, "debug", KERNEL.format("OfAnEarlierJob"), EARLIER)

@@ -92,7 +92,7 @@ def test_on_a_recording(name):
 
 
 @pytest.mark.parametrize("name", SAMPLES.split())
-@pytest.mark.long
+@pytest.mark.thorough
 def test_on_a_sample(name):
     check(analyse(shared_data(name)))
 

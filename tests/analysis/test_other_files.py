@@ -122,6 +122,6 @@ def test_tables_alone_show_a_heavy_pipeline_stage(tmp_path, form):
 
 
 @pytest.mark.parametrize("name", ["slow-worker", "uneven-sequences"])
-@pytest.mark.long
+@pytest.mark.thorough
 def test_tables_alone_take_no_other_imbalance_for_a_stage(tmp_path, name):
     assert "pipeline_stage" not in [finding.kind for finding in as_tables(name, tmp_path).findings]

@@ -86,7 +86,7 @@ def test_a_dropped_config_gives_its_steps_parsed_and_reported(on_npu):
     assert not any("earlier release" in note for note in report.notes)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_torch_npu_would_arm_itself_without_us(tmp_path):
     # By exit code, since its monitor process writes into the middle of our lines.
     armed = "torch_npu.profiler.dynamic_profile._DynamicProfile().repeat_init"
@@ -115,7 +115,7 @@ def test_a_light_window_a_cut_in_the_warm_up_and_the_end_of_the_job(on_npu):
     assert manifest_of(job.trace(request))["partial"] and "Incorrect schedule" not in job.output
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_start_that_fails_is_no_saved_window_and_spoils_no_later_one(on_npu):
     job = on_npu().started()
     # torch_npu logs this error, and goes on.
@@ -148,7 +148,7 @@ def test_a_failed_parse_gives_the_vendors_reason_and_loses_nothing(on_npu, async
 @pytest.mark.parametrize(
     ("folder", "umask"), [long("plain", 0o022), ("me@corp/lr=1e-3,a+b", 0o002)]
 )
-@pytest.mark.long
+@pytest.mark.thorough
 def test_capture_ends_with_a_report(on_npu, tmp_path, monkeypatch, folder, umask):
     """Older wheels refuse such a path, and folders that others may write to."""
     monkeypatch.setenv("STEPSCOPE_LOCAL_DIR", str(tmp_path / folder / "local"))
@@ -256,7 +256,7 @@ def test_a_device_that_never_idles_between_steps_hangs_neither_end_of_a_window(o
     assert job.value(PROFILER_CALLS) == [1, 1, 1, 1]
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_two_ranks_record_the_same_steps_with_their_collectives(on_npu):
     job = on_npu(ranks=2)
     job.until(lambda: len(job.statuses()) == 2)

@@ -179,7 +179,7 @@ def test_the_driver_tells_how_busy_a_device_is_that_the_rank_has_alone(tmp_path,
     assert device.most_idle_us() / device.step_us == pytest.approx(idle, abs=0.01)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_server_of_the_jobs_own_on_its_device_is_no_tenant(launch, driver, tmp_path):
     (node := tmp_path / "dev/nvidia0").parent.mkdir()
     node.write_bytes(b"0")

@@ -50,7 +50,7 @@ def test_no_secret_is_kept(name, value, kept):
     assert variables({name: value}).get(name) == kept
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_diff_tells_what_differs_and_what_a_larger_batch_gains(launch, tmp_path):
     git = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.com"]
     (script := tmp_path / "train.py").write_text(TRAIN.read_text())

@@ -27,7 +27,7 @@ def test_capture_status_and_doctor(job):
     assert "no trace yet" in cli("capture", job.control, "--at", 10**9, "--timeout", 2).stderr
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_capture_shows_progress_on_a_terminal(job):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "stepscope", "capture", job.control, "--steps", "60"]
@@ -74,7 +74,7 @@ def test_the_cli_works_with_no_torch(tmp_path):
     assert "valid" in python(code, cwd=tmp_path).stdout
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_demo(tmp_path):
     done = cli("demo", cwd=tmp_path)
     assert done.returncode == 0 and "Step time" in done.stdout

@@ -19,7 +19,7 @@ from stepscope.config.loader import from_data, template
 from stepscope.errors import ConfigError
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_capture_waits_for_a_job_that_has_not_stepped(launch, tmp_path):
     job = launch("time.sleep(4)")
     done = cli("capture", job.control, "--no-report")

@@ -93,7 +93,7 @@ def test_diff_of_real_traces():
 
 
 @pytest.mark.parametrize(("name", "step"), [("mi300-resnet", 16), long("nanoseconds", 103)])
-@pytest.mark.long
+@pytest.mark.thorough
 def test_cut_keeps_one_step_and_the_kernels_that_it_launched(tmp_path, name, step):
     (source,) = shared_data(f"kineto/{name}").glob("*.gz")
     target = tmp_path / cli("cut", source, "--step", step, cwd=tmp_path).stdout.strip()

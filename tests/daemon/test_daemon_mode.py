@@ -198,7 +198,7 @@ sys.modules["IPCMonitor"] = types.SimpleNamespace(PyDynamicMonitorProxy=Proxy)
 """
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_npu_monitor_goes_to_the_plug_in_and_takes_turns_with_windows(daemons, armed):
     daemon, job = daemons("dynolog.sock"), armed(PLUG_IN)
 
@@ -269,7 +269,7 @@ def test_with_the_old_variable_kineto_stays_out_of_it(daemons, armed):
     assert job.output.count("deprecated") == 1
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_nputrace_on_the_real_torch_npu(daemons, on_npu):
     daemon = daemons("dynolog.sock")
     job = on_npu(PROF_CONFIG_PATH="", MSMONITOR_USE_DAEMON=1)

@@ -216,7 +216,7 @@ def test_a_job_that_cannot_be_read_from_outside_samples_itself(launch, tmp_path,
     assert "Rows.__getitem__" in {frame.function for each in workers for frame in each.frames}
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_the_watch_can_be_off_from_the_start(launch, tmp_path, unharmed):
     write_config(tmp_path / "control", {"watch": False})
     job = launch().started()
@@ -226,7 +226,7 @@ def test_the_watch_can_be_off_from_the_start(launch, tmp_path, unharmed):
     assert log_of(job) is None and column(job, "step") == []
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_hang_stays_one_when_its_monitor_is_replaced(job):
     job.until(lambda: len(column(job, "step")) > 50)
     job.do("def stuck(): time.sleep(999)\nstuck()", wait=False)

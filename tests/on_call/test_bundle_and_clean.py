@@ -63,7 +63,7 @@ def test_a_bad_archive_is_refused(tmp_path, files, words):
         analyse(path)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_name_that_is_not_unicode_stops_no_command(launch, tmp_path):
     name = os.fsdecode("测试".encode("gbk"))
     (folder := tmp_path / name).mkdir()

@@ -135,7 +135,7 @@ def test_unrelated_jobs_in_one_folder_have_a_monitor_each(launch, tmp_path):
     assert len({job.status()["monitor"] for job in jobs}) == 2
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_reader_that_crashes_leaves_no_core_and_is_replaced(launch):
     job = launch(GRADERS.format(1), WARM_MONITOR="").started()
     (worker,), monitor = graders(job, 1), monitor_of(job)

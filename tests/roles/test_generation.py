@@ -55,7 +55,7 @@ def test_backward_passes_are_the_steps_where_no_optimizer_takes_any(launch, case
 
 
 @pytest.mark.parametrize(("case", "steps"), [("late_optimizer", 7), long("long_accumulation", 1)])
-@pytest.mark.long
+@pytest.mark.thorough
 def test_an_optimizer_that_steps_in_the_end_keeps_its_own_numbers(launch, case, steps):
     job = launch(command=[BY_HAND, case])
     assert job.wait() == 0 and "stepscope:" not in job.output

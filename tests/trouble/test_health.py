@@ -77,7 +77,7 @@ def test_a_pools_worker_is_idle_between_two_trainings(launch):
     job.until(lambda: [each["health"] for each in job.statuses()] == ["idle"])
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_suspended_job_is_not_stalled_then_or_afterwards(job):
     job.until(lambda: job.status()["step"] > 20)
     os.kill(job.process.pid, signal.SIGSTOP)

@@ -81,7 +81,7 @@ def test_costly_events_are_recorded_in_fewer_steps_unless_all_are_asked_for(laun
 
 
 @pytest.mark.parametrize(("pause_s", "least", "most"), [(0, 0.9, 1), (0.4, 0, 0.75)])
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_device_is_busy_though_a_pass_overflows_its_queue(launch, tmp_path, pause_s, least, most):
     setup = f"""
         import async_device as device
@@ -124,7 +124,7 @@ def test_a_job_that_only_initialises_cuda_is_on_the_cpu(launch, tmp_path):
         ("pause = 0.06 * rank", "no known", "does something else, in loop"),
     ],
 )
-@pytest.mark.long
+@pytest.mark.thorough
 def test_top_tells_a_slow_device_from_a_slow_host(launch, tmp_path, fault, phase, reported):
     write_config(tmp_path / "control", {"device_time": True})
     loop = "batches = iter(torch.utils.data.DataLoader(range(10**6)))\n"
@@ -196,7 +196,7 @@ def test_a_direct_call_of_the_autograd_engine_is_backward(launch):
     assert analyse(light).phases_us["backward"] > 30_000
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_rollout_before_every_fourth_step_is_neither_slow_nor_a_hang(launch, tmp_path):
     write_config(tmp_path / "control", {"hang_s": 1})
     job = launch("between_steps = lambda: time.sleep(1.6 * (step % 4 == 0))").started()

@@ -40,7 +40,7 @@ def report_after(job, seconds):
     return analyse(job.control)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_starved_script_has_its_line_named_with_no_capture(on_npu):
     script = TESTS / "jobs/starved_on_an_npu.py"
     job = on_npu(command=[script]).started()
@@ -52,7 +52,7 @@ def test_a_starved_script_has_its_line_named_with_no_capture(on_npu):
 
 
 @pytest.mark.parametrize("config", [{"device_time": False}, long({})], ids=["untimed", "timed"])
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_wait_for_the_device_that_sleeps_is_no_pause(on_npu, tmp_path, config):
     write_config(tmp_path / "control", config)
     report = report_after(on_npu(command=[TESTS / "jobs/bound_by_an_npu.py"]).started(), 8)
@@ -120,7 +120,7 @@ def hang_of(job):
     return analyse(job.control).findings[0]
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_hccls_recorder_names_the_collective_that_a_rank_has_not_entered(on_npu):
     if npu_release() < (2, 5):
         pytest.skip("this torch_npu has no flight recorder")
@@ -129,7 +129,7 @@ def test_hccls_recorder_names_the_collective_that_a_rank_has_not_entered(on_npu)
     assert "has not entered" in hang.summary
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_hccls_collectives_get_their_names(on_npu):
     if npu_release() < (2, 5):
         pytest.skip("this torch_npu has no flight recorder")

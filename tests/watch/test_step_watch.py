@@ -119,7 +119,7 @@ def test_a_slowdown_is_captured_once_and_spares_the_users_window(launch, tmp_pat
     assert f"{steps[0]}, {steps[1]}. " in chart.get_attribute("aria-label")
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_our_own_window_does_not_fire(launch, tmp_path):
     setup = (
         "import faults; between_steps = lambda: time.sleep(0.15 * (faults.phase() == 'recording'))"
