@@ -1,8 +1,10 @@
 """Jobs that end, hang or grow inside a window."""
 
+import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -12,6 +14,7 @@ from harness import cli, long, manifest_of, names, steps_in, write_config
 
 from stepscope.analysis import analyse
 from stepscope.procfs.memory import free_bytes
+from stepscope.store import samples
 
 ENDINGS = {
     "exception": ("1 / 0", 1, "ZeroDivisionError"),
@@ -277,3 +280,30 @@ def test_a_window_that_is_cut_in_a_stall_says_in_which_step(launch, tmp_path):
     job = launch("between_steps = lambda: step == 3 and time.sleep(999)")
     (trace,) = job.until(job.traces)
     assert analyse(trace).ranks[0].unfinished_step.step == 3
+
+
+@pytest.mark.parametrize("how", ["kill", "os._exit"])
+def test_a_closed_window_outlives_a_job_that_dies_while_sampling_goes_on(launch, how):
+    job = launch().started()
+    job.ask(active=2, sample_s=60)
+    (manifest,) = job.until(lambda: [*job.folder.glob("*/rank0.manifest")], "the capture", 20)
+    if how == "kill":
+        job.process.kill()
+    else:
+        job.do("os._exit(0)", wait=False)
+    job.wait()
+    (trace,) = job.traces()
+    assert len(steps_in(trace)) == manifest_of(trace)["steps"] == 2
+    assert samples.read(manifest.with_suffix(samples.SUFFIX)).periods[0].traced
+    assert analyse(trace.parent).problems == []
+
+
+def test_capture_names_the_trace_of_a_job_that_dies_while_sampling_goes_on(launch, tmp_path):
+    write_config(tmp_path / "control", {"sample_s": 60})
+    job = launch().started()
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(cli, "capture", job.control, "--json")
+        job.until(lambda: job.traces() and str(job.traces()[0].parent) in job.log, "the trace", 30)
+        job.process.kill()
+    (problem,) = json.loads(asked.result().stdout)["problems"]
+    assert str(job.traces()[0].parent) in problem

@@ -259,8 +259,8 @@ def claim_name(trace: Path) -> Path:
     return manifest
 
 
-def write_manifest(path: Path, manifest: Manifest) -> None:
-    write_atomically(path, encode_document(manifest, indent=2), replace=False)
+def write_manifest(path: Path, manifest: Manifest, *, replace: bool = False) -> None:
+    write_atomically(path, encode_document(manifest, indent=2), replace=replace)
 
 
 def check_writable(prof_dir: Path, cap_mb: float | None, access: Access = AS_THE_UMASK) -> None:

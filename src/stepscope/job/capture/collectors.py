@@ -63,8 +63,15 @@ class Collector:
     def after_stop(self) -> None:
         """Runs on the training thread, if the profiler has stopped between two steps."""
 
-    def after_close(self, wanted: Callable[[], bool]) -> None:
-        """Runs off the training thread, once the profiler is free. It may go on while `wanted`."""
+    def after_close(self) -> None:
+        """Runs off the training thread, once the profiler is free. The trace waits for it."""
+
+    def has_more(self) -> bool:
+        """Tells whether it would go on recording after the window."""
+        return False
+
+    def go_on(self, wanted: Callable[[], bool]) -> None:
+        """Records that while `wanted`. The capture is saved before it, and its files again after."""
 
     def forget(self) -> None:
         """Drops what will not be saved: in the child of a fork, or at exit."""
@@ -164,6 +171,7 @@ class GrowingContainers(Collector):
         self._after: heap_scan.HeapScan | None = None
         self._steps = counter.count
         self._workers = workers.HeapScanRequest()
+        self._in_workers: list[trouble.Holder] = []
 
     def before_start(self) -> None:
         if self._config.profile_memory or meter.words[Word.MEMORY_GROWS]:
@@ -175,18 +183,21 @@ class GrowingContainers(Collector):
             self._after = heap_scan.take(earlier=self._before)
             self._steps = counter.count - self._steps
 
-    def after_close(self, wanted: Callable[[], bool]) -> None:
+    def has_more(self) -> bool:
+        return self._workers.is_open
+
+    def go_on(self, wanted: Callable[[], bool]) -> None:
         while self._workers.may_yet_answer() and wanted():
             sleep(0.1)
+        self._in_workers = self._workers.close()
 
     def forget(self) -> None:
         self._before = None
 
     def save(self, stem: Path) -> list[Path]:
-        in_workers = self._workers.close()
         if self._before is None or self._after is None:
             return []
-        holders = heap_scan.grown(self._before, self._after) + in_workers
+        holders = heap_scan.grown(self._before, self._after) + self._in_workers
         document = trouble.Holders(trouble.VERSION, max(self._steps, 1), holders)
         write_atomically(path := Path(f"{stem}{trouble.HOLDERS_SUFFIX}"), encode_document(document))
         return [path]
@@ -210,7 +221,7 @@ class AllocatorSnapshot(Collector):
             if self._config.profile_memory:
                 self._snapshot = self._backend.memory_snapshot()
 
-    def after_close(self, wanted: Callable[[], bool]) -> None:
+    def after_close(self) -> None:
         self._undo.close()  # A window that was cut has had no `after_stop`.
 
     def save(self, stem: Path) -> list[Path]:
@@ -326,19 +337,20 @@ class StackSamples(Collector):
         if self._thread is not None and not self._thread.is_alive():
             self._undo.close()
 
-    def after_close(self, wanted: Callable[[], bool]) -> None:
+    def after_close(self) -> None:
+        for thread in filter(None, (self._thread, self._lines_thread)):
+            thread.join()
+
+    def has_more(self) -> bool:
+        length_ns = self._config.sample_s * 1e9
+        return any(window.end_ns - window.start_ns < length_ns for window in self._periods[:1])
+
+    def go_on(self, wanted: Callable[[], bool]) -> None:
         """Samples a few plain steps too.
 
         Short steps give too few samples, and a profiler that closes takes a core.
         """
-        for thread in filter(None, (self._thread, self._lines_thread)):
-            thread.join()
         length_s = self._config.sample_s
-        if (
-            not self._periods
-            or self._periods[0].end_ns - self._periods[0].start_ns >= length_s * 1e9
-        ):
-            return
         ends_at, last_step = monotonic() + length_s, counter.count
 
         def go_on() -> bool:
@@ -440,6 +452,7 @@ class Collectors:
         wanted = [make for make in COLLECTORS if samples or make is not StackSamples]
         # A look at values would spoil the times that they take.
         self._all = [] if config.numerics else [make(config) for make in wanted]
+        self.going_on: list[Collector] = []
         self.take_python_hook = any(collector.takes_python_hook for collector in self._all)
 
     @property
@@ -466,10 +479,17 @@ class Collectors:
             with _noting_failure(collector):
                 collector.stop()
 
-    def after_close(self, wanted: Callable[[], bool]) -> None:
+    def after_close(self) -> None:
         for collector in self._all:
             with _noting_failure(collector):
-                collector.after_close(wanted)
+                collector.after_close()
+                if collector.has_more():
+                    self.going_on.append(collector)
+
+    def go_on(self, wanted: Callable[[], bool]) -> None:
+        for collector in self.going_on:
+            with _noting_failure(collector):
+                collector.go_on(wanted)
 
     def forget(self) -> None:
         for collector in reversed(self._all):
@@ -484,6 +504,11 @@ class Collectors:
                 if saved := collector.save(stem):
                     files[collector.name] = [path.name for path in saved]
         return files
+
+    def save_again(self, stem: Path) -> None:
+        for collector in self.going_on:
+            with _noting_failure(collector):
+                collector.save(stem)
 
     def trace_header(self) -> dict[str, Any]:
         entries: dict[str, Any] = {}

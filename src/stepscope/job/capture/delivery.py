@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -54,6 +55,7 @@ class Delivery:
         self._progress_at: float | None = None
         self._export: Export | None = None
         self._trace = Path()
+        self._written: tuple[Path, capture.Manifest] | None = None
         self._message = ""
         self._flaw: str | None = None
         self.capture = capture.capture_name(context.run, opening.planned)
@@ -99,6 +101,25 @@ class Delivery:
         flaws += filter(None, [export.flaw])
         self._flaw = "; ".join(flaws) or None
         self._message = f"saved {steps} to {self._trace}" + (f" ({self._flaw})" if flaws else "")
+
+    def report_going_on(self) -> None:
+        message = f"the trace was saved in {self._trace.parent}, with more samples to follow"
+        self._context.event_log.outcome(self._request.id, "opened", message, capture=self.capture)
+
+    def save_again(self) -> None:
+        """Replaces the files of the collectors that went on, and adds their new warnings."""
+        assert self._written is not None
+        path, manifest = self._written
+        self._progress()
+        self._collectors.save_again(path.with_suffix(""))
+        news = [each for each in self._collectors.warnings if each not in manifest.warnings]
+        for warning in news:
+            self._context.event_log.warn(warning)
+        if news:
+            manifest.warnings += news
+            with suppress(OSError):  # The log has them too.
+                capture.write_manifest(path, manifest, replace=True)
+        self._progress_at = None
 
     def _keep_locally(self, export: Export, choice: Choice, stop: Stop) -> Path:
         try:
@@ -192,6 +213,7 @@ class Delivery:
         files = self._collectors.save(manifest_path.with_suffix(""))
         manifest = self._manifest(name, trace, files, export, choice, stop)
         capture.write_manifest(manifest_path, manifest)
+        self._written = manifest_path, manifest
         return trace
 
     def _header(self, stop: Stop) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from stepscope.job.capture.state_machine import Prepare, Stop
 from stepscope.job.step_counter import counter, meter
 from stepscope.procfs.memory import free_bytes, headroom_bytes, resident_bytes
 from stepscope.protocol.context import Context, StepRange
-from stepscope.protocol.shared_memory import Word
+from stepscope.protocol.shared_memory import NEVER, Word
 from stepscope.store.files import make_private
 from stepscope.util import threads
 from stepscope.util.guard import guarded
@@ -275,6 +275,8 @@ class Window:
             self._stopped.wait()
             self._close()
         finally:
+            # What has not gone on, for want of a saved trace, still has requests to withdraw.
+            self._collectors.go_on(lambda: False)
             self._end()
 
     def _end(self) -> None:
@@ -320,7 +322,7 @@ class Window:
             self._patches.close()
             self.profiler_free.set()
         return_freed_memory()
-        self._collectors.after_close(lambda: export is not None and self._may_go_on())
+        self._collectors.after_close()
         self._profiled.last = counter.count + 1  # The delivery may never end.
         self._context.event_log.on_news()
         if export is not None:
@@ -330,6 +332,19 @@ class Window:
             why = self._failure or f"the window ended {when}: {self._stop.reason}"
             self._clear_staging()
             self.delivery.report_failure(f"no trace: {why}")
+
+    def _go_on(self) -> None:
+        """Records what follows the window.
+
+        That takes seconds, in which the job may be killed, so the capture is saved whole before.
+        """
+        if self._may_go_on():
+            self._profiled.last = NEVER
+            self.delivery.report_going_on()
+        self._collectors.go_on(self._may_go_on)
+        self._profiled.last = counter.count + 1
+        self._context.event_log.on_news()
+        self.delivery.save_again()
 
     def _may_go_on(self) -> bool:
         """Tells whether sampling may go on: not after a cut, nor ahead of an exit or the next
@@ -346,6 +361,8 @@ class Window:
         with guarded(self.delivery.report_failure):
             try:
                 self.delivery.copy(export, self.choice, self._stop)
+                if self._collectors.going_on:
+                    self._go_on()
             finally:
                 self._clear_staging()
             if why := self.delivery.why_unwritable():

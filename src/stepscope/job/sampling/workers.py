@@ -98,6 +98,10 @@ class HeapScanRequest:
                 monotonic() + _ANSWER_WITHIN_S,
             )
 
+    @property
+    def is_open(self) -> bool:
+        return self._folder is not None
+
     def may_yet_answer(self) -> bool:
         waiting = self._folder is not None and not any(self._folder.glob("*.json"))
         return waiting and monotonic() < self._until
