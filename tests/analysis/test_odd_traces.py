@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from stepscope.analysis import analyse
-from stepscope.store import capture
+from stepscope.store import trace_json
 
 STEP = traces.step(1, 10**9, 1000)
 
@@ -70,7 +70,7 @@ ODD = st.text(st.sampled_from('"\\\n\t\x01,:{}[] aé'), max_size=12)
 @example("}\n]", "", False)
 def test_damage_costs_a_field_and_never_an_event(tmp_path_factory, name, value, one_line):
     text = unescaped(name, value, ", " if one_line else ",\n", 3)
-    mended = json.loads(b"".join(capture.mend_json(io.BytesIO(text))))
+    mended = json.loads(b"".join(trace_json.mend_json(io.BytesIO(text))))
     assert [event["ts"] for event in mended["traceEvents"]] == [1000, 1010, 1020]
     assert "\\" in name or {event["name"] for event in mended["traceEvents"]} == {name}
     (path := tmp_path_factory.getbasetemp() / "odd.json").write_bytes(text)
@@ -81,7 +81,7 @@ def test_damage_costs_a_field_and_never_an_event(tmp_path_factory, name, value, 
 @pytest.mark.parametrize("name", ["plain", '{"a": 1}, {"name": "b", "pid": 2}'])
 def test_a_long_trace_is_mended_across_its_pieces_and_a_valid_one_stays(name):
     text = unescaped(name, "1", ", ", 9000)
-    mended = b"".join(capture.mend_json(io.BytesIO(text)))
+    mended = b"".join(trace_json.mend_json(io.BytesIO(text)))
     assert [event["name"] for event in json.loads(mended)["traceEvents"]] == [name] * 9000
     assert (mended == text) == (name == "plain")
 

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 import msgspec
 
 from stepscope.errors import StepscopeError
-from stepscope.store import capture
+from stepscope.store import trace_json
 
 T = TypeVar("T")
 Progress = Callable[[float], None]
@@ -60,7 +60,7 @@ def pieces(path: Path, most: int) -> list[ByteRange]:
             return found
         for number in range(1, count):
             at = file.seek(number * size // count)
-            if cut := capture.BEFORE_AN_EVENT.search(file.read(_BATCH_BYTES)):
+            if cut := trace_json.BEFORE_AN_EVENT.search(file.read(_BATCH_BYTES)):
                 found[-1:] = (
                     ByteRange(found[-1].start, at + cut.start() + 1),
                     ByteRange(at + cut.end()),
@@ -144,16 +144,16 @@ class EventStream(Generic[T]):
 
     def _add_to_header(self, text: bytes) -> None:
         inner = text.decode(errors="replace").strip().removeprefix("{").removesuffix("}")
-        self.header = capture.event_fields(inner) | self.header
+        self.header = trace_json.event_fields(inner) | self.header
 
     def _decode(self, text: bytes, *, last: bool) -> tuple[list[T], bytes, bool]:
         """Gives the whole events at the start, the rest, and whether their list has ended."""
         boundaries = (
-            [] if last else list(capture.EVENT_BOUNDARY.finditer(text, max(len(text) - 8192, 0)))
+            [] if last else list(trace_json.EVENT_BOUNDARY.finditer(text, max(len(text) - 8192, 0)))
         )
         # A cut inside a string or a nested object cannot pass for JSON.
         for boundary in boundaries[-1:] or (
-            [] if last else list(capture.EVENT_BOUNDARY.finditer(text))[-1:]
+            [] if last else list(trace_json.EVENT_BOUNDARY.finditer(text))[-1:]
         ):
             with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
                 whole = b"".join((b"[", memoryview(text)[: boundary.start() + 1], b"]"))
@@ -175,13 +175,13 @@ class EventStream(Generic[T]):
                     raise ValueError("a quote and a brace in its name have ended it early")
                 at = end
             except (ValueError, RecursionError):
-                boundary = capture.end_of_event(text, at)
+                boundary = trace_json.end_of_event(text, at)
                 if boundary is None and last:
                     # Its name may hold what looks like the end, but its time comes later.
                     boundary = _LAST_EVENT_END.search(text, max(text.find('"ts"', at), at))
                 if boundary is None:
                     break
-                event, at = capture.parse_event(text[at : boundary.start() + 1]), boundary.end()
+                event, at = trace_json.parse_event(text[at : boundary.start() + 1]), boundary.end()
             events += self._typed(event)
         return events, text[at:].encode(errors="surrogateescape"), closed
 

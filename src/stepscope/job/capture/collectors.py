@@ -71,7 +71,7 @@ class Collector:
         return False
 
     def go_on(self, wanted: Callable[[], bool]) -> None:
-        """Records that while `wanted`. The capture is saved before it, and its files again after."""
+        """Records that while `wanted`. The capture is saved before, and its files again after."""
 
     def forget(self) -> None:
         """Drops what will not be saved: in the child of a fork, or at exit."""
