@@ -22,7 +22,7 @@ class Rows(torch.utils.data.Dataset):
     def __len__(self):
         return 10**6
     def __getitem__(self, index):
-        return time.sleep(0.05) or len(sys.modules["stepscope.util.threads"].running())
+        return time.sleep(0.1) or len(sys.modules["stepscope.util.threads"].running())
 options = {"num_workers": 2, "generator": torch.Generator(), "multiprocessing_context": "fork"}
 batches = iter(torch.utils.data.DataLoader(Rows(), **options))
 between_steps = lambda: next(batches)
@@ -247,3 +247,22 @@ def test_an_exec_is_told(job):
     assert job.wait() == 7 and job.status()["health"] == "finished"
     (warning,) = job.status()["warnings"]
     assert "(exec)" in warning
+
+
+def test_workers_are_counted_while_they_are_sampled_and_not_once_they_have_ended(launch):
+    job = launch(SLOW_ROWS).started()
+
+    def counts():
+        log = log_of(job)
+        return [period.workers for period in log.periods if period.workers] if log else []
+
+    job.until(counts)
+    job.do("""
+        for _ in range(10):
+            next(batches)
+        batches = iter(range(10**6))
+    """)
+    monitor = monitor_of(job)
+    job.finish()
+    wait_for(lambda: has_ended(monitor))
+    assert set(counts()) == {2}

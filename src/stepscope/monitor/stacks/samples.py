@@ -146,6 +146,8 @@ class ProcessSampler:
         self.workers = Workers(process.workers_folder, frames)
         self.unsummed: deque[StackSample] = deque(maxlen=_MOST_WAITING)
         self.of_workers: deque[StackSample] = deque(maxlen=_MOST_WAITING)
+        # Workers are counted as they are sampled, since they may end before the samples are summed.
+        self.most_workers = 0
         self.looks: deque[RoleSample] = deque(maxlen=_MOST_LOOKS)
         self.last_look: RoleSample | None = None
         self.last_stack: Stack = ()
@@ -442,7 +444,7 @@ class ProcessSampler:
         try:
             if self._worker is None and (pids := self.workers.living()):
                 self._worker = self.workers.reader(random.choice(pids))
-                self._worker_samples = 0
+                self._worker_samples, self.most_workers = 0, max(self.most_workers, len(pids))
             self._worker_samples += 1
             worker = self._worker
             if worker is not None and worker.is_ready() and (calls := worker.calls(worker.pid)):

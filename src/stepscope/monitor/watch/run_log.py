@@ -304,6 +304,9 @@ class PeriodBuilder:
         self._known_up_to = -1
         # The functions and lines that are already counted in a step.
         self._counted: tuple[int | None, set[object]] = None, set()
+        # The share of the last steps that went to waiting for data. Long steps count too, since
+        # N workers deliver together, and so hold up only every Nth step.
+        self.data_share = 0.0
 
     def build(self, tree: CallTree, *, last: bool) -> Period | None:
         """Builds the period from the end of the one before.
@@ -333,6 +336,8 @@ class PeriodBuilder:
         period.histogram = dict(Counter(buckets.tolist()))
         period.long_steps, period.long_us = int(long.sum()), int(plain[long, 1].sum())
         period.ordinary_steps = len(plain) - period.long_steps
+        if wall_us := int(plain[:, 1].sum()):
+            self.data_share = int(plain[:, PACED_COLUMNS.index("data_us")].sum()) / wall_us
         ordinary = plain[~long]
         totals = dict(zip(PACED_COLUMNS, ordinary.sum(axis=0).tolist(), strict=True))
         period.ordinary_us = {name: totals[name] for name in TIMES}
@@ -570,7 +575,7 @@ class RunRecorder:
     def _add_the_workers(self, period: Period) -> None:
         samples, seen = self._samples, self._samples.of_workers
         if unsummed := [seen.popleft() for _ in range(len(seen))]:
-            period.workers = max(len(samples.workers.living()), 1)
+            period.workers = max(len(samples.workers.living()), samples.most_workers)
             period.samples += [
                 (self._file.tree.node(each.stack), int(SampleKind.WORKER), each.state, each.us)
                 for each in unsummed
@@ -580,8 +585,7 @@ class RunRecorder:
                 for each in unsummed
                 if each.target is not None
             ]
-        if times := period.ordinary_us:
-            samples.wants_workers = times["data_us"] > _SMALLEST_WAIT * times["wall_us"]
+        samples.wants_workers = self._builder.data_share > _SMALLEST_WAIT
 
     def _complete_header(self) -> None:
         header, process, settings = self._header, self._process, self._first_step.settings
