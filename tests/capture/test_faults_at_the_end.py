@@ -305,5 +305,16 @@ def test_capture_names_the_trace_of_a_job_that_dies_while_sampling_goes_on(launc
         asked = pool.submit(cli, "capture", job.control, "--json")
         job.until(lambda: job.traces() and str(job.traces()[0].parent) in job.log, "the trace", 30)
         job.process.kill()
-    (problem,) = json.loads(asked.result().stdout)["problems"]
-    assert str(job.traces()[0].parent) in problem
+    answer, (trace,) = json.loads(asked.result().stdout), job.traces()
+    assert answer["traces"] == [str(trace)] and len(answer["problems"]) == 1
+    assert json.loads(cli("status", job.control, "--json").stdout)["captures"] == [
+        str(trace.parent)
+    ]
+
+
+def test_a_capture_that_is_moved_while_sampling_goes_on_has_a_flaw(launch):
+    job = launch().started()
+    request = job.ask(active=2, sample_s=3)
+    (manifest,) = job.until(lambda: [*job.folder.glob("*/rank0.manifest")], "the capture")
+    manifest.parent.rename(job.folder / "moved")
+    assert job.outcome(request)["flaw"] and len(steps_in(job.traces()[0])) == 2

@@ -104,6 +104,15 @@ def test_a_plain_capture_finds_the_line_that_keeps_memory(launch, tmp_path, name
     ]
 
 
+def test_a_capture_does_not_clear_workers_that_gave_no_answer(launch):
+    # A worker scans its heap between two batches, and this one is asked for no more.
+    job = launch("""
+        batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+        next(batches)
+    """).started()
+    assert holders_in([job.capture(active=2, profile_memory=True).parent], 0) is None
+
+
 @pytest.mark.parametrize(
     ("megabytes", "leaks"),
     [

@@ -27,7 +27,7 @@ def captures_of(statuses: Sequence[Status]) -> list[str]:
         for outcome in status.outcomes:
             if outcome.trace and remote.is_url(outcome.trace):
                 uploaded.add(os.path.dirname(outcome.trace))
-            elif outcome.trace and outcome.capture:
+            elif outcome.trace and outcome.capture and not remote.destination(outcome.trace):
                 trace = Path(outcome.trace)
                 in_a_folder = trace.parent.name.startswith(outcome.capture)
                 named.add(trace.parent if in_a_folder else trace)

@@ -253,8 +253,6 @@ def _read_manifest(answer: CaptureResult, folder: Path, rank: int) -> None:
 
 
 def _why_no_answer(status: Status, outcome: Outcome | None) -> str:
-    if status.state in GONE and outcome is not None and outcome.capture:
-        return f"the process is {status.state}. Before that, {outcome.message}"
     if status.state in GONE:
         return f"no trace: the process is {status.state}"
     if status.state == "off":

@@ -26,6 +26,7 @@ from stepscope.protocol.context import EventLog
 from stepscope.store import capture
 from stepscope.store import status as statuses
 from stepscope.store.files import encode_document, make_folder, read_snapshot, write_atomically
+from stepscope.store.outcome import Outcome
 from stepscope.store.status import GONE, Status
 from stepscope.util.guard import Backoff
 from stepscope.util.signal_errors import ignoring
@@ -279,9 +280,13 @@ def reachable_step(step: int, fastest_step_s: float) -> int:
 
 def latest_capture(statuses: list[Status], request: str) -> str | None:
     """Returns the newest capture of the request that any rank has saved."""
-    outcomes = (outcome for status in statuses for outcome in status.outcomes)
-    saved = [o.capture for o in outcomes if o.request == request and o.trace]
-    return max(filter(None, saved), default=None)
+    outcomes = (o for status in statuses for o in status.outcomes if _is_saved(o, status))
+    return max((o.capture for o in outcomes if o.request == request and o.capture), default=None)
+
+
+def _is_saved(outcome: Outcome, status: Status) -> bool:
+    """A rank that is gone adds nothing more to the trace that it has saved."""
+    return bool(outcome.trace) and (outcome.kind == "saved" or status.state in GONE)
 
 
 def _capture_manifest(name: str, config: Config, statuses: list[Status]) -> capture.CaptureManifest:
@@ -293,7 +298,7 @@ def _capture_manifest(name: str, config: Config, statuses: list[Status]) -> capt
     for rank in sorted(selected & set(range(world_size))):
         status = by_rank.get(rank)
         outcomes = [o for o in status.outcomes if o.capture == name] if status else []
-        if outcomes and outcomes[-1].kind == "saved":
+        if status and outcomes and _is_saved(outcomes[-1], status):
             saved.append(rank)
             if flaw := outcomes[-1].flaw:
                 flawed[flaw].append(rank)

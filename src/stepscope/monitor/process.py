@@ -407,7 +407,8 @@ class JobProcess(Watched):
         for event in update.events:
             if event not in self._recent_events:
                 self._recent_events.append(event)
-                if event.outcome and remote.destination(event.outcome.trace or ""):
+                saved = event.outcome and event.outcome.kind == "saved" and event.outcome.trace
+                if saved and remote.destination(saved):
                     self.on_capture_for_a_url(event)
                 else:
                     self.event_log.add(event)

@@ -171,11 +171,13 @@ class GrowingContainers(Collector):
         self._after: heap_scan.HeapScan | None = None
         self._steps = counter.count
         self._workers = workers.HeapScanRequest()
-        self._in_workers: list[trouble.Holder] = []
+        # It is None while workers have been asked, and none has answered.
+        self._in_workers: list[trouble.Holder] | None = []
 
     def before_start(self) -> None:
         if self._config.profile_memory or meter.words[Word.MEMORY_GROWS]:
             self._workers.open()
+            self._in_workers = None if self._workers.is_open else []
             self._before = heap_scan.take()
 
     def after_stop(self) -> None:
@@ -197,7 +199,9 @@ class GrowingContainers(Collector):
     def save(self, stem: Path) -> list[Path]:
         if self._before is None or self._after is None:
             return []
-        holders = heap_scan.grown(self._before, self._after) + self._in_workers
+        holders = heap_scan.grown(self._before, self._after) + (self._in_workers or [])
+        if not holders and self._in_workers is None:  # An empty list would say that nothing grows.
+            return []
         document = trouble.Holders(trouble.VERSION, max(self._steps, 1), holders)
         write_atomically(path := Path(f"{stem}{trouble.HOLDERS_SUFFIX}"), encode_document(document))
         return [path]
@@ -496,19 +500,14 @@ class Collectors:
             with _noting_failure(collector):
                 collector.forget()
 
-    def save(self, stem: Path) -> dict[str, list[str]]:
+    def save(self, stem: Path, *, again: bool = False) -> dict[str, list[str]]:
         """Saves each collector's part, and returns the names of the files by collector."""
         files = {}
-        for collector in self._all:
+        for collector in self.going_on if again else self._all:
             with _noting_failure(collector):
                 if saved := collector.save(stem):
                     files[collector.name] = [path.name for path in saved]
         return files
-
-    def save_again(self, stem: Path) -> None:
-        for collector in self.going_on:
-            with _noting_failure(collector):
-                collector.save(stem)
 
     def trace_header(self) -> dict[str, Any]:
         entries: dict[str, Any] = {}

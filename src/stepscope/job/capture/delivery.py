@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -53,7 +52,6 @@ class Delivery:
         # Asked now, since the job may destroy its process groups before we write.
         self._distributed = distributed_info(context.identity)
         self._progress_at: float | None = None
-        self._export: Export | None = None
         self._trace = Path()
         self._written: tuple[Path, capture.Manifest] | None = None
         self._message = ""
@@ -70,16 +68,16 @@ class Delivery:
 
     def stalled(self) -> str | None:
         """Says why we should stop waiting for this delivery, if so. Any thread may ask."""
-        since, export = self._progress_at, self._export
-        if since is None or export is None or monotonic() - since < STALLED_AFTER_S:
+        since = self._progress_at
+        if since is None or monotonic() - since < STALLED_AFTER_S:
             return None
-        return f"{self.prof_dir} does not answer. Until it does, the trace is at {export.path}"
+        return f"{self.prof_dir} does not answer. Until it does, the trace is at {self._trace}"
 
     def _progress(self) -> None:
         self._progress_at = monotonic()
 
     def copy(self, export: Export, choice: Choice, stop: Stop) -> None:
-        self._export = export
+        self._trace = export.path
         try:
             self._trace = self._copy_to(self.prof_dir, export, choice, stop)
         except (OSError, StepscopeError) as error:
@@ -103,23 +101,36 @@ class Delivery:
         self._message = f"saved {steps} to {self._trace}" + (f" ({self._flaw})" if flaws else "")
 
     def report_going_on(self) -> None:
-        message = f"the trace was saved in {self._trace.parent}, with more samples to follow"
-        self._context.event_log.outcome(self._request.id, "opened", message, capture=self.capture)
+        """Leaves the outcome that stands if the job is killed before the final one."""
+        self._context.event_log.outcome(
+            self._request.id,
+            "opened",
+            self._message,
+            capture=self.capture,
+            trace=str(self._trace),
+            flaw=self._flaw_and("partial: the sampling after the window has not finished"),
+        )
 
     def save_again(self) -> None:
-        """Replaces the files of the collectors that went on, and adds their new warnings."""
+        """Replaces the files of the collectors that went on, and the manifest."""
         assert self._written is not None
         path, manifest = self._written
         self._progress()
-        self._collectors.save_again(path.with_suffix(""))
-        news = [each for each in self._collectors.warnings if each not in manifest.warnings]
-        for warning in news:
-            self._context.event_log.warn(warning)
-        if news:
-            manifest.warnings += news
-            with suppress(OSError):  # The log has them too.
-                capture.write_manifest(path, manifest, replace=True)
-        self._progress_at = None
+        manifest.files |= self._collectors.save(path.with_suffix(""), again=True)
+        for warning in self._collectors.warnings:
+            if warning not in manifest.warnings:
+                manifest.warnings.append(warning)
+                self._context.event_log.warn(warning)
+        try:
+            capture.write_manifest(path, manifest, replace=True)
+        except OSError as error:
+            why = f"partial: the samples after the window could not be added: {describe(error)}"
+            self._flaw, self._message = self._flaw_and(why), f"{self._message} ({why})"
+        finally:
+            self._progress_at = None
+
+    def _flaw_and(self, another: str) -> str:
+        return "; ".join(filter(None, [self._flaw, another]))
 
     def _keep_locally(self, export: Export, choice: Choice, stop: Stop) -> Path:
         try:
@@ -160,7 +171,7 @@ class Delivery:
     def _analysis_failed(self, why: str) -> None:
         self._context.event_log.warn(f"the analysis failed: {why}")
         if self._backend.parser:
-            self._flaw = "; ".join(filter(None, [self._flaw, f"not parsed: {why}"]))
+            self._flaw = self._flaw_and(f"not parsed: {why}")
 
     def give_up(self, why: str) -> None:
         """Gives the delivery up, at exit.

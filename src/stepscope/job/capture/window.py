@@ -361,10 +361,10 @@ class Window:
         with guarded(self.delivery.report_failure):
             try:
                 self.delivery.copy(export, self.choice, self._stop)
-                if self._collectors.going_on:
-                    self._go_on()
             finally:
                 self._clear_staging()
+            if self._collectors.going_on:
+                self._go_on()
             if why := self.delivery.why_unwritable():
                 self._on_full(why)
             self.delivered.set()

@@ -106,12 +106,13 @@ class HeapScanRequest:
         waiting = self._folder is not None and not any(self._folder.glob("*.json"))
         return waiting and monotonic() < self._until
 
-    def close(self) -> list[Holder]:
-        """Ends the request, and returns what grows in the workers.
+    def close(self) -> list[Holder] | None:
+        """Ends the request, and returns what grows in the workers, or None if none has answered.
 
         Workers are alike, so one speaks for all.
         """
-        folder, self._folder, holders = self._folder, None, list[Holder]()
+        folder, self._folder = self._folder, None
+        holders: list[Holder] | None = None
         if folder is not None:
             for path in folder.glob("*.json"):
                 with ignoring(OSError, ValueError):
