@@ -69,6 +69,7 @@ def test_batches_that_are_never_trained_on_are_found_before_the_first_step_and_a
     before = job.until(lambda: finding_of(job, "start_up"))
     assert before.where[0].line == 19 and "never trained on" in before.summary
     (job.control.parent / "resumed").touch()
+    job.started()
     report = job.until(lambda: (found := analyse(job.control)).start_up and found.run and found)
     parts = {(p.what, *(at.line for at in p.where[:1])): p.seconds for p in report.start_up.parts}
     assert parts[start_up.BATCHES, 19] >= 5 and parts[start_up.IMPORTS, 3] >= 0.6

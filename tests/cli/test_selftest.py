@@ -54,7 +54,8 @@ def test_it_fails_on_a_broken_double(tmp_path):
     assert socket.gethostname() not in done.stdout and "/stepscope-selftest" not in done.stdout
 
 
-@pytest.mark.long
+# The self-test compares times, so it is in the suite whose tests run one at a time.
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_it_passes_on_torch_npu():
     command = [sys.executable, "-m", "stepscope", "selftest", "--json"]

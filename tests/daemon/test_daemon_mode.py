@@ -64,7 +64,7 @@ def armed(launch):
 
 def saved(job, count):
     def traces():
-        return [Path(o["trace"]) for o in job.status()["outcomes"] if o["trace"]]
+        return [Path(o["trace"]) for o in job.status()["outcomes"] if o["kind"] == "saved"]
 
     job.until(lambda: len(traces()) >= count, f"trace {count}")
     return traces()[count - 1]

@@ -230,7 +230,10 @@ pause = 0.05
 @pytest.mark.long
 def test_the_shared_job(launch, tmp_path):
     write_config(tmp_path / "control", WATCH)
-    job = launch(command=[shared_data("failing/jobs/root_of_zero.py")])
+    # Its fault is at step 400, which a busy machine does not reach in the job's own 30 seconds.
+    source = shared_data("failing/jobs/root_of_zero.py").read_text()
+    (script := tmp_path / "root_of_zero.py").write_text(source.replace("t0 + 30", "t0 + 300"))
+    job = launch(command=[script])
     capture = job.until(lambda: next(tmp_path.glob("*-step*/rank0_numerics"), None))
     finding = analyse(capture.parent).findings[0]
     assert (finding.step, finding.where[0].function) == (399, "contrastive")
