@@ -1,9 +1,11 @@
 """CUDA's decisions, with the device doubled. test_hardware.py runs on a real one."""
 
+import gzip
 import os
 from pathlib import Path
 
 import pytest
+import torch
 from harness import manifest_of, shared_data
 
 from stepscope.config.loader import from_data
@@ -63,8 +65,6 @@ def checked(folder: Path, content: bytes):
 
 @pytest.mark.parametrize(("name", "warned"), [("alexnet/trace", False), ("cpu-only/rank-34", True)])
 def test_a_cuda_trace_with_no_device_events_draws_a_warning(tmp_path, name, warned):
-    import gzip
-
     sample = shared_data(f"kineto/{name}.json.gz")
     content = gzip.decompress(sample.read_bytes()).rstrip()[:-1] + b',"traceName": "" }'
     assert bool(checked(tmp_path, content).warnings) == warned
@@ -73,7 +73,6 @@ def test_a_cuda_trace_with_no_device_events_draws_a_warning(tmp_path, name, warn
 
 
 def test_cupti_is_not_torn_down_under_old_cuda_graphs_whatever_was_set(monkeypatch):
-    import torch
     from torch._inductor import config
 
     monkeypatch.setattr(config.triton, "cudagraphs", True)
