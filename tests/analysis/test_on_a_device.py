@@ -1,5 +1,8 @@
 """Jobs whose host runs ahead of the device, asked in all three ways. The device is simulated."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import traces
 from harness import shared_data
@@ -7,7 +10,10 @@ from recordings import NAMES, recording, report_on, truth_of
 
 from stepscope.analysis import analyse
 from stepscope.analysis.model.flops import known_tflops
+from stepscope.analysis.model.spans import Spans
+from stepscope.analysis.trace.at_samples import places_of_calls
 from stepscope.report.sections import answer
+from stepscope.store.samples import Frame, Lines
 
 HEALTHY = """never_waits reads_every_fifth_loss reads_the_loss_before_backward hidden_python
 hidden_loading hidden_behind_forward only_rank_0_logs"""
@@ -69,6 +75,25 @@ def test_kernels_beside_training_have_the_function_that_launched_them(name):
     (finding,) = asked(name, "capture").findings
     assert (finding.kind, function_of(finding)) == ("device_work", "retrieval_score")
     assert finding.saving_us == true_saving(name)
+
+
+@pytest.mark.parametrize(
+    ("sampled", "named"),
+    [
+        ({50: 44, 150: 27, 250: 49}, [27]),
+        ({50: 27, 250: 27}, [27]),
+        ({50: 44, 250: 49}, []),
+        ({50: 44}, []),
+    ],
+)
+def test_a_call_has_a_line_only_if_the_samples_leave_no_other(sampled, named):
+    frames = [Frame("train", "/job/train.py", line, "__main__") for line in sampled.values()]
+    each = list(range(len(frames)))
+    lines = Lines(frames, [[n] for n in each], list(sampled), each)
+    profile = SimpleNamespace(stored=SimpleNamespace(lines=lines, loop=[]))
+    timeline = SimpleNamespace(trace=SimpleNamespace(base_ns=0), steps=[0])
+    call = Spans(np.array([100]), np.array([200]))
+    assert [at.line for at in places_of_calls(timeline, profile, call, np.array([9]))] == named
 
 
 def test_the_watch_sees_such_kernels_and_blames_no_line():

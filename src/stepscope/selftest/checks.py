@@ -344,7 +344,12 @@ class _Selftest:
             raise _Skip("it is about a device")
         with running(self._folder / case, planted=case) as run:
             ((trace, _),) = run.capture(sample_s=3)
-            findings, true_us = analyse(trace).findings, median(run.noted("saving_us"))
+            findings = analyse(trace).findings
+            if function is not None and findings and not findings[0].where:
+                # The samples can miss a brief call, and the report then advises this.
+                ((trace, _),) = run.capture(sample_s=3, with_stack=True)
+                findings = analyse(trace).findings
+            true_us = median(run.noted("saving_us"))
         said = findings[0].summary if findings else "no finding"
         if function is None:
             _require(not findings, f"a healthy job is blamed: {said}")

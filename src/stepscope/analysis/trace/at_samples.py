@@ -49,7 +49,8 @@ def places_of_calls(
 ) -> list[Place]:
     """Finds the function with most of the weight of these calls, which need not be sorted.
 
-    A call has the stack of a sample within it, or of one before it whose function the next has too.
+    A call has the stack of a sample within it, or of the two around it if they agree. Between two
+    lines of one function, another function may have run.
     """
     if profile is None or (lines := profile.stored.lines) is None or not len(calls):
         return []
@@ -61,7 +62,7 @@ def places_of_calls(
     by_function: defaultdict[Function, Counter[Stack]] = defaultdict(Counter)
     for first, end, weight in zip(firsts.tolist(), ends.tolist(), weights.tolist(), strict=True):
         stack, later = stacks[first + (first < end)], stacks[first + 1]
-        if stack and later and classify.function_of(stack[-1]) == classify.function_of(later[-1]):
+        if stack and stack == later:
             by_function[classify.function_of(stack[-1])][stack] += int(weight)
     largest = max(by_function.values(), key=Counter.total, default=Counter[Stack]())
     # Most calls have no sample, so a third of one step's weight must do.
