@@ -318,3 +318,32 @@ def test_a_capture_that_is_moved_while_sampling_goes_on_has_a_flaw(launch):
     (manifest,) = job.until(lambda: [*job.folder.glob("*/rank0.manifest")], "the capture")
     manifest.parent.rename(job.folder / "moved")
     assert job.outcome(request)["flaw"] and len(steps_in(job.traces()[0])) == 2
+
+
+def test_a_window_that_is_interrupted_as_it_opens_leaves_the_next_one_alone(launch):
+    job = launch("""
+        import contextlib, threading
+        from stepscope.util import threads
+        start, plain_step = threads.Thread.__init__, train_step
+        late, may_run = [], threading.Event()
+
+        def start_and_interrupt(self, name, target, **options):
+            if name != "stepscope-window" or late:
+                return start(self, name, target, **options)
+            late.append(self)
+            start(self, name, lambda: may_run.wait() and target())
+            raise KeyboardInterrupt
+
+        def train_step():
+            with contextlib.suppress(KeyboardInterrupt):
+                plain_step()
+
+        def between_steps():
+            if late and torch.autograd._profiler_enabled():
+                may_run.set()
+                late[0].join()
+
+        threads.Thread.__init__ = start_and_interrupt
+    """).started()
+    assert job.outcome(job.ask(active=2))["kind"] == "failed"
+    assert len(steps_in(job.capture(active=3))) == 3

@@ -317,7 +317,10 @@ class Window:
         try:
             with guarded(lambda why: self.fail(f"exporting the trace failed: {why}")):
                 keep = self._records and not self._failure
-                export = self.recorder.export(keep=keep)
+                # A window that was interrupted as this thread started has been ended without it.
+                # The threads that an export stops may be the next window's by now.
+                if self._has_thread:
+                    export = self.recorder.export(keep=keep)
         finally:
             self._patches.close()
             self.profiler_free.set()
