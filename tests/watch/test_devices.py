@@ -77,7 +77,8 @@ def test_costly_events_are_recorded_in_fewer_steps_unless_all_are_asked_for(laun
     # Each takes 6 ms of a step of 36, and the first 40 are free.
     assert timed(job)[39] == timed(job)[0] + 39
     assert len(timed(job)) < 44 + timed(job)[-1] / 15 and "stepscope:" not in job.output
-    assert timed(asked) == [*range(timed(asked)[0], timed(asked)[-1] + 1)]
+    steps = timed(asked)
+    assert steps == [*range(steps[0], steps[-1] + 1)]
 
 
 @pytest.mark.parametrize(("pause_s", "least", "most"), [(0, 0.9, 1), (0.4, 0, 0.75)])
