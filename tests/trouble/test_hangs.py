@@ -4,7 +4,10 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
 import textwrap
+from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -20,9 +23,12 @@ from stepscope.analysis.read import torch_dumps
 from stepscope.analysis.rules.hang import Hang
 from stepscope.monitor.stacks import requests
 from stepscope.monitor.stacks.requests import ThreadStacks
+from stepscope.monitor.stacks.samples import StackSample
+from stepscope.monitor.stacks.source import Frames
 from stepscope.monitor.watch import stall
+from stepscope.monitor.watch.stall import Progress
 from stepscope.protocol.messages import ThreadFrames, Threads
-from stepscope.store.samples import Frame
+from stepscope.store.samples import Frame, ThreadState
 
 AT_STEP_30 = """
 pair = dist.new_group([1, 2])
@@ -270,3 +276,18 @@ def test_ranks_that_disagree_say_where_they_parted_and_in_which_module():
         ranks[rank] = RankState(stack(30)[:1], record, on_a_device=True)
     (hang,) = Hang().find(Evidence("run", standstills=[StalledRanks(ranks, 2, 9, 4)]), None)
     assert "rank 0 is at line 20, in SyncBatchNorm.forward, and rank 1 at line 12" in hang.evidence
+
+
+@pytest.mark.parametrize("is_stalled", [False, True])
+def test_one_sample_of_a_thread_that_a_signal_woke_does_not_end_a_stall(is_stalled):
+    stack = (Frame("_engine_run_backward", "/lib/torch/autograd/graph.py", 9, "torch.autograd"),)
+    woken = StackSample(100_000, 30, ThreadState.NATIVE, stack)
+    frames = Frames(Path("/"), Path("/"))
+    samples = SimpleNamespace(count=0, last_stack=stack, lately=[woken], frames=frames)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as asleep:
+        ids = {"pid": asleep.pid, "thread": asleep.pid}
+        facts = SimpleNamespace(device="CPU")
+        process = SimpleNamespace(**ids, ticked_at=1.0, first_step=None, facts=facts)
+        progress = Progress(process, samples)
+        samples.count += 1
+        assert bool(progress.look(is_stalled=is_stalled).sign) != is_stalled

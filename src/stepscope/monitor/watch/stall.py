@@ -96,7 +96,7 @@ class Progress:
         if is_stepping and len(self._stepping) < _MOST_FRAMES:
             self._stepping.update(self._stack)
 
-    def look(self) -> ProgressSign:
+    def look(self, *, is_stalled: bool) -> ProgressSign:
         """Gives the surest sign since the last look."""
         found, count = [NO_WORK], self._samples.count
         if perf_counter() - self._counted_at >= _COUNT_EVERY_S:
@@ -104,6 +104,8 @@ class Progress:
         new, self._seen = min(count - self._seen, len(self._samples.lately)), count
         for sample in list(self._samples.lately)[-new:] if new else ():
             runs = self._runs if sample.state == ThreadState.UNKNOWN else sample.state in _RUNNING
+            # A signal wakes even a thread that hangs, and so does the kill that ends it.
+            runs = runs and (self._runs or not is_stalled)
             if sample.state != ThreadState.WAITING_FOR_GIL:
                 found.append(self._of(sample.stack, runs=runs, moved=sample.stack != self._stack))
             self._stack = sample.stack
@@ -362,7 +364,8 @@ class Health:
         return WAITING_FOR_INPUT if reads else None
 
     def _follow_the_work(self, hang_s: float) -> None:
-        now, words, work = perf_counter(), self._process.words, self.progress.look()
+        now, words = perf_counter(), self._process.words
+        work = self.progress.look(is_stalled=self.stalled)
         marks, self._marks = self._marks, (words[Word.BATCH_AT], words[Word.WORK_AT])
         if marks != self._marks and not work.is_the_models:
             work = ProgressSign(Sign.SURE)
