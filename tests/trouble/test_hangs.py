@@ -26,7 +26,6 @@ from stepscope.monitor.stacks.requests import ThreadStacks
 from stepscope.monitor.stacks.samples import StackSample
 from stepscope.monitor.stacks.source import Frames
 from stepscope.monitor.watch import stall
-from stepscope.monitor.watch.stall import Progress
 from stepscope.protocol.messages import ThreadFrames, Threads
 from stepscope.store.samples import Frame, ThreadState
 
@@ -288,6 +287,6 @@ def test_one_sample_of_a_thread_that_a_signal_woke_does_not_end_a_stall(is_stall
         ids = {"pid": asleep.pid, "thread": asleep.pid}
         facts = SimpleNamespace(device="CPU")
         process = SimpleNamespace(**ids, ticked_at=1.0, first_step=None, facts=facts)
-        progress = Progress(process, samples)
+        progress = stall.Progress(process, samples)
         samples.count += 1
         assert bool(progress.look(is_stalled=is_stalled).sign) != is_stalled

@@ -188,6 +188,12 @@ class Watched:
         return found
 
 
+def is_saved_for_a_url(event: LogEvent) -> bool:
+    """Tells whether the event is of a finished capture that is to be uploaded."""
+    outcome = event.outcome
+    return bool(outcome and outcome.kind == "saved" and remote.destination(outcome.trace or ""))
+
+
 def _brief(command: list[str]) -> list[str]:
     # Every heartbeat has it.
     half = _MOST_WORDS // 2
@@ -407,8 +413,7 @@ class JobProcess(Watched):
         for event in update.events:
             if event not in self._recent_events:
                 self._recent_events.append(event)
-                saved = event.outcome and event.outcome.kind == "saved" and event.outcome.trace
-                if saved and remote.destination(saved):
+                if is_saved_for_a_url(event):
                     self.on_capture_for_a_url(event)
                 else:
                     self.event_log.add(event)

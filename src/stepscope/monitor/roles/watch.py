@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from stepscope.config import loader
 from stepscope.errors import StepscopeError
 from stepscope.monitor.background import attempt, start_thread
-from stepscope.monitor.process import EARLY_S, JobProcess, Watched
+from stepscope.monitor.process import EARLY_S, JobProcess, Watched, is_saved_for_a_url
 from stepscope.monitor.roles.finder import Finder, FoundProcess
 from stepscope.monitor.roles.process import AgentlessProcess, Readers, Sleeps
 from stepscope.monitor.roles.requests import Requests
@@ -31,7 +31,7 @@ from stepscope.procfs import processes
 from stepscope.protocol import notes
 from stepscope.protocol.context import EventLog
 from stepscope.protocol.messages import Launch
-from stepscope.store import remote, role_log, stacks, status
+from stepscope.store import role_log, stacks, status
 from stepscope.store.control import ENDED, ControlFolder
 from stepscope.store.files import daemon_folder, encode_document, read_snapshot, write_atomically
 from stepscope.store.status import Status
@@ -307,7 +307,7 @@ class AgentlessWatch:
     def _publish(self, process: AgentlessProcess) -> None:
         while process.event_log.pending:
             event = process.event_log.pending.popleft()
-            if event.outcome and remote.destination(event.outcome.trace or ""):
+            if event.outcome and is_saved_for_a_url(event):
                 if event.outcome in process.event_log.outcomes:
                     process.event_log.outcomes.remove(event.outcome)
                 process.on_capture_for_a_url(event)
