@@ -13,9 +13,12 @@ import stepscope
 from stepscope.config.loader import from_data
 from stepscope.config.model import Request
 from stepscope.job.agent import lifecycle
+from stepscope.job.backends import kineto_recorder
+from stepscope.job.capture import runner, window
+from stepscope.job.native import gate, tracer_signals
 
 action, options = sys.argv[1], json.loads(sys.argv[2])
-FILES = ("kineto/recorder.py", "profiler_state.py", "tracer_signals.py", "window.py", "runner.py")
+FILES = {each.__file__ for each in (kineto_recorder, gate, tracer_signals, window, runner)}
 visited, sent, handled = set(), [], []
 
 
@@ -35,9 +38,7 @@ def handler(*_):
 def trace(frame, event, _):
     """Handlers run as a function begins, and after a call."""
     code = frame.f_code
-    if not frame.f_globals.get("__name__", "").startswith(
-        "stepscope."
-    ) or not code.co_filename.endswith(FILES):
+    if code.co_filename not in FILES:
         return None
     frame.f_trace_opcodes, after_call = True, True
 
