@@ -4,10 +4,11 @@ import json
 import subprocess
 
 import pytest
+import traces
 from harness import TRAIN, cli
 from simulated_run import stored_run
 
-from stepscope.analysis import analyse, run_diff
+from stepscope.analysis import analyse, compare, run_diff
 from stepscope.job.sampling.settings import variables
 from stepscope.procfs import resources
 from stepscope.util.redaction import HIDDEN
@@ -88,6 +89,30 @@ def test_diff_of_captures_tells_shapes_operators_and_switches(job):
     assert [each["name"] for each in diff["environment"]] == ["torch.backends.mkldnn.enabled"]
     work = {each["name"]: (each["before"], each["after"]) for each in diff["work"]}
     assert work["aten::cos, calls"] == ("0", "1") and "600" in work["aten::mm, shapes"][1]
+
+
+def products(path, us_by_rows):
+    events, now = [], 1000
+    for rows, us in us_by_rows.items():
+        events.append(traces.event("cpu_op", "aten::mm", now, us, **{"Input Dims": [[rows, 8]]}))
+        now += us
+    return analyse(traces.write(path, [traces.step(0, 1000, now - 1000), *events]))
+
+
+@pytest.mark.parametrize(
+    ("after", "differ"),
+    [
+        ({1: 20, 2: 30, 3: 40, 4: 50, 600: 300}, [("[[5,8]]", "[[600,8]]")]),
+        # In the others, small calls have lost their core.
+        ({1: 9000, 2: 30, 3: 40, 4: 50, 600: 300}, [("[[5,8]]", "[[600,8]]")]),
+        ({1: 9000, 2: 9000, 3: 9000, 4: 50, 600: 300}, [("[[5,8]]", "[[600,8]]")]),
+        ({1: 9000, 2: 9000, 3: 9000, 4: 50, 5: 60}, []),
+    ],
+)
+def test_which_shapes_differ_does_not_depend_on_their_times(tmp_path, after, differ):
+    before = products(tmp_path / "a.json", {1: 20, 2: 30, 3: 40, 4: 50, 5: 60})
+    work = compare(before, products(tmp_path / "b.json", after)).work
+    assert [(each.before, each.after) for each in work] == differ
 
 
 def test_a_rank_that_differs_is_named_among_many(tmp_path):

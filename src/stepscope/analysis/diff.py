@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from stepscope.analysis import significance
 from stepscope.analysis.metrics import flame
-from stepscope.analysis.model.digest import PHASES, Digest, Flame, Operator, Step
+from stepscope.analysis.model.digest import PHASES, Digest, Flame, Operator, Step, by_size
 from stepscope.analysis.model.environment import Environment, SettingDifference, differences
 from stepscope.analysis.model.vocabulary import without_serial_numbers
 from stepscope.analysis.ranks import totals
@@ -271,15 +271,14 @@ def _other_operators(before: Report, after: Report) -> Iterator[SettingDifferenc
         counts = is_whole or costs[name] > SMALLEST_SHARE * before.step_us
         if counts and max(calls) > _OTHER_COUNT * min(calls):
             yield SettingDifference(f"{name}, calls", *(f"{count:.4g}" for count in calls))
-        if first and second and first.shapes and second.shapes and first.shapes != second.shapes:
-            shapes = [_shapes_of(report, name) for report in (before, after)]
-            if first.shapes not in shapes[1] or second.shapes not in shapes[0]:
-                yield SettingDifference(f"{name}, shapes", first.shapes, second.shapes)
+        shapes = [_largest_shapes(report, name) for report in (before, after)]
+        if all(shapes) and shapes[0] != shapes[1]:
+            yield SettingDifference(f"{name}, shapes", *shapes)
 
 
-def _shapes_of(report: Report, name: str) -> set[str]:
+def _largest_shapes(report: Report, name: str) -> str:
     operators = (each for digest in report.ranks for each in digest.operators if each.name == name)
-    return {part.name for operator in operators for part in operator.shapes}
+    return max((each.largest_shapes for each in operators), key=by_size, default="")
 
 
 def _over_ranks(rows: Sequence[Sequence[float]], ranks: int) -> list[float]:

@@ -4,8 +4,10 @@ It holds measurements and no findings, so a better rule improves an old capture.
 microseconds.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable
+from math import prod
 from statistics import fmean
 
 from msgspec import Struct
@@ -79,6 +81,12 @@ class OperatorPart(Struct):
     self_us: float
 
 
+def by_size(shapes: str) -> tuple[int, str]:
+    """Orders the shapes of calls by the number of values in their inputs."""
+    inputs = re.findall(r"\d{1,18}(?:,\d{1,18})*", shapes)
+    return sum(prod(map(int, each.split(","))) for each in inputs), shapes
+
+
 class Operator(Struct):
     """Sums up an operator, a range or a kernel over the whole trace."""
 
@@ -89,6 +97,8 @@ class Operator(Struct):
     total_us: float
     # Its self time in each step, up to the first hundred.
     self_by_step_us: list[float]
+    # The costliest come first, and the largest is always there. Comparisons go by that one, since a
+    # small call that loses its core is among the costliest by chance.
     shapes: list[OperatorPart]
     sources: list[OperatorPart]
     # Of the calls that are counted, and the time that those took on the device.
@@ -97,6 +107,10 @@ class Operator(Struct):
     counted_us: float = 0
     # What the AI Core's counters say of a kernel's longest call.
     busiest_unit: str = ""
+
+    @property
+    def largest_shapes(self) -> str:
+        return max((part.name for part in self.shapes), key=by_size, default="")
 
 
 class Module(Struct):

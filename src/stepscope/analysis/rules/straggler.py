@@ -14,7 +14,7 @@ from stepscope.analysis.ledger.step import only_waits
 from stepscope.analysis.ledger.table import COMPUTE, EXCESS, IDLE, RUN, Ledger, Row
 from stepscope.analysis.metrics.stragglers import Straggler
 from stepscope.analysis.model import calls, vocabulary
-from stepscope.analysis.model.digest import PHASES, Digest, Flame, Operator, Symptom
+from stepscope.analysis.model.digest import PHASES, Digest, Flame, Operator, Symptom, by_size
 from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding
 from stepscope.analysis.model.profile import total_us
 from stepscope.analysis.model.trace import Kind
@@ -314,8 +314,8 @@ def _more_work(slow: Digest, peer: Digest) -> str | None:
     ours = _largest_with_shapes(slow)
     theirs = next((o for o in peer.operators if ours and o.name == ours.name and o.shapes), None)
     sizes = ""
-    if ours and theirs and ours.shapes[0].name not in [part.name for part in theirs.shapes]:
-        own, other = (shortened(each.shapes[0].name, 80) for each in (ours, theirs))
+    if ours and theirs and by_size(ours.largest_shapes)[0] > by_size(theirs.largest_shapes)[0]:
+        own, other = (shortened(each.largest_shapes, 80) for each in (ours, theirs))
         sizes = f" Its {ours.name} has the shapes {own}, against {other}."
     if flops[0] > _MORE * flops[1] > 0:
         return f"It computes {flops[0] / flops[1]:.1f} times as many FLOPs.{sizes}"

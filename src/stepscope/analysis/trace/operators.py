@@ -17,6 +17,7 @@ from stepscope.analysis.model.digest import (
     MemoryHolder,
     Operator,
     OperatorPart,
+    by_size,
     micro,
 )
 from stepscope.analysis.model.flops import CallCost
@@ -206,7 +207,7 @@ def _is_users(frame: str) -> bool:
 
 
 MOST_OPERATORS = 200
-_MOST_PARTS = 3
+_MOST_PARTS, _LONGEST_PART = 3, 300
 _MOST_STEPS = 100
 
 
@@ -290,7 +291,6 @@ class _Tally:
             by_step = np.bincount(
                 steps.index_of(moments[rows]) + 1, self._own[rows], len(steps) + 1
             )
-            shapes = self._events.shape[rows]
             operators.append(
                 Operator(
                     name=trace.text(number),
@@ -299,11 +299,25 @@ class _Tally:
                     self_us=micro(own[number]),
                     total_us=micro(total[number]),
                     self_by_step_us=[micro(time) for time in by_step[1:].tolist()],
-                    shapes=self._parts(rows, shapes, shapes > 0, trace.shapes.__getitem__),
+                    shapes=self._shapes(rows),
                     sources=[] if sources is None else self._sources(rows, sources(rows)),
                 )
             )
         return operators
+
+    def _shapes(self, rows: Array) -> list[OperatorPart]:
+        keys = self._events.shape[rows]
+
+        def text(key: int) -> str:
+            return cut_in_the_middle(self._trace.shapes[key], _LONGEST_PART)
+
+        costliest = self._parts(rows, keys, keys > 0, text)
+        if len(costliest) < _MOST_PARTS:
+            return costliest
+        called = np.unique(keys[self._counts[rows] & (keys > 0)]).tolist()
+        largest = max(called, key=lambda key: by_size(text(key)))
+        parts = self._parts(rows, keys, keys == largest, text)
+        return costliest + [part for part in parts if part not in costliest]
 
     def _sources(self, rows: Array, frames: Array) -> list[OperatorPart]:
         return self._parts(rows, frames, frames != NOBODY, self._trace.text)
@@ -318,7 +332,9 @@ class _Tally:
         used = np.flatnonzero(count)
         top = used[np.argsort(-own[used], kind="stable")[:_MOST_PARTS]].tolist()
         return [
-            OperatorPart(cut_in_the_middle(text(key), 300), int(count[key]), micro(own[key]))
+            OperatorPart(
+                cut_in_the_middle(text(key), _LONGEST_PART), int(count[key]), micro(own[key])
+            )
             for key in top
         ]
 
