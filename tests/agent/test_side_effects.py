@@ -182,31 +182,6 @@ def test_a_child_that_was_forked_in_a_window_can_profile_itself(launch, unharmed
     unharmed(job)
 
 
-def test_a_signal_does_not_abort_a_window_with_stacks(launch, unharmed):
-    job = launch("""
-        import faults, signal
-        def interrupt(*_):
-            raise KeyboardInterrupt
-        signal.signal(signal.SIGALRM, interrupt)
-        many = torch.optim.SGD([torch.nn.Parameter(torch.ones(1)) for _ in range(30_000)], 0.1)
-        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-        big = torch.ones(1500, 1500)
-        def interrupted():
-            # The tracer meets both for the first time, with a signal pending or about to come.
-            for call in (lambda: (big @ big).trace(), many._optimizer_step_code):
-                try:
-                    signal.setitimer(signal.ITIMER_REAL, 0.005)
-                    call()
-                    time.sleep(9)
-                except KeyboardInterrupt:
-                    print("caught", flush=True)
-        between_steps = faults.once_in("recording", interrupted, 0)
-    """).started()
-    assert names(job.capture(active=3, with_stack=True), "python_function")
-    assert job.output.count("caught") == 2
-    unharmed(job)
-
-
 @pytest.mark.parametrize(
     ("action", "options"),
     [

@@ -15,10 +15,10 @@ from stepscope.config.model import Request
 from stepscope.job.agent import lifecycle
 from stepscope.job.backends import kineto_recorder
 from stepscope.job.capture import runner, window
-from stepscope.job.native import gate, tracer_signals
+from stepscope.job.native import gate, python_tracer
 
 action, options = sys.argv[1], json.loads(sys.argv[2])
-FILES = {each.__file__ for each in (kineto_recorder, gate, tracer_signals, window, runner)}
+FILES = {each.__file__ for each in (kineto_recorder, gate, python_tracer, window, runner)}
 visited, sent, handled = set(), [], []
 
 

@@ -199,6 +199,11 @@ PATCHES = (
     ),
     Patches(
         "in a window",
+        "with stacks, keeps torch_npu's Python tracer from crashing the job",
+        _within("torch_npu.profiler.profiler_interface", "_start_profiler _stop_profiler"),
+    ),
+    Patches(
+        "in a window",
         "with numerics, sees new parameters and stays out of compiled code",
         (
             "torch.nn.modules.module.Module.register_parameter",

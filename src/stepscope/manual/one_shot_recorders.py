@@ -14,6 +14,7 @@ from stepscope.config.loader import from_data
 from stepscope.config.model import SWITCHES, Config
 from stepscope.errors import StepscopeError
 from stepscope.job.backends import marks, ranges
+from stepscope.job.backends.ascend import AscendBackend
 from stepscope.job.backends.backend import Backend
 from stepscope.job.backends.registry import CPU, current_backend
 from stepscope.job.native import gate_trust
@@ -92,7 +93,8 @@ class _AscendOneShot:
         self._folder, self._as_json = folder, as_json
         self._scheduled = options.get("schedule") is not None
         self._earlier = set(folder.glob("*_ascend_pt"))
-        self._hooks = ExitStack()
+        self._hooks, self._until_stopped = ExitStack(), ExitStack()
+        self._traces_python = options.get("with_stack") or options.get("with_modules")
         self._began = False
         if ascend is None and not as_json:
             ascend = api._ExperimentalConfig(profiler_level=api.ProfilerLevel.Level2)
@@ -104,6 +106,10 @@ class _AscendOneShot:
             self._profiler.step()
         else:
             self._began = True
+            if self._traces_python and not (backend := AscendBackend()).why_no_python_tracing():
+                from stepscope.job.backends.ascend_recorder import guard_the_tracer
+
+                guard_the_tracer(backend, self._until_stopped)
             self._profiler.start()
         self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
 
@@ -125,7 +131,8 @@ class _AscendOneShot:
 
     def _stop_and_parse(self) -> Path:
         self._hooks.close()
-        self._profiler.stop()
+        with self._until_stopped:
+            self._profiler.stop()
         # torch_npu prints its errors and carries on, so we judge by what it left.
         nothing = StepscopeError("torch_npu wrote no result; see its messages above")
         if not self._as_json:

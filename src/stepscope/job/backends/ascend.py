@@ -54,6 +54,9 @@ class AscendBackend(Backend):
         reason = "torch_npu stops only on the thread that started it"
         return Choice("ascend", activities, "stock", reason, tuple(notes))
 
+    def swapping_tracer(self) -> str | None:
+        return "libtorch_npu.so"
+
     def recorder(self, choice: Choice, config: Config, staging: Path) -> Recorder:
         from stepscope.job.backends.ascend_recorder import AscendRecorder
 

@@ -5,18 +5,28 @@ import inspect
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from sys import getprofile
 from typing import Any
 
 import torch_npu
 
 from stepscope.config.model import Choice, Config
 from stepscope.errors import StepscopeError
-from stepscope.job.backends import ascend_results, device_access, marks, ranges, user_profiler
+from stepscope.job.backends import (
+    ascend_results,
+    device_access,
+    marks,
+    profile_hook,
+    ranges,
+    user_profiler,
+)
 from stepscope.job.backends.backend import Backend, Export
 from stepscope.job.backends.ranges import mark_modules
+from stepscope.job.native import python_tracer
+from stepscope.job.patching import around, patch
 from stepscope.util.guard import guarded
 from stepscope.util.unpatched import get_ident
 
@@ -39,7 +49,7 @@ class AscendRecorder:
         self._light = config.detail == "light"
         self._activities = ("NPU",) if self._light and self._on_device else choice.activities
         self._warnings: list[str] = []
-        self._hooks, self._ranges = ExitStack(), _Ranges()
+        self._hooks, self._until_stopped, self._ranges = ExitStack(), ExitStack(), _Ranges()
         self._profiler: Any = None
         self._step_range = self._last_step_num = 0
         self._is_stopped = False
@@ -50,6 +60,8 @@ class AscendRecorder:
         for name in filter(os.environ.get, _MSPROF_VARIABLES):
             raise StepscopeError(f"{name} is set, so msprof has the profiler. Launch without it")
         api, config = torch_npu.profiler, self._config
+        if self._backend.python_tracing(config):
+            guard_the_tracer(self._backend, self._until_stopped)
         if not ascend_results.is_plain(self._staging):
             self._recording_folder = ascend_results.plain_folder(self._staging)
         with self._as_ours():
@@ -140,10 +152,10 @@ class AscendRecorder:
     def stop(self, *, between_steps: bool) -> None:
         self._hooks.close()
         profiler, self._profiler, self._is_stopped = self._profiler, None, True
-        if profiler is None:
-            return
         actions = torch_npu.profiler.ProfilerAction
-        with self._as_ours():
+        with self._until_stopped, self._as_ours():
+            if profiler is None:
+                return
             try:
                 self._end_step()
                 if profiler.current_action == actions.WARMUP:
@@ -158,6 +170,7 @@ class AscendRecorder:
 
     def forget(self) -> None:
         self._hooks.close()
+        self._until_stopped.close()
         if self._profiler is not None:
             self._profiler.stopped = True  # Or its __del__ would stop the parent's device.
 
@@ -208,6 +221,30 @@ class AscendRecorder:
         if dropped:
             self._warnings.append(f"this torch_npu does not take {', '.join(dropped)}")
         return api._ExperimentalConfig(**{k: v for k, v in options.items() if k in known})
+
+
+def guard_the_tracer(backend: Backend, undo: ExitStack) -> None:
+    """Wraps the two calls in which torch_npu starts and stops its Python tracer, until `undo`."""
+    call_filter = python_tracer.CallFilter(needed=True)
+
+    def start(original: Callable[..., None], *arguments: Any) -> None:
+        with python_tracer.no_other_threads(backend.swapping_tracer(), undo):
+            original(*arguments)
+            call_filter.insert()
+
+    def stop(original: Callable[[], None]) -> None:
+        # Before Python 3.12, the stop drops its reference to this without the GIL. If that were
+        # the last one, it would free the object while another thread allocates.
+        context = getprofile()
+        if profile_hook.traced_by_torch():
+            profile_hook.leave_trace()
+        original()
+        del context
+
+    python_tracer.hash_tensors_in_c(undo)
+    calls = torch_npu.profiler.profiler_interface
+    patch(undo, calls, "_start_profiler", around(start))
+    patch(undo, calls, "_stop_profiler", around(stop))
 
 
 class _Ranges:

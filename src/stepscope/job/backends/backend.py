@@ -95,7 +95,7 @@ class Backend(ABC):
     runtime_name = ""
     # Manifests give their versions.
     packages: tuple[str, ...] = ("torch",)
-    # The switches with which its profiler takes Python's profile hook on every thread.
+    # The switches with which its profiler takes Python's profile hook.
     python_tracer_switches: tuple[str, ...] = ("with_stack",)
     # What a window leaves behind that may slow later steps.
     after_a_window = ""
@@ -258,8 +258,14 @@ class Backend(ABC):
         """Lists the switches that are set and take Python's profile hook."""
         return [name for name in self.python_tracer_switches if config.switches[name]]
 
+    def swapping_tracer(self) -> str | None:
+        """Names the library of its Python tracer, if that swaps other threads' states in."""
+        return "libtorch_python.so" if sys.modules["torch"].__version__ < (2, 12) else None
+
     def why_no_python_tracing(self) -> str | None:
-        return None
+        from stepscope.job.native import python_tracer
+
+        return python_tracer.why_unguarded(self.swapping_tracer())
 
     def _activities(self, config: Config) -> tuple[tuple[str, ...], list[str]]:
         """Returns the activities that are recorded, and notes on what is asked for in vain."""

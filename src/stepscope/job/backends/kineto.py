@@ -53,14 +53,6 @@ class KinetoBackend(Backend):
     def why_no_device_recording(self) -> str | None:
         return None
 
-    def why_no_python_tracing(self) -> str | None:
-        """Says why torch's Python tracer could abort the job, if it could."""
-        if why := proved.why_not_this_python():
-            return f"the guard that keeps signals out of torch's tracer {why}"
-        if sys.version_info >= (3, 14) and sys.modules["torch"].__version__ < (2, 12):
-            return "before torch 2.12, its tracer can abort Python 3.14 when another thread runs"
-        return None
-
     def before_recording(self) -> None:
         """Runs on the training thread, before a window that records the device."""
 

@@ -21,7 +21,7 @@ from stepscope.errors import StepscopeError
 from stepscope.job.backends import device_access, marks, profile_hook, ranges, user_profiler
 from stepscope.job.backends.backend import Export
 from stepscope.job.backends.ranges import mark_modules
-from stepscope.job.native import close_thread, fast_close, gate, signals, tracer_signals
+from stepscope.job.native import close_thread, fast_close, gate, python_tracer, signals
 from stepscope.util import environment
 from stepscope.util.signal_errors import ignoring
 from stepscope.util.unpatched import get_ident
@@ -116,6 +116,8 @@ class KinetoDevice(Protocol):
 
     def capturing_a_graph(self) -> bool: ...
 
+    def swapping_tracer(self) -> str | None: ...
+
     def wait_for_streams(self, limit_s: float) -> bool: ...
 
 
@@ -153,12 +155,13 @@ class KinetoRecorder:
         self._path = staging / "trace.json"
         self._light = config.detail == "light"
         self._traces_python = config.with_stack and not self._light
+        self._swapping_tracer = device.swapping_tracer() if self._traces_python else None
         self._activities = set(map(activity_of, choice.activities))
         switches = config.switches
         switches["record_shapes"] |= switches["with_flops"]
         self._config = profiler_config(switches, self._activities)
         self._hooks, self._until_closed = ExitStack(), ExitStack()
-        self._call_filter: tracer_signals.CallFilter | None = None
+        self._call_filter: python_tracer.CallFilter | None = None
         # Lists, for `call_of`. Each is true when it is not empty.
         self._holds_kineto: list[None] = []
         self._enabled: list[None] = []
@@ -341,15 +344,16 @@ class KinetoRecorder:
     def _enable(self) -> None:
         scopes = {_profiler.RecordScope.USER_SCOPE} if self._light else set()
         if self._traces_python:
-            tracer_signals.hash_tensors_in_c(self._until_closed)
-            self._call_filter = tracer_signals.CallFilter()
+            python_tracer.hash_tensors_in_c(self._until_closed)
+            self._call_filter = python_tracer.CallFilter(needed=torch.__version__ < (2, 13))
         # First, as in torch: it may import modules, which the trace should not have.
         inspect.unwrap(torch.autograd.profiler._run_on_profiler_start)()
         arguments = self._config, self._activities, scopes
         start = call_of(autograd._enable_profiler, *arguments, unless=self._stopping)
-        self._enabled.extend(start)
-        if self._call_filter is not None and not self._stopping:
-            self._call_filter.insert()
+        with python_tracer.no_other_threads(self._swapping_tracer, self._until_closed):
+            self._enabled.extend(start)
+            if self._call_filter is not None and not self._stopping:
+                self._call_filter.insert()
 
     def _remove_the_tracer(self) -> None:
         if self._call_filter is not None and self._enabled:

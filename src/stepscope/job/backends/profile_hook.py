@@ -59,7 +59,7 @@ def in_use() -> bool:
 
 
 def leave_trace() -> None:
-    """Keeps a thread of ours out of a trace with stacks."""
+    """Takes the calling thread out of a trace with stacks."""
     if getprofile() is not None:
         with suppress(RuntimeError):  # Python 3.11 refuses while another thread sets its own.
             setprofile(None)

@@ -9,14 +9,14 @@ import ctypes
 import os
 import signal
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from time import monotonic
 from typing import TypeVar
 
 from stepscope.errors import StepscopeError
 from stepscope.job.native import machine_code, proved, signals
+from stepscope.job.native.machine_code import mappings
 from stepscope.util.libc import libc
 from stepscope.util.signal_errors import ignoring
 from stepscope.util.threads import Flag, Worker
@@ -57,7 +57,7 @@ def cancel_torchs_exit_handlers() -> None:
 
     glibc has no call for this, so their entries in its list are marked as unused.
     """
-    torch = [range(first, end) for first, end, _ in _mappings(_TORCH)]
+    torch = [range(first, end) for first, end, _ in mappings(_TORCH)]
     address = None if proved.why_not_this_python() else _newest_block()
     if address is None:
         # Then all have to go. Handlers run newest first: a flush, and `_exit` with the job's code.
@@ -75,16 +75,8 @@ def cancel_torchs_exit_handlers() -> None:
 
 
 def code_of(library: str) -> tuple[int, int]:
-    spans = [(first, end) for first, end, access in _mappings((library,)) if "x" in access]
+    spans = [(first, end) for first, end, access in mappings((library,)) if "x" in access]
     return spans[0][0], spans[-1][1]
-
-
-def _mappings(names: tuple[str, ...]) -> Iterator[tuple[int, int, str]]:
-    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-        if "/" in line and line.rpartition("/")[2].startswith(names):
-            span, access = line.split()[:2]
-            first, end = span.split("-")
-            yield int(first, 16), int(end, 16), access
 
 
 def _newest_block() -> int | None:
@@ -94,7 +86,7 @@ def _newest_block() -> int | None:
     # A write of memory that is not mapped fails, where a read of it would crash.
     reader, writer = os.pipe()
     try:
-        for first, end, access in _mappings(("libc.so", "libc-")):
+        for first, end, access in mappings(("libc.so", "libc-")):
             data = ctypes.string_at(first, end - first) if "w" in access else b""
             for (address,) in set(struct.iter_unpack("N", data)):
                 size = libc.write(writer, ctypes.c_void_p(address), ctypes.sizeof(_Block))

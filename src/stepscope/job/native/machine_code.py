@@ -10,8 +10,9 @@ import mmap
 import os
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepscope.errors import StepscopeError
@@ -179,3 +180,12 @@ def executable(code: bytes) -> int:
 
 def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def mappings(names: tuple[str, ...]) -> Iterator[tuple[int, int, str]]:
+    """Yields the start, end and access of each part of the libraries whose names begin so."""
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        if "/" in line and line.rpartition("/")[2].startswith(names):
+            span, access = line.split()[:2]
+            first, end = span.split("-")
+            yield int(first, 16), int(end, 16), access

@@ -1,0 +1,171 @@
+"""Keeps the Python tracers of torch and of torch_npu from crashing the job."""
+
+import ctypes
+import mmap
+import re
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+from stepscope.job.native import machine_code, proved
+from stepscope.job.native.thread_states import (
+    WORD,
+    each_thread_state,
+    profile_hook_of,
+    python_api,
+)
+from stepscope.util.libc import checked, libc
+
+# Keeps a tracer to the thread that starts it.
+#
+# To hook a thread, these tracers swap its state in. A finaliser or an audit hook then runs on that
+# thread's stack, and may let the thread itself run too. From Python 3.12 the swap lets go of the
+# GIL, so the next thread in their list may have ended.
+
+
+_FIRST_THREAD, _NEXT_THREAD = "PyInterpreterState_ThreadHead", "PyThreadState_Next"
+# With these, the list begins with the caller and ends there, since no exception is set in a call.
+_STAND_INS = {_NEXT_THREAD: "PyErr_Occurred", _FIRST_THREAD: "PyThreadState_Get"}
+
+
+class _Import(NamedTuple):
+    """A word in which the dynamic linker has left a library the address of a function."""
+
+    function: str
+    address: int
+    is_read_only: bool
+
+    def point_at(self, function: str) -> None:
+        page = ctypes.c_void_p(self.address & -mmap.PAGESIZE), ctypes.c_size_t(mmap.PAGESIZE)
+        checked(libc.mprotect(*page, mmap.PROT_READ | mmap.PROT_WRITE))
+        ctypes.c_size_t.from_address(self.address).value = _address_of(function)
+        if self.is_read_only:
+            libc.mprotect(*page, mmap.PROT_READ)
+
+
+def _address_of(function: str) -> int:
+    return machine_code.address_of(ctypes.pythonapi[function])
+
+
+@cache
+def _imports(library: str) -> list[_Import]:
+    """Finds where a library looks up the two functions that list the threads.
+
+    That is in its writable data, or in the part just before, which is read-only once it is filled.
+    """
+    found = []
+    mappings = [*machine_code.mappings((library,)), (0, 0, "")]
+    for (first, end, access), (_, _, next_access) in pairwise(mappings):
+        if access.startswith("rw") or (access.startswith("r--") and "w" in next_access):
+            data = ctypes.string_at(first, end - first)
+            found += [
+                _Import(function, first + match.start(), "w" not in access)
+                for function in _STAND_INS
+                for match in re.finditer(re.escape(struct.pack("N", _address_of(function))), data)
+                if match.start() % WORD == 0
+            ]
+    return found
+
+
+def why_unguarded(swapping_library: str | None) -> str | None:
+    """Says why a tracer could crash the job, if it could."""
+    if why := proved.why_not_this_python():
+        return f"the guard that keeps signals out of torch's tracer {why}"
+    if swapping_library and _NEXT_THREAD not in (e.function for e in _imports(swapping_library)):
+        return f"the tracer in {swapping_library} cannot be kept to one thread, and is unsafe"
+    return None
+
+
+@contextmanager
+def no_other_threads(swapping_library: str | None, undo: ExitStack) -> Iterator[None]:
+    """Has the library find only the calling thread meanwhile.
+
+    `undo` ends that too, in case a signal's handler raises as it ends.
+    """
+    imports = _imports(swapping_library) if swapping_library else []
+
+    def restore() -> None:
+        for each in imports:
+            each.point_at(each.function)
+
+    undo.callback(restore)
+    try:
+        for each in imports:
+            each.point_at(_STAND_INS[each.function])
+        yield
+    finally:
+        restore()
+
+
+# Keeps the job's signal handlers from running inside a tracer.
+#
+# What a handler raises there becomes a C++ exception that nothing catches, so that Ctrl-C or
+# SIGTERM aborts the job. A tracer gives a handler its turn in two places: it hashes the optimizer's
+# parameters, and some take the `repr` of each C function that is called.
+
+
+_HASH_SLOT = 59  # Py_tp_hash
+_HASH_OFFSET = 15 * ctypes.sizeof(ctypes.c_size_t)
+
+
+def hash_tensors_in_c(undo: ExitStack) -> None:
+    """Hashes tensors in the types' own slot, which the job cannot see.
+
+    The value stays the tensor's address.
+    """
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)
+    identity = machine_code.address_of(libc.labs)
+    # The tracer looks at no other subclass.
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        slot = ctypes.c_size_t.from_address(id(kind) + _HASH_OFFSET)
+        in_place = slot.value == get_slot(("PyType_GetSlot", ctypes.pythonapi))(kind, _HASH_SLOT)
+        if in_place and getattr(kind.__hash__, "__module__", None) == "torch._tensor":
+            undo.callback(_replace, slot, identity, slot.value)
+            slot.value = identity
+
+
+def _replace(slot: ctypes.c_size_t, old: int, new: int) -> None:
+    if slot.value == old:
+        slot.value = new
+
+
+@cache
+def _filter() -> tuple[int, Any]:
+    """Returns a profile function that passes on the events of Python functions, and where to."""
+    code, target = machine_code.instructions(), machine_code.permanent(ctypes.c_size_t)
+    routine = code.drop_c_events + code.load(ctypes.addressof(target)) + code.jump
+    return machine_code.executable(routine), target
+
+
+class CallFilter:
+    """Hides calls of C functions on the main thread, which is where handlers run."""
+
+    def __init__(self, *, needed: bool) -> None:
+        self._needed, self._tracer = needed, 0
+        self._main, self._starter = [*each_thread_state()][-1], python_api("PyThreadState_Get")()
+        self._hook, self._starters_hook = map(profile_hook_of, (self._main, self._starter))
+        self._routine, self._target = _filter()
+
+    def insert(self) -> None:
+        """Puts the filter in, straight after the tracer's start. It calls no C function itself."""
+        self._tracer = self._starters_hook.value
+        if self._needed and self._hook.value:
+            self._target.value, self._hook.value = self._hook.value, self._routine
+
+    def remove(self) -> None:
+        """Takes the tracer off the main thread and off the one that started it.
+
+        Its stop would not recognise it behind the filter, and might swap a thread's state in.
+        """
+        self._needed = False
+        # From Python 3.12 it has gone already, with the hooks of all threads.
+        for thread, ours in ((self._main, self._routine), (self._starter, self._tracer)):
+            alive = thread in each_thread_state()
+            if sys.version_info < (3, 12) and alive and profile_hook_of(thread).value == ours != 0:
+                ctypes.pythonapi._PyEval_SetProfile(ctypes.c_void_p(thread), None, None)

@@ -1,0 +1,50 @@
+"""Windows with stacks, in jobs that the vendors' Python tracers would crash if left alone."""
+
+import pytest
+
+pytestmark = pytest.mark.parametrize("launcher", ["launch", "on_npu"])
+
+
+def traced_text(trace):
+    names = trace / "FRAMEWORK/torch.python_tracer_hash" if trace.is_dir() else trace
+    return names.read_bytes()
+
+
+@pytest.mark.thorough
+def test_the_tracer_uses_python_only_as_the_thread_that_holds_the_gil(request, launcher):
+    """Python's debug allocator aborts at once where the usual one is corrupted now and then."""
+    job = request.getfixturevalue(launcher)(cold=True, PYTHONMALLOC="debug").started()
+    for warmup in (0, 1):
+        assert b"train_step" in traced_text(job.capture(active=2, warmup=warmup, with_stack=True))
+        assert job.value("__import__('sys').getprofile() is None")
+    job.finish()
+
+
+def test_a_signal_does_not_abort_a_window_with_stacks(request, launcher, unharmed):
+    job = request.getfixturevalue(launcher)("""
+        import faults, signal
+        def interrupt(*_):
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        many = torch.optim.SGD([torch.nn.Parameter(torch.ones(1)) for _ in range(30_000)], 0.1)
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+        big = torch.ones(1500, 1500)
+        def call_builtins():
+            while True:
+                len("")
+        def interrupted():
+            # The tracer meets the first two for the first time, with a signal pending or near.
+            calls = lambda: (big @ big).trace(), many._optimizer_step_code, *[call_builtins] * 20
+            for call in calls:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.005)
+                    call()
+                    time.sleep(9)
+                except KeyboardInterrupt:
+                    print("caught", flush=True)
+        between_steps = faults.once_in("recording", interrupted, 0)
+    """).started()
+    trace = job.capture(active=3, with_stack=True, record_shapes=True, profile_memory=True)
+    assert b"call_builtins" in traced_text(trace) and job.output.count("caught") == 22
+    # The stand-in for CANN computes no loss to compare.
+    job.finish() if launcher == "on_npu" else unharmed(job)
