@@ -48,3 +48,26 @@ def test_a_signal_does_not_abort_a_window_with_stacks(request, launcher, unharme
     assert b"call_builtins" in traced_text(trace) and job.output.count("caught") == 22
     # The stand-in for CANN computes no loss to compare.
     job.finish() if launcher == "on_npu" else unharmed(job)
+
+
+@pytest.mark.thorough
+def test_a_thread_may_end_while_an_audit_hook_runs(request, launcher):
+    """The debug allocator overwrites the state of a thread that has ended."""
+    setup = """
+        import sys, threading
+        waiting = []
+        def between_steps():
+            if not waiting:
+                waiting.append(go := threading.Event())
+                threading.Thread(target=go.wait, daemon=True).start()
+        def audit(event, arguments):
+            if event == "sys.setprofile" and waiting:
+                waiting.pop().set()
+                time.sleep(0.05)
+        sys.addaudithook(audit)
+    """
+    job = request.getfixturevalue(launcher)(setup, cold=True, PYTHONMALLOC="debug").started()
+    for limits in ({"active": 2}, {"active": 2}, {"active": 10**6, "max_window_s": 0.2}):
+        assert b"train_step" in traced_text(job.capture(with_stack=True, **limits))
+        assert job.value("sys.getprofile() is None")
+    job.finish()

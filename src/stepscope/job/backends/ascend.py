@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from stepscope.config.model import Config
 
 
+TRACER_LIBRARY = "libtorch_npu.so"
 _VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 
 
@@ -54,8 +55,8 @@ class AscendBackend(Backend):
         reason = "torch_npu stops only on the thread that started it"
         return Choice("ascend", activities, "stock", reason, tuple(notes))
 
-    def swapping_tracer(self) -> str | None:
-        return "libtorch_npu.so"
+    def tracer_to_confine(self) -> str | None:
+        return TRACER_LIBRARY
 
     def recorder(self, choice: Choice, config: Config, staging: Path) -> Recorder:
         from stepscope.job.backends.ascend_recorder import AscendRecorder

@@ -23,6 +23,7 @@ from stepscope.job.backends import (
     ranges,
     user_profiler,
 )
+from stepscope.job.backends.ascend import TRACER_LIBRARY
 from stepscope.job.backends.backend import Backend, Export
 from stepscope.job.backends.ranges import mark_modules
 from stepscope.job.native import python_tracer
@@ -61,7 +62,7 @@ class AscendRecorder:
             raise StepscopeError(f"{name} is set, so msprof has the profiler. Launch without it")
         api, config = torch_npu.profiler, self._config
         if self._backend.python_tracing(config):
-            guard_the_tracer(self._backend, self._until_stopped)
+            guard_the_tracer(self._until_stopped)
         if not ascend_results.is_plain(self._staging):
             self._recording_folder = ascend_results.plain_folder(self._staging)
         with self._as_ours():
@@ -223,24 +224,23 @@ class AscendRecorder:
         return api._ExperimentalConfig(**{k: v for k, v in options.items() if k in known})
 
 
-def guard_the_tracer(backend: Backend, undo: ExitStack) -> None:
+def guard_the_tracer(undo: ExitStack) -> None:
     """Wraps the two calls in which torch_npu starts and stops its Python tracer, until `undo`."""
     call_filter = python_tracer.CallFilter(needed=True)
 
     def start(original: Callable[..., None], *arguments: Any) -> None:
-        with python_tracer.no_other_threads(backend.swapping_tracer(), undo):
-            original(*arguments)
-            call_filter.insert()
+        original(*arguments)
+        call_filter.insert()
 
     def stop(original: Callable[[], None]) -> None:
         # Before Python 3.12, the stop drops its reference to this without the GIL. If that were
         # the last one, it would free the object while another thread allocates.
         context = getprofile()
-        if profile_hook.traced_by_torch():
-            profile_hook.leave_trace()
+        profile_hook.remove_torchs_tracer(only_here=True)
         original()
         del context
 
+    python_tracer.keep_to_one_thread(undo, TRACER_LIBRARY)
     python_tracer.hash_tensors_in_c(undo)
     calls = torch_npu.profiler.profiler_interface
     patch(undo, calls, "_start_profiler", around(start))

@@ -258,14 +258,18 @@ class Backend(ABC):
         """Lists the switches that are set and take Python's profile hook."""
         return [name for name in self.python_tracer_switches if config.switches[name]]
 
-    def swapping_tracer(self) -> str | None:
-        """Names the library of its Python tracer, if that swaps other threads' states in."""
-        return "libtorch_python.so" if sys.modules["torch"].__version__ < (2, 12) else None
+    def tracer_to_confine(self) -> str | None:
+        """Names the library of its Python tracer, if that must be kept to the training thread."""
+        from stepscope.job.native import python_tracer
+
+        swaps_states = sys.modules["torch"].__version__ < (2, 12)
+        is_unsafe = swaps_states or python_tracer.lets_threads_end_meanwhile()
+        return "libtorch_python.so" if is_unsafe else None
 
     def why_no_python_tracing(self) -> str | None:
         from stepscope.job.native import python_tracer
 
-        return python_tracer.why_unguarded(self.swapping_tracer())
+        return python_tracer.why_unguarded(self.tracer_to_confine())
 
     def _activities(self, config: Config) -> tuple[tuple[str, ...], list[str]]:
         """Returns the activities that are recorded, and notes on what is asked for in vain."""

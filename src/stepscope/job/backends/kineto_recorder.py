@@ -4,6 +4,7 @@ import inspect
 import mmap
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -116,7 +117,7 @@ class KinetoDevice(Protocol):
 
     def capturing_a_graph(self) -> bool: ...
 
-    def swapping_tracer(self) -> str | None: ...
+    def tracer_to_confine(self) -> str | None: ...
 
     def wait_for_streams(self, limit_s: float) -> bool: ...
 
@@ -155,7 +156,7 @@ class KinetoRecorder:
         self._path = staging / "trace.json"
         self._light = config.detail == "light"
         self._traces_python = config.with_stack and not self._light
-        self._swapping_tracer = device.swapping_tracer() if self._traces_python else None
+        self._confined_tracer = device.tracer_to_confine() if self._traces_python else None
         self._activities = set(map(activity_of, choice.activities))
         switches = config.switches
         switches["record_shapes"] |= switches["with_flops"]
@@ -343,6 +344,8 @@ class KinetoRecorder:
 
     def _enable(self) -> None:
         scopes = {_profiler.RecordScope.USER_SCOPE} if self._light else set()
+        if self._confined_tracer:
+            python_tracer.keep_to_one_thread(self._until_closed, self._confined_tracer)
         if self._traces_python:
             python_tracer.hash_tensors_in_c(self._until_closed)
             self._call_filter = python_tracer.CallFilter(needed=torch.__version__ < (2, 13))
@@ -350,14 +353,15 @@ class KinetoRecorder:
         inspect.unwrap(torch.autograd.profiler._run_on_profiler_start)()
         arguments = self._config, self._activities, scopes
         start = call_of(autograd._enable_profiler, *arguments, unless=self._stopping)
-        with python_tracer.no_other_threads(self._swapping_tracer, self._until_closed):
-            self._enabled.extend(start)
-            if self._call_filter is not None and not self._stopping:
-                self._call_filter.insert()
+        self._enabled.extend(start)
+        if self._call_filter is not None and not self._stopping:
+            self._call_filter.insert()
 
     def _remove_the_tracer(self) -> None:
         if self._call_filter is not None and self._enabled:
-            profile_hook.remove_torchs_tracer()
+            can_reach_it = get_ident() == self._owner or sys.version_info < (3, 13)
+            only_here = bool(self._confined_tracer) and can_reach_it
+            profile_hook.remove_torchs_tracer(only_here=only_here)
             self._call_filter.remove()
 
     def _add_ranges(self, step: int) -> None:

@@ -59,18 +59,18 @@ def in_use() -> bool:
 
 
 def leave_trace() -> None:
-    """Takes the calling thread out of a trace with stacks."""
+    """Keeps a thread of ours out of a trace with stacks."""
     if getprofile() is not None:
         with suppress(RuntimeError):  # Python 3.11 refuses while another thread sets its own.
             setprofile(None)
 
 
-def remove_torchs_tracer() -> None:
-    """Removes torch's tracer from the threads.
+def remove_torchs_tracer(*, only_here: bool) -> None:
+    """Removes torch's tracer from the threads, or only from the calling one.
 
     From Python 3.12, torch could not do it safely later, while the job's threads run.
     """
-    if _set_on_all_threads is not None:
+    if _set_on_all_threads is not None and not only_here:
         _set_on_all_threads(None)
     elif traced_by_torch():
         setprofile(None)

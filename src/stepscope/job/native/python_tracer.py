@@ -5,8 +5,7 @@ import mmap
 import re
 import struct
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -24,14 +23,16 @@ from stepscope.util.libc import checked, libc
 
 # Keeps a tracer to the thread that starts it.
 #
-# To hook a thread, these tracers swap its state in. A finaliser or an audit hook then runs on that
-# thread's stack, and may let the thread itself run too. From Python 3.12 the swap lets go of the
-# GIL, so the next thread in their list may have ended.
+# To hook a thread, some tracers swap its state in. A finaliser or an audit hook then runs on that
+# thread's stack, and may let the thread itself run too. And the next thread in a tracer's list may
+# end while an audit hook runs, or from Python 3.12 during the swap, which lets go of the GIL.
 
 
-_FIRST_THREAD, _NEXT_THREAD = "PyInterpreterState_ThreadHead", "PyThreadState_Next"
+_NEXT_THREAD = "PyThreadState_Next"
 # With these, the list begins with the caller and ends there, since no exception is set in a call.
-_STAND_INS = {_NEXT_THREAD: "PyErr_Occurred", _FIRST_THREAD: "PyThreadState_Get"}
+_STAND_INS = {_NEXT_THREAD: "PyErr_Occurred", "PyInterpreterState_ThreadHead": "PyThreadState_Get"}
+if sys.version_info >= (3, 12):
+    _STAND_INS["PyEval_SetProfileAllThreads"] = "PyEval_SetProfile"
 
 
 class _Import(NamedTuple):
@@ -55,7 +56,7 @@ def _address_of(function: str) -> int:
 
 @cache
 def _imports(library: str) -> list[_Import]:
-    """Finds where a library looks up the two functions that list the threads.
+    """Finds where a library looks up the functions that reach other threads.
 
     That is in its writable data, or in the part just before, which is read-only once it is filled.
     """
@@ -73,34 +74,30 @@ def _imports(library: str) -> list[_Import]:
     return found
 
 
-def why_unguarded(swapping_library: str | None) -> str | None:
-    """Says why a tracer could crash the job, if it could."""
+def lets_threads_end_meanwhile() -> bool:
+    """Tells whether an audit hook runs for each thread, as a tracer goes through them all."""
+    try:
+        # The format is bad, and Python reads it only if there is a hook to call.
+        ctypes.pythonapi.PySys_Audit(b"stepscope", b"!")
+    except SystemError:
+        return sys.version_info < (3, 14)
+    return False
+
+
+def why_unguarded(library: str | None) -> str | None:
+    """Says why a tracer could crash the job. `library` is its own, if it needs to be confined."""
     if why := proved.why_not_this_python():
         return f"the guard that keeps signals out of torch's tracer {why}"
-    if swapping_library and _NEXT_THREAD not in (e.function for e in _imports(swapping_library)):
-        return f"the tracer in {swapping_library} cannot be kept to one thread, and is unsafe"
+    if library and _NEXT_THREAD not in (each.function for each in _imports(library)):
+        return f"the tracer in {library} could crash the job, and cannot be kept to one thread"
     return None
 
 
-@contextmanager
-def no_other_threads(swapping_library: str | None, undo: ExitStack) -> Iterator[None]:
-    """Has the library find only the calling thread meanwhile.
-
-    `undo` ends that too, in case a signal's handler raises as it ends.
-    """
-    imports = _imports(swapping_library) if swapping_library else []
-
-    def restore() -> None:
-        for each in imports:
-            each.point_at(each.function)
-
-    undo.callback(restore)
-    try:
-        for each in imports:
-            each.point_at(_STAND_INS[each.function])
-        yield
-    finally:
-        restore()
+def keep_to_one_thread(undo: ExitStack, library: str) -> None:
+    """Has the library find only the thread that calls it, until `undo`."""
+    for each in _imports(library):
+        undo.callback(each.point_at, each.function)
+        each.point_at(_STAND_INS[each.function])
 
 
 # Keeps the job's signal handlers from running inside a tracer.
@@ -164,8 +161,8 @@ class CallFilter:
         Its stop would not recognise it behind the filter, and might swap a thread's state in.
         """
         self._needed = False
-        # From Python 3.12 it has gone already, with the hooks of all threads.
+        # From Python 3.13, there is no call for one other thread.
         for thread, ours in ((self._main, self._routine), (self._starter, self._tracer)):
             alive = thread in each_thread_state()
-            if sys.version_info < (3, 12) and alive and profile_hook_of(thread).value == ours != 0:
+            if sys.version_info < (3, 13) and alive and profile_hook_of(thread).value == ours != 0:
                 ctypes.pythonapi._PyEval_SetProfile(ctypes.c_void_p(thread), None, None)
