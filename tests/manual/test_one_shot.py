@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 from harness import ROOT, load_trace, long, manifest_of, names, steps_in, warm_python
@@ -143,6 +146,20 @@ def test_on_ascend(tmp_path, schedule, last):
     (result,) = tmp_path.glob("out/*_ascend_pt")
     assert '"Level2"' in (result / "profiler_info.json").read_text()
     assert analyse(result).ranks[0].device.kernels
+
+
+@pytest.mark.long
+def test_with_stacks_on_ascend_under_the_debug_allocator(tmp_path):
+    before = """
+import threading, time, torch, torch_npu
+torch.set_default_device("npu")
+threading.Thread(target=time.sleep, args=[999], daemon=True).start()
+"""
+    code = before + LOOP.format("2, 'out', 'ASCEND_PROFILER', exit_after=False, with_stack=True")
+    environ = os.environ | npu_variables() | {"PYTHONMALLOC": "debug"}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environ, check=True)
+    (traced,) = tmp_path.glob("out/*_ascend_pt/FRAMEWORK/torch.python_tracer_hash")
+    assert b"timers.py" in traced.read_bytes()
 
 
 def test_the_example(tmp_path):
