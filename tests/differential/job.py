@@ -446,14 +446,20 @@ class Training:
         tell("signals lost", max(lost - sum(excused), 0))
 
 
+def answers():
+    logs = Path(control).glob(f"log/*-{os.getpid()}.log") if control else ()
+    return sum(log.read_text().count(" accepted: ") for log in logs)
+
+
 def ask(config, step):
     """What an operator does, but at a known step."""
-
-    def answers():
-        logs = Path(control).glob(f"log/*-{os.getpid()}.log")
-        return sum(log.read_text().count(" accepted: ") for log in logs)
-
-    before, deadline = answers(), time.monotonic() + 10
+    # Counted before the barrier, or a late rank would wait for an answer that it already has.
+    before = answers()
+    if "ddp" in plan.traits:
+        torch.distributed.barrier()
+    if not control:
+        return
+    deadline = time.monotonic() + 10
     if os.environ.get("RANK", "0") == "0":
         start = {"start_step": step + 1 if "ddp" in plan.traits else -1, "prof_dir": "traces"}
         Path(control, "next").write_text(json.dumps(start | config))
@@ -473,9 +479,7 @@ def wait_for_the_close():
 def train():
     training, longest = Training(), 0.0
     for index in range(plan.steps):
-        if str(index) in plan.requests and "ddp" in plan.traits:
-            torch.distributed.barrier()
-        if str(index) in plan.requests and control:
+        if str(index) in plan.requests:
             ask(plan.requests[str(index)], index)
         if index % 3 == 0:
             wait_for_the_close()
