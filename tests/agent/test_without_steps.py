@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -98,3 +99,18 @@ def test_a_server_beside_a_training_job_is_one_of_its_roles(job, launch, tmp_pat
     assert {status["role"] for status in job.statuses(starting=True)} == {"train", "serve"}
     trace, samples = cli("capture", job.control, "--no-report").stdout.split()
     assert len(steps_in(trace)) == 3 and samples.endswith(".samples")
+
+
+def test_a_process_is_listed_all_through_its_first_step(launch):
+    job = launch("""
+        model(torch.ones(8))
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+    """)
+    job.until(lambda: job.statuses(starting=True))
+    (job.folder / "go").touch()
+    # It looks with no pause, since a gap would last only milliseconds.
+    deadline, listed = time.monotonic() + 60, ["starting"]
+    while any("starting" in name for name in listed) and time.monotonic() < deadline:
+        listed = [path.name for path in job.control.glob("status/*.json")]
+    assert len(listed) == 1 and "starting" not in listed[0]

@@ -71,6 +71,8 @@ class Watched:
         self.last_status: status.Status | None = None
         self.status_file: str | None = None
         self.trouble: str | None = None
+        # That of its start-up stays until its run has written one, so a reader always finds either.
+        self.has_an_outdated_status = False
         self.bad_values: tuple[object, ...] = ()
         # The run whose name the files of its job's ended workers have.
         self.ended_workers: str | None = None
@@ -96,6 +98,9 @@ class Watched:
         return False
 
     def note(self, written: status.Status, file: str | None) -> None:
+        if self.has_an_outdated_status:
+            self.has_an_outdated_status = False
+            self.remove_files()
         self.last_status, self.status_file, crash = written, file, written.crash
         self.bad_values = written.values.lasting if written.values else ()
         if crash or written.state == "dead" or written.signal:
@@ -121,9 +126,12 @@ class Watched:
         control, identity = self.context.control, self.context.identity
         name = writer._status_file_name(control, identity.name, self.start_up_run, is_starting=True)
         self.last_status = self.status_file = None
-        for each in (name, *more):
+        self.remove(name, *more)
+
+    def remove(self, *names: str) -> None:
+        for each in names:
             self.remove_from_the_mirror(each)
-            for home in control.homes:
+            for home in self.context.control.homes:
                 with suppress(OSError):
                     os.unlink(home / each)
 

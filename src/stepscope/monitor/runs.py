@@ -111,13 +111,14 @@ class Runs:
         if process.first_step is None:
             start_up.finish()
             return
-        start_up.withdraw()
+        start_up.hand_over()
         backoff, prepare = Backoff(), partial(prepare_folder, process)
         while not attempt(prepare, backoff, process.event_log):
             if backoff.failures == 1:
                 process.send(messages.Ready())
             if process.has_ended:
                 vitals.close()
+                process.remove_files()
                 process.finish()
                 return
             sleep(0.05)

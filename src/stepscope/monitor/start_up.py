@@ -91,12 +91,22 @@ class StartUpWatch:
             self._news.wait(_HEARTBEAT_S)
             self._news.clear()
 
-    def withdraw(self) -> None:
+    def hand_over(self) -> None:
+        """Leaves a process that has stepped to its run."""
+        self._process.has_an_outdated_status = self._wrote
+        self._remove_the_evidence()
+
+    def _withdraw(self) -> None:
+        if self._wrote:
+            self._process.remove_files()
+        self._remove_the_evidence()
+
+    def _remove_the_evidence(self) -> None:
         wrote, self._wrote = self._wrote, False
         if wrote:
             pattern = f"{stacks.FOLDER}/{self._context.run}-*"
             found = (path for home in self._control.homes for path in home.glob(pattern))
-            self._process.remove_files(*(f"{stacks.FOLDER}/{path.name}" for path in found))
+            self._process.remove(*(f"{stacks.FOLDER}/{path.name}" for path in found))
             self._process.trouble = None
 
     def _write_the_ending(self) -> None:
@@ -111,7 +121,7 @@ class StartUpWatch:
             self._publish()
             self._process.copy_to_the_mirror(MIRRORED_WITHIN_S)
         else:
-            self.withdraw()
+            self._withdraw()
             self._vitals.roles.withdraw()
 
     def _has_company(self) -> bool:
@@ -133,7 +143,7 @@ class StartUpWatch:
         if self._polls & (self._polls - 1) == 0 and self._polls <= _LAST_POLL_FOR_THE_ROLE:
             process.send(messages.Identify())
         if self._is_a_launcher():
-            self.withdraw()
+            self._withdraw()
             return
         vitals.poll_the_health(None, self._config.hang_s)
         self._has_settled |= monotonic() - self._began > _SETTLED_S
