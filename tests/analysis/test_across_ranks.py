@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pipelines
 import pytest
 import traces
@@ -10,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from recordings import recording, report_on, truth_of
 
 from stepscope.analysis import analyse, compare
+from stepscope.analysis.metrics.stragglers import WatchedSteps
 
 
 def test_eight_h100_wait_for_rank_1(browser, tmp_path):
@@ -111,6 +113,28 @@ def test_a_balanced_job_waits_for_nothing(fault):
     assert [c.calls_per_step for c in report.collectives if c.name == "all_reduce"] == [2]
 
 
+def test_a_rank_that_is_last_by_chance_is_cleared_by_the_step_log():
+    report = report_on("ranks-unlucky/capture")
+    (found,) = [each for each in report.findings if each.kind != "python_in_model"]
+    assert (found.kind, found.ranks, report.straggler) == ("moving_imbalance", [], None)
+    (in_the_run,) = [f for f in report_on("ranks-unlucky").findings if f.kind == found.kind]
+    assert found.saving_us == pytest.approx(in_the_run.saving_us, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("slow_steps", "in_the_window_us", "is_chance"),
+    [(0, 50_000, True), (0, 400_000, False), (500, 50_000, False), (40, 50_000, False)],
+)
+def test_turns_excuse_no_rank_that_is_slower_or_far_later_than_they(
+    slow_steps, in_the_window_us, is_chance
+):
+    work = np.random.default_rng(0).uniform(0, 90_000, (2, 500))
+    work[1, 500 - slow_steps :] += 70_000
+    by_step = [dict(enumerate(zip(work.max(axis=0), own, strict=True))) for own in work]
+    steps = WatchedSteps({0: {}, 1: {}}, by_step, 500)
+    assert steps.was_late_by_chance(1, in_the_window_us) == is_chance
+
+
 def test_a_stall_that_only_one_rank_has_is_no_moving_imbalance():
     found = {f.kind: f for f in report_on("ranks-now_and_then/capture").findings}
     assert "moving_imbalance" not in found and found["user_code"].ranks == [1]
@@ -131,6 +155,7 @@ def test_a_pipeline_with_few_micro_batches_has_a_bubble(tmp_path):
         ("ddp-backward", ["straggler"]),
         ("ranks-slower", ["straggler"]),
         ("ranks-moving", ["moving_imbalance"]),
+        ("ranks-unlucky", ["moving_imbalance"]),
         ("ranks-none", []),
     ],
 )

@@ -43,7 +43,9 @@ def data_parallel(faulty):
     rows, long = 64, chance.randrange(size)
     rows *= 3 if faulty and fault == "more" and rank == 1 else 1
     seconds = 0.02 * rows / 64 * (3 if faulty and fault == "slower" and rank == 1 else 1)
-    if fault == "moving":
+    if fault == "unlucky" and torch.autograd._profiler_enabled():
+        long = 1  # Chance does that in one of nine windows of three steps.
+    if fault in ("moving", "unlucky"):
         seconds = 0.01 + 0.06 * (rank == long if faulty else 1 / size)
     Compute.apply(torch.ones(rows, 32) @ weight, seconds).sum().backward()
     if faulty and fault == "logging" and rank == 1:

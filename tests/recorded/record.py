@@ -256,6 +256,7 @@ CASES = {
     "ranks-small": partial(parallel, fault="small", steps=2),
     "ranks-prefetch": partial(parallel, fault="prefetch", steps=5),
     "ranks-any_source": partial(parallel, fault="any source", steps=5),
+    "ranks-unlucky": partial(parallel, fault="unlucky", steps=3),
     "ranks-now_and_then": partial(parallel, fault="now and then"),
     **{f"ddp-{f}": partial(planted, fault=f, ranks=3) for f in ("data", "forward", "backward")},
     "ddp-communication": partial(planted, fault="communication", ranks=2),

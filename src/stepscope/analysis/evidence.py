@@ -21,6 +21,7 @@ from stepscope.analysis.model.roles import Roles
 from stepscope.analysis.ranks.matching import Collectives
 from stepscope.analysis.read.torch_dumps import Snapshot
 from stepscope.analysis.run.summary import MeasuredRun
+from stepscope.analysis.thresholds import MANY_STEPS
 from stepscope.store.numerics import Inspection
 from stepscope.store.status import Status
 from stepscope.store.trouble import Holders
@@ -86,7 +87,8 @@ class Evidence:
     def straggler(self) -> Straggler | None:
         """Goes by the phases of the traces, or else by those of the watch."""
         if self.traces or self.steps is None:
-            return means.straggler(self.traces)
+            found = means.straggler(self.traces)
+            return None if found and self.was_late_by_chance(found.rank, found.delay_us) else found
         return None if self.steps.lacks_the_device else self.steps.straggler
 
     @cached_property
@@ -98,6 +100,11 @@ class Evidence:
         slowest = [d for d in self.traces if self.straggler and d.rank == self.straggler.rank]
         on_hosts = [digest for digest in self.traces if digest.device is None]
         return min(slowest or on_hosts, key=lambda d: d.mean_us("communication"), default=None)
+
+    def was_late_by_chance(self, rank: int, excess_us: float) -> bool:
+        """Weighs the few steps of the traces against the many of the step log."""
+        are_few = all(len(digest.steps) < MANY_STEPS for digest in self.traces)
+        return are_few and self.steps is not None and self.steps.was_late_by_chance(rank, excess_us)
 
     def has(self, part: Part) -> bool:
         return bool(getattr(self, part))

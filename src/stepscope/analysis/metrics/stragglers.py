@@ -13,6 +13,10 @@ from stepscope.analysis.thresholds import SLOW_RANK
 
 _IN_MOST_STEPS = 0.6
 _FEWEST_STEPS, _MOST_STEPS_LAST = 15, 0.8
+# The step log misses most of the work in backward, which takes up to twice as long as the rest.
+_WITH_BACKWARD = 3
+# So many steps show a rank that has only just become slow.
+_LATELY = 40
 _WATCHED = {
     "garbage_collection": ["gc_us"],
     "data_loading": ["data_us"],
@@ -73,13 +77,30 @@ class WatchedSteps:
         found = from_medians(self.medians)
         return found if found and self._is_no_chance(found.rank) else None
 
-    def _is_no_chance(self, suspect: int) -> bool:
-        """Tests its own work against the others', in the same steps."""
-        steps = sorted(set.intersection(*map(set, self.by_step))) if self.by_step else []
-        if len(steps) < 2:
-            return True  # Only the medians are known.
+    def was_late_by_chance(self, rank: int, excess_us: float) -> bool:
+        """Tells whether a rank that worked this much longer in a window only had its turn.
+
+        So it is where the ranks take turns, it is no slower than they, and they are as late too.
+        """
+        if self.lacks_the_device or self.moving is None or rank not in self.medians:
+            return False
+        others = np.delete(self._work_us, list(self.medians).index(rank), axis=0)
+        latest_us = float((others.max(axis=0) - self._work_us.min(axis=0)).max())
+        is_slower = self._is_no_chance(rank) or self._is_no_chance(rank, last=_LATELY)
+        return excess_us <= _WITH_BACKWARD * latest_us and not is_slower
+
+    @cached_property
+    def _work_us(self) -> Array:
+        """Has a row for each rank, and a column for each step that all of them have."""
+        steps = sorted(set.intersection(*map(set, self.by_step)))
         waits = [[times.get("waiting_us", 0)] for times in self.medians.values()]
-        work = np.array([[each[step][1] for step in steps] for each in self.by_step]) - waits
+        work = [[each[step][1] for step in steps] for each in self.by_step]
+        return np.asarray(np.array(work) - waits)
+
+    def _is_no_chance(self, suspect: int, *, last: int = 0) -> bool:
+        """Tests its own work against the others', in the same steps."""
+        if not self.by_step or (work := self._work_us[:, -last:]).shape[1] < 2:
+            return True  # Only the medians are known.
         row = list(self.medians).index(suspect)
         excess = work[row] - np.median(np.delete(work, row, axis=0), axis=0)
         return significance.above_zero(np.sign(excess), tries=len(work))

@@ -12,7 +12,7 @@ from stepscope.analysis.evidence import Evidence
 from stepscope.analysis.ledger.accounts import UNKNOWN, Account
 from stepscope.analysis.ledger.step import only_waits
 from stepscope.analysis.ledger.table import COMPUTE, EXCESS, IDLE, RUN, Ledger, Row
-from stepscope.analysis.metrics.stragglers import Straggler
+from stepscope.analysis.metrics.stragglers import Straggler, WatchedSteps
 from stepscope.analysis.model import calls, vocabulary
 from stepscope.analysis.model.digest import PHASES, Digest, Flame, Operator, Symptom, by_size
 from stepscope.analysis.model.finding import ITS_TIME, Basis, Finding
@@ -107,21 +107,24 @@ class SlowSteps(Rule):
         elif evidence.steps and evidence.steps.straggler and evidence.about == "run":
             found = _about_straggler(evidence.steps.straggler, ledger, evidence)
             yield from (replace(each, is_unconfirmed=lacks_the_device) for each in found)
-        if evidence.steps and (moving := evidence.steps.moving):
-            yield Finding(
-                kind="moving_imbalance",
-                claim="cost",
-                summary=TAKING_TURNS,
-                evidence=f"In {moving.steps} steps of the watch, the slowest rank's own work took "
-                f"{ITS_TIME} longer than the mean, and {moving.ranks} ranks "
-                "took turns at it.",
-                remedy=EVEN_OUT,
-                share=moving.share,
-                saving_us=moving.lost_us,
-                basis=Basis.STEPS,
-                part_of=("communication", "backward", UNKNOWN, "other", "forward"),
-                is_unconfirmed=lacks_the_device,
-            )
+        yield from turns_in_the_step_log(evidence.steps)
+
+
+def turns_in_the_step_log(steps: WatchedSteps | None) -> Iterator[Finding]:
+    if steps and (moving := steps.moving):
+        yield Finding(
+            kind="moving_imbalance",
+            claim="cost",
+            summary=TAKING_TURNS,
+            evidence=f"In {moving.steps} steps of the watch, the slowest rank's own work took "
+            f"{ITS_TIME} longer than the mean, and {moving.ranks} ranks took turns at it.",
+            remedy=EVEN_OUT,
+            share=moving.share,
+            saving_us=moving.lost_us,
+            basis=Basis.STEPS,
+            part_of=("communication", "backward", UNKNOWN, "other", "forward"),
+            is_unconfirmed=steps.lacks_the_device,
+        )
 
 
 def own_cause(ledger: Ledger, evidence: Evidence, rank: int, excess_us: float) -> Finding | None:

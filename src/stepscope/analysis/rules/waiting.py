@@ -35,6 +35,8 @@ _LATENCY_NS, _NS_A_BYTE = 2_000_000, 100
 _ONE_RANKS = 0.8
 # Of a slow rank whose time another row has. It is still evened out, before the rest is judged.
 _TOLD_ELSEWHERE = ""
+# By member: a typical peer, its excess in a step, and in how many of how many steps it is slow.
+_Late = dict[int, tuple[int, float, int, int]]
 
 
 class WaitingForRanks(Rule):
@@ -72,6 +74,7 @@ class _Waits:
     ) -> None:
         self.calls, self.matches, self.past, self.ledger = calls, matches, evidence.steps, ledger
         self.cause_on = partial(own_cause, ledger, evidence)
+        self.was_late_by_chance = evidence.was_late_by_chance
         self.balance, self.replay = Balance(calls, matches), Replay(calls, matches)
         self.steps = fmean(len(digest.steps) for digest in calls.digests)
         self.step_us = fmean(digest.steps_us / len(digest.steps) for digest in calls.digests)
@@ -83,7 +86,8 @@ class _Waits:
 
     def findings(self) -> list[Finding]:
         balance, found = self.balance, []
-        slow = self._slow_members()
+        late = self._slow_members()
+        slow = self._beyond_chance(late)
         work = balance.like_the_others(slow) if slow else balance.work
         after_ns = self.replay.length_ns(work) if slow else self.recorded_ns
         if slow and (
@@ -95,7 +99,11 @@ class _Waits:
         even = balance.even_within_roles(work)
         even_ns = self.replay.length_ns(even)
         moving = list(self._about_moving(self._share(after_ns, even_ns)))
-        if moving and not found and (rare := self._slow_now_and_then()):
+        rare = self._slow_now_and_then() if moving and not found else {}
+        if (late or rare) and not self._beyond_chance(late | rare):
+            # These few steps are not typical, so the figures are those of the many.
+            moving = list(straggler.turns_in_the_step_log(self.past))
+        elif rare := self._beyond_chance(rare):
             work = balance.like_the_others(rare)
             share = self._share(after_ns, self.replay.length_ns(work))
             found += filter(None, [self._about_slow_ranks(rare, share)])
@@ -136,8 +144,14 @@ class _Waits:
 
     # One rank.
 
-    def _slow_members(self) -> dict[int, tuple[int, float, int, int]]:
-        """Gives each with a typical peer, its excess in a step, and how often it is slow."""
+    def _beyond_chance(self, late: _Late) -> _Late:
+        return {
+            member: how
+            for member, how in late.items()
+            if not self.was_late_by_chance(self.calls.ranks[member], how[1])
+        }
+
+    def _slow_members(self) -> _Late:
         slow = {}
         for role in self.balance.roles:
             work = self.balance.step_work(role)
@@ -155,7 +169,7 @@ class _Waits:
         largest = max((each[1] for each in slow.values()), default=0)
         return {member: each for member, each in slow.items() if each[1] > largest / 2}
 
-    def _slow_now_and_then(self) -> dict[int, tuple[int, float, int, int]]:
+    def _slow_now_and_then(self) -> _Late:
         """Does what `_slow_members` does, for one rank that has all the long steps."""
         role = max(self.balance.roles, key=len)
         work = self.balance.step_work(role)
@@ -167,9 +181,7 @@ class _Waits:
         often = int((excess[row] > excess[row].max() / 3).sum())
         return {role[row]: (role[int(totals.argmin())], float(worst) / steps / 1000, often, steps)}
 
-    def _about_slow_ranks(
-        self, slow: dict[int, tuple[int, float, int, int]], share: float
-    ) -> Finding | None:
+    def _about_slow_ranks(self, slow: _Late, share: float) -> Finding | None:
         calls, worst = self.calls, max(slow, key=lambda member: slow[member][1])
         peer, excess_us, often, steps = slow[worst]
         logged = self.past.straggler if self.past else None
