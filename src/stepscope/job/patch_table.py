@@ -214,7 +214,7 @@ PATCHES = (
         "in a window",
         "gives the job what the window holds, and hides the window's settings from it",
         (
-            *_within("sys", "getprofile setprofile getswitchinterval"),
+            *_within("sys", "getprofile setprofile getswitchinterval addaudithook"),
             "threading.setprofile_all_threads",
             "cProfile.Profile.enable",
             "torch._C._swap_tensor_impl",

@@ -226,19 +226,27 @@ class AscendRecorder:
 
 def guard_the_tracer(undo: ExitStack) -> None:
     """Wraps the two calls in which torch_npu starts and stops its Python tracer, until `undo`."""
-    call_filter = python_tracer.CallFilter(needed=True)
+    owner = get_ident()
+    started: list[tuple[python_tracer.CallFilter, object]] = []
 
     def start(original: Callable[..., None], *arguments: Any) -> None:
+        call_filter = python_tracer.CallFilter(needed=True)
+        # The job's own profiler comes here too, if ours could not be stopped for it.
+        is_ours = not started and get_ident() == owner
         original(*arguments)
-        call_filter.insert()
+        if is_ours:
+            call_filter.insert()
+            started.append((call_filter, getprofile()))
 
     def stop(original: Callable[[], None]) -> None:
-        # Before Python 3.12, the stop drops its reference to this without the GIL. If that were
-        # the last one, it would free the object while another thread allocates.
-        context = getprofile()
-        profile_hook.remove_torchs_tracer(only_here=True)
+        # Before Python 3.12, the stop drops its reference to the hook's argument without the GIL.
+        # If that were the last one, it would free the object while another thread allocates.
+        arguments = getprofile(), *(argument for _, argument in started)
+        profile_hook.remove_torchs_tracer(only_here=get_ident() == owner)
+        while started:
+            started.pop()[0].remove()
         original()
-        del context
+        del arguments
 
     python_tracer.keep_to_one_thread(undo, TRACER_LIBRARY)
     python_tracer.hash_tensors_in_c(undo)

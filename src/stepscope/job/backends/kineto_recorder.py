@@ -346,6 +346,8 @@ class KinetoRecorder:
         scopes = {_profiler.RecordScope.USER_SCOPE} if self._light else set()
         if self._confined_tracer:
             python_tracer.keep_to_one_thread(self._until_closed, self._confined_tracer)
+        elif self._traces_python and python_tracer.AUDITS_EACH_THREAD:
+            user_profiler.yield_to_audit_hooks(self._until_closed)
         if self._traces_python:
             python_tracer.hash_tensors_in_c(self._until_closed)
             self._call_filter = python_tracer.CallFilter(needed=torch.__version__ < (2, 13))

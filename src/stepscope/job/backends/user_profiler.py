@@ -108,6 +108,16 @@ def yield_to_tensor_swaps(undo: ExitStack) -> None:
         patch(undo, native, "_swap_tensor_impl", wrap)
 
 
+def yield_to_audit_hooks(undo: ExitStack) -> None:
+    """Ends the window before the job adds an audit hook, with which its tracer's stop is unsafe."""
+
+    def add(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        make_way("the job added an audit hook")
+        original(*args, **kwargs)
+
+    patch(undo, sys, "addaudithook", around(add))
+
+
 def watch(backends: Iterable[Backend]) -> None:
     global _hooked
     if not _hooked:

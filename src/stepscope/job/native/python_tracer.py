@@ -28,6 +28,7 @@ from stepscope.util.libc import checked, libc
 # end while an audit hook runs, or from Python 3.12 during the swap, which lets go of the GIL.
 
 
+AUDITS_EACH_THREAD = sys.version_info < (3, 14)
 _NEXT_THREAD = "PyThreadState_Next"
 # With these, the list begins with the caller and ends there, since no exception is set in a call.
 _STAND_INS = {_NEXT_THREAD: "PyErr_Occurred", "PyInterpreterState_ThreadHead": "PyThreadState_Get"}
@@ -80,7 +81,7 @@ def lets_threads_end_meanwhile() -> bool:
         # The format is bad, and Python reads it only if there is a hook to call.
         ctypes.pythonapi.PySys_Audit(b"stepscope", b"!")
     except SystemError:
-        return sys.version_info < (3, 14)
+        return AUDITS_EACH_THREAD
     return False
 
 
