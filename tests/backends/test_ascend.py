@@ -70,7 +70,7 @@ def test_one_window_with_every_option(on_npu):
 
 @pytest.mark.thorough
 def test_a_dropped_config_gives_its_steps_parsed_and_reported(on_npu):
-    job = on_npu(cold="JOB_PYTHON" not in os.environ).started()
+    job = on_npu(cold=True).started()
     # The watch's own events must stay out of the window, which outlasts its next reading of them.
     job.until(lambda: job.status()["step"] > 20)
     job.do("pause = 0.4")

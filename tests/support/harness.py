@@ -174,9 +174,10 @@ class Job:
             ]
             self.process = RankProcesses(started) if ranks else started[0]
             return
+        python = os.environ.get("JOB_PYTHON", sys.executable)
         with open(log, "wb") as output:
             self.process = subprocess.Popen(
-                [sys.executable, *command], env=environ, cwd=folder, stdout=output, stderr=output
+                [python, *command], env=environ, cwd=folder, stdout=output, stderr=output
             )
 
     def __repr__(self):
