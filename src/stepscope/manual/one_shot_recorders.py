@@ -106,10 +106,10 @@ class _AscendOneShot:
             self._profiler.step()
         else:
             self._began = True
-            if self._traces_python and not AscendBackend().why_no_python_tracing():
+            if self._traces_python and not (backend := AscendBackend()).why_no_python_tracing():
                 from stepscope.job.backends.ascend_recorder import guard_the_tracer
 
-                guard_the_tracer(self._until_stopped)
+                guard_the_tracer(backend, self._until_stopped)
             self._profiler.start()
         self._hooks.enter_context(marks.live(ranges.begin, ranges.end))
 

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from stepscope.config.model import Config
 
 
-TRACER_LIBRARY = "libtorch_npu.so"
 _VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 
 
@@ -56,7 +55,7 @@ class AscendBackend(Backend):
         return Choice("ascend", activities, "stock", reason, tuple(notes))
 
     def tracer_to_confine(self) -> str | None:
-        return TRACER_LIBRARY
+        return "libtorch_npu.so"
 
     def recorder(self, choice: Choice, config: Config, staging: Path) -> Recorder:
         from stepscope.job.backends.ascend_recorder import AscendRecorder

@@ -23,7 +23,6 @@ from stepscope.job.backends import (
     ranges,
     user_profiler,
 )
-from stepscope.job.backends.ascend import TRACER_LIBRARY
 from stepscope.job.backends.backend import Backend, Export
 from stepscope.job.backends.ranges import mark_modules
 from stepscope.job.native import python_tracer
@@ -62,7 +61,7 @@ class AscendRecorder:
             raise StepscopeError(f"{name} is set, so msprof has the profiler. Launch without it")
         api, config = torch_npu.profiler, self._config
         if self._backend.python_tracing(config):
-            guard_the_tracer(self._until_stopped)
+            guard_the_tracer(self._backend, self._until_stopped)
         if not ascend_results.is_plain(self._staging):
             self._recording_folder = ascend_results.plain_folder(self._staging)
         with self._as_ours():
@@ -224,7 +223,7 @@ class AscendRecorder:
         return api._ExperimentalConfig(**{k: v for k, v in options.items() if k in known})
 
 
-def guard_the_tracer(undo: ExitStack) -> None:
+def guard_the_tracer(backend: Backend, undo: ExitStack) -> None:
     """Wraps the two calls in which torch_npu starts and stops its Python tracer, until `undo`."""
     owner = get_ident()
     started: list[tuple[python_tracer.CallFilter, object]] = []
@@ -248,7 +247,8 @@ def guard_the_tracer(undo: ExitStack) -> None:
         original()
         del arguments
 
-    python_tracer.keep_to_one_thread(undo, TRACER_LIBRARY)
+    if library := backend.tracer_to_confine():
+        python_tracer.keep_to_one_thread(undo, library)
     python_tracer.hash_tensors_in_c(undo)
     calls = torch_npu.profiler.profiler_interface
     patch(undo, calls, "_start_profiler", around(start))
