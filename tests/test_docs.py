@@ -68,8 +68,14 @@ def shape_of(line):
     return re.split(r"\d", " ".join(line.split()[:4]))[0].strip()
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("page", [*filter(guides.commands_in, PAGES)], ids=lambda page: page.name)
+def with_its_mark(page):
+    # Where the job waits long for a core, `diff` gives no verdict.
+    needs_the_cores = any("diff control" in command for command, _ in guides.commands_in(page))
+    mark = pytest.mark.slow if needs_the_cores else pytest.mark.long
+    return pytest.param(page, marks=mark, id=page.name)
+
+
+@pytest.mark.parametrize("page", [*map(with_its_mark, filter(guides.commands_in, PAGES))])
 def test_a_guides_commands_print_what_it_shows(page, tmp_path):
     outputs = guides.run(page, tmp_path)
     for (command, shown), output in zip(guides.commands_in(page), outputs, strict=True):
