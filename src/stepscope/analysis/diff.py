@@ -265,20 +265,23 @@ def _other_operators(before: Report, after: Report) -> Iterator[SettingDifferenc
         name: max(side[name].total_us_per_step for side in (old, new) if name in side)
         for name in (old | new if old and new else ())
     }
+    largest = _largest_shapes(before), _largest_shapes(after)
     for name in sorted(costs, key=lambda name: -costs[name]):
         first, second = old.get(name), new.get(name)
         calls = [each.calls_per_step if each else 0 for each in (first, second)]
         counts = is_whole or costs[name] > SMALLEST_SHARE * before.step_us
         if counts and max(calls) > _OTHER_COUNT * min(calls):
             yield SettingDifference(f"{name}, calls", *(f"{count:.4g}" for count in calls))
-        shapes = [_largest_shapes(report, name) for report in (before, after)]
+        shapes = [side.get(name, "") for side in largest]
         if all(shapes) and shapes[0] != shapes[1]:
             yield SettingDifference(f"{name}, shapes", *shapes)
 
 
-def _largest_shapes(report: Report, name: str) -> str:
-    operators = (each for digest in report.ranks for each in digest.operators if each.name == name)
-    return max((each.largest_shapes for each in operators), key=by_size, default="")
+def _largest_shapes(report: Report) -> dict[str, str]:
+    seen: dict[str, set[str]] = defaultdict(set)
+    for operator in (each for digest in report.ranks for each in digest.operators):
+        seen[operator.name].update(part.name for part in operator.shapes)
+    return {name: max(shapes, key=by_size, default="") for name, shapes in seen.items()}
 
 
 def _over_ranks(rows: Sequence[Sequence[float]], ranks: int) -> list[float]:

@@ -94,7 +94,7 @@ class _AscendOneShot:
         self._scheduled = options.get("schedule") is not None
         self._earlier = set(folder.glob("*_ascend_pt"))
         self._hooks, self._until_stopped = ExitStack(), ExitStack()
-        self._traces_python = options.get("with_stack") or options.get("with_modules")
+        self._traces_python = any(map(options.get, AscendBackend.python_tracer_switches))
         self._began = False
         if ascend is None and not as_json:
             ascend = api._ExperimentalConfig(profiler_level=api.ProfilerLevel.Level2)

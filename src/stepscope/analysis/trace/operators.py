@@ -316,8 +316,9 @@ class _Tally:
             return costliest
         called = np.unique(keys[self._counts[rows] & (keys > 0)]).tolist()
         largest = max(called, key=lambda key: by_size(text(key)))
-        parts = self._parts(rows, keys, keys == largest, text)
-        return costliest + [part for part in parts if part not in costliest]
+        if any(part.name == text(largest) for part in costliest):
+            return costliest
+        return costliest + self._parts(rows, keys, keys == largest, text)
 
     def _sources(self, rows: Array, frames: Array) -> list[OperatorPart]:
         return self._parts(rows, frames, frames != NOBODY, self._trace.text)

@@ -109,7 +109,7 @@ def keep_to_one_thread(undo: ExitStack, library: str) -> None:
 
 
 _HASH_SLOT = 59  # Py_tp_hash
-_HASH_OFFSET = 15 * ctypes.sizeof(ctypes.c_size_t)
+_HASH_OFFSET = 15 * WORD
 
 
 def hash_tensors_in_c(undo: ExitStack) -> None:
@@ -162,8 +162,8 @@ class CallFilter:
         Its stop would not recognise it behind the filter, and might swap a thread's state in.
         """
         self._needed = False
-        # From Python 3.13, there is no call for one other thread.
+        if sys.version_info >= (3, 13):  # It has no call for one other thread.
+            return
         for thread, ours in ((self._main, self._routine), (self._starter, self._tracer)):
-            alive = thread in each_thread_state()
-            if sys.version_info < (3, 13) and alive and profile_hook_of(thread).value == ours != 0:
+            if ours and thread in each_thread_state() and profile_hook_of(thread).value == ours:
                 ctypes.pythonapi._PyEval_SetProfile(ctypes.c_void_p(thread), None, None)
